@@ -1,0 +1,69 @@
+//! Gives each device its driver, going by the modalias that the kernel publishes for it.
+
+use std::collections::HashSet;
+use std::convert::Infallible;
+use std::os::fd::AsRawFd;
+
+use anyhow::Result;
+use nix::errno::Errno;
+use nix::sys::socket::{self, AddressFamily, MsgFlags, NetlinkAddr, SockFlag, SockProtocol, SockType};
+
+use crate::modules::Index;
+use crate::{console, files};
+
+/// The modaliases that have been dealt with.
+#[derive(Default)]
+pub struct Drivers(HashSet<String>);
+
+impl Drivers {
+    /// Loads drivers for the devices that have appeared since the last scan.
+    pub fn scan(&mut self, index: &Index) {
+        for bus in files::names("/sys/bus").into_iter().filter(|bus| bus != "memory") {
+            for device in files::names(format!("/sys/bus/{bus}/devices")) {
+                self.offer(index, &files::attribute(format!("/sys/bus/{bus}/devices/{device}/modalias")));
+            }
+        }
+    }
+
+    fn offer(&mut self, index: &Index, alias: &str) {
+        if !alias.is_empty()
+            && self.0.insert(alias.into())
+            && let Err(error) = index.load(alias)
+            // A driver that finds its hardware absent after all is nothing to report.
+            && error.downcast_ref() != Some(&Errno::ENODEV)
+        {
+            console::line(&format!("drivers: {error:#}"));
+        }
+    }
+
+    /// Covers the devices that are there, then those that come. `changed` is called after each event about input.
+    pub fn follow(mut self, mut changed: impl FnMut()) -> Result<Infallible> {
+        let protocol = SockProtocol::NetlinkKObjectUEvent;
+        let events = socket::socket(AddressFamily::Netlink, SockType::Datagram, SockFlag::SOCK_CLOEXEC, protocol)?;
+        socket::bind(events.as_raw_fd(), &NetlinkAddr::new(0, 1))?;
+        let index = Index::open()?;
+        self.scan(&index);
+        changed();
+        let mut buffer = vec![0; 8192];
+        loop {
+            match socket::recv(events.as_raw_fd(), &mut buffer, MsgFlags::empty()) {
+                Ok(length) => {
+                    let event = String::from_utf8_lossy(buffer.get(..length).unwrap_or_default());
+                    if let Some(alias) = event.split('\0').find_map(|field| field.strip_prefix("MODALIAS=")) {
+                        self.offer(&index, alias);
+                    }
+                    if event.contains("\0SUBSYSTEM=input\0") {
+                        changed();
+                    }
+                }
+                // Events were lost.
+                Err(Errno::ENOBUFS) => {
+                    self.scan(&index);
+                    changed();
+                }
+                Err(Errno::EINTR) => {}
+                Err(error) => return Err(error.into()),
+            }
+        }
+    }
+}

@@ -1,0 +1,83 @@
+//! Where things are on a host, and how files are written.
+
+use std::fs::{self, File};
+use std::io::Write;
+use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
+use std::path::Path;
+
+use anyhow::{Context, Result};
+use nix::mount::MsFlags;
+use serde::de::DeserializeOwned;
+
+pub const AGENT: &str = "/usr/bin/billet-agent";
+/// What PID 1 found in the initramfs and on the disks, for its child.
+pub const BOOT: &str = "/run/billet/boot.json";
+pub const LOGS: &str = "/run/billet/log";
+pub const STATE: &str = "/state";
+pub const DATA: &str = "/var";
+
+pub const PUBLIC: u32 = 0o644;
+pub const SECRET: u32 = 0o600;
+
+/// Replaces a file whole, so that neither a reader nor a power cut sees half of it. Equal contents are left alone.
+pub fn write(path: impl AsRef<Path>, bytes: impl AsRef<[u8]>, mode: u32) -> Result<()> {
+    let (path, bytes) = (path.as_ref(), bytes.as_ref());
+    if fs::read(path).is_ok_and(|old| old == bytes) {
+        return Ok(());
+    }
+    let attempt = || -> Result<()> {
+        let folder = path.parent().context("it has no folder")?;
+        fs::create_dir_all(folder)?;
+        // Each file has one writer. With a fixed name, what a power cut leaves behind is used up by the next write.
+        let draft = path.with_added_extension("new");
+        let mut file = File::options().write(true).create(true).truncate(true).mode(mode).open(&draft)?;
+        file.write_all(bytes)?;
+        file.sync_all()?;
+        fs::rename(draft, path)?;
+        Ok(File::open(folder)?.sync_all()?)
+    };
+    attempt().with_context(|| format!("cannot write {}", path.display()))
+}
+
+pub fn read_json<T: DeserializeOwned>(path: impl AsRef<Path>) -> Result<T> {
+    let path = path.as_ref();
+    let attempt = || -> Result<T> { Ok(serde_json::from_slice(&fs::read(path)?)?) };
+    attempt().with_context(|| format!("cannot read {}", path.display()))
+}
+
+/// A value from sysfs or procfs, or nothing.
+pub fn attribute(path: impl AsRef<Path>) -> String {
+    let bytes = fs::read(path).unwrap_or_default();
+    String::from_utf8_lossy(&bytes).trim_matches(|c: char| c.is_whitespace() || c == '\0').into()
+}
+
+/// The sorted names in a folder; none if it cannot be read.
+pub fn names(folder: impl AsRef<Path>) -> Vec<String> {
+    let entries = fs::read_dir(folder).into_iter().flatten().flatten();
+    let mut names: Vec<String> = entries.map(|entry| entry.file_name().to_string_lossy().into_owned()).collect();
+    names.sort();
+    names
+}
+
+/// Sets a value below `/proc/sys`.
+pub fn sysctl(name: &str, value: &str) -> Result<()> {
+    fs::write(format!("/proc/sys/{name}"), value).with_context(|| format!("cannot set {name}"))
+}
+
+/// Mounts, creating the mount point if that is needed and possible.
+pub fn mount(source: &str, target: &str, kind: &str, flags: MsFlags, options: &str) -> Result<()> {
+    let _ = fs::create_dir_all(target);
+    nix::mount::mount(Some(source), target, Some(kind), flags, Some(options))
+        .with_context(|| format!("cannot mount {source} on {target}"))
+}
+
+pub fn is_mount_point(path: &str) -> bool {
+    let device = |path: &str| fs::metadata(path).map(|metadata| metadata.dev()).ok();
+    device(path).is_some_and(|own| Some(own) != device(&format!("{path}/..")))
+}
+
+pub fn random<const N: usize>() -> Result<[u8; N]> {
+    let mut bytes = [0; N];
+    getrandom::fill(&mut bytes).context("the kernel gave no random bytes")?;
+    Ok(bytes)
+}

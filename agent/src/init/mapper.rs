@@ -1,0 +1,89 @@
+//! Sets up the dm-verity device, with the three device-mapper calls that this takes (`linux/dm-ioctl.h`).
+
+use std::fs::File;
+use std::os::fd::AsRawFd;
+
+use anyhow::{Context, Result, ensure};
+use billet_disk::verity::Verity;
+use nix::sys::stat::minor;
+
+const READ_ONLY: u32 = 1;
+
+/// `struct dm_ioctl`, followed by one `struct dm_target_spec` and its parameters.
+#[repr(C)]
+struct Request {
+    version: [u32; 3],
+    data_size: u32,
+    data_start: u32,
+    target_count: u32,
+    open_count: i32,
+    flags: u32,
+    event_nr: u32,
+    padding: u32,
+    dev: u64,
+    name: [u8; 128],
+    uuid: [u8; 129],
+    data: [u8; 7],
+    target: Target,
+}
+
+#[repr(C)]
+struct Target {
+    sector_start: u64,
+    length: u64,
+    status: i32,
+    next: u32,
+    kind: [u8; 16],
+    parameters: [u8; 512],
+}
+
+const HEADER_SIZE: u32 = 312;
+const TARGET_SIZE: u32 = 552;
+const _: () = assert!(
+    std::mem::offset_of!(Request, target) == HEADER_SIZE as usize && size_of::<Target>() == TARGET_SIZE as usize
+);
+
+nix::ioctl_readwrite_bad!(create, nix::request_code_readwrite!(0xfd, 3, HEADER_SIZE), Request);
+nix::ioctl_readwrite_bad!(resume, nix::request_code_readwrite!(0xfd, 6, HEADER_SIZE), Request);
+nix::ioctl_readwrite_bad!(load_table, nix::request_code_readwrite!(0xfd, 9, HEADER_SIZE), Request);
+
+fn padded<const N: usize>(text: &str) -> [u8; N] {
+    std::array::from_fn(|index| text.as_bytes().get(index).copied().unwrap_or(0))
+}
+
+/// Returns the path of a device on which any block that fails its hash is an I/O error.
+pub fn open_verity(verity: &Verity, partition: &str) -> Result<String> {
+    let parameters = verity.target_parameters(partition);
+    ensure!(parameters.len() < 512, "the verity parameters are too long");
+    let request = || Request {
+        version: [4, 0, 0],
+        data_size: HEADER_SIZE + TARGET_SIZE,
+        data_start: HEADER_SIZE,
+        target_count: 1,
+        open_count: 0,
+        flags: READ_ONLY,
+        event_nr: 0,
+        padding: 0,
+        dev: 0,
+        name: padded("billet-root"),
+        uuid: padded(""),
+        data: padded(""),
+        target: Target {
+            sector_start: 0,
+            length: verity.data_size() / 512,
+            status: 0,
+            next: 0,
+            kind: padded("verity"),
+            parameters: padded(&parameters),
+        },
+    };
+    let control = File::options().read(true).write(true).open("/dev/mapper/control").context("no device-mapper")?;
+    let mut created = request();
+    // SAFETY: each request has the layout that the kernel expects, and `data_size` is its true size.
+    unsafe {
+        create(control.as_raw_fd(), &mut created).context("cannot create the verity device")?;
+        load_table(control.as_raw_fd(), &mut request()).context("cannot load the verity table")?;
+        resume(control.as_raw_fd(), &mut request()).context("cannot start the verity device")?;
+    }
+    Ok(format!("/dev/dm-{}", minor(created.dev)))
+}

@@ -1,0 +1,46 @@
+//! `billet-agent`: PID 1, the child that does the node's work, and three small tools, in one static binary.
+
+#![warn(clippy::expect_used, clippy::indexing_slicing, clippy::panic, clippy::unwrap_used)]
+
+mod console;
+mod drivers;
+mod files;
+mod init;
+mod modules;
+mod net;
+mod node;
+mod services;
+mod tools;
+
+use std::process::ExitCode;
+
+fn main() -> ExitCode {
+    if std::process::id() == 1 {
+        init::run();
+    }
+    let arguments: Vec<String> = std::env::args_os().map(|word| word.to_string_lossy().into_owned()).collect();
+    let words: Vec<&str> = arguments.iter().map(String::as_str).collect();
+    let (program, words) = words.split_first().unwrap_or((&"", &[]));
+    let name = program.rsplit('/').next().unwrap_or_default();
+    let result = match (name, words) {
+        ("modprobe", _) => tools::modprobe::run(words),
+        ("mount", _) => tools::mount::mount(words),
+        ("umount", _) => tools::mount::umount(words),
+        (_, ["node"]) => node::run(),
+        (_, ["--version" | "-V"]) => {
+            println!("billet-agent {}", env!("CARGO_PKG_VERSION"));
+            Ok(())
+        }
+        _ => {
+            eprintln!("billet-agent runs as PID 1 of a Billet host; by hand it takes only --version");
+            return ExitCode::from(2);
+        }
+    };
+    result.map_or_else(
+        |error| {
+            eprintln!("{name}: {error:#}");
+            ExitCode::FAILURE
+        },
+        |()| ExitCode::SUCCESS,
+    )
+}

@@ -1,0 +1,150 @@
+//! Loads kernel modules by name or alias, from depmod's text indexes.
+
+use std::ffi::CString;
+use std::fs::{self, File};
+use std::path::Path;
+
+use anyhow::{Context, Result, ensure};
+use nix::errno::Errno;
+use nix::kmod::{ModuleInitFlags, finit_module};
+
+/// `MODULE_INIT_COMPRESSED_FILE`: the kernel unpacks the file.
+const COMPRESSED: ModuleInitFlags = ModuleInitFlags::from_bits_retain(4);
+
+#[derive(Default)]
+pub struct Index {
+    folder: String,
+    dependencies: String,
+    soft: String,
+    aliases: String,
+    built_in: String,
+}
+
+/// Whether a path such as `kernel/fs/dm-mod.ko.xz` is that of a module. Dashes and underscores are alike.
+fn is_module(path: &str, name: &str) -> bool {
+    let stem = path.rsplit('/').next().and_then(|file| file.split('.').next()).unwrap_or_default();
+    same_name(stem, name)
+}
+
+fn same_name(a: &str, b: &str) -> bool {
+    let fold = |byte: u8| if byte == b'-' { b'_' } else { byte };
+    a.len() == b.len() && a.bytes().map(fold).eq(b.bytes().map(fold))
+}
+
+/// Matches as fnmatch(3) does, in which modules' aliases are written.
+fn fits(pattern: &str, request: &str) -> bool {
+    // Nearly every pattern fails within its literal start, which spares the call.
+    let literal = pattern.split(['*', '?', '[']).next().unwrap_or_default();
+    if literal.len() == pattern.len() || !request.starts_with(literal) {
+        return same_name(pattern, request);
+    }
+    let (Ok(pattern), Ok(request)) = (CString::new(pattern), CString::new(request)) else { return false };
+    // SAFETY: both pointers lead to strings that end in NUL and outlive the call.
+    unsafe { nix::libc::fnmatch(pattern.as_ptr(), request.as_ptr(), 0) == 0 }
+}
+
+impl Index {
+    pub fn open() -> Result<Self> {
+        let folder = format!("/usr/lib/modules/{}", crate::files::attribute("/proc/sys/kernel/osrelease"));
+        let read =
+            |name: &str| fs::read_to_string(format!("{folder}/{name}")).with_context(|| format!("{folder}/{name}"));
+        Ok(Self {
+            dependencies: read("modules.dep")?,
+            soft: read("modules.softdep")?,
+            aliases: read("modules.alias")?,
+            built_in: read("modules.builtin")?,
+            folder,
+        })
+    }
+
+    /// Loads the module of this name, or every module that has it as an alias. It is an error if there is none.
+    pub fn require(&self, request: &str) -> Result<()> {
+        let built_in = || self.built_in.lines().any(|path| is_module(path, request));
+        ensure!(self.load(request)? || built_in(), "this image has no module {request}");
+        Ok(())
+    }
+
+    /// Returns whether there was anything to load.
+    pub fn load(&self, request: &str) -> Result<bool> {
+        let mut plan = Vec::new();
+        self.plan(request, false, 0, &mut plan);
+        let mut result = Ok(!plan.is_empty());
+        for (path, optional) in plan {
+            if let (Err(error), false, Ok(_)) = (self.insert(path), optional, &result) {
+                result = Err(error);
+            }
+        }
+        result
+    }
+
+    /// Appends files in the order in which they must be loaded, each with whether it may fail.
+    fn plan<'a>(&'a self, request: &str, optional: bool, depth: u8, plan: &mut Vec<(&'a str, bool)>) {
+        let entry = |name: &str| {
+            self.dependencies.lines().filter_map(|line| line.split_once(':')).find(|(path, _)| is_module(path, name))
+        };
+        let entries: Vec<(&str, &str)> = match Some(request).filter(|name| !name.contains(':')).and_then(entry) {
+            Some(named) => vec![named],
+            None => {
+                let aliases = self.aliases.lines().filter_map(|line| line.strip_prefix("alias ")?.rsplit_once(' '));
+                aliases.filter(|(pattern, _)| fits(pattern, request)).filter_map(|(_, name)| entry(name)).collect()
+            }
+        };
+        for path in entries.into_iter().flat_map(|(path, needs)| needs.split_whitespace().rev().chain([path])) {
+            if plan.iter().any(|(planned, _)| *planned == path) {
+                continue;
+            }
+            let soft = self.soft.lines().filter_map(|line| line.strip_prefix("softdep ")?.split_once(" pre:"));
+            for (_, wanted) in soft.filter(|(name, _)| depth < 4 && is_module(path, name)) {
+                let before = wanted.split_whitespace().take_while(|word| *word != "post:");
+                before.for_each(|name| self.plan(name, true, depth + 1, plan));
+            }
+            plan.push((path, optional));
+        }
+    }
+
+    fn insert(&self, path: &str) -> Result<()> {
+        let name =
+            path.rsplit('/').next().and_then(|file| file.split('.').next()).unwrap_or_default().replace('-', "_");
+        if crate::files::attribute(format!("/sys/module/{name}/initstate")) == "live" {
+            return Ok(());
+        }
+        let file = File::open(Path::new(&self.folder).join(path)).with_context(|| format!("cannot open {path}"))?;
+        match finit_module(&file, c"", if path.ends_with(".ko") { ModuleInitFlags::empty() } else { COMPRESSED }) {
+            Ok(()) | Err(Errno::EEXIST) => Ok(()),
+            Err(error) => Err(error).with_context(|| format!("cannot load {name}")),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn modules_are_found_by_name_or_alias_and_follow_what_they_need() {
+        let index = Index {
+            dependencies: "fs/ext4.ko: fs/jbd2.ko lib/crc16.ko\nfs/jbd2.ko: lib/crc16.ko\nlib/crc16.ko:\n\
+                           c/crc32c_generic.ko:\nusb/usb-storage.ko.xz:\n"
+                .into(),
+            soft: "softdep jbd2 pre: crc32c post: ext4\n".into(),
+            aliases: "alias fs-ext4 ext4\nalias crc32c crc32c_generic\nalias usb:v03EBp2002d0[1-2]*dc* usb_storage\n"
+                .into(),
+            ..Index::default()
+        };
+        let ext4 =
+            [("lib/crc16.ko", false), ("c/crc32c_generic.ko", true), ("fs/jbd2.ko", false), ("fs/ext4.ko", false)];
+        let storage = [("usb/usb-storage.ko.xz", false)];
+        for (request, expected) in [
+            ("ext4", &ext4[..]),
+            ("fs-ext4", &ext4),
+            ("usb_storage", &storage),
+            ("usb:v03EBp2002d0200dc00", &storage),
+            ("usb:v03EBp2002d0300dc00", &[]),
+            ("ext", &[]),
+        ] {
+            let mut plan = Vec::new();
+            index.plan(request, false, 0, &mut plan);
+            assert_eq!(plan, expected, "{request}");
+        }
+    }
+}

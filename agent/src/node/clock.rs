@@ -1,0 +1,143 @@
+//! Sets the clock: from NTP if a server answers, else from the enrolment server, and never before the last known time.
+//!
+//! Nothing waits for this. Timers run on the monotonic clock, and the link to the server needs no time at all.
+
+use std::cell::Cell;
+use std::convert::Infallible;
+use std::time::{Duration, Instant, UNIX_EPOCH};
+
+use anyhow::{Context, Result};
+use nix::libc;
+use nix::sys::time::TimeSpec;
+use nix::time::{ClockId, clock_settime};
+use tokio::net::{UdpSocket, lookup_host};
+use tokio::time::timeout;
+
+use super::sntp::{self, SECOND};
+use super::state::{SavedTime, State};
+use super::{Node, status};
+use crate::files;
+
+const POLL: Duration = Duration::from_secs(600);
+const RETRY: Duration = Duration::from_secs(20);
+/// How long an NTP answer outranks the enrolment server's time.
+const TRUST: Duration = Duration::from_secs(3600);
+/// The server's time comes in whole seconds, over a link of unknown delay.
+const SERVER_TOLERANCE: i128 = 10 * SECOND;
+
+pub struct Clock {
+    last_ntp: Cell<Option<Instant>>,
+    state: State,
+}
+
+fn nanoseconds() -> i128 {
+    UNIX_EPOCH.elapsed().map_or(0, |elapsed| elapsed.as_nanos().cast_signed())
+}
+
+/// The present, in Unix seconds.
+pub fn now() -> u64 {
+    UNIX_EPOCH.elapsed().map_or(0, |elapsed| elapsed.as_secs())
+}
+
+impl Clock {
+    pub fn start(built: u64, state: &State) -> Self {
+        let clock = Self { last_ntp: Cell::new(None), state: state.clone() };
+        let floor = built.max(state.recall::<SavedTime>().time);
+        if now() < floor {
+            clock.step(i128::from(floor) * SECOND - nanoseconds(), "the last known time");
+        }
+        clock
+    }
+
+    pub fn heard_from_server(&self, time: u64) {
+        let offset = i128::from(time) * SECOND - nanoseconds();
+        if offset.abs() > SERVER_TOLERANCE && self.last_ntp.get().is_none_or(|at| at.elapsed() > TRUST) {
+            self.step(offset, "the enrolment server");
+        }
+    }
+
+    fn step(&self, offset: i128, source: &str) {
+        let set = || -> Result<()> {
+            let time = Duration::from_nanos((nanoseconds() + offset).try_into()?);
+            Ok(clock_settime(ClockId::CLOCK_REALTIME, TimeSpec::from_duration(time))?)
+        };
+        match set() {
+            Ok(()) => status::fine("clock", format!("moved by {} s, going by {source}", offset / SECOND)),
+            Err(error) => status::problem("clock", format!("cannot set the clock from {source}: {error}")),
+        }
+        self.save();
+    }
+
+    fn save(&self) {
+        self.state.remember(&SavedTime { time: now() });
+    }
+
+    fn heard_from_ntp(&self, offset: i128, server: &str) {
+        self.last_ntp.set(Some(Instant::now()));
+        let slew = i32::try_from(offset / 1000).ok().filter(|_| offset.abs() < SECOND / 4);
+        if slew.is_none() {
+            self.step(offset, server);
+        }
+        // SAFETY: `timex` is plain numbers, for which zeros are valid, and the kernel is given it whole.
+        unsafe {
+            let mut change: libc::timex = std::mem::zeroed();
+            (change.modes, change.offset) = (libc::ADJ_OFFSET_SINGLESHOT, slew.unwrap_or(0).into());
+            libc::adjtimex(&mut change);
+            // A clock that is marked as synchronised is copied to the RTC by the kernel.
+            (change.modes, change.status, change.maxerror) = (libc::ADJ_STATUS | libc::ADJ_MAXERROR, 0, 0);
+            libc::adjtimex(&mut change);
+        }
+        status::fine("clock", format!("following {server}"));
+    }
+}
+
+pub async fn run(node: &Node) -> Result<Infallible> {
+    let mut network = node.network.subscribe();
+    let mut saved: Option<Instant> = None;
+    loop {
+        if saved.is_none_or(|at| at.elapsed() > TRUST) {
+            node.clock.save();
+            saved = Some(Instant::now());
+        }
+        let (online, offered) = {
+            let view = network.borrow_and_update();
+            (view.is_online(), view.time_servers.clone())
+        };
+        let configured = node.local_config.time.servers.iter().map(ToString::to_string);
+        let servers: Vec<String> = configured.chain(offered.iter().map(ToString::to_string)).collect();
+        let mut pause = if online && !servers.is_empty() { RETRY } else { POLL };
+        for server in servers.iter().filter(|_| online) {
+            if let Ok(Ok(offset)) = timeout(Duration::from_secs(3), query(server)).await {
+                node.clock.heard_from_ntp(offset, server);
+                pause = POLL;
+                break;
+            }
+        }
+        if pause == RETRY {
+            status::problem("clock", format!("not synchronised: no answer from {}", servers.join(", ")));
+        }
+        let _ =
+            timeout(pause, network.wait_for(|view| view.is_online() != online || view.time_servers != offered)).await;
+    }
+}
+
+async fn query(server: &str) -> Result<i128> {
+    let mut last = None;
+    for address in lookup_host((server, sntp::PORT)).await? {
+        let socket = UdpSocket::bind((if address.is_ipv4() { "0.0.0.0" } else { "::" }, 0)).await?;
+        // This fails for a family that has no route, and the next address is tried.
+        if socket.connect(address).await.is_ok() {
+            last = Some(socket);
+            break;
+        }
+    }
+    let (socket, nonce, mut reply) = (last.context("no route")?, files::random()?, [0; 128]);
+    let sent = nanoseconds();
+    socket.send(&sntp::request(nonce)).await?;
+    loop {
+        let length = socket.recv(&mut reply).await?;
+        if let Some(offset) = sntp::offset(reply.get(..length).unwrap_or_default(), nonce, sent, nanoseconds()) {
+            return Ok(offset);
+        }
+    }
+}

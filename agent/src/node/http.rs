@@ -1,0 +1,58 @@
+//! A read-only HTTP server whose connections are bounded in number, size and time.
+
+use std::convert::Infallible;
+use std::net::SocketAddr;
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use http_body_util::Full;
+use hyper::body::{Bytes, Incoming};
+use hyper::header::{CONTENT_LENGTH, CONTENT_TYPE, X_CONTENT_TYPE_OPTIONS};
+use hyper::server::conn::http1;
+use hyper::{Method, Request, Response, StatusCode};
+use hyper_util::rt::TokioIo;
+use tokio::net::TcpListener;
+
+const MAX_CONNECTIONS: usize = 32;
+const DEADLINE: Duration = Duration::from_secs(30);
+
+/// A media type and a body.
+pub type Document = (&'static str, Vec<u8>);
+
+/// Answers GET and HEAD with what `find` has for the path.
+pub async fn serve(
+    address: SocketAddr,
+    find: impl Fn(&str) -> Option<Document> + Clone + Send + 'static,
+) -> Result<Infallible> {
+    let listener = TcpListener::bind(address).await.with_context(|| format!("cannot listen on {address}"))?;
+    let mut connections: Vec<tokio::task::JoinHandle<_>> = Vec::new();
+    loop {
+        let (stream, _) = listener.accept().await?;
+        // The oldest makes way, so that idle connections cannot lock a reader out.
+        connections.retain(|task| !task.is_finished());
+        if connections.len() >= MAX_CONNECTIONS {
+            connections.remove(0).abort();
+        }
+        let find = find.clone();
+        let handler = hyper::service::service_fn(move |request| std::future::ready(answer(&request, &find)));
+        let connection =
+            http1::Builder::new().max_buf_size(8192).keep_alive(false).serve_connection(TokioIo::new(stream), handler);
+        connections.push(tokio::spawn(tokio::time::timeout(DEADLINE, connection)));
+        tokio::task::yield_now().await;
+    }
+}
+
+fn answer(
+    request: &Request<Incoming>,
+    find: impl Fn(&str) -> Option<Document>,
+) -> hyper::http::Result<Response<Full<Bytes>>> {
+    let refusal = |status: StatusCode| (status, ("text/plain", format!("{status}\n").into_bytes()));
+    let (status, (kind, body)) = match *request.method() {
+        Method::GET | Method::HEAD => {
+            find(request.uri().path()).map_or_else(|| refusal(StatusCode::NOT_FOUND), |found| (StatusCode::OK, found))
+        }
+        _ => refusal(StatusCode::METHOD_NOT_ALLOWED),
+    };
+    let response = Response::builder().status(status).header(CONTENT_TYPE, kind).header(CONTENT_LENGTH, body.len());
+    response.header(X_CONTENT_TYPE_OPTIONS, "nosniff").body(body.into())
+}

@@ -1,0 +1,45 @@
+//! kube-proxy's settings.
+
+use anyhow::{Context, Result};
+use billet_api::config::Cni;
+use serde_json::json;
+
+use super::{CA_FILE, Inputs, Service, cni, kubeconfig};
+
+const SETTINGS: &str = "/etc/kubernetes/kube-proxy.json";
+const KUBECONFIG: &str = "/etc/kubernetes/kube-proxy.conf";
+const TOKEN: &str = "/run/billet/pki/kube-proxy.token";
+
+/// `None` if the cluster routes Services by itself.
+pub fn service(inputs: &Inputs<'_>) -> Result<Option<Service>> {
+    let Inputs { cluster, enrolment, ips, .. } = inputs;
+    if !cluster.runs_kube_proxy() {
+        return Ok(None);
+    }
+    let first_of_family = |ipv4: bool| cluster.pod_cidrs.iter().find(|range| range.addr().is_ipv4() == ipv4);
+    let ranges: Vec<String> =
+        ips.iter().filter_map(|ip| first_of_family(ip.is_ipv4())).map(ToString::to_string).collect();
+    let settings = json!({
+        "apiVersion": "kubeproxy.config.k8s.io/v1alpha1",
+        "kind": "KubeProxyConfiguration",
+        "mode": "nftables",
+        "hostnameOverride": enrolment.name,
+        "bindAddress": ips.first(),
+        "clientConnection": { "kubeconfig": KUBECONFIG },
+        "clusterCIDR": ranges.join(","),
+        "detectLocalMode": if cluster.cni == Cni::Builtin { "BridgeInterface" } else { "ClusterCIDR" },
+        "detectLocal": { "bridgeInterface": cni::BRIDGE },
+    });
+    Ok(Some(Service {
+        command: vec!["/usr/bin/kube-proxy".into(), format!("--config={SETTINGS}")],
+        settings: vec![
+            (SETTINGS.into(), format!("{settings:#}")),
+            (KUBECONFIG.into(), kubeconfig(cluster, json!({ "tokenFile": TOKEN }))?),
+            (CA_FILE.into(), cluster.ca.as_ref().map(ToString::to_string).unwrap_or_default()),
+        ],
+        reloaded: vec![(
+            TOKEN.into(),
+            enrolment.client.issued.token.clone().context("the server gave no token for kube-proxy")?,
+        )],
+    }))
+}

@@ -1,0 +1,162 @@
+//! PID 1's child: identity, network, enrolment, and the settings of the Kubernetes services.
+//!
+//! It may die at any moment and start again: each part looks at what is there and adds what is missing.
+
+mod clock;
+mod enrol;
+mod esp;
+mod facts;
+mod http;
+mod kube;
+mod node_ips;
+mod power;
+mod publish;
+mod settings;
+mod sntp;
+pub mod state;
+pub mod status;
+mod storage;
+
+use std::convert::Infallible;
+use std::path::Path;
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use billet_api::config::Config;
+use billet_api::identity::HostKey;
+use billet_api::statement::Statement;
+use tokio::sync::watch::Sender;
+
+use self::state::{Enrolment, State};
+use self::status::Phase;
+use crate::drivers::Drivers;
+use crate::init::Boot;
+use crate::{files, net};
+
+/// What the parts share. Each value has one writer.
+pub struct Node {
+    boot: Boot,
+    state: State,
+    key: HostKey,
+    /// From the image, the ESP and the command line.
+    local_config: Config,
+    network: Sender<net::View>,
+    statement: Sender<Option<Statement>>,
+    enrolment: Sender<Option<Enrolment>>,
+    node_ips: Sender<Vec<std::net::IpAddr>>,
+    clock: clock::Clock,
+}
+
+impl Node {
+    /// The local config, with its gaps filled from what the server said.
+    fn config(&self) -> Config {
+        let mut config = self.local_config.clone();
+        if let Some(enrolment) = &*self.enrolment.borrow() {
+            enrolment.cluster.fill(&mut config.cluster);
+        }
+        config
+    }
+}
+
+pub fn run() -> Result<()> {
+    let boot: Boot = files::read_json(files::BOOT).context("this is not a Billet host")?;
+    // A panic on any thread ends the child, and PID 1 starts a whole one.
+    std::panic::set_hook(Box::new(|panic| {
+        eprintln!("{}", panic.to_string().replace('\n', " "));
+        std::process::exit(101);
+    }));
+    tracing_subscriber::fmt().with_writer(std::io::stderr).with_target(false).init();
+    std::fs::write("/proc/self/oom_score_adj", "-999")?;
+
+    let mut buttons = power::Buttons::default();
+    std::thread::spawn(move || persist("drivers", || Drivers::default().follow(|| buttons.rescan())));
+    std::thread::spawn(status::remind);
+
+    persist("disk", || storage::prepare_state(&boot.disk));
+    let state = State::at(Path::new(files::STATE));
+    let clock = clock::Clock::start(boot.release.built, &state);
+    let local_config = settings::load(&boot, &state);
+    std::thread::spawn({
+        let (disk, state, config) = (boot.disk.clone(), state.clone(), local_config.clone());
+        move || {
+            persist("data", || storage::prepare_data(&disk, &state));
+            persist("containerd", || kube::start_runtime(&config));
+        }
+    });
+
+    let key = persist("identity", || state.host_key());
+    status::identify(key.fingerprint());
+    status::enter(Phase::Identity);
+    let node = Node {
+        enrolment: Sender::new(state.enrolment()),
+        network: Sender::default(),
+        statement: Sender::default(),
+        node_ips: Sender::default(),
+        boot,
+        state,
+        key,
+        local_config,
+        clock,
+    };
+    status::enter(Phase::Network);
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+    runtime.block_on(converge(&node));
+    Ok(())
+}
+
+/// Never returns.
+async fn converge(node: &Node) {
+    let network = async || net::run(&node.local_config.network, &node.state, &node.network).await;
+    tokio::select! {
+        () = keep("network", network) => {}
+        () = keep("record", async || publish::sign(node).await) => {}
+        () = keep("esp", async || publish::to_esp(node).await) => {}
+        () = keep("http", async || publish::over_http(node).await) => {}
+        () = keep("clock", async || clock::run(node).await) => {}
+        () = keep("enrolment", async || enrol::run(node).await) => {}
+        () = keep("node-ip", async || node_ips::run(node).await) => {}
+        () = keep("pause", kube::pause::serve) => {}
+        () = keep("kubelet", async || kube::run(node).await) => {}
+    }
+}
+
+const RETRY: Duration = Duration::from_secs(5);
+
+/// Repeats a step until it succeeds, showing why it has not.
+fn persist<T>(part: &'static str, mut step: impl FnMut() -> Result<T>) -> T {
+    loop {
+        match step() {
+            Ok(value) => {
+                status::clear(part);
+                return value;
+            }
+            Err(error) => status::problem(part, format!("{error:#}")),
+        }
+        std::thread::sleep(RETRY);
+    }
+}
+
+/// Starts a part again whenever it fails, showing why.
+async fn keep(part: &'static str, run: impl AsyncFn() -> Result<Infallible>) {
+    loop {
+        let mut running = Box::pin(run());
+        let Err(error) = match tokio::time::timeout(2 * RETRY, &mut running).await {
+            Ok(failed) => failed,
+            Err(_) => {
+                status::recovered(part);
+                running.await
+            }
+        };
+        status::failed(part, format!("{error:#}"));
+        tokio::time::sleep(RETRY).await;
+    }
+}
+
+/// Publishes a value, and wakes its readers only if it is new.
+pub fn update<T: PartialEq>(sender: &Sender<T>, value: T) {
+    sender.send_if_modified(|old| {
+        let changed = *old != value;
+        *old = value;
+        changed
+    });
+}

@@ -1,0 +1,86 @@
+//! Signs the host's record, and puts it on the ESP and on HTTP.
+
+use std::convert::Infallible;
+use std::net::{Ipv6Addr, SocketAddr};
+use std::time::Duration;
+
+use anyhow::{Result, anyhow};
+use billet_api::name::HostName;
+use billet_api::record::Record;
+use billet_api::statement::{Facts, Statement};
+use billet_disk::esp::RECORD;
+use tokio::task::spawn_blocking;
+
+use super::{Node, esp, facts, http, status, update};
+
+const PORT: u16 = 7480;
+
+/// Keeps the statement true as ports and addresses come and go.
+pub async fn sign(node: &Node) -> Result<Infallible> {
+    let mut network = node.network.subscribe();
+    let mut signed = None;
+    let label = node.key.fingerprint().label();
+    let fallback: HostName =
+        format!("billet-{}", label.get(..8).unwrap_or_default()).parse().map_err(|e| anyhow!("{e}"))?;
+    loop {
+        let view = network.borrow_and_update().clone();
+        let offered = view.host_name.as_deref().and_then(HostName::normalise);
+        if let (Some(raw), None) = (&view.host_name, &node.local_config.node.name)
+            && offered.as_ref().is_none_or(|name| name.as_str() != raw)
+        {
+            status::fine(
+                "name",
+                format!("DHCP offers the name {raw:?}; proposing {}", offered.as_ref().unwrap_or(&fallback)),
+            );
+        }
+        let name = node.local_config.node.name.clone().or(offered).unwrap_or_else(|| fallback.clone());
+        let subject = Some((name.clone(), view.nics.clone()));
+        if signed != subject {
+            let facts = Facts { nics: view.nics, ..facts::gather(&node.boot.release)? };
+            update(&node.statement, Some(Statement::sign(&node.key, &name, &facts)?));
+            signed = subject;
+        }
+        network.changed().await?;
+    }
+}
+
+fn record(statement: Option<&Statement>) -> Option<String> {
+    statement.map(|statement| Record::from(statement.clone()).to_yaml())
+}
+
+/// Every write to FAT is a risk to the boot files beside it. So the record is written at once where it is missing,
+/// kept current only until enrolment, and at ever longer intervals.
+pub async fn to_esp(node: &Node) -> Result<Infallible> {
+    let (mut statements, mut pause) = (node.statement.subscribe(), Duration::from_secs(2));
+    let disk = node.boot.disk.clone();
+    let mut on_esp = spawn_blocking(move || esp::read(&disk, RECORD)).await??.unwrap_or_default();
+    loop {
+        let key = node.key.signing().public().to_string();
+        let keep = node.enrolment.borrow().is_some() && String::from_utf8_lossy(&on_esp).contains(&key);
+        let text = record(statements.borrow_and_update().as_ref());
+        if let Some(text) = text.filter(|text| !keep && text.as_bytes() != on_esp) {
+            let disk = node.boot.disk.clone();
+            on_esp = spawn_blocking(move || esp::write(&disk, RECORD, &text).map(|()| text.into_bytes())).await??;
+            status::fine("esp", format!("the record is on the ESP as {RECORD}"));
+            tokio::time::sleep(pause).await;
+            pause = (pause * 2).min(Duration::from_secs(3600));
+        }
+        statements.changed().await?;
+    }
+}
+
+pub async fn over_http(node: &Node) -> Result<Infallible> {
+    let statements = node.statement.subscribe();
+    let find = move |path: &str| {
+        let text = record(statements.borrow().as_ref().filter(|_| path == "/host.yaml"))?;
+        Some(("text/plain; charset=utf-8", text.into_bytes()))
+    };
+    http::serve((Ipv6Addr::UNSPECIFIED, PORT).into(), find).await
+}
+
+/// Where a reviewer can fetch the record, if the host has an address.
+pub fn url(node: &Node) -> Option<String> {
+    let view = node.network.borrow();
+    let ip = view.nics.iter().flat_map(|nic| &nic.addresses).map(|net| net.addr()).min()?;
+    Some(format!("http://{}/host.yaml", SocketAddr::new(ip, PORT)))
+}

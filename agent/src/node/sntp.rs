@@ -1,0 +1,58 @@
+//! SNTP packets (RFC 4330). Times are nanoseconds since 1970.
+
+pub const PORT: u16 = 123;
+pub const SECOND: i128 = 1_000_000_000;
+/// From 1900 to 1970.
+const UNIX_EPOCH: i128 = 2_208_988_800;
+
+/// The nonce stands where the time of sending would: it hides our clock, and a forger cannot guess it.
+pub fn request(nonce: [u8; 8]) -> Vec<u8> {
+    [&[0x23][..], &[0; 39], &nonce].concat()
+}
+
+/// How far our clock is behind the server's, if the reply is a usable answer to the request.
+pub fn offset(reply: &[u8], nonce: [u8; 8], sent: i128, received: i128) -> Option<i128> {
+    let [flags, stratum, ..] = *reply else { return None };
+    let synchronised = flags >> 6 != 3 && (1..16).contains(&stratum);
+    if flags & 7 != 4 || !synchronised || reply.get(24..32)? != nonce {
+        return None;
+    }
+    Some((time(reply.get(32..40)?)? - sent + time(reply.get(40..48)?)? - received) / 2)
+}
+
+fn time(bytes: &[u8]) -> Option<i128> {
+    let stamp = i128::from(u64::from_be_bytes(bytes.try_into().ok()?));
+    // The seconds wrap in 2036. Values with the top bit clear are taken to come after that.
+    let seconds = (stamp >> 32) + if stamp >> 63 == 0 { 1 << 32 } else { 0 } - UNIX_EPOCH;
+    (stamp != 0).then_some(seconds * SECOND + (((stamp & 0xffff_ffff) * SECOND) >> 32))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const NONCE: [u8; 8] = [7; 8];
+
+    fn reply(flags: u8, stratum: u8, seconds: u32) -> Vec<u8> {
+        let half_past = [seconds.to_be_bytes(), [0x80, 0, 0, 0]].concat();
+        [&[flags, stratum][..], &[0; 22], &NONCE, &half_past, &half_past].concat()
+    }
+
+    #[test]
+    fn the_offset_is_right_from_1970_and_after_2036() {
+        assert_eq!(offset(&reply(0x24, 2, 4_000_000_000), NONCE, 0, SECOND), Some(1_791_011_200 * SECOND));
+        assert_eq!(offset(&reply(0x24, 2, 4), NONCE, 0, SECOND), Some(2_085_978_500 * SECOND));
+        assert_eq!(request(NONCE).len(), 48);
+    }
+
+    #[test]
+    fn replies_that_are_unsynchronised_unasked_or_short_are_ignored() {
+        let good = reply(0x24, 2, 4);
+        for bad in
+            [reply(0xe4, 2, 4), reply(0x24, 0, 4), reply(0x24, 16, 4), reply(0x23, 2, 4), good[..47].into(), vec![]]
+        {
+            assert_eq!(offset(&bad, NONCE, 0, 0), None);
+        }
+        assert_eq!(offset(&good, [8; 8], 0, 0), None);
+    }
+}

@@ -1,0 +1,235 @@
+//! The files on STATE. Each is JSON with a version, tolerates fields from later releases, and is replaced whole.
+
+use std::collections::BTreeMap;
+use std::net::IpAddr;
+use std::path::{Path, PathBuf};
+use std::{fs, io};
+
+use anyhow::{Context, Result, bail, ensure};
+use billet_api::config::Endpoint;
+use billet_api::identity::{Fingerprint, HostKey, PublicKey, Seed};
+use billet_api::message::{ClusterInfo, Issued};
+use billet_api::name::HostName;
+use data_encoding::BASE64;
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+
+use super::status;
+use crate::files;
+
+const VERSION: u32 = 1;
+const IDENTITY: &str = "identity.json";
+const SITE_CONFIG: &str = "billet.toml";
+
+#[derive(Clone)]
+pub struct State(PathBuf);
+
+/// A kind of file on STATE.
+pub trait Stored: Serialize + DeserializeOwned {
+    const FILE: &str;
+}
+
+#[derive(Serialize, Deserialize)]
+struct Versioned<T> {
+    version: u32,
+    #[serde(flatten)]
+    body: T,
+}
+
+#[derive(Serialize, Deserialize)]
+struct Identity {
+    seed: String,
+    /// Tells a damaged seed from a good one.
+    fingerprint: Fingerprint,
+}
+
+#[derive(Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Enrolment {
+    pub name: HostName,
+    /// Latched: from now on no config can make the host trust another server.
+    pub server_keys: Vec<PublicKey>,
+    /// Used if the config stops naming any.
+    pub servers: Vec<Endpoint>,
+    pub cluster: ClusterInfo,
+    pub client: Credential,
+    pub serving: Option<Credential>,
+}
+
+#[derive(Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Credential {
+    #[serde(flatten)]
+    pub issued: Issued,
+    pub key: String,
+    /// The addresses that a serving certificate names.
+    #[serde(default)]
+    pub ips: Vec<IpAddr>,
+}
+
+#[derive(Default, Serialize, Deserialize)]
+pub struct NodeIps {
+    pub ips: Vec<IpAddr>,
+}
+
+/// A time that has certainly passed, in Unix seconds.
+#[derive(Default, Serialize, Deserialize)]
+pub struct SavedTime {
+    pub time: u64,
+}
+
+/// Once this file exists, DATA is repaired and never just formatted.
+#[derive(Serialize, Deserialize)]
+pub struct Data {
+    pub formatted: bool,
+}
+
+/// DHCP leases, by the MAC address of their port.
+#[derive(Default, Serialize, Deserialize)]
+pub struct Leases {
+    pub leases: BTreeMap<billet_api::config::Mac, crate::net::SavedLease>,
+}
+
+macro_rules! stored {
+    ($($type:ty = $file:expr),*) => { $(impl Stored for $type { const FILE: &str = $file; })* };
+}
+stored!(
+    Identity = IDENTITY,
+    Enrolment = "enrolment.json",
+    NodeIps = "node-ips.json",
+    SavedTime = "clock.json",
+    Data = "data.json",
+    Leases = "leases.json"
+);
+
+impl State {
+    pub fn at(folder: &Path) -> Self {
+        Self(folder.into())
+    }
+
+    pub fn load<T: Stored>(&self) -> Result<Option<T>> {
+        #[derive(Deserialize)]
+        struct Head {
+            version: u32,
+        }
+
+        let bytes = match fs::read(self.0.join(T::FILE)) {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(None),
+            result => result.with_context(|| format!("cannot read {} on STATE", T::FILE))?,
+        };
+        let damaged = || format!("{} on STATE is damaged", T::FILE);
+        let Head { version } = serde_json::from_slice(&bytes).with_context(damaged)?;
+        ensure!(version == VERSION, "{} on STATE has version {version}, which needs a later release", T::FILE);
+        Ok(Some(serde_json::from_slice::<Versioned<T>>(&bytes).with_context(damaged)?.body))
+    }
+
+    /// For what is worth remembering but can be done without.
+    pub fn recall<T: Stored + Default>(&self) -> T {
+        self.load().inspect_err(|error| tracing::warn!("{error:#}")).ok().flatten().unwrap_or_default()
+    }
+
+    pub fn save<T: Stored>(&self, body: &T) -> Result<()> {
+        files::write(
+            self.0.join(T::FILE),
+            serde_json::to_vec_pretty(&Versioned { version: VERSION, body })?,
+            files::SECRET,
+        )
+    }
+
+    /// Like [`State::save`], for when a full or failing STATE must not stop the caller.
+    pub fn remember<T: Stored>(&self, body: &T) {
+        match self.save(body) {
+            Ok(()) => status::clear("state"),
+            Err(error) => status::problem("state", format!("{error:#}")),
+        }
+    }
+
+    /// Makes the key on the first boot, and returns only once it is on the disk. A damaged key is never replaced.
+    pub fn host_key(&self) -> Result<HostKey> {
+        const REMEDY: &str = "the host key is lost; flash the disk again, and approve the new key with --replace";
+        let Some(identity) = self.load::<Identity>().context(REMEDY)? else {
+            ensure!(!self.0.join(Enrolment::FILE).exists(), "{REMEDY}: {IDENTITY} on STATE is missing");
+            let seed: Seed = files::random()?;
+            let key = HostKey::from_seed(&seed);
+            self.save(&Identity { seed: BASE64.encode(&seed), fingerprint: key.fingerprint() })?;
+            return Ok(key);
+        };
+        let seed = BASE64.decode(identity.seed.as_bytes()).ok().and_then(|seed| Seed::try_from(seed).ok());
+        match seed.map(|seed| HostKey::from_seed(&seed)) {
+            Some(key) if key.fingerprint() == identity.fingerprint => Ok(key),
+            _ => bail!("{REMEDY}: the seed in {IDENTITY} on STATE does not give its fingerprint"),
+        }
+    }
+
+    /// Credentials that cannot be read count as none: the host key gets new ones.
+    pub fn enrolment(&self) -> Option<Enrolment> {
+        self.load().inspect_err(|error| status::problem("state", format!("{error:#}; enrolling again"))).ok()?
+    }
+
+    /// The last `billet.toml` from the ESP that was valid.
+    pub fn site_config(&self) -> Option<Vec<u8>> {
+        fs::read(self.0.join(SITE_CONFIG)).ok()
+    }
+
+    pub fn set_site_config(&self, bytes: Option<&[u8]>) -> Result<()> {
+        match bytes {
+            Some(bytes) => files::write(self.0.join(SITE_CONFIG), bytes, files::PUBLIC),
+            None if self.site_config().is_some() => Ok(fs::remove_file(self.0.join(SITE_CONFIG))?),
+            None => Ok(()),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_key_is_made_once_and_never_replaced() {
+        let folder = tempfile::tempdir().unwrap();
+        let (state, path) = (State::at(folder.path()), folder.path().join(IDENTITY));
+        let fingerprint = state.host_key().unwrap().fingerprint();
+        let good = fs::read_to_string(&path).unwrap();
+        fs::write(&path, good.replace('{', "{\"sealed\": false,")).unwrap();
+        assert_eq!(state.host_key().unwrap().fingerprint(), fingerprint);
+
+        let seed = serde_json::from_str::<Identity>(&good).unwrap().seed;
+        for (damaged, cause) in [
+            (String::new(), "is damaged"),
+            (good[..good.len() / 2].into(), "is damaged"),
+            (good.replace(&seed, &BASE64.encode(&[7; 32])), "does not give its fingerprint"),
+            (good.replace("\"version\": 1", "\"version\": 2"), "needs a later release"),
+        ] {
+            fs::write(&path, &damaged).unwrap();
+            let error = format!("{:#}", state.host_key().err().unwrap());
+            assert!(error.contains(cause), "{error}");
+            assert_eq!(fs::read_to_string(&path).unwrap(), damaged);
+        }
+
+        fs::rename(&path, folder.path().join(Enrolment::FILE)).unwrap();
+        assert!(state.host_key().err().unwrap().to_string().contains("is missing"));
+    }
+
+    #[test]
+    fn state_of_version_1_opens_whole() {
+        let fixtures = Path::new(env!("CARGO_MANIFEST_DIR")).join("../tests/fixtures/v1");
+        let state = State::at(&fixtures.join("state"));
+        let record =
+            billet_api::record::Record::parse("host.yaml", &fs::read(fixtures.join("host.yaml")).unwrap()).unwrap();
+        assert!(state.load::<Identity>().unwrap().is_some());
+        assert_eq!(state.host_key().unwrap().fingerprint(), record.fingerprint());
+
+        let site =
+            billet_api::config::Source::parse(SITE_CONFIG, &fs::read(fixtures.join(SITE_CONFIG)).unwrap()).unwrap();
+        let enrolment = state.load::<Enrolment>().unwrap().unwrap();
+        let ips = state.load::<NodeIps>().unwrap().unwrap().ips;
+        assert_eq!((enrolment.name, &enrolment.server_keys), (record.name, &site.config().enrol.server_keys));
+        assert_eq!(enrolment.cluster.service_cidrs, site.config().cluster.service_cidrs);
+        assert!(enrolment.client.issued.token.is_some() && enrolment.client.key.contains("PRIVATE KEY"));
+        assert_eq!((ips.len(), &enrolment.serving.unwrap().ips), (2, &ips));
+
+        let leases = state.load::<Leases>().unwrap().unwrap().leases;
+        assert_eq!(leases.values().map(|saved| IpAddr::from(saved.lease.address.addr())).collect::<Vec<_>>(), ips[..1]);
+        assert!(state.load::<SavedTime>().unwrap().unwrap().time > 1_790_000_000);
+        assert!(state.load::<Data>().unwrap().unwrap().formatted);
+    }
+}

@@ -1,0 +1,172 @@
+//! Lays out the boot disk, and formats, repairs, grows and mounts STATE and DATA.
+
+use std::fs::{self, File};
+use std::io::{Seek, SeekFrom};
+use std::ops::Range;
+use std::os::fd::AsRawFd;
+use std::os::unix::fs::FileExt;
+use std::process::Command;
+
+use anyhow::{Context, Result, bail, ensure};
+use billet_disk::layout::{Part, Table};
+use nix::errno::Errno;
+use nix::mount::MsFlags;
+
+use super::state::{Data, State};
+use super::status;
+use crate::files::{self, DATA, STATE};
+use crate::init::partition_device;
+use crate::modules::Index;
+
+const BLOCK: u64 = 4096;
+
+/// `struct blkpg_ioctl_arg` and `struct blkpg_partition` of `linux/blkpg.h`.
+#[repr(C)]
+struct PartitionChange {
+    operation: i32,
+    flags: i32,
+    length: i32,
+    partition: *const Partition,
+}
+
+#[repr(C)]
+struct Partition {
+    start: u64,
+    length: u64,
+    number: u32,
+    names: [u8; 128],
+}
+
+nix::ioctl_write_ptr_bad!(change_partition, nix::request_code_none!(0x12, 105), PartitionChange);
+nix::ioctl_write_ptr!(resize_ext4, b'f', 16, u64);
+
+pub fn prepare_state(disk: &str) -> Result<()> {
+    if files::is_mount_point(STATE) {
+        return Ok(());
+    }
+    Index::open()?.require("ext4")?;
+    let file = File::options().read(true).write(true).open(format!("/dev/{disk}"))?;
+    let mut table = Table::read(&file)?;
+    let mut guids = files::random::<256>()?.as_chunks::<16>().0.to_vec();
+    let changed = table.complete(|| guids.pop().unwrap_or_default()).with_context(|| disk.to_owned())?;
+    for part in &changed {
+        tell_kernel(&file, disk, *part, table.extent(*part).context("the table lost a partition")?)?;
+    }
+    // STATE is formatted before the table lists it. So a listed STATE that will not mount is damaged, not new.
+    if changed.contains(&Part::State) {
+        status::fine("disk", format!("first boot: laying out {disk}"));
+        format(&device(disk, Part::State)?, Part::State)?;
+    }
+    if !changed.is_empty() {
+        table.write(&file)?;
+    }
+    let options = "data=journal,errors=remount-ro";
+    mount_repaired(
+        &device(disk, Part::State)?,
+        STATE,
+        MsFlags::MS_NOSUID | MsFlags::MS_NODEV | MsFlags::MS_NOEXEC,
+        options,
+    )
+    .context("STATE, which holds the host key, is beyond repair; flash the disk again")
+}
+
+pub fn prepare_data(disk: &str, state: &State) -> Result<()> {
+    let device = device(disk, Part::Data)?;
+    if !files::is_mount_point(DATA) {
+        let mount = || mount_repaired(&device, DATA, MsFlags::empty(), "errors=remount-ro");
+        // A note that cannot be read is still a note.
+        if matches!(state.load::<Data>(), Ok(None)) {
+            format(&device, Part::Data)?;
+            state.save(&Data { formatted: true })?;
+        }
+        if let Err(error) = mount() {
+            if Superblock::read(&device)?.is_ext4 {
+                return Err(error.context("DATA is damaged, and is left as it is"));
+            }
+            status::fine("data", "DATA holds no file system any more; making a new one");
+            format(&device, Part::Data)?;
+            mount()?;
+        }
+    }
+    let blocks = File::open(&device)?.seek(SeekFrom::End(0))? / BLOCK;
+    // SAFETY: the call only reads the one number that it is given.
+    if let Err(error) = unsafe { resize_ext4(File::open(DATA)?.as_raw_fd(), &blocks) } {
+        tracing::warn!("cannot grow DATA: {error}");
+    }
+
+    ["/run/cni", "/var/log", "/var/lib/billet/opt/upper", "/var/lib/billet/opt/work"]
+        .iter()
+        .try_for_each(fs::create_dir_all)?;
+    // CNI's notes are about pods, none of which outlives a boot, and one torn by a power cut blocks its pod for good.
+    for (link, target) in [("/var/run", "/run"), ("/var/lib/cni", "/run/cni")] {
+        if fs::symlink_metadata(link).is_err() {
+            std::os::unix::fs::symlink(target, link)?;
+        }
+    }
+    // kubelet serves /var/log to those whom the cluster allows.
+    if !files::is_mount_point("/var/log/billet") {
+        files::mount(files::LOGS, "/var/log/billet", "", MsFlags::MS_BIND, "")?;
+    }
+    // Other network plugins install themselves beside ours. With no index, the root below may change between boots.
+    if !files::is_mount_point("/opt") {
+        let layers =
+            "lowerdir=/opt,upperdir=/var/lib/billet/opt/upper,workdir=/var/lib/billet/opt/work,index=off,xino=off";
+        files::mount("overlay", "/opt", "overlay", MsFlags::MS_NODEV, layers)?;
+    }
+    Ok(())
+}
+
+fn device(disk: &str, part: Part) -> Result<String> {
+    partition_device(disk, part).with_context(|| format!("{disk} has no partition {}", part.label()))
+}
+
+/// Adds or grows one partition. The whole table cannot be read again while the root is in use.
+fn tell_kernel(file: &File, disk: &str, part: Part, extent: Range<u64>) -> Result<(), Errno> {
+    const ADD: i32 = 1;
+    const RESIZE: i32 = 3;
+    let partition =
+        Partition { start: extent.start, length: extent.end - extent.start, number: part.number(), names: [0; 128] };
+    let operation = if partition_device(disk, part).is_some() { RESIZE } else { ADD };
+    let change = PartitionChange { operation, flags: 0, length: 152, partition: &partition };
+    // SAFETY: both structures have the kernel's layout, and live until the call returns.
+    unsafe { change_partition(file.as_raw_fd(), &change) }.map(drop)
+}
+
+fn format(device: &str, part: Part) -> Result<()> {
+    let mut command = Command::new("mke2fs");
+    command.args(["-q", "-F", "-t", "ext4", "-b", "4096", "-m", "1", "-L", part.label()]);
+    // Journal checksums make it safe not to zero the journal, which would be most of the time.
+    let output = command.args(["-E", "nodiscard,lazy_journal_init=1", device]).output().context("cannot run mke2fs")?;
+    ensure!(output.status.success(), "cannot format {device}: {}", String::from_utf8_lossy(&output.stderr).trim());
+    Ok(())
+}
+
+struct Superblock {
+    is_ext4: bool,
+    has_errors: bool,
+}
+
+impl Superblock {
+    fn read(device: &str) -> Result<Self> {
+        let mut fields = [0; 4];
+        File::open(device)?.read_exact_at(&mut fields, 1024 + 0x38).with_context(|| format!("cannot read {device}"))?;
+        let [low, high, state, _] = fields;
+        Ok(Self { is_ext4: [low, high] == [0x53, 0xef], has_errors: state & 2 != 0 })
+    }
+}
+
+/// The journal covers a power cut. The checker runs only if the kernel has noted an error or refuses the mount.
+fn mount_repaired(device: &str, target: &str, flags: MsFlags, options: &str) -> Result<()> {
+    let mount = || files::mount(device, target, "ext4", flags | MsFlags::MS_NOATIME, options);
+    if !Superblock::read(device)?.has_errors && mount().is_ok() {
+        return Ok(());
+    }
+    status::waiting("repair", format!("checking the file system on {device}"));
+    let output = Command::new("e2fsck").args(["-f", "-y", device]).output().context("cannot run e2fsck")?;
+    status::clear("repair");
+    // Statuses below 4 say that nothing is left to mend.
+    if output.status.code().is_none_or(|status| status >= 4) {
+        bail!("e2fsck cannot repair {device}: {}", String::from_utf8_lossy(&output.stderr).trim());
+    }
+    mount()
+}

@@ -1,0 +1,39 @@
+//! How the child tells PID 1 what to run: a file per service, then a signal. The files outlive the child.
+
+use std::collections::BTreeMap;
+
+use anyhow::Result;
+use nix::sys::signal::{Signal, kill};
+use nix::unistd::Pid;
+use serde::{Deserialize, Serialize};
+
+use crate::files;
+
+const FOLDER: &str = "/run/billet/services";
+
+pub const RESCAN: Signal = Signal::SIGHUP;
+pub const POWER_OFF: Signal = Signal::SIGUSR2;
+/// The kernel sends this for Ctrl-Alt-Del.
+pub const REBOOT: Signal = Signal::SIGINT;
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Spec {
+    pub command: Vec<String>,
+    /// Stands for the files that the service reads only at its start. A change to the spec restarts it.
+    pub stamp: String,
+}
+
+pub fn declare(name: &str, spec: Option<&Spec>) -> Result<()> {
+    files::write(format!("{FOLDER}/{name}.json"), serde_json::to_vec(&spec)?, files::PUBLIC)?;
+    tell_init(RESCAN)
+}
+
+pub fn declared() -> BTreeMap<String, Spec> {
+    let read =
+        |file: String| Some((file.strip_suffix(".json")?.into(), files::read_json(format!("{FOLDER}/{file}")).ok()?));
+    files::names(FOLDER).into_iter().filter_map(read).collect()
+}
+
+pub fn tell_init(signal: Signal) -> Result<()> {
+    Ok(kill(Pid::from_raw(1), signal)?)
+}

@@ -1,0 +1,4 @@
+//! The programs that kubelet and the kernel expect to find, in the forms that they use.
+
+pub mod modprobe;
+pub mod mount;

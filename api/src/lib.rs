@@ -1,0 +1,12 @@
+//! Types and decisions that hosts, the server and the tools share. Nothing here does I/O.
+
+pub mod config;
+pub mod identity;
+pub mod input;
+pub mod message;
+pub mod name;
+pub mod node_ip;
+pub mod record;
+pub mod release;
+pub mod statement;
+pub mod text;

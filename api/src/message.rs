@@ -1,0 +1,144 @@
+//! What a host and the enrolment server say to each other: JSON, posted over mutual TLS.
+//!
+//! The route carries the version. Both ends ignore fields that they do not know.
+
+use std::net::IpAddr;
+
+use ipnet::IpNet;
+use serde::{Deserialize, Serialize};
+
+use crate::config::{Certificates, Cluster, Endpoint};
+use crate::name::HostName;
+use crate::statement::Signed;
+
+/// Takes an [`Announce`], gives a [`Welcome`].
+pub const ANNOUNCE: &str = "/v1/announce";
+/// Takes a [`CertificateRequest`], gives an [`Issued`].
+pub const CERTIFICATE: &str = "/v1/certificate";
+/// The largest request body, in bytes.
+pub const MAX_REQUEST: usize = 48 * 1024;
+/// The largest response body, in bytes.
+pub const MAX_RESPONSE: usize = 256 * 1024;
+
+/// "This is who I am; where do I stand?"
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Announce {
+    pub record: Signed,
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Welcome {
+    /// The server's clock in Unix seconds, for hosts that have no other source of time.
+    pub time: u64,
+    pub standing: Standing,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(tag = "state", rename_all = "kebab-case")]
+pub enum Standing {
+    Approved {
+        name: HostName,
+        cluster: Box<ClusterInfo>,
+    },
+    Pending,
+    Rejected,
+    Conflict {
+        cause: String,
+    },
+    /// A state from a newer server. It grants nothing.
+    #[serde(other)]
+    Unknown,
+}
+
+/// What the server knows of its cluster. It fills the gaps in a host's `[cluster]` config.
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct ClusterInfo {
+    pub api_server: Option<Endpoint>,
+    pub ca: Option<Certificates>,
+    pub client_ca: Option<Certificates>,
+    pub dns: Vec<IpAddr>,
+    pub service_cidrs: Vec<IpNet>,
+}
+
+impl ClusterInfo {
+    /// Sets in `cluster` whatever the operator left unset.
+    pub fn fill(&self, cluster: &mut Cluster) {
+        cluster.api_server = cluster.api_server.take().or_else(|| self.api_server.clone());
+        cluster.ca = cluster.ca.take().or_else(|| self.ca.clone());
+        cluster.client_ca = cluster.client_ca.take().or_else(|| self.client_ca.clone());
+        if cluster.dns.is_empty() {
+            cluster.dns.clone_from(&self.dns);
+        }
+        if cluster.service_cidrs.is_empty() {
+            cluster.service_cidrs.clone_from(&self.service_cidrs);
+        }
+    }
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Usage {
+    /// kubelet's identity at the API server.
+    Client,
+    /// What kubelet shows to those who connect to it.
+    Serving,
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct CertificateRequest {
+    pub usage: Usage,
+    /// PKCS #10, in PEM.
+    pub csr: String,
+}
+
+#[derive(Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Issued {
+    pub certificate: String,
+    /// When certificate and token are both valid, in Unix seconds, so that a host needs no X.509 parser.
+    pub not_before: u64,
+    pub not_after: u64,
+    /// kube-proxy's ServiceAccount token. It comes with a client certificate.
+    #[serde(default)]
+    pub token: Option<String>,
+}
+
+/// The body of every response that is not a success.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Refusal {
+    pub cause: String,
+}
+
+/// The organisation in the subject of both kubelet certificates.
+pub const NODES_GROUP: &str = "system:nodes";
+
+/// The common name in the subject of both kubelet certificates.
+pub fn node_user(name: &HostName) -> String {
+    format!("system:node:{name}")
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_newer_servers_answer_is_understood_as_no_approval() {
+        let welcome: Welcome =
+            serde_json::from_str(r#"{"time": 5, "extra": 1, "standing": {"state": "attest", "nonce": "x"}}"#).unwrap();
+        assert_eq!(welcome.standing, Standing::Unknown);
+    }
+
+    #[test]
+    fn the_operators_settings_win_over_the_servers() {
+        let info = ClusterInfo {
+            api_server: Some("https://192.0.2.1:6443".parse().unwrap()),
+            dns: vec!["10.96.0.10".parse().unwrap()],
+            ..ClusterInfo::default()
+        };
+        let mut cluster = Cluster { api_server: Some("https://api.example".parse().unwrap()), ..Cluster::default() };
+        info.fill(&mut cluster);
+        assert_eq!(cluster.api_server.unwrap().host(), "api.example");
+        assert_eq!(cluster.dns, info.dns);
+    }
+}

@@ -1,0 +1,178 @@
+//! The Host record: a kOps `Host` that carries a signed statement in its annotations.
+
+use std::collections::BTreeMap;
+
+use ipnet::IpNet;
+use serde::de::IgnoredAny;
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+
+use crate::identity::{Fingerprint, KopsKey};
+use crate::input::{self, InputError};
+use crate::name::HostName;
+use crate::statement::{Signed, Statement, StatementError};
+
+pub const API_VERSION: &str = "kops.k8s.io/v1alpha2";
+pub const KIND: &str = "Host";
+/// kOps looks for Hosts here, so everything of Billet's lives here too.
+pub const NAMESPACE: &str = "kops-system";
+pub const STATEMENT_ANNOTATION: &str = "billet.dev/statement";
+pub const SIGNATURE_ANNOTATION: &str = "billet.dev/signature";
+/// kubelet puts the host's fingerprint on its Node under this label, which tells the server whose Node it is.
+pub const FINGERPRINT_LABEL: &str = "billet.dev/fingerprint";
+
+/// A verified record. Everything but the statement is the operator's to set.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Record {
+    pub name: HostName,
+    pub labels: BTreeMap<String, String>,
+    /// Annotations other than the statement and its signature.
+    pub annotations: BTreeMap<String, String>,
+    pub instance_group: Option<String>,
+    pub pod_cidrs: Vec<IpNet>,
+    pub statement: Statement,
+}
+
+/// The object as Kubernetes knows it.
+#[derive(Serialize, Deserialize)]
+#[serde(deny_unknown_fields, rename_all = "camelCase", expecting = "a Host with apiVersion, kind, metadata and spec")]
+struct Object {
+    api_version: String,
+    kind: String,
+    metadata: Metadata,
+    spec: Spec,
+    #[serde(default, rename = "status", skip_serializing)]
+    _status: IgnoredAny,
+}
+
+/// Unknown keys pass here, because the API server adds its own.
+#[derive(Serialize, Deserialize)]
+struct Metadata {
+    name: HostName,
+    namespace: Option<String>,
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    labels: BTreeMap<String, String>,
+    #[serde(default)]
+    annotations: BTreeMap<String, String>,
+}
+
+#[derive(Serialize, Deserialize)]
+#[serde(deny_unknown_fields, rename_all = "camelCase")]
+struct Spec {
+    #[serde(skip_serializing_if = "Option::is_none")]
+    instance_group: Option<String>,
+    #[serde(default, rename = "podCIDRs", skip_serializing_if = "Vec::is_empty")]
+    pod_cidrs: Vec<IpNet>,
+    public_key: String,
+}
+
+impl From<Statement> for Record {
+    /// The record as the host publishes it.
+    fn from(statement: Statement) -> Self {
+        Self {
+            name: statement.name.clone(),
+            labels: BTreeMap::new(),
+            annotations: BTreeMap::new(),
+            instance_group: None,
+            pod_cidrs: Vec::new(),
+            statement,
+        }
+    }
+}
+
+impl Record {
+    /// Reads and verifies a YAML or JSON file.
+    pub fn parse(file: &str, bytes: &[u8]) -> Result<Self, InputError> {
+        let text = input::decode(file, bytes)?;
+        let options = serde_saphyr::options! {
+            with_snippet: false,
+            budget: serde_saphyr::budget! { max_depth: 32, max_nodes: 10_000, max_aliases: 0 },
+        };
+        let documents: Vec<Value> = serde_saphyr::from_str_multiple_with_options(&text, options).map_err(|error| {
+            let cause = error.render_with_formatter(&serde_saphyr::UserMessageFormatter);
+            InputError::new(file, "", format!("not valid YAML: {cause}"))
+        })?;
+        match &documents[..] {
+            [value] => Self::from_value(file, value),
+            _ => Err(InputError::new(file, "", format!("expected one record, found {}", documents.len()))),
+        }
+    }
+
+    /// Verifies a Host object. `file` names its origin in errors.
+    pub fn from_value(file: &str, value: &Value) -> Result<Self, InputError> {
+        let fail = |field: &str, cause: &str| InputError::new(file, field, cause);
+        for (field, wanted) in [("kind", KIND), ("apiVersion", API_VERSION)] {
+            if let Some(found) = value.get(field).filter(|found| *found != wanted) {
+                return Err(fail(field, &format!("expected {wanted}, found {found}")));
+            }
+        }
+        let Object { mut metadata, spec, .. } = serde_path_to_error::deserialize(value)
+            .map_err(|error| InputError::from_serde(file, error.path(), &error.inner().to_string()))?;
+        if metadata.namespace.is_some_and(|namespace| namespace != NAMESPACE) {
+            return Err(fail("metadata.namespace", &format!("Hosts belong in {NAMESPACE}")));
+        }
+
+        let field = |key: &str| format!("metadata.annotations[{key}]");
+        let mut take = |key: &str| match metadata.annotations.remove(key) {
+            Some(text) => Ok(tidy(&text)),
+            None => Err(fail(&field(key), "missing: this is not a whole record from a Billet host")),
+        };
+        let signed = Signed { statement: take(STATEMENT_ANNOTATION)?, signature: take(SIGNATURE_ANNOTATION)? };
+        let statement = signed.verify().map_err(|error| {
+            let key = if error == StatementError::SignatureForm { SIGNATURE_ANNOTATION } else { STATEMENT_ANNOTATION };
+            fail(&field(key), &error.to_string())
+        })?;
+        if spec.public_key.parse::<KopsKey>().map_err(|cause| fail("spec.publicKey", &cause))? != statement.kops_key {
+            return Err(fail("spec.publicKey", "this is not the key that the host signed: the record was edited"));
+        }
+        Ok(Self {
+            name: metadata.name,
+            labels: metadata.labels,
+            annotations: metadata.annotations,
+            instance_group: spec.instance_group,
+            pod_cidrs: spec.pod_cidrs,
+            statement,
+        })
+    }
+
+    pub fn fingerprint(&self) -> Fingerprint {
+        self.statement.fingerprint
+    }
+
+    pub fn to_value(&self) -> Value {
+        serde_json::to_value(self.object()).expect("a record has only string keys")
+    }
+
+    pub fn to_yaml(&self) -> String {
+        // Folding would break up lines that a reviewer compares.
+        let options = serde_saphyr::ser_options! { folded_wrap_chars: 4096, min_fold_chars: 4096 };
+        serde_saphyr::to_string_with_options(&self.object(), options).expect("a record has only string keys")
+    }
+
+    fn object(&self) -> Object {
+        let mut annotations = self.annotations.clone();
+        annotations.insert(STATEMENT_ANNOTATION.into(), self.statement.signed.statement.clone());
+        annotations.insert(SIGNATURE_ANNOTATION.into(), self.statement.signed.signature.clone());
+        Object {
+            api_version: API_VERSION.into(),
+            kind: KIND.into(),
+            metadata: Metadata {
+                name: self.name.clone(),
+                namespace: Some(NAMESPACE.into()),
+                labels: self.labels.clone(),
+                annotations,
+            },
+            spec: Spec {
+                instance_group: self.instance_group.clone(),
+                pod_cidrs: self.pod_cidrs.clone(),
+                public_key: self.statement.kops_key.to_string(),
+            },
+            _status: IgnoredAny,
+        }
+    }
+}
+
+/// Undoes what mail and editors do to a block of text. A host signs neither blank lines nor trailing spaces.
+fn tidy(text: &str) -> String {
+    text.lines().map(str::trim_end).filter(|line| !line.is_empty()).collect::<Vec<&str>>().join("\n")
+}

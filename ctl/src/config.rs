@@ -1,0 +1,117 @@
+//! `billet config`
+
+use std::io::Write;
+use std::net::UdpSocket;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result};
+use billet_api::config::{self, ENROL_PORT, Endpoint, Enrol, Peer, Source};
+use billet_api::identity::PublicKey;
+use billet_server::{discover, key};
+use serde::Serialize;
+
+use crate::{ClusterArgs, io};
+
+#[derive(clap::Subcommand)]
+pub enum Command {
+    /// Print a site config for joining the current cluster
+    Init(Init),
+    /// Check a site config (`-` reads standard input)
+    Check { file: PathBuf },
+}
+
+#[derive(clap::Args)]
+pub struct Init {
+    /// Where hosts reach `billet serve` [default: this machine, port 7443]
+    #[arg(long, value_name = "URL")]
+    server: Vec<Endpoint>,
+    /// Its public key [default: the one that `billet install` made]
+    #[arg(long, value_name = "KEY")]
+    server_key: Vec<PublicKey>,
+    /// Where hosts reach the API server [default: what the cluster says]
+    #[arg(long, value_name = "URL")]
+    api_server: Option<Endpoint>,
+    /// Write to this new file instead of standard output
+    #[arg(long, value_name = "FILE")]
+    out: Option<PathBuf>,
+}
+
+pub fn run(cluster: &ClusterArgs, command: Command) -> Result<()> {
+    match command {
+        Command::Init(args) => init(cluster, args),
+        Command::Check { file } => load(&file).map(|_| say!("the config is valid")),
+    }
+}
+
+/// Reads and checks a site config, and shows its warnings.
+pub fn load(path: &Path) -> Result<(Vec<u8>, Source)> {
+    let (name, bytes) = io::read(path)?;
+    let source = check(&name, &bytes)?;
+    Ok((bytes, source))
+}
+
+fn check(name: &str, bytes: &[u8]) -> Result<Source> {
+    let source = Source::parse(name, bytes)?;
+    source.config().warnings().iter().for_each(|warning| io::remark("warning", &format!("{name}: {warning}")));
+    Ok(source)
+}
+
+fn init(cluster: &ClusterArgs, args: Init) -> Result<()> {
+    #[derive(Serialize)]
+    struct File {
+        version: u32,
+        enrol: Enrol,
+        cluster: config::Cluster,
+    }
+
+    let mut enrol = Enrol { servers: args.server, server_keys: args.server_key };
+    let (mut cluster, mut remarks) = cluster.with(async |cluster| {
+        if enrol.server_keys.is_empty() {
+            enrol.server_keys.extend(key::read(cluster).await?.map(|key| key.public()));
+        }
+        discover::site_config(cluster).await
+    })?;
+    cluster.api_server = args.api_server.or(cluster.api_server);
+    if enrol.server_keys.is_empty() {
+        remarks.push("the cluster has no server key yet; run `billet install`, then this command again".into());
+    }
+    if enrol.servers.is_empty() {
+        enrol.servers.extend(cluster.api_server.as_ref().and_then(this_machine));
+        remarks.push(match enrol.servers.first() {
+            Some(server) => {
+                format!("taking it that `billet serve` will run here, at {server}; --server says otherwise")
+            }
+            None => "set enrol.servers to where hosts reach `billet serve`, or give --server".into(),
+        });
+    }
+    remarks.iter().for_each(|remark| io::remark("note", remark));
+
+    let body = toml::to_string(&File { version: config::VERSION, enrol, cluster })?;
+    let text = format!("# Billet site config. It holds no secret.\n{body}");
+    check("the derived config", text.as_bytes())?;
+    match args.out.filter(|path| path != Path::new("-")) {
+        Some(path) => create(&path, &text).with_context(|| format!("cannot create {}", path.display())),
+        None => {
+            io::print(&text);
+            Ok(())
+        }
+    }
+}
+
+/// This machine's address on the way to the API server. Connecting a UDP socket sends nothing.
+fn this_machine(api_server: &Endpoint) -> Option<Endpoint> {
+    let route = |any: &str| {
+        let socket = UdpSocket::bind((any, 0)).ok()?;
+        socket.connect((api_server.host(), api_server.port)).ok()?;
+        socket.local_addr().ok()
+    };
+    let ip = route("0.0.0.0").or_else(|| route("::"))?.ip().to_canonical();
+    Some(Endpoint { peer: Peer::Ip(ip), port: ENROL_PORT })
+}
+
+/// Never overwrites: the file there may hold an operator's edits.
+fn create(path: &Path, text: &str) -> std::io::Result<()> {
+    let mut file = std::fs::File::create_new(path)?;
+    file.write_all(text.as_bytes())?;
+    file.sync_all()
+}

@@ -1,0 +1,65 @@
+//! `billet image`
+
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result};
+use billet_image::SiteConfig;
+use billet_image::inputs::{Inputs, Options, Replacement};
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// Site config to build in (`-` reads standard input)
+    #[arg(long, value_name = "FILE")]
+    config: Option<PathBuf>,
+    /// Where to put the artefacts
+    #[arg(long, value_name = "DIR", default_value = "target/image")]
+    out: PathBuf,
+    /// Version of kubelet and kube-proxy, such as 1.33 or 1.33.4 [default: the pinned one]
+    #[arg(long, value_name = "VERSION")]
+    kubernetes: Option<String>,
+    /// Use this package, tar archive or program in place of a pinned input
+    #[arg(long, value_name = "NAME=PATH-or-URL@sha256:HASH")]
+    input: Vec<Replacement>,
+    /// The static agent [default: billet-agent beside this program]
+    #[arg(long, value_name = "FILE", env = "BILLET_AGENT")]
+    agent: Option<PathBuf>,
+    /// Where downloads and compressed roots are kept [default: $BILLET_CACHE, or ~/.cache/billet]
+    #[arg(long, value_name = "DIR")]
+    cache: Option<PathBuf>,
+    /// Use only what the cache holds
+    #[arg(long)]
+    offline: bool,
+    /// Fail if a pinned version has left its archive, instead of taking its signed successor
+    #[arg(long)]
+    locked: bool,
+    /// Only fill the cache, so that later builds are quick and work offline
+    #[arg(long)]
+    prepare: bool,
+}
+
+pub fn run(args: Args) -> Result<()> {
+    let config = args.config.as_deref().map(site_config).transpose()?;
+    let agent = args.agent.map_or_else(|| std::env::current_exe().map(|exe| exe.with_file_name("billet-agent")), Ok)?;
+    let agent = std::fs::read(&agent).with_context(|| {
+        format!("cannot read the agent {}; give --agent, or run `cargo xtask image`", agent.display())
+    })?;
+    let mut inputs = Inputs::pinned(&Options { cache: args.cache, offline: args.offline, locked: args.locked })?;
+    if let Some(version) = &args.kubernetes {
+        inputs.follow("kubernetes-node", version)?;
+    }
+    args.input.iter().try_for_each(|replacement| inputs.replace(replacement))?;
+    if args.prepare {
+        return billet_image::prepare(&mut inputs);
+    }
+    billet_image::build(&mut inputs, &agent, config.as_ref(), &args.out)?;
+    for name in ["billet.img", "billet.efi", "root.erofs", "billet-agent"] {
+        let path = args.out.join(name);
+        say!("{:8.1} MB  {}", path.metadata()?.len() as f64 / 1e6, path.display());
+    }
+    Ok(())
+}
+
+fn site_config(path: &Path) -> Result<SiteConfig> {
+    let (bytes, source) = crate::config::load(path)?;
+    Ok(SiteConfig { bytes, source })
+}

@@ -1,0 +1,100 @@
+//! `billet`: the operator's one binary.
+
+/// Prints a line to standard output, and ends quietly if its reader has gone.
+macro_rules! say {
+    ($($argument:tt)*) => { $crate::io::print(&format!("{}\n", format_args!($($argument)*))) };
+}
+
+mod config;
+mod host;
+mod image;
+mod io;
+mod serve;
+mod show;
+
+use std::path::PathBuf;
+use std::process::ExitCode;
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use billet_server::Cluster;
+use clap::{Parser, Subcommand};
+
+/// Builds Billet images, and reviews and enrols the hosts that boot them.
+#[derive(Parser)]
+#[command(name = "billet", version)]
+struct Cli {
+    #[command(flatten)]
+    cluster: ClusterArgs,
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(clap::Args)]
+#[command(next_help_heading = "Cluster")]
+struct ClusterArgs {
+    /// The kubeconfig to use [default: $KUBECONFIG, or ~/.kube/config]
+    #[arg(long, global = true, value_name = "FILE")]
+    kubeconfig: Option<PathBuf>,
+    /// The context to use from it
+    #[arg(long, global = true, value_name = "NAME")]
+    context: Option<String>,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Install the CRDs, the namespace, the RBAC and the server's key into a cluster
+    Install {
+        /// Print the manifests instead, and touch no cluster
+        #[arg(long)]
+        print: bool,
+    },
+    /// Run the enrolment server
+    Serve(serve::Args),
+    /// Derive or check a site config
+    #[command(subcommand)]
+    Config(config::Command),
+    /// Build an image
+    Image(image::Args),
+    /// Review, approve and reject hosts
+    #[command(subcommand)]
+    Host(host::Command),
+}
+
+impl ClusterArgs {
+    async fn connect(&self) -> Result<Cluster> {
+        Cluster::connect(self.kubeconfig.as_deref(), self.context.as_deref()).await
+    }
+
+    /// Does one piece of work on the cluster, under a deadline.
+    fn with<T>(&self, work: impl AsyncFnOnce(&Cluster) -> Result<T>) -> Result<T> {
+        runtime()?.block_on(async {
+            // Connecting has no deadline of ours: a credential plugin may be waiting for a person.
+            let cluster = self.connect().await?;
+            let limited = tokio::time::timeout(Duration::from_secs(60), work(&cluster));
+            limited.await.context("the API server did not answer within 60 s")?
+        })
+    }
+}
+
+fn runtime() -> std::io::Result<tokio::runtime::Runtime> {
+    tokio::runtime::Builder::new_current_thread().enable_all().build()
+}
+
+fn main() -> ExitCode {
+    let Cli { cluster, command } = Cli::parse();
+    let result = match command {
+        Command::Install { print } => serve::install(&cluster, print),
+        Command::Serve(args) => serve::run(&cluster, args),
+        Command::Config(command) => config::run(&cluster, command),
+        Command::Image(args) => image::run(args),
+        Command::Host(command) => host::run(&cluster, command),
+    };
+    match result {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(error) => {
+            io::remark("error", &format!("{error:#}"));
+            ExitCode::FAILURE
+        }
+    }
+}

@@ -1,0 +1,138 @@
+//! Hosts as tables and as JSON. Every cell passes through `text::plain`, because hosts choose what is in them.
+
+use billet_api::record::Record;
+use billet_api::statement::Facts;
+use billet_api::text;
+use billet_server::review::Entry;
+use serde_json::{Value, json};
+
+pub fn record(record: &Record, compared: bool, json: bool) {
+    if json {
+        return say!("{:#}", record_json(record));
+    }
+    let verdict = if compared {
+        "good, and the fingerprint matches"
+    } else {
+        "good; now compare the fingerprint with the machine's"
+    };
+    table(&[vec![row("Name", &record.name), row("Signature", verdict)], record_rows(record)].concat());
+}
+
+pub fn entry(entry: &Entry, json: bool) {
+    if json {
+        return say!("{:#}", entry_json(entry));
+    }
+    let mut rows = vec![row("Name", &entry.name), row("State", state(entry))];
+    rows.extend(entry.cause.as_ref().map(|cause| row("Cause", cause)));
+    rows.extend([row("Node", node(entry)), row("Seen", seen(entry))]);
+    rows.extend(entry.source.map(|source| row("From", source)));
+    rows.extend(entry.record.iter().flat_map(record_rows));
+    table(&rows);
+}
+
+pub fn list(entries: &[Entry], json: bool) {
+    if json {
+        return say!("{:#}", entries.iter().map(entry_json).collect::<Value>());
+    }
+    if entries.is_empty() {
+        return crate::io::remark("note", "no host is approved or has announced itself");
+    }
+    let line = |entry: &Entry| {
+        let fingerprint = entry.record.as_ref().map_or("-".into(), |record| record.fingerprint().to_string());
+        let source = entry.source.map_or("-".into(), |source| source.to_string());
+        vec![entry.name.clone(), state(entry), node(entry).into(), fingerprint, source, seen(entry)]
+    };
+    let head = ["NAME", "STATE", "NODE", "FINGERPRINT", "FROM", "SEEN"].map(String::from).to_vec();
+    table(&[head].into_iter().chain(entries.iter().map(line)).collect::<Vec<_>>());
+}
+
+fn record_json(record: &Record) -> Value {
+    json!({
+        "name": record.name,
+        "proposedName": record.statement.name,
+        "fingerprint": record.fingerprint(),
+        "instanceGroup": record.instance_group,
+        "podCIDRs": record.pod_cidrs,
+        "facts": record.statement.facts,
+    })
+}
+
+fn entry_json(entry: &Entry) -> Value {
+    let mut value = entry.record.as_ref().map_or_else(|| json!({ "name": entry.name }), record_json);
+    value["state"] = json!(entry.state);
+    value["cause"] = json!(entry.cause);
+    value["ready"] = json!(entry.ready);
+    value["source"] = json!(entry.source);
+    value["lastSeen"] = json!(entry.last_seen);
+    value
+}
+
+fn record_rows(record: &Record) -> Vec<Vec<String>> {
+    let Facts {
+        vendor,
+        product,
+        serial,
+        board_serial,
+        uuid,
+        architecture,
+        cpu,
+        cpus,
+        memory_bytes,
+        disks,
+        nics,
+        image,
+    } = &record.statement.facts;
+    let words =
+        |parts: &[&str]| parts.iter().copied().filter(|part| !part.is_empty()).collect::<Vec<&str>>().join("  ");
+    let mut rows = vec![
+        row("Fingerprint", record.fingerprint()),
+        row("Proposed name", if record.statement.name == record.name { "" } else { record.statement.name.as_str() }),
+        row("Instance group", record.instance_group.as_deref().unwrap_or_default()),
+        row("Pod ranges", text::list(&record.pod_cidrs)),
+        row("Machine", words(&[vendor, product])),
+        row("Serial", serial),
+        row("Board serial", board_serial),
+        row("UUID", uuid),
+        row("CPU", format!("{cpus} x {cpu} ({architecture})")),
+        row("Memory", format!("{} MiB", memory_bytes >> 20)),
+    ];
+    let size = |bytes: u64| format!("{:.1} GB", bytes as f64 / 1e9);
+    rows.extend(disks.iter().map(|d| row("Disk", words(&[&d.name, &size(d.size_bytes), &d.model, &d.serial]))));
+    rows.extend(nics.iter().map(|n| row("NIC", words(&[&n.name, &n.mac, &n.driver, &text::list(&n.addresses)]))));
+    rows.push(row("Image", format!("Billet {}, Kubernetes {}", image.version, image.kubernetes)));
+    rows.push(row("Root hash", &image.root_hash));
+    rows.retain(|row| !row[1].is_empty());
+    rows
+}
+
+fn row(title: &str, value: impl ToString) -> Vec<String> {
+    vec![title.into(), value.to_string()]
+}
+
+fn state(entry: &Entry) -> String {
+    json!(entry.state).as_str().unwrap_or_default().into()
+}
+
+fn node(entry: &Entry) -> &'static str {
+    entry.ready.map_or("-", |ready| if ready { "Ready" } else { "NotReady" })
+}
+
+fn seen(entry: &Entry) -> String {
+    match entry.last_seen.map(|then| billet_server::now().saturating_sub(then) / 60) {
+        None => "-".into(),
+        Some(minutes @ ..120) => format!("{minutes}m ago"),
+        Some(minutes @ ..2880) => format!("{}h ago", minutes / 60),
+        Some(minutes) => format!("{}d ago", minutes / 1440),
+    }
+}
+
+fn table(rows: &[Vec<String>]) {
+    let rows: Vec<Vec<String>> =
+        rows.iter().map(|row| row.iter().map(|cell| text::brief(cell, 400)).collect()).collect();
+    let width = |column: usize| rows.iter().filter_map(|row| row.get(column)).map(|cell| cell.chars().count()).max();
+    let widths: Vec<usize> = (0..).map_while(width).collect();
+    for row in &rows {
+        let line: String = row.iter().zip(&widths).map(|(cell, width)| format!("{cell:width$}  ")).collect();
+        say!("{}", line.trim_end());
+    }
+}

@@ -1,0 +1,121 @@
+//! The slow part of an image, which neither the agent nor the site config affects. It is built once and cached.
+
+use std::collections::BTreeMap;
+use std::fs;
+use std::path::Path;
+
+use anyhow::{Context, Result};
+use billet_disk::verity::Verity;
+use serde::{Deserialize, Serialize};
+
+use crate::inputs::{Inputs, Pin};
+use crate::modules::Kernel;
+use crate::root::{self, Recipe};
+use crate::{initramfs, read_file, sha256, write_file};
+
+/// The code that decides what a base holds. A change to it must miss the cache, as a change of input does.
+const RECIPE: [&str; 8] = [
+    root::RECIPE,
+    include_str!("base.rs"),
+    include_str!("elf.rs"),
+    include_str!("initramfs.rs"),
+    include_str!("modules.rs"),
+    include_str!("oci.rs"),
+    include_str!("root.rs"),
+    include_str!("tree.rs"),
+];
+const FILES: [&str; 5] = ["root.erofs", "vmlinuz", "boot-modules.cpio", "stub.efi", "boot-loader.efi"];
+
+pub struct Base {
+    pub about: About,
+    /// The erofs image with its verity tree.
+    pub root: Vec<u8>,
+    pub kernel: Vec<u8>,
+    pub boot_modules: Vec<u8>,
+    pub stub: Vec<u8>,
+    pub boot_loader: Vec<u8>,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct About {
+    pub verity: Verity,
+    pub kernel: String,
+    pub kubernetes: String,
+    pub inputs: BTreeMap<String, Pin>,
+    sums: [String; 5],
+}
+
+impl Base {
+    pub fn get(inputs: &mut Inputs) -> Result<Self> {
+        let recipe = Recipe::builtin()?;
+        let names = recipe.inputs(inputs);
+        let folder = |inputs: &Inputs| -> Result<_> {
+            let sums = names.iter().map(|name| Ok(inputs.pin(name)?.sha256.as_str())).collect::<Result<Vec<&str>>>()?;
+            let key = format!("{} {} {} {}", env!("CARGO_PKG_VERSION"), inputs.epoch(), sums.concat(), RECIPE.concat());
+            Ok(inputs.cache().join("bases").join(sha256(key.as_bytes())))
+        };
+        if let Some(base) = Self::load(&folder(inputs)?) {
+            return Ok(base);
+        }
+        // Fetching may put a successor in the place of a pin, and so change the key.
+        names.iter().try_for_each(|name| inputs.fetch(name).map(drop))?;
+        let folder = folder(inputs)?;
+        if let Some(base) = Self::load(&folder) {
+            return Ok(base);
+        }
+        let base = Self::build(inputs, &recipe, &names)?;
+        base.store(&folder).context("cannot add to the cache")?;
+        Ok(base)
+    }
+
+    fn build(inputs: &mut Inputs, recipe: &Recipe, names: &[String]) -> Result<Self> {
+        eprintln!("Unpacking {} inputs", names.len());
+        let scratch = tempfile::tempdir_in(inputs.cache())?;
+        let unpacked = inputs.unpack_into(names, &scratch.path().join("inputs"))?;
+        let kernel = Kernel::open(&unpacked.path("linux"))?;
+        let boot_modules = initramfs::modules(&kernel, &recipe.modules.boot, &unpacked, &scratch.path().join("boot"))?;
+        let mut root = root::build(recipe, &kernel, &unpacked, inputs.epoch(), scratch.path())?;
+        let verity = Verity::append(&mut root);
+        let efi = unpacked.path("systemd-boot").join("usr/lib/systemd/boot/efi");
+        let mut base = Self {
+            about: About {
+                verity,
+                kernel: kernel.release.clone(),
+                kubernetes: inputs.pin("kubernetes-node")?.version.clone(),
+                inputs: names
+                    .iter()
+                    .map(|name| Ok((name.clone(), inputs.pin(name)?.clone())))
+                    .collect::<Result<_>>()?,
+                sums: Default::default(),
+            },
+            root,
+            kernel: read_file(&kernel.image)?,
+            boot_modules,
+            stub: read_file(&efi.join("linuxx64.efi.stub"))?,
+            boot_loader: read_file(&efi.join("systemd-bootx64.efi"))?,
+        };
+        base.about.sums = base.contents().map(sha256);
+        Ok(base)
+    }
+
+    fn contents(&self) -> [&[u8]; 5] {
+        [&self.root, &self.kernel, &self.boot_modules, &self.stub, &self.boot_loader]
+    }
+
+    /// The cached base, unless any of it is missing or damaged.
+    fn load(folder: &Path) -> Option<Self> {
+        let about: About = serde_json::from_slice(&fs::read(folder.join("about.json")).ok()?).ok()?;
+        let [root, kernel, boot_modules, stub, boot_loader] =
+            FILES.map(|name| fs::read(folder.join(name)).unwrap_or_default());
+        let base = Self { about, root, kernel, boot_modules, stub, boot_loader };
+        (base.contents().map(sha256) == base.about.sums).then_some(base)
+    }
+
+    fn store(&self, folder: &Path) -> Result<()> {
+        fs::create_dir_all(folder)?;
+        for (name, bytes) in FILES.iter().zip(self.contents()) {
+            write_file(&folder.join(name), bytes, 0o644)?;
+        }
+        write_file(&folder.join("about.json"), &serde_json::to_vec(&self.about)?, 0o644)
+    }
+}

@@ -1,0 +1,32 @@
+//! What the builder needs to know of programs and kernel modules.
+
+use anyhow::{Context, Result};
+use object::read::elf::ElfFile64;
+use object::{Endianness, Object, ObjectSection, elf};
+
+fn parse(bytes: &[u8]) -> Result<ElfFile64<'_, Endianness>> {
+    ElfFile64::parse(bytes).context("not a 64-bit ELF file")
+}
+
+pub fn is_elf(bytes: &[u8]) -> bool {
+    bytes.starts_with(b"\x7fELF")
+}
+
+/// The libraries that a program or library names.
+pub fn needed(bytes: &[u8]) -> Result<Vec<String>> {
+    let file = parse(bytes)?;
+    let table = file.elf_section_table().dynamic_table(file.endian(), bytes)?;
+    let names = table.iter().filter(|entry| entry.tag == elf::DT_NEEDED);
+    names.map(|entry| Ok(String::from_utf8_lossy(table.string(entry)?).into_owned())).collect()
+}
+
+pub fn is_static(bytes: &[u8]) -> Result<bool> {
+    Ok(needed(bytes)?.is_empty())
+}
+
+/// The `key=value` entries of a kernel module.
+pub fn module_info(bytes: &[u8]) -> Result<Vec<(String, String)>> {
+    let file = parse(bytes)?;
+    let text = String::from_utf8_lossy(file.section_by_name(".modinfo").context("not a kernel module")?.data()?);
+    Ok(text.split('\0').filter_map(|entry| entry.split_once('=')).map(|(k, v)| (k.into(), v.into())).collect())
+}

@@ -1,0 +1,179 @@
+//! Upstream packages, pinned by version and SHA-256, and the cache that holds them.
+
+mod conda;
+mod debian;
+mod download;
+mod lock;
+mod unpack;
+
+use std::collections::BTreeMap;
+use std::env;
+use std::fs;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, bail, ensure};
+
+use self::download::{Downloader, Gone};
+use self::lock::Lock;
+pub use self::lock::{Archive, Pin, Replacement};
+pub use self::unpack::{LIBRARY_FOLDER, Unpacked};
+use crate::sha256;
+
+#[derive(Debug, Clone, Default)]
+pub struct Options {
+    /// The default is `BILLET_CACHE`, or else `billet` in the user's cache folder.
+    pub cache: Option<PathBuf>,
+    /// Use only the cache.
+    pub offline: bool,
+    /// Refuse a successor when a pinned version has left Debian's archive.
+    pub locked: bool,
+}
+
+pub struct Inputs {
+    lock: Lock,
+    cache: PathBuf,
+    locked: bool,
+    downloader: Downloader,
+    debian: debian::Archives,
+    /// Where inputs that the user replaced come from.
+    replaced: BTreeMap<String, String>,
+}
+
+fn default_cache() -> Result<PathBuf> {
+    let set = |name: &str| env::var_os(name).filter(|value| !value.is_empty()).map(PathBuf::from);
+    let shared = || Some(set("XDG_CACHE_HOME").or_else(|| Some(set("HOME")?.join(".cache")))?.join("billet"));
+    set("BILLET_CACHE").or_else(shared).context("there is no home folder for the cache; set BILLET_CACHE")
+}
+
+impl Inputs {
+    /// The inputs that this release pins.
+    pub fn pinned(options: &Options) -> Result<Self> {
+        let cache = std::path::absolute(options.cache.clone().map_or_else(default_cache, Ok)?)?;
+        fs::create_dir_all(&cache).with_context(|| format!("cannot create the cache {}", cache.display()))?;
+        let lock = Lock::builtin()?;
+        Ok(Self {
+            downloader: Downloader::new(cache.join("downloads"), options.offline),
+            debian: debian::Archives::new(&lock.debian_suite),
+            lock,
+            cache,
+            locked: options.locked,
+            replaced: BTreeMap::new(),
+        })
+    }
+
+    /// The text of a new `inputs.lock`, with the newest version of everything in `inputs.toml`.
+    pub fn refreshed_lock(&self) -> Result<String> {
+        Lock::refresh(&self.downloader)?.to_text()
+    }
+
+    pub fn cache(&self) -> &Path {
+        &self.cache
+    }
+
+    /// When the inputs were pinned, in Unix seconds.
+    pub fn epoch(&self) -> u64 {
+        self.lock.epoch
+    }
+
+    pub fn pin(&self, name: &str) -> Result<&Pin> {
+        let known = || billet_api::text::list(self.lock.inputs.keys());
+        self.lock.inputs.get(name).with_context(|| format!("there is no input {name:?}; the inputs are {}", known()))
+    }
+
+    /// The names of the inputs that start with `prefix`.
+    pub fn named(&self, prefix: &str) -> Vec<String> {
+        self.lock.inputs.keys().filter(|name| name.starts_with(prefix)).cloned().collect()
+    }
+
+    pub fn replace(&mut self, replacement: &Replacement) -> Result<()> {
+        let pin = replacement.pin(self.pin(&replacement.name)?);
+        self.lock.inputs.insert(replacement.name.clone(), pin);
+        self.replaced.insert(replacement.name.clone(), replacement.location.clone());
+        Ok(())
+    }
+
+    /// Makes `package` an input, at the newest version in conda-forge that starts with `version`.
+    pub fn follow(&mut self, package: &str, version: &str) -> Result<()> {
+        let version = version.trim_start_matches('v');
+        if !self.pin(package).is_ok_and(|pin| conda::is_within(&pin.version, version)) {
+            ensure!(!self.locked, "{package} {version} is not in the lock file, and --locked allows nothing else");
+            let pin = conda::Index::fetch(&self.downloader)?.newest(package, version)?;
+            self.lock.inputs.insert(package.into(), pin);
+        }
+        Ok(())
+    }
+
+    /// The verified archive of an input, downloaded if the cache lacks it.
+    pub(crate) fn fetch(&mut self, name: &str) -> Result<PathBuf> {
+        let pin = self.pin(name)?.clone();
+        // A successor that an earlier build took is taken again, offline too.
+        let note = self.cache.join("successors").join(&pin.sha256);
+        let noted =
+            fs::read(&note).ok().filter(|_| !self.locked).and_then(|json| serde_json::from_slice::<Pin>(&json).ok());
+        if let Some((Ok(path), successor)) = noted.map(|successor| (self.download(name, &successor), successor)) {
+            self.succeed(name, &pin, successor);
+            return Ok(path);
+        }
+        let error = match self.download(name, &pin) {
+            Err(error) if error.is::<Gone>() && pin.archive.is_debian() => error,
+            result => return result.with_context(|| format!("cannot get {} {}", pin.package, pin.version)),
+        };
+        let gone = format!("{} {} has left Debian's archive", pin.package, pin.version);
+        if self.locked {
+            bail!("{gone} ({error}); drop --locked to take its successor, or run `cargo xtask lock`");
+        }
+        let successor = self.debian.successor(&self.downloader, &pin).with_context(|| gone.clone())?;
+        let path = self.download(name, &successor)?;
+        fs::create_dir_all(self.cache.join("successors"))?;
+        crate::write_file(&note, &serde_json::to_vec(&successor)?, 0o644)?;
+        self.succeed(name, &pin, successor);
+        Ok(path)
+    }
+
+    fn succeed(&mut self, name: &str, pin: &Pin, successor: Pin) {
+        // The same version may only have moved from the security archive to the main one.
+        if successor.version != pin.version {
+            let Pin { package, version, .. } = pin;
+            eprintln!(
+                "warning: {package} {version} has left Debian's archive; taking its signed successor {}",
+                successor.version
+            );
+        }
+        self.lock.inputs.insert(name.into(), successor);
+    }
+
+    fn download(&self, name: &str, pin: &Pin) -> Result<PathBuf> {
+        self.downloader.verified(&format!("{} {}", pin.package, pin.version), &pin.sha256, || {
+            let base = match pin.archive {
+                Archive::Debian | Archive::DebianSecurity => debian::address(pin.archive)?,
+                Archive::CondaForge => conda::address(),
+                Archive::User => return self.replaced.get(name).cloned().context("the lock file names no archive"),
+            };
+            Ok(format!("{base}/{}", pin.path))
+        })
+    }
+
+    /// Unpacks inputs afresh from their verified archives, each into a folder of its name.
+    pub(crate) fn unpack_into(&mut self, names: &[String], folder: &Path) -> Result<Unpacked> {
+        for name in names {
+            let archive = self.fetch(name)?;
+            unpack::unpack(&archive, name, &folder.join(name)).with_context(|| format!("cannot unpack {name}"))?;
+        }
+        Ok(Unpacked::at(folder))
+    }
+
+    /// Unpacks inputs into the cache, for programs that run on this machine.
+    pub fn tools(&mut self, names: &[String]) -> Result<Unpacked> {
+        let sums = names.iter().map(|name| Ok(self.pin(name)?.sha256.as_str())).collect::<Result<String>>()?;
+        let folder = self.cache.join("tools").join(sha256(sums.as_bytes()));
+        if !folder.exists() {
+            fs::create_dir_all(self.cache.join("tools"))?;
+            let scratch = tempfile::tempdir_in(&self.cache)?;
+            let staged = scratch.path().join("tools");
+            self.unpack_into(names, &staged)?.sync()?;
+            // Losing the race to another build is fine: it made the same files.
+            fs::rename(staged, &folder).or_else(|error| if folder.exists() { Ok(()) } else { Err(error) })?;
+        }
+        Ok(Unpacked::at(&folder))
+    }
+}

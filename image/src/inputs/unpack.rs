@@ -1,0 +1,109 @@
+//! Unpacks inputs, and finds and runs the programs in them.
+
+use std::fs::{self, File};
+use std::io::{Read, Seek};
+use std::os::unix::fs::PermissionsExt;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use anyhow::{Context, Result, bail, ensure};
+
+use crate::tree;
+
+/// Where Debian's packages, and the root, keep libraries.
+pub const LIBRARY_FOLDER: &str = "usr/lib/x86_64-linux-gnu";
+const LOADER: &str = "ld-linux-x86-64.so.2";
+
+/// Unpacks a Debian package, a conda package or a tar archive. A bare program gets the input's name.
+pub fn unpack(archive: &Path, name: &str, folder: &Path) -> Result<()> {
+    fs::create_dir_all(folder)?;
+    let (mut file, mut magic) = (File::open(archive)?, [0; 4]);
+    file.read_exact(&mut magic)?;
+    file.rewind()?;
+    match &magic {
+        b"!<ar" => {
+            let mut members = ar::Archive::new(file);
+            while let Some(member) = members.next_entry().transpose()? {
+                if member.header().identifier().starts_with(b"data.tar") {
+                    return untar(member, folder);
+                }
+            }
+            bail!("the package has no data.tar")
+        }
+        b"PK\x03\x04" => {
+            let mut members = zip::ZipArchive::new(file)?;
+            let payload =
+                (0..members.len()).find(|n| members.by_index(*n).is_ok_and(|m| m.name_raw().starts_with(b"pkg-")));
+            untar(members.by_index(payload.context("the package has no pkg-*.tar.zst")?)?, folder)
+        }
+        b"\x7fELF" => {
+            fs::copy(archive, folder.join(name))?;
+            Ok(fs::set_permissions(folder.join(name), fs::Permissions::from_mode(0o755))?)
+        }
+        _ => untar(file, folder),
+    }
+}
+
+fn untar(mut stream: impl Read, folder: &Path) -> Result<()> {
+    let mut magic = [0; 2];
+    stream.read_exact(&mut magic)?;
+    let whole = (&magic[..]).chain(stream);
+    let plain: Box<dyn Read> = match magic {
+        [0xfd, b'7'] => Box::new(liblzma::read::XzDecoder::new(whole)),
+        [0x28, 0xb5] => Box::new(zstd::Decoder::new(whole)?),
+        [0x1f, 0x8b] => Box::new(flate2::read::GzDecoder::new(whole)),
+        _ => Box::new(whole),
+    };
+    tar::Archive::new(plain).unpack(folder).context("not a .deb, a .conda, a tar archive or a program")
+}
+
+/// A folder with one unpacked input in each folder below it.
+pub struct Unpacked(PathBuf);
+
+impl Unpacked {
+    pub(super) fn at(folder: &Path) -> Self {
+        Self(folder.into())
+    }
+
+    pub(super) fn sync(&self) -> Result<()> {
+        let paths = tree::files_below(&self.0)?.into_iter().map(|path| self.0.join(path));
+        Ok(paths.filter(|path| !path.is_symlink()).try_for_each(|path| File::open(path)?.sync_all())?)
+    }
+
+    pub fn path(&self, input: &str) -> PathBuf {
+        self.0.join(input)
+    }
+
+    pub fn program(&self, input: &str, name: &str) -> Result<PathBuf> {
+        let places = ["usr/bin", "usr/sbin", "bin", "sbin", "lib/cni", "usr/lib/cni", ""];
+        let found = places.iter().map(|place| self.path(input).join(place).join(name)).find(|path| path.is_file());
+        found.with_context(|| format!("the input `{input}` has no program {name}"))
+    }
+
+    fn library_folders(&self) -> Vec<PathBuf> {
+        let inputs = fs::read_dir(&self.0).into_iter().flatten().flatten();
+        let mut folders: Vec<PathBuf> = inputs.map(|input| input.path().join(LIBRARY_FOLDER)).collect();
+        folders.retain(|folder| folder.is_dir());
+        folders.sort();
+        folders
+    }
+
+    pub(crate) fn library(&self, name: &str) -> Option<PathBuf> {
+        self.library_folders().into_iter().map(|folder| folder.join(name)).find(|path| path.is_file())
+    }
+
+    /// A command for a Debian program that uses the pinned loader and libraries, whatever this machine has.
+    pub fn command(&self, input: &str, name: &str) -> Result<Command> {
+        let mut command = Command::new(self.library(LOADER).context("the input `libc` has no loader")?);
+        command.arg("--library-path").arg(std::env::join_paths(self.library_folders())?);
+        command.args(["--argv0", name]).arg(self.program(input, name)?).env_clear();
+        Ok(command)
+    }
+
+    pub(crate) fn run(&self, input: &str, name: &str, arguments: &[&str]) -> Result<()> {
+        let output = self.command(input, name)?.args(arguments).output();
+        let output = output.with_context(|| format!("cannot run {name}; images are built on x86-64 Linux"))?;
+        ensure!(output.status.success(), "{name} failed: {}", String::from_utf8_lossy(&output.stderr).trim());
+        Ok(())
+    }
+}

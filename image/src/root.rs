@@ -1,0 +1,126 @@
+//! The root file system: the files that `root.toml` lists and the libraries that they need, as erofs.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::path::Path;
+
+use anyhow::{Context, Result, ensure};
+use billet_api::release::PAUSE_LAYOUT;
+use serde::Deserialize;
+use wildmatch::WildMatch;
+
+use crate::inputs::{Inputs, LIBRARY_FOLDER, Unpacked};
+use crate::modules::{Form, Kernel};
+use crate::tree::{self, Tree};
+use crate::{elf, oci, read_file};
+
+pub const RECIPE: &str = include_str!("../root.toml");
+
+/// Larger clusters pack better, but every page that is read costs a whole cluster's unpacking.
+const COMPRESSION: [&str; 4] = ["-zzstd,level=15", "-C262144", "--max-extent-bytes=1048576", "-Eztailpacking"];
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Recipe {
+    folders: Vec<String>,
+    programs: BTreeMap<String, String>,
+    files: BTreeMap<String, Vec<String>>,
+    links: BTreeMap<String, String>,
+    text: BTreeMap<String, String>,
+    pub modules: Modules,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Modules {
+    pub boot: Vec<String>,
+    sets: BTreeMap<String, Vec<String>>,
+}
+
+impl Recipe {
+    pub fn builtin() -> Result<Self> {
+        toml::from_str(RECIPE).context("root.toml")
+    }
+
+    /// The inputs that an image is made from or with.
+    pub fn inputs(&self, inputs: &Inputs) -> Vec<String> {
+        let fixed = ["ca-certificates", "catatonit", "erofs-utils", "kmod", "linux", "systemd-boot"].map(String::from);
+        let listed = self.programs.values().chain(self.files.keys()).cloned();
+        listed.chain(fixed).chain(inputs.named("lib")).collect::<BTreeSet<String>>().into_iter().collect()
+    }
+}
+
+pub fn build(recipe: &Recipe, kernel: &Kernel, inputs: &Unpacked, epoch: u64, scratch: &Path) -> Result<Vec<u8>> {
+    let tree = Tree::create(&scratch.join("root"))?;
+    add_listed(recipe, inputs, &tree)?;
+    add_libraries(inputs, &tree)?;
+    add_generated(inputs, &tree)?;
+    let modules: Vec<String> = recipe.modules.sets.values().flatten().chain(&recipe.modules.boot).cloned().collect();
+    kernel.install(&modules, Form::Plain, inputs, &tree)?;
+
+    eprintln!("Compressing the root file system; later builds reuse it");
+    let image = scratch.join("root.erofs");
+    let (time, target, source) = (format!("-T{epoch}"), image.to_string_lossy(), tree.path().to_string_lossy());
+    let fixed = ["--quiet", "--all-root", "-b4096", "-x-1", "-Uclear", &time, &target, &source];
+    inputs.run("erofs-utils", "mkfs.erofs", &[&COMPRESSION[..], &fixed].concat())?;
+    read_file(&image)
+}
+
+fn add_listed(recipe: &Recipe, inputs: &Unpacked, tree: &Tree) -> Result<()> {
+    recipe.folders.iter().try_for_each(|path| tree.folder(path))?;
+    recipe.links.iter().try_for_each(|(path, target)| tree.link(path, target))?;
+    recipe.text.iter().try_for_each(|(path, text)| tree.file(path, text.as_bytes(), 0o644))?;
+    for (path, input) in &recipe.programs {
+        let name = path.rsplit('/').next().unwrap_or(path);
+        tree.file(path, &read_file(&inputs.program(input, name)?)?, 0o755)?;
+    }
+    for (input, patterns) in &recipe.files {
+        let folder = inputs.path(input);
+        let all = tree::files_below(&folder)?;
+        for pattern in patterns {
+            let matcher = WildMatch::new(pattern);
+            let found: Vec<&String> = all.iter().filter(|path| matcher.matches(path)).collect();
+            ensure!(!found.is_empty(), "the input `{input}` has no file {pattern}");
+            found.iter().try_for_each(|path| tree.file(path, &read_file(&folder.join(path))?, 0o644))?;
+        }
+    }
+    Ok(())
+}
+
+/// Adds every library that a file in the tree needs, directly or not.
+fn add_libraries(inputs: &Unpacked, tree: &Tree) -> Result<()> {
+    let mut pending = tree::files_below(tree.path())?;
+    pending.retain(|path| !tree.path().join(path).is_symlink());
+    while let Some(path) = pending.pop() {
+        let bytes = read_file(&tree.path().join(&path))?;
+        if !elf::is_elf(&bytes) {
+            continue;
+        }
+        for library in elf::needed(&bytes).with_context(|| path.clone())? {
+            let target = format!("{LIBRARY_FOLDER}/{library}");
+            if !tree.path().join(&target).exists() {
+                let source = inputs.library(&library);
+                let source = source.with_context(|| format!("{path} needs {library}, which no input has"))?;
+                // Only the loader is ever started as a program.
+                tree.file(&target, &read_file(&source)?, if library.starts_with("ld-") { 0o755 } else { 0o644 })?;
+                pending.push(target);
+            }
+        }
+    }
+    Ok(())
+}
+
+fn add_generated(inputs: &Unpacked, tree: &Tree) -> Result<()> {
+    let version = env!("CARGO_PKG_VERSION");
+    let release = format!("NAME=Billet\nID=billet\nVERSION_ID={version}\nPRETTY_NAME=\"Billet {version}\"\n");
+    tree.file("etc/os-release", release.as_bytes(), 0o644)?;
+
+    let authorities = inputs.path("ca-certificates").join("usr/share/ca-certificates/mozilla");
+    let files = tree::files_below(&authorities)?;
+    let bundle = files.iter().map(|file| read_file(&authorities.join(file))).collect::<Result<Vec<Vec<u8>>>>()?;
+    tree.file("etc/ssl/certs/ca-certificates.crt", &bundle.join(&b'\n'), 0o644)?;
+
+    let program = read_file(&inputs.program("catatonit", "catatonit")?)?;
+    ensure!(elf::is_static(&program)?, "the input `catatonit` must be a static program");
+    let pause = oci::Image::new(&[("pause", oci::Entry::Program(&program))], &["/pause", "-P"], "65535:65535")?;
+    pause.layout().iter().try_for_each(|(path, bytes)| tree.file(&format!("{PAUSE_LAYOUT}/{path}"), bytes, 0o644))
+}

@@ -1,0 +1,61 @@
+//! A folder that is being filled for an image, with modes that owe nothing to the builder's umask.
+
+use std::fs;
+use std::os::unix::fs::{PermissionsExt, symlink};
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result};
+
+pub struct Tree(PathBuf);
+
+impl Tree {
+    pub fn create(path: &Path) -> Result<Self> {
+        let tree = Self(path.into());
+        tree.folder("")?;
+        Ok(tree)
+    }
+
+    pub fn path(&self) -> &Path {
+        &self.0
+    }
+
+    pub fn folder(&self, path: &str) -> Result<()> {
+        fs::create_dir_all(self.0.join(path)).with_context(|| format!("cannot create the folder {path}"))?;
+        for folder in Path::new(path).ancestors() {
+            fs::set_permissions(self.0.join(folder), fs::Permissions::from_mode(0o755))?;
+        }
+        Ok(())
+    }
+
+    pub fn file(&self, path: &str, bytes: &[u8], mode: u32) -> Result<()> {
+        let target = self.place(path)?;
+        fs::write(&target, bytes).with_context(|| format!("cannot write {}", target.display()))?;
+        Ok(fs::set_permissions(target, fs::Permissions::from_mode(mode))?)
+    }
+
+    pub fn link(&self, path: &str, target: &str) -> Result<()> {
+        symlink(target, self.place(path)?).with_context(|| format!("cannot create the link {path}"))
+    }
+
+    fn place(&self, path: &str) -> Result<PathBuf> {
+        self.folder(path.rsplit_once('/').map_or("", |(folder, _)| folder))?;
+        Ok(self.0.join(path))
+    }
+}
+
+/// The sorted relative paths of everything below a folder that is not itself a folder.
+pub fn files_below(top: &Path) -> Result<Vec<String>> {
+    let (mut files, mut pending) = (Vec::new(), vec![top.to_owned()]);
+    while let Some(folder) = pending.pop() {
+        for entry in fs::read_dir(&folder).with_context(|| format!("cannot list {}", folder.display()))? {
+            let entry = entry?;
+            if entry.file_type()?.is_dir() {
+                pending.push(entry.path());
+            } else {
+                files.push(entry.path().strip_prefix(top)?.to_string_lossy().into_owned());
+            }
+        }
+    }
+    files.sort();
+    Ok(files)
+}

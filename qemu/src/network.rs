@@ -1,0 +1,68 @@
+//! The lab's network: a bridge on which this machine is router, DHCP server and resolver, and forwards nothing.
+
+use std::io;
+use std::net::{Ipv4Addr, Ipv6Addr, Shutdown, SocketAddr, TcpListener, TcpStream};
+
+use anyhow::Result;
+
+use crate::{Lab, Process, output, system_command, wait_for};
+
+pub const BRIDGE: &str = "lab0";
+/// The lab's own addresses, in 192.0.2.0/24 and 2001:db8:0:1::/64.
+pub const IPV4: Ipv4Addr = Ipv4Addr::new(192, 0, 2, 1);
+pub const IPV6: Ipv6Addr = Ipv6Addr::new(0x2001, 0xdb8, 0, 1, 0, 0, 0, 1);
+/// Every name below this resolves to the lab.
+pub const DOMAIN: &str = "lab.test";
+
+/// Runs `ip` with these words.
+pub fn ip(words: &str) -> Result<String> {
+    output(system_command("ip", "iproute2")?.args(words.split(' ')))
+}
+
+pub fn create_bridge() -> Result<()> {
+    ip("link set lo up")?;
+    // With an address of its own, the bridge does not take another each time that a VM comes or goes.
+    ip(&format!("link add {BRIDGE} address 02:00:00:00:00:01 type bridge mcast_snooping 0"))?;
+    std::fs::write(format!("/proc/sys/net/ipv6/conf/{BRIDGE}/accept_dad"), "0")?;
+    // A port that stays keeps the bridge's carrier up between VMs.
+    ip("link add keep0 type veth peer name keep1")?;
+    std::fs::write("/proc/sys/net/ipv6/conf/keep1/disable_ipv6", "1")?;
+    for words in
+        ["link set keep1 up".into(), format!("link set keep0 master {BRIDGE} up"), format!("link set {BRIDGE} up")]
+    {
+        ip(&words)?;
+    }
+    ip(&format!("address add {IPV4}/24 dev {BRIDGE}"))?;
+    ip(&format!("address add {IPV6}/64 dev {BRIDGE} nodad")).map(drop)
+}
+
+/// DHCP with the shortest lease that dnsmasq gives, so that renewals happen within a scenario.
+pub const DHCP4: &str = "--dhcp-range=192.0.2.100,192.0.2.199,2m";
+/// Router advertisements for SLAAC, with the lab as resolver.
+pub const SLAAC: &str = "--dhcp-range=2001:db8:0:1::,ra-only,64";
+
+/// Starts dnsmasq as resolver and, by `options` such as [`DHCP4`] and [`SLAAC`], as whatever else.
+pub fn dnsmasq(lab: &Lab, options: &[&str]) -> Result<Process> {
+    let mut command = system_command("dnsmasq", "dnsmasq-base")?;
+    command.args(["--no-daemon", "--conf-file=/dev/null", "--no-resolv", "--no-hosts", "--no-ping", "--quiet-ra"]);
+    command.args(["--dhcp-authoritative", "--dhcp-leasefile=leases", "--log-facility=/dev/null", "--local=/#/"]);
+    command.args([format!("--address=/{DOMAIN}/{IPV4}"), format!("--address=/{DOMAIN}/{IPV6}")]);
+    command.arg(format!("--dhcp-option=option6:dns-server,[{IPV6}]")).args(options);
+    let process = lab.spawn("dnsmasq", command)?;
+    wait_for("dnsmasq", 30, || process.check().map(|()| TcpStream::connect((IPV4, 53)).ok()))?;
+    Ok(process)
+}
+
+/// Relays connections from a listener, which was opened outside the lab, to an address inside it.
+pub fn forward(listener: TcpListener, to: SocketAddr) {
+    fn relay(from: &TcpStream, to: &TcpStream) -> io::Result<()> {
+        let (mut from, mut to) = (from.try_clone()?, to.try_clone()?);
+        std::thread::spawn(move || (io::copy(&mut from, &mut to), to.shutdown(Shutdown::Write)));
+        Ok(())
+    }
+    std::thread::spawn(move || {
+        for outer in listener.incoming().flatten() {
+            let _ = TcpStream::connect(to).and_then(|inner| relay(&outer, &inner).and(relay(&inner, &outer)));
+        }
+    });
+}

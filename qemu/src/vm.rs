@@ -1,0 +1,197 @@
+//! A UEFI virtual machine on the lab's bridge, with its serial console and its buttons.
+
+use std::cell::Cell;
+use std::fs::{self, File};
+use std::io::{BufRead, BufReader, Write};
+use std::os::linux::net::SocketAddrExt;
+use std::os::unix::net::{SocketAddr, UnixStream};
+use std::path::{Path, PathBuf};
+use std::sync::{Arc, Mutex, PoisonError};
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, bail};
+use serde_json::{Value, json};
+
+use crate::network::{self, BRIDGE};
+use crate::{Lab, Process, output, system_command, wait_for};
+
+/// KVM only where the processor itself shows virtualisation: `/dev/kvm` can exist without it.
+pub fn accelerator() -> &'static str {
+    let flags = fs::read_to_string("/proc/cpuinfo").unwrap_or_default();
+    let capable = flags.split_whitespace().any(|flag| flag == "vmx" || flag == "svm");
+    if capable && File::options().read(true).write(true).open("/dev/kvm").is_ok() { "kvm" } else { "tcg" }
+}
+
+/// OVMF's code, and the template of its variables.
+pub(crate) fn firmware() -> Result<(PathBuf, PathBuf)> {
+    let places = ["/usr/share/OVMF/OVMF_*_4M.fd", "/usr/share/OVMF/OVMF_*.fd", "/usr/share/edk2/x64/OVMF_*.4m.fd"];
+    let pairs =
+        places.map(|place| (PathBuf::from(place.replace('*', "CODE")), PathBuf::from(place.replace('*', "VARS"))));
+    pairs
+        .into_iter()
+        .find(|(code, vars)| code.exists() && vars.exists())
+        .context("OVMF is missing; run `sudo apt-get install ovmf`")
+}
+
+/// A machine that is switched off.
+#[derive(Clone)]
+pub struct Machine {
+    /// Sets its name, MAC addresses and serial numbers.
+    pub number: u8,
+    pub memory_mib: u32,
+    pub disk: PathBuf,
+    /// The bridge of each NIC.
+    pub nics: Vec<String>,
+    /// Further arguments for QEMU.
+    pub extra: Vec<String>,
+}
+
+impl Machine {
+    /// A machine with one NIC and an 8 GiB disk, to which `image` has been written as by `dd`.
+    pub fn flashed(lab: &Lab, number: u8, image: &Path) -> Result<Self> {
+        let disk = lab.path(&format!("vm{number}.img"));
+        output(system_command("cp", "coreutils")?.arg("--sparse=always").args([image, &disk]))?;
+        File::options().write(true).open(&disk)?.set_len(8 << 30)?;
+        Ok(Self { number, memory_mib: 1024, disk, nics: vec![BRIDGE.into()], extra: Vec::new() })
+    }
+
+    pub fn mac(&self, nic: usize) -> String {
+        format!("52:54:00:00:{nic:02x}:{:02x}", self.number)
+    }
+
+    pub fn open_disk(&self) -> Result<File> {
+        Ok(File::options().read(true).write(true).open(&self.disk)?)
+    }
+
+    pub fn start(&self, lab: &Lab) -> Result<Vm> {
+        let name = format!("vm{}", self.number);
+        let ((code, template), vars) = (firmware()?, lab.path(&format!("{name}.vars")));
+        if !vars.exists() {
+            fs::write(&vars, fs::read(template)?)?;
+        }
+        let file = |path: &Path| path.display().to_string().replace(',', ",,");
+        // The emulated model is one that needs no Meltdown defences, which emulation makes very slow.
+        let cpu = if accelerator() == "kvm" { "host" } else { "qemu64,+rdrand,+ssse3,+sse4.1,+sse4.2,+popcnt,+aes" };
+        let mut qemu = system_command("qemu-system-x86_64", "qemu-system-x86")?;
+        qemu.args(["-nodefaults", "-display", "none", "-serial", "stdio", "-machine", "q35", "-smp", "2"]);
+        qemu.args(["-accel", accelerator(), "-cpu", cpu, "-m", &self.memory_mib.to_string()]);
+        for (flag, value) in [
+            ("-smbios", format!("type=1,serial=LAB-{}", self.number)),
+            // An abstract socket belongs to the lab's namespace, and has no path that could be too long.
+            ("-chardev", format!("socket,id=qmp,path={name},abstract=on,server=on,wait=off")),
+            ("-mon", "chardev=qmp,mode=control".into()),
+            ("-drive", format!("if=pflash,format=raw,readonly=on,file={}", file(&code))),
+            ("-drive", format!("if=pflash,format=raw,file={}", file(&vars))),
+            ("-drive", format!("if=none,id=disk,format=raw,cache=unsafe,file={}", file(&self.disk))),
+            ("-device", format!("virtio-blk-pci,drive=disk,bootindex=0,serial=DISK-{}", self.number)),
+        ] {
+            qemu.args([flag, &value]);
+        }
+        for (nic, bridge) in self.nics.iter().enumerate() {
+            let tap = format!("{name}n{nic}");
+            if network::ip(&format!("link show {tap}")).is_err() {
+                network::ip(&format!("tuntap add {tap} mode tap"))?;
+            }
+            network::ip(&format!("link set {tap} master {bridge} up"))?;
+            qemu.args(["-netdev", &format!("tap,id=net{nic},ifname={tap},script=no,downscript=no")]);
+            qemu.args([
+                "-device",
+                &format!("virtio-net-pci,id=nic{nic},netdev=net{nic},mac={},romfile=", self.mac(nic)),
+            ]);
+        }
+        qemu.args(&self.extra);
+
+        let ((reader, writer), started) = (std::io::pipe()?, Instant::now());
+        let process = Process::spawn(qemu, &lab.path(&format!("{name}-qemu.log")), Some(writer.into()))?;
+        let mut log = File::options().create(true).append(true).open(lab.path(&format!("{name}-console.log")))?;
+        let lines: Arc<Mutex<Vec<Line>>> = Arc::default();
+        let shared = lines.clone();
+        std::thread::spawn(move || {
+            for bytes in BufReader::new(reader).split(b'\n').map_while(Result::ok) {
+                let line =
+                    Line { at: Instant::now(), text: String::from_utf8_lossy(&bytes).replace(char::is_control, "") };
+                let _ = writeln!(log, "{:7.2} {}", (line.at - started).as_secs_f32(), line.text);
+                shared.lock().unwrap_or_else(PoisonError::into_inner).push(line);
+            }
+        });
+        Ok(Vm { process, name, lines, mark: Cell::new(0), started })
+    }
+}
+
+/// A line of the serial console, and when it arrived.
+#[derive(Clone)]
+pub struct Line {
+    pub at: Instant,
+    pub text: String,
+}
+
+/// A running machine. Dropping it cuts its power.
+pub struct Vm {
+    process: Process,
+    name: String,
+    lines: Arc<Mutex<Vec<Line>>>,
+    mark: Cell<usize>,
+    pub started: Instant,
+}
+
+impl Vm {
+    /// The console since the start, or since [`Vm::forget`].
+    pub fn console(&self) -> Vec<Line> {
+        self.lines.lock().unwrap_or_else(PoisonError::into_inner)[self.mark.get()..].into()
+    }
+
+    /// Leaves what the console has shown so far out of later searches.
+    pub fn forget(&self) {
+        self.mark.set(self.mark.get() + self.console().len());
+    }
+
+    pub fn find(&self, text: &str) -> Option<Line> {
+        self.console().into_iter().find(|line| line.text.contains(text))
+    }
+
+    /// Waits for a line that contains `text`.
+    pub fn expect(&self, text: &str) -> Result<Line> {
+        let found = wait_for(&format!("{text:?} on the console of {}", self.name), 300, || match self.find(text) {
+            None => self.process.check().map(|()| None),
+            found => Ok(found),
+        });
+        found.map_err(|error| {
+            let console = self.console();
+            let tail = console[console.len().saturating_sub(12)..].iter().map(|line| format!("\n    {}", line.text));
+            anyhow::anyhow!("{error:#}; its last lines:{}", tail.collect::<String>())
+        })
+    }
+
+    /// The reset button: nothing is flushed.
+    pub fn reset(&self) -> Result<()> {
+        self.qmp("system_reset", json!({}))?;
+        self.forget();
+        Ok(())
+    }
+
+    /// Presses the power button, and waits for the machine to switch itself off.
+    pub fn power_off(&self) -> Result<()> {
+        self.qmp("system_powerdown", json!({}))?;
+        wait_for(&format!("{} to power off", self.name), 240, || Ok((!self.process.is_running()).then_some(())))
+    }
+
+    pub fn qmp(&self, command: &str, arguments: Value) -> Result<()> {
+        let mut socket = UnixStream::connect_addr(&SocketAddr::from_abstract_name(&self.name)?)?;
+        socket.set_read_timeout(Some(Duration::from_secs(60)))?;
+        let mut lines = BufReader::new(socket.try_clone()?).lines();
+        for request in [json!({ "execute": "qmp_capabilities" }), json!({ "execute": command, "arguments": arguments })]
+        {
+            socket.write_all(format!("{request}\n").as_bytes())?;
+            // The greeting and events come between the answers.
+            loop {
+                let answer: Value = serde_json::from_str(&lines.next().context("QEMU closed its monitor")??)?;
+                if let Some(error) = answer.get("error") {
+                    bail!("QEMU refused {command}: {}", error["desc"]);
+                } else if answer.get("return").is_some() {
+                    break;
+                }
+            }
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,91 @@
+//! A connection to a cluster, found as kubectl finds it.
+
+use std::path::Path;
+use std::time::Duration;
+
+use anyhow::{Context, Result, anyhow, bail};
+use billet_api::record::{self, NAMESPACE};
+use k8s_openapi::api::core::v1::Node;
+use kube::api::{Api, ApiResource, DynamicObject, GroupVersionKind};
+use kube::config::{KubeConfigOptions, Kubeconfig};
+use kube::{Client, Config};
+
+#[derive(Clone)]
+pub struct Cluster {
+    pub(crate) client: Client,
+    pub(crate) config: Config,
+}
+
+impl Cluster {
+    /// Uses `kubeconfig`, else KUBECONFIG, else `~/.kube/config`, else the ServiceAccount of the pod that this runs in.
+    pub async fn connect(kubeconfig: Option<&Path>, context: Option<&str>) -> Result<Self> {
+        // This fails only if a provider is already installed, which is as good.
+        let _ = billet_wire::tls::provider().install_default();
+        let options = KubeConfigOptions { context: context.map(String::from), ..KubeConfigOptions::default() };
+        let mut config = match load(kubeconfig)? {
+            Some(file) => Config::from_custom_kubeconfig(file, &options).await.context("the kubeconfig is unusable")?,
+            None if context.is_none() && std::env::var_os("KUBERNETES_SERVICE_HOST").is_some() => Config::incluster()?,
+            None => bail!("no cluster is set: give --kubeconfig, set KUBECONFIG or create ~/.kube/config"),
+        };
+        config.connect_timeout = Some(Duration::from_secs(10));
+        // Longer than a watch lasts without a word.
+        config.read_timeout = Some(Duration::from_secs(300));
+        Ok(Self { client: Client::try_from(config.clone())?, config })
+    }
+
+    pub(crate) fn hosts(&self) -> Api<DynamicObject> {
+        self.custom(&host_resource())
+    }
+
+    pub(crate) fn reports(&self) -> Api<DynamicObject> {
+        self.custom(&report_resource())
+    }
+
+    pub(crate) fn nodes(&self) -> Api<Node> {
+        Api::all(self.client.clone())
+    }
+
+    fn custom(&self, resource: &ApiResource) -> Api<DynamicObject> {
+        Api::namespaced_with(self.client.clone(), NAMESPACE, resource)
+    }
+
+    /// Words a failed request for an operator. `what` completes "cannot ...".
+    pub(crate) fn failed(&self, what: &str) -> impl Fn(kube::Error) -> anyhow::Error {
+        move |error| match error {
+            kube::Error::Api(status) if status.code == 404 => {
+                anyhow!("cannot {what}: not found; has `billet install` been run on this cluster?")
+            }
+            kube::Error::Api(status) => anyhow!("cannot {what}: {}", status.message),
+            error => {
+                let cause = anyhow::Error::from(error).root_cause().to_string();
+                anyhow!("cannot {what} at {}: {cause}", self.config.cluster_url)
+            }
+        }
+    }
+}
+
+fn load(explicit: Option<&Path>) -> Result<Option<Kubeconfig>> {
+    let read = |path: &Path| Kubeconfig::read_from(path).map_err(|error| anyhow!("{}: {error}", path.display()));
+    if let Some(path) = explicit {
+        return read(path).map(Some);
+    }
+    let paths: Vec<_> = match std::env::var_os("KUBECONFIG").filter(|list| !list.is_empty()) {
+        Some(list) => std::env::split_paths(&list).collect(),
+        None => std::env::home_dir().map(|home| home.join(".kube/config")).into_iter().collect(),
+    };
+    // As for kubectl, files that do not exist are passed over, and the first to set a value wins.
+    paths.iter().filter(|path| path.exists()).try_fold(None, |merged: Option<Kubeconfig>, path| {
+        Ok(Some(match merged {
+            Some(merged) => merged.merge(read(path)?)?,
+            None => read(path)?,
+        }))
+    })
+}
+
+pub(crate) fn host_resource() -> ApiResource {
+    ApiResource::from_gvk(&GroupVersionKind::gvk("kops.k8s.io", "v1alpha2", record::KIND))
+}
+
+pub(crate) fn report_resource() -> ApiResource {
+    ApiResource::from_gvk(&GroupVersionKind::gvk("billet.dev", "v1", "HostReport"))
+}

@@ -1,0 +1,11 @@
+//! The server's decisions, as pure functions.
+
+pub mod csr;
+pub mod limits;
+pub mod names;
+
+#[cfg(test)]
+pub(crate) fn statement(seed: u16, name: &str) -> billet_api::statement::Statement {
+    let key = billet_api::identity::HostKey::from_seed(&std::array::from_fn(|n| seed.to_le_bytes()[n % 2]));
+    billet_api::statement::Statement::sign(&key, &name.parse().unwrap(), &Default::default()).unwrap()
+}

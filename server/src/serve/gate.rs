@@ -1,0 +1,62 @@
+//! A pool of connections that always has room: when it is full, whoever holds most loses their oldest.
+
+use std::hash::Hash;
+use std::sync::{Mutex, PoisonError};
+
+use tokio::sync::oneshot;
+
+use crate::rules::limits;
+
+pub struct Gate<Owner> {
+    capacity: usize,
+    /// Oldest first. Dropping a sender ends its connection.
+    inside: Mutex<Vec<(Owner, oneshot::Sender<()>)>>,
+}
+
+/// A place in the pool, given up when dropped.
+pub struct Pass(oneshot::Receiver<()>);
+
+impl<Owner: Eq + Hash> Gate<Owner> {
+    pub fn new(capacity: usize) -> Self {
+        Self { capacity, inside: Mutex::default() }
+    }
+
+    pub fn enter(&self, owner: Owner) -> Pass {
+        let mut inside = self.inside.lock().unwrap_or_else(PoisonError::into_inner);
+        inside.retain(|(_, sender)| !sender.is_closed());
+        if inside.len() >= self.capacity
+            && let Some(victim) = limits::victim(&inside.iter().map(|(owner, _)| owner).collect::<Vec<&Owner>>())
+        {
+            inside.remove(victim);
+        }
+        let (sender, receiver) = oneshot::channel();
+        inside.push((owner, sender));
+        Pass(receiver)
+    }
+}
+
+impl Pass {
+    /// Runs `work` unless, or until, the place is taken away. After `None` the pass is spent.
+    pub async fn guard<T>(&mut self, work: impl Future<Output = T>) -> Option<T> {
+        tokio::select! {
+            biased;
+            _ = &mut self.0 => None,
+            value = work => Some(value),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[tokio::test]
+    async fn a_flood_closes_its_own_connections() {
+        let gate = Gate::new(3);
+        let mut honest = gate.enter("honest");
+        let mut flood: Vec<Pass> = (0..10).map(|_| gate.enter("flood")).collect();
+        assert_eq!(honest.guard(async {}).await, Some(()));
+        assert_eq!(flood[7].guard(async {}).await, None);
+        assert_eq!(flood[8].guard(async {}).await, Some(()));
+    }
+}

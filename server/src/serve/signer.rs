@@ -1,0 +1,83 @@
+//! Has the cluster sign. The server holds no CA key.
+
+use std::time::Duration;
+
+use anyhow::{Context, Result, bail};
+use billet_api::message::{CertificateRequest, Usage};
+use billet_api::name::HostName;
+use billet_api::record::NAMESPACE;
+use k8s_openapi::ByteString;
+use k8s_openapi::api::authentication::v1::TokenRequest;
+use k8s_openapi::api::certificates::v1::{CertificateSigningRequest, CertificateSigningRequestSpec};
+use k8s_openapi::api::core::v1::ServiceAccount;
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
+use kube::ResourceExt;
+use kube::api::{Api, DeleteParams, ObjectMeta, Patch, PatchParams, PostParams};
+use serde_json::json;
+
+use crate::Cluster;
+
+const DEADLINE: Duration = Duration::from_secs(30);
+
+/// Files, approves and collects a request that has already been checked.
+pub async fn sign(
+    cluster: &Cluster,
+    name: &HostName,
+    request: &CertificateRequest,
+    lifetime: Duration,
+) -> Result<String> {
+    let (signer, usage) = match request.usage {
+        Usage::Client => ("kubernetes.io/kube-apiserver-client-kubelet", "client auth"),
+        Usage::Serving => ("kubernetes.io/kubelet-serving", "server auth"),
+    };
+    let object = CertificateSigningRequest {
+        metadata: ObjectMeta { generate_name: Some(format!("billet-{name}-")), ..ObjectMeta::default() },
+        spec: CertificateSigningRequestSpec {
+            request: ByteString(request.csr.clone().into()),
+            signer_name: signer.into(),
+            usages: Some(vec!["digital signature".into(), usage.into()]),
+            expiration_seconds: Some(lifetime.as_secs().try_into()?),
+            ..CertificateSigningRequestSpec::default()
+        },
+        status: None,
+    };
+    let api: Api<CertificateSigningRequest> = Api::all(cluster.client.clone());
+    let id = api.create(&PostParams::default(), &object).await.map_err(cluster.failed("file a CSR"))?.name_any();
+    let result = tokio::time::timeout(DEADLINE, approve(cluster, &api, &id, name)).await;
+    // It holds nothing that is needed again. If this fails, the cluster's own cleaner takes it.
+    let _ = api.delete(&id, &DeleteParams::default()).await;
+    result.with_context(|| {
+        format!("nothing signed for {signer} in 30 s; is kube-controller-manager running its signer?")
+    })?
+}
+
+async fn approve(cluster: &Cluster, api: &Api<CertificateSigningRequest>, id: &str, name: &HostName) -> Result<String> {
+    let message = format!("the key of Host {NAMESPACE}/{name} asked for this");
+    let condition = json!({ "type": "Approved", "status": "True", "reason": "BilletHost", "message": message });
+    let patch = Patch::Merge(json!({ "status": { "conditions": [condition] } }));
+    api.patch_approval(id, &PatchParams::default(), &patch).await.map_err(cluster.failed("approve a CSR"))?;
+    let mut pause = Duration::from_millis(20);
+    loop {
+        tokio::time::sleep(pause).await;
+        pause = (pause * 2).min(Duration::from_secs(1));
+        let status = api.get(id).await.map_err(cluster.failed("read a CSR"))?.status.unwrap_or_default();
+        if let Some(certificate) = status.certificate {
+            return Ok(String::from_utf8(certificate.0)?);
+        }
+        if let Some(failure) = status.conditions.iter().flatten().find(|condition| condition.type_ != "Approved") {
+            bail!("the cluster's signer said {}: {}", failure.type_, failure.message.as_deref().unwrap_or_default());
+        }
+    }
+}
+
+/// A token for kube-proxy, which must read more than a kubelet may, and when it expires.
+pub async fn node_token(cluster: &Cluster, lifetime: Duration) -> Result<(String, u64)> {
+    let request = json!({ "spec": { "audiences": [], "expirationSeconds": lifetime.as_secs() } });
+    let request: TokenRequest = serde_json::from_value(request)?;
+    let api: Api<ServiceAccount> = Api::namespaced(cluster.client.clone(), NAMESPACE);
+    let answer = api.create_token_request("billet-node", &PostParams::default(), &request).await;
+    let answer = serde_json::to_value(answer.map_err(cluster.failed("get a token for kube-proxy"))?)?;
+    let token = answer["status"]["token"].as_str().context("the API server returned no token")?;
+    let expires: Time = serde_json::from_value(answer["status"]["expirationTimestamp"].clone())?;
+    Ok((token.into(), expires.0.as_second().try_into()?))
+}

@@ -1,0 +1,176 @@
+//! Billet's budgets and its boot timeline, beside the least that could boot the same kubelet.
+
+mod floor;
+
+use std::path::Path;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, ensure};
+use billet_qemu::vm::{self, Machine, Vm};
+use billet_qemu::{Lab, output};
+use serde_json::{Value, json};
+
+use crate::support::{Host, Kit, Site, pods};
+
+pub const IMAGE_BUDGET: u64 = 120_000_000;
+pub const AGENT_BUDGET: u64 = 6_000_000;
+const MEMORY_MIB: u32 = 512;
+/// How long the node is left alone before its memory is read.
+const IDLE: Duration = Duration::from_secs(60);
+
+/// The steps of a boot, and the console lines that mark them. The last comes from the API server.
+const STEPS: [(&str, &str); 6] = [
+    ("init", "billet: version"),
+    ("identity", "billet: phase identity"),
+    ("address", "billet: eth0: "),
+    ("enrolled", "billet: phase enrolled"),
+    ("kubelet", "billet: phase kubelet"),
+    ("ready", ""),
+];
+const BOOTS: [&str; 3] = ["first_boot", "later_boot", "floor"];
+
+/// Seconds from the firmware's hand-over to each step.
+type Timeline = [Option<f64>; 6];
+
+struct Measure {
+    name: String,
+    value: f64,
+    unit: &'static str,
+    limit: Option<f64>,
+}
+
+fn measure(name: &str, value: f64, unit: &'static str, limit: Option<f64>) -> Measure {
+    Measure { name: name.into(), value: (value * 1000.0).round() / 1000.0, unit, limit }
+}
+
+pub fn run(kit: &Kit, json: Option<&Path>) -> Result<()> {
+    eprintln!("Building from an empty cache, and again with a config");
+    let mut measures = Lab::run(&kit.labs, "bench", |lab| builds(kit, lab))?;
+    eprintln!("Booting Billet twice and the floor once, in {MEMORY_MIB} MiB");
+    let (memory, timelines) = Lab::run(&kit.labs, "bench", |lab| boots(kit, lab))?;
+    measures.extend(memory);
+
+    let report = table(&measures) + &timeline_table(&timelines);
+    for (boot, timeline) in BOOTS.iter().zip(timelines) {
+        let reached = STEPS.iter().zip(timeline).filter_map(|((step, _), time)| Some((step, time?)));
+        measures.extend(reached.map(|(step, time)| measure(&format!("{boot}_{step}"), time, "s", None)));
+    }
+    let document = format!(
+        "{:#}\n",
+        json!({ "accelerator": vm::accelerator(), "measures": measures.iter().map(to_json).collect::<Value>() })
+    );
+    match json {
+        Some(path) if path == Path::new("-") => print!("{document}"),
+        Some(path) => {
+            print!("{report}");
+            std::fs::write(path, document).with_context(|| format!("cannot write {}", path.display()))?;
+        }
+        None => print!("{report}"),
+    }
+    let missed: Vec<&str> =
+        measures.iter().filter(|m| m.limit.is_some_and(|limit| m.value > limit)).map(|m| &*m.name).collect();
+    ensure!(missed.is_empty(), "over budget: {}", missed.join(", "));
+    Ok(())
+}
+
+/// Neither build downloads or compiles anything, which would flatter the ratio.
+fn builds(kit: &Kit, lab: &Lab) -> Result<Vec<Measure>> {
+    let (cache, out) = (lab.path("cache"), lab.path("image"));
+    std::fs::create_dir(&cache)?;
+    for folder in ["downloads", "successors"] {
+        std::os::unix::fs::symlink(kit.cache.join(folder), cache.join(folder))?;
+    }
+    let build = |arguments: &[&str]| {
+        let start = Instant::now();
+        output(kit.image_command(&out).arg("--cache").arg(&cache).args(arguments))
+            .map(|_| start.elapsed().as_secs_f64())
+    };
+    let cold = build(&[])?;
+    let again = build(&["--config", &lab.write("site.toml", "version = 1\nnode.name = 'changed'\n")?])?;
+    let size = |name: &str| anyhow::Ok(out.join(name).metadata()?.len() as f64 / 1e6);
+    Ok(vec![
+        measure("image_size", size("billet.efi")? + size("root.erofs")?, "MB", Some(IMAGE_BUDGET as f64 / 1e6)),
+        measure("agent_size", size("billet-agent")?, "MB", Some(AGENT_BUDGET as f64 / 1e6)),
+        measure("cold_build", cold, "s", None),
+        measure("config_rebuild", again, "s", None),
+        measure("config_rebuild_share", again / cold, "ratio", Some(0.1)),
+    ])
+}
+
+fn boots(kit: &Kit, lab: &Lab) -> Result<(Vec<Measure>, [Timeline; 3])> {
+    let site = Site::start(kit, lab)?;
+    let machine = Machine { memory_mib: MEMORY_MIB, ..site.machine(1, "")? };
+    let mut host = Host::boot(&site, &machine)?;
+    host.approve(&site)?;
+    let first = timeline(&site, &host.vm, &host.name)?;
+    host.vm.power_off()?;
+
+    // With the Node gone, Ready is news again.
+    site.kubectl(&["delete", "node", &host.name])?;
+    let vm = machine.start(lab)?;
+    let later = timeline(&site, &vm, &host.name)?;
+    site.run(&pods::probe("probe"))?;
+    std::thread::sleep(IDLE);
+    let resident = |commands: &[&str]| -> Result<f64> {
+        let mut total = 0.0;
+        for command in commands {
+            let pid = *site.pids("probe", command)?.first().with_context(|| format!("no process is {command}"))?;
+            total += site.exec("probe", &format!("awk '/VmRSS/ {{ print $2 }}' /proc/{pid}/status"))?.parse::<f64>()?;
+        }
+        Ok(total / 1024.0)
+    };
+    let node = site.get("node", &host.name)?;
+    let seen =
+        node["status"]["capacity"]["memory"].as_str().and_then(|text| text.strip_suffix("Ki")?.parse::<f64>().ok());
+    let memory = vec![
+        measure("agent_resident", resident(&["/init", "/usr/bin/billet-agent node"])?, "MiB", Some(12.0)),
+        measure("kubelet_resident", resident(&["/usr/bin/kubelet"])?, "MiB", None),
+        measure(
+            "ready_node_memory",
+            seen.context("the Node shows no memory")? / 1024.0,
+            "MiB",
+            Some(MEMORY_MIB.into()),
+        ),
+    ];
+    drop(vm);
+
+    let vm = Machine { memory_mib: MEMORY_MIB, ..floor::machine(&site, 2)? }.start(lab)?;
+    Ok((memory, [first, later, timeline(&site, &vm, floor::NAME)?]))
+}
+
+fn timeline(site: &Site, vm: &Vm, node: &str) -> Result<Timeline> {
+    vm.expect("billet: phase kubelet")?;
+    for condition in ["--for=create", "--for=condition=Ready"] {
+        output(site.cluster.kubectl().args(["wait", "--timeout=300s", condition, "node", node]))?;
+    }
+    let (ready, start) = (Instant::now(), vm.expect("BdsDxe: starting")?.at);
+    let time = |mark: &str| if mark.is_empty() { Some(ready) } else { vm.find(mark).map(|line| line.at) };
+    Ok(STEPS.map(|(_, mark)| Some((time(mark)? - start).as_secs_f64())))
+}
+
+fn to_json(measure: &Measure) -> Value {
+    let mut value = json!({ "name": measure.name, "value": measure.value, "unit": measure.unit });
+    if let Some(limit) = measure.limit {
+        value["limit"] = limit.into();
+    }
+    value
+}
+
+fn table(measures: &[Measure]) -> String {
+    let row = |Measure { name, value, unit, limit }: &Measure| {
+        let verdict = limit.map(|limit| format!("at most {limit}: {}", if *value <= limit { "met" } else { "MISSED" }));
+        format!("{}\n", format!("{name:22} {value:8.2} {unit:6} {}", verdict.unwrap_or_default()).trim_end())
+    };
+    measures.iter().map(row).collect()
+}
+
+fn timeline_table(timelines: &[Timeline; 3]) -> String {
+    let mut text =
+        format!("\nSeconds from the boot loader's start, one run each, under {}:\n{:12}", vm::accelerator(), "");
+    text.extend(STEPS.map(|(step, _)| format!("{step:>10}")));
+    for (boot, timeline) in BOOTS.iter().zip(timelines) {
+        text += &format!("\n{boot:12}");
+        text.extend(timeline.map(|time| format!("{:>10}", time.map_or("-".into(), |time| format!("{time:.1}")))));
+    }
+    text + "\n"
+}

@@ -1,0 +1,91 @@
+//! A Billet host in a VM, as an operator sees it: through its console, `billet` and kubectl.
+
+use std::net::IpAddr;
+
+use anyhow::{Context, Result, ensure};
+use billet_qemu::vm::{Machine, Vm};
+use billet_qemu::wait_for;
+use serde_json::Value;
+
+use super::Site;
+
+pub struct Host {
+    pub vm: Vm,
+    /// As the console shows it.
+    pub fingerprint: String,
+    /// Empty until the host is approved.
+    pub name: String,
+}
+
+impl Host {
+    /// Switches a machine on, and reads its fingerprint.
+    pub fn boot(site: &Site, machine: &Machine) -> Result<Self> {
+        let vm = machine.start(site.lab)?;
+        Ok(Self { fingerprint: Self::read_fingerprint(&vm)?, name: String::new(), vm })
+    }
+
+    pub fn read_fingerprint(vm: &Vm) -> Result<String> {
+        let line = vm.expect("billet: fingerprint ")?.text;
+        Ok(line.strip_prefix("billet: fingerprint ").context("the fingerprint is not on a line of its own")?.into())
+    }
+
+    /// Boots a new machine, approves it and waits until it is Ready.
+    pub fn join(site: &Site, machine: &Machine) -> Result<Self> {
+        let mut host = Self::boot(site, machine)?;
+        host.approve(site)?;
+        host.ready(site)?;
+        Ok(host)
+    }
+
+    /// The host's entry in `billet host list`, once it has one.
+    pub fn listed(&self, site: &Site) -> Result<Value> {
+        self.vm.expect("billet: phase awaiting-approval")?;
+        let find = || Ok(site.hosts()?.into_iter().find(|entry| entry["fingerprint"] == self.fingerprint));
+        wait_for("the host to be listed", 120, find)
+    }
+
+    pub fn approve(&mut self, site: &Site) -> Result<()> {
+        self.name = self.listed(site)?["name"].as_str().context("the entry has no name")?.into();
+        site.billet(&["host", "approve", &self.name, "--fingerprint", &self.fingerprint]).map(drop)
+    }
+
+    /// The Node, once it is Ready and has no taint.
+    pub fn ready(&self, site: &Site) -> Result<Value> {
+        self.ready_after(site, &Value::Null)
+    }
+
+    /// The same, but not from the boot in which the Node was `earlier`.
+    pub fn ready_after(&self, site: &Site, earlier: &Value) -> Result<Value> {
+        self.vm.expect("billet: phase kubelet")?;
+        let boot = |node: &Value| node["status"]["nodeInfo"]["bootID"].clone();
+        wait_for(&format!("the Node {} to be Ready and untainted", self.name), 300, || {
+            let node = site.get("node", &self.name)?;
+            Ok((is_ready(&node) && node["spec"]["taints"].is_null() && boot(&node) != boot(earlier)).then_some(node))
+        })
+    }
+
+    /// The Node's InternalIPs, in order.
+    pub fn ips(node: &Value) -> Vec<IpAddr> {
+        let internal = items(&node["status"]["addresses"]).filter(|address| address["type"] == "InternalIP");
+        internal.filter_map(|address| address["address"].as_str()?.parse().ok()).collect()
+    }
+
+    /// Fails if the console has shown a problem, a restart or a kernel fault.
+    pub fn untroubled(&self) -> Result<()> {
+        let trouble = ["PROBLEM", "restarting it", "internal error", "drivers:", "Call Trace"]
+            .iter()
+            .find_map(|sign| self.vm.find(sign));
+        ensure!(trouble.is_none(), "the console says: {}", trouble.map(|line| line.text).unwrap_or_default());
+        Ok(())
+    }
+}
+
+fn items(list: &Value) -> impl Iterator<Item = &Value> {
+    list.as_array().into_iter().flatten()
+}
+
+/// Whether a Node or a pod is Ready.
+pub fn is_ready(object: &Value) -> bool {
+    items(&object["status"]["conditions"])
+        .any(|condition| condition["type"] == "Ready" && condition["status"] == "True")
+}

@@ -1,0 +1,60 @@
+//! What labs are built from. It is all fetched beforehand, because a lab cannot reach out.
+
+use std::env;
+use std::path::{Path, PathBuf};
+use std::process::{Command, Stdio};
+
+use anyhow::{Context, Result, ensure};
+use billet_image::inputs::{Inputs, Options, Unpacked};
+use billet_qemu::control_plane::Programs;
+
+/// How the names of the inputs that labs run begin.
+const TOOLS: [&str; 7] =
+    ["busybox", "chrony", "docker-registry", "etcd", "kubernetes-client", "kubernetes-server", "lib"];
+
+pub struct Kit {
+    /// Where labs have their folders.
+    pub labs: PathBuf,
+    pub cache: PathBuf,
+    pub billet: PathBuf,
+    pub tools: Unpacked,
+}
+
+impl Kit {
+    pub fn prepare() -> Result<Self> {
+        billet_qemu::prepare()?;
+        ensure!(env::var_os("BILLET_AGENT").is_some(), "BILLET_AGENT is not set; run this through `cargo xtask`");
+        let program = env::current_exe()?;
+        let target = program.ancestors().nth(2).context("cannot find the target folder")?;
+        let labs = std::path::absolute(env::var_os("BILLET_LABS").map_or_else(|| target.join("labs"), PathBuf::from))?;
+        let mut inputs = Inputs::pinned(&Options::default())?;
+        let kit = Self {
+            labs,
+            cache: inputs.cache().into(),
+            billet: program.with_file_name("billet"),
+            tools: inputs.tools(&TOOLS.map(|prefix| inputs.named(prefix)).concat())?,
+        };
+        // This fills the cache, from which each lab then builds its own image in seconds.
+        let status = Command::new(&kit.billet).args(["image", "--prepare"]).stdout(Stdio::null()).status()?;
+        ensure!(status.success(), "the image cannot be built");
+        Ok(kit)
+    }
+
+    /// `billet image`, from the cache alone.
+    pub fn image_command(&self, out: &Path) -> Command {
+        let mut command = Command::new(&self.billet);
+        command.args(["image", "--offline", "--out"]).arg(out);
+        command
+    }
+
+    pub fn control_plane(&self) -> Result<Programs> {
+        let server = |name: &str| self.tools.program("kubernetes-server", name);
+        Ok(Programs {
+            etcd: self.tools.command("etcd", "etcd")?,
+            api_server: server("kube-apiserver")?,
+            controller_manager: server("kube-controller-manager")?,
+            scheduler: server("kube-scheduler")?,
+            kubectl: self.tools.program("kubernetes-client", "kubectl")?,
+        })
+    }
+}

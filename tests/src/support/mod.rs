@@ -1,0 +1,38 @@
+//! The cast of every story: the built programs, a site with its cluster, hosts, and pods.
+
+mod host;
+mod kit;
+pub mod pods;
+mod simulated;
+mod site;
+
+use std::process::Command;
+
+use anyhow::{Result, ensure};
+
+pub use self::host::Host;
+pub use self::kit::Kit;
+pub use self::simulated::Simulated;
+pub use self::site::Site;
+
+/// Runs a command that must be refused with status 1, and checks that it says why and prints no result.
+pub fn refused(command: &mut Command, cause: &str) -> Result<()> {
+    let output = command.output()?;
+    let said = String::from_utf8_lossy(&output.stderr);
+    let as_expected = output.status.code() == Some(1) && said.contains(cause) && output.stdout.is_empty();
+    ensure!(
+        as_expected,
+        "{command:?} should have been refused with {cause:?}, but gave {} and {said:?}",
+        output.status
+    );
+    Ok(())
+}
+
+/// An HTTP client that ignores proxy settings, which mean nothing inside a lab.
+pub fn http() -> ureq::Agent {
+    ureq::Agent::config_builder().proxy(None).timeout_global(Some(std::time::Duration::from_secs(30))).build().into()
+}
+
+pub fn get(url: &str) -> Result<String> {
+    Ok(http().get(url).call()?.body_mut().read_to_string()?)
+}

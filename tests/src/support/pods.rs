@@ -1,0 +1,100 @@
+//! A BusyBox container image in a real registry, and the pods that scenarios make of it.
+
+use anyhow::{Context, Result};
+use billet_image::oci::{self, Entry, Image};
+use billet_qemu::network::DOMAIN;
+use billet_qemu::{Lab, Process, wait_for};
+use serde_json::{Value, json};
+
+use super::host::is_ready;
+use super::{Kit, Site, get, http};
+
+const REGISTRY: &str = "http://127.0.0.1:5000/v2";
+pub const PORT: u16 = 8080;
+
+pub fn registry(kit: &Kit, lab: &Lab) -> Result<Process> {
+    let settings = json!({ "version": "0.1", "storage": { "filesystem": { "rootdirectory": "registry" } }, "http": { "addr": ":5000" } });
+    let mut command = kit.tools.command("docker-registry", "docker-registry")?;
+    command.args(["serve", &lab.write("registry.json", settings.to_string())?]);
+    let process = lab.spawn("registry", command)?;
+    wait_for("the registry", 60, || process.check().map(|()| get(&format!("{REGISTRY}/")).ok()))?;
+
+    // Debian's static BusyBox finds its other commands without links.
+    let busybox = std::fs::read(kit.tools.program("busybox", "busybox")?)?;
+    let files = [("bin", Entry::Folder), ("bin/busybox", Entry::Program(&busybox)), ("bin/sh", Entry::Link("busybox"))];
+    let image = Image::new(&files, &["/bin/sh", "-c"], "0:0")?;
+    for blob in [&image.layer, &image.config] {
+        let upload = http().post(format!("{REGISTRY}/busybox/blobs/uploads/")).send_empty()?;
+        let location = upload.headers().get("location").context("the registry gave no location")?.to_str()?;
+        http().put(format!("{location}&digest={}", oci::digest(blob))).send(&blob[..])?;
+    }
+    http().put(format!("{REGISTRY}/busybox/manifests/1")).content_type(oci::MANIFEST_TYPE).send(&image.manifest[..])?;
+    Ok(process)
+}
+
+/// The part of a site config that leads hosts to the registry, by a name that they must resolve.
+pub fn registry_config() -> String {
+    format!("\n[registries.\"{DOMAIN}\"]\nmirrors = [\"http://registry.{DOMAIN}:5000\"]\n")
+}
+
+/// A pod that serves its name over HTTP, and notes SIGTERM before it ends.
+pub fn web(name: &str) -> Value {
+    let script = format!(
+        "mkdir /www; echo {name} > /www/index.html; httpd -p {PORT} -h /www; trap 'echo terminated; exit 0' TERM; \
+         echo {name} is serving; sleep 100000 & wait"
+    );
+    json!({
+        "apiVersion": "v1",
+        "kind": "Pod",
+        "metadata": { "name": name, "labels": { "app": name } },
+        "spec": { "containers": [{ "name": name, "image": format!("{DOMAIN}/busybox:1"), "args": [script] }] },
+    })
+}
+
+/// A privileged pod that sees the host's processes and network, and its files under `/host`.
+pub fn probe(name: &str) -> Value {
+    let mut pod = web(name);
+    let spec = &mut pod["spec"];
+    (spec["hostPID"], spec["hostNetwork"]) = (json!(true), json!(true));
+    spec["volumes"] = json!([{ "name": "host", "hostPath": { "path": "/" } }]);
+    spec["containers"][0]["securityContext"] = json!({ "privileged": true });
+    spec["containers"][0]["volumeMounts"] = json!([{ "name": "host", "mountPath": "/host" }]);
+    pod
+}
+
+impl Site<'_> {
+    /// Creates a pod, and returns it once it is Ready.
+    pub fn run(&self, pod: &Value) -> Result<Value> {
+        self.apply(pod)?;
+        self.running(pod["metadata"]["name"].as_str().context("the pod has no name")?)
+    }
+
+    pub fn running(&self, name: &str) -> Result<Value> {
+        let ready = wait_for(&format!("the pod {name}"), 300, || Ok(Some(self.get("pod", name)?).filter(is_ready)));
+        ready.with_context(|| self.events(name))
+    }
+
+    fn events(&self, pod: &str) -> String {
+        self.kubectl(&["events", "--for", &format!("pod/{pod}")]).unwrap_or_default()
+    }
+
+    /// Runs a script in a pod, and returns what it printed.
+    pub fn exec(&self, pod: &str, script: &str) -> Result<String> {
+        Ok(self.kubectl(&["exec", pod, "--", "sh", "-c", script])?.trim_end().into())
+    }
+
+    /// The same, tried until it succeeds.
+    pub fn eventually(&self, pod: &str, script: &str) -> Result<String> {
+        let mut last = String::new();
+        let result =
+            wait_for(script, 180, || Ok(self.exec(pod, script).inspect_err(|error| last = format!("{error:#}")).ok()));
+        result.context(last).with_context(|| self.events(pod))
+    }
+
+    /// The ids of the host's processes whose command line starts with `command`, seen from a probe.
+    pub fn pids(&self, probe: &str, command: &str) -> Result<Vec<u32>> {
+        let table = self.exec(probe, "ps -o pid,args")?;
+        let rows = table.lines().filter_map(|row| row.trim().split_once(' '));
+        Ok(rows.filter(|(_, line)| line.trim().starts_with(command)).filter_map(|(pid, _)| pid.parse().ok()).collect())
+    }
+}

@@ -1,0 +1,126 @@
+//! A site as an operator sets it up: a network, a cluster with Billet installed, its server and a registry.
+
+use std::path::PathBuf;
+use std::process::Command;
+
+use anyhow::{Context, Result};
+use billet_disk::esp::{self, Esp};
+use billet_qemu::control_plane::{ControlPlane, POD_RANGES, SERVICE_RANGES};
+use billet_qemu::network::{self, DHCP4, SLAAC};
+use billet_qemu::vm::Machine;
+use billet_qemu::{Lab, Process, output, wait_for};
+use serde_json::Value;
+
+use super::{Kit, pods};
+
+pub struct Site<'a> {
+    pub kit: &'a Kit,
+    pub lab: &'a Lab,
+    /// What `billet config init` derived, and the lab's registry.
+    pub config: String,
+    pub server: Option<Process>,
+    pub dnsmasq: Option<Process>,
+    _registry: Process,
+    pub cluster: ControlPlane,
+}
+
+impl<'a> Site<'a> {
+    /// A dual-stack cluster, on a network with DHCP and SLAAC.
+    pub fn start(kit: &'a Kit, lab: &'a Lab) -> Result<Self> {
+        network::create_bridge()?;
+        let mut site = Self {
+            kit,
+            lab,
+            config: String::new(),
+            server: None,
+            dnsmasq: Some(network::dnsmasq(lab, &[DHCP4, SLAAC])?),
+            _registry: pods::registry(kit, lab)?,
+            cluster: ControlPlane::start(lab, kit.control_plane()?, POD_RANGES, SERVICE_RANGES)?,
+        };
+        site.billet(&["install"])?;
+        site.serve(&[])?;
+        site.config = site.billet(&["config", "init"])? + &pods::registry_config();
+        Ok(site)
+    }
+
+    /// Starts `billet serve` afresh, with no more rights than `billet install` gave it.
+    pub fn serve(&mut self, arguments: &[&str]) -> Result<()> {
+        self.server = None;
+        let kubeconfig = self.cluster.kubeconfig_for_account("kops-system", "billet-server")?;
+        let earlier = std::fs::read(self.lab.path("billet-serve.log")).map_or(0, |log| log.len());
+        let mut command = self.command(&["serve", "--kubeconfig", &kubeconfig]);
+        command.args(arguments);
+        let server = self.lab.spawn("billet-serve", command)?;
+        wait_for("billet serve", 120, || server.check().map(|()| server.log()[earlier..].find("listening on")))?;
+        self.server = Some(server);
+        Ok(())
+    }
+
+    /// Starts an NTP server, which never touches this machine's clock.
+    pub fn chrony(&self) -> Result<Process> {
+        let mut command = self.kit.tools.command("chrony", "chronyd")?;
+        command.args(["-d", "-x", "-u", "root", "local stratum 8", "allow", "cmdport 0", "bindcmdaddress /"]);
+        command.arg(format!("pidfile {}", self.lab.path("chrony.pid").display()));
+        self.lab.spawn("chrony", command)
+    }
+
+    /// `billet`, as the cluster's administrator.
+    pub fn command(&self, arguments: &[&str]) -> Command {
+        let mut command = Command::new(&self.kit.billet);
+        command.args(arguments).env("KUBECONFIG", &self.cluster.kubeconfig);
+        for variable in ["HTTPS_PROXY", "https_proxy"] {
+            command.env_remove(variable);
+        }
+        command
+    }
+
+    pub fn billet(&self, arguments: &[&str]) -> Result<String> {
+        output(&mut self.command(arguments))
+    }
+
+    /// `billet host list`
+    pub fn hosts(&self) -> Result<Vec<Value>> {
+        Ok(serde_json::from_str(&self.billet(&["host", "list", "--json"])?)?)
+    }
+
+    pub fn kubectl(&self, arguments: &[&str]) -> Result<String> {
+        output(self.cluster.kubectl().arg("--request-timeout=120s").args(arguments))
+    }
+
+    /// An object, or `null` if there is none.
+    pub fn get(&self, kind: &str, name: &str) -> Result<Value> {
+        let json = self.kubectl(&["get", kind, name, "--ignore-not-found", "-o", "json"])?;
+        Ok(if json.is_empty() { Value::Null } else { serde_json::from_str(&json)? })
+    }
+
+    pub fn apply(&self, object: &Value) -> Result<()> {
+        self.kubectl(&["apply", "--validate=false", "-f", &self.lab.write("object.json", object.to_string())?])
+            .map(drop)
+    }
+
+    /// Builds an image, with a config in it or without.
+    pub fn image(&self, config: Option<&str>) -> Result<PathBuf> {
+        let folder = self.lab.path(if config.is_some() { "site-image" } else { "image" });
+        let mut command = self.kit.image_command(&folder);
+        if let Some(config) = config {
+            command.args(["--config", &self.lab.write("site.toml", config)?]);
+        }
+        if config.is_some() || !folder.exists() {
+            output(&mut command)?;
+        }
+        Ok(folder.join("billet.img"))
+    }
+
+    /// A machine flashed with the plain image, with the site's config and then `extra` on its ESP.
+    pub fn machine(&self, number: u8, extra: &str) -> Result<Machine> {
+        let machine = Machine::flashed(self.lab, number, &self.image(None)?)?;
+        Self::put_config(&machine, &format!("{}\n{extra}", self.config))?;
+        Ok(machine)
+    }
+
+    pub fn put_config(machine: &Machine, config: &str) -> Result<()> {
+        let disk = machine.open_disk()?;
+        let esp = Esp::open(&disk)?;
+        esp.write(esp::CONFIG, config.as_bytes()).and_then(|()| esp.close()).context("cannot write the ESP")
+    }
+}

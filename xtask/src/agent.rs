@@ -1,0 +1,98 @@
+//! Builds the static agent, with the musl standard library from rustup or, failing that, from source.
+
+use std::path::{Path, PathBuf};
+use std::process::{Command, Stdio};
+use std::{env, fs};
+
+use anyhow::{Context, Result};
+
+use crate::cargo::{Workspace, output, run};
+
+const TARGET: &str = "x86_64-unknown-linux-musl";
+
+pub fn build(workspace: &Workspace) -> Result<PathBuf> {
+    let mut cargo = workspace.cargo();
+    cargo.args(["build", "--locked", "--package", "billet-agent", "--profile", "agent", "--target", TARGET]);
+    cargo.env("CC_x86_64_unknown_linux_musl", "musl-gcc");
+    // Source paths end up in panic messages, and must not tell where the agent was built.
+    let cargo_home = env::var_os("CARGO_HOME").map(PathBuf::from).or_else(|| Some(env::home_dir()?.join(".cargo")));
+    let mut flags = Vec::from_iter(cargo_home.map(|home| format!("--remap-path-prefix={}=cargo", home.display())));
+
+    if env::var_os("BILLET_BUILD_STD").is_some() || !(has_target()? || add_target()) {
+        let source = standard_library_source(workspace)?;
+        flags.push(format!("-Lnative={}", c_runtime(workspace, &source)?.display()));
+        flags.push(format!("--remap-path-prefix={}=rust", source.display()));
+        cargo.arg("-Zbuild-std=std,panic_unwind").env("RUSTC_BOOTSTRAP", "1");
+        // The only way to name the source without writing into the toolchain.
+        cargo.env("__CARGO_TESTS_ONLY_SRC_ROOT", source.join("library"));
+    }
+    run(cargo.env("CARGO_ENCODED_RUSTFLAGS", flags.join("\x1f")))?;
+    Ok(workspace.target.join(TARGET).join("agent/billet-agent"))
+}
+
+fn has_target() -> Result<bool> {
+    Ok(Path::new(output(Command::new("rustc").args(["--print", "target-libdir", "--target", TARGET]))?.trim()).is_dir())
+}
+
+fn add_target() -> bool {
+    let added = run(Command::new("rustup").args(["target", "add", TARGET]).stdout(Stdio::null())).is_ok();
+    if !added {
+        eprintln!("rustup cannot add {TARGET}, so its standard library is built from source");
+    }
+    added
+}
+
+fn standard_library_source(workspace: &Workspace) -> Result<PathBuf> {
+    let banner = output(Command::new("rustc").arg("--version"))?;
+    let version = banner.split_whitespace().nth(1).context("rustc did not print its version")?;
+    let package = output(Command::new(workspace.tool("billet-inputs")).args(["unpack", "rust-src", version]))?;
+    Ok(Path::new(package.trim()).join("lib/rustlib/src/rust"))
+}
+
+/// Gathers the start files, libc and unwinder that rustup's target would have brought.
+fn c_runtime(workspace: &Workspace, source: &Path) -> Result<PathBuf> {
+    let folder = workspace.target.join("musl-runtime");
+    if folder.join("libunwind.a").exists() {
+        return Ok(folder);
+    }
+    fs::create_dir_all(&folder)?;
+    for name in ["crt1.o", "crti.o", "crtn.o", "rcrt1.o", "Scrt1.o", "libc.a"] {
+        let file = Path::new("/usr/lib/x86_64-linux-musl").join(name);
+        fs::copy(&file, folder.join(name)).with_context(|| format!("cannot copy {}", file.display()))?;
+    }
+    for name in ["crtbegin.o", "crtbeginS.o", "crtend.o", "crtendS.o"] {
+        fs::copy(output(Command::new("gcc").arg(format!("-print-file-name={name}")))?.trim(), folder.join(name))?;
+    }
+    let unwind = source.join("src/llvm-project/libunwind");
+    let files = [
+        "libunwind.cpp",
+        "UnwindLevel1.c",
+        "UnwindLevel1-gcc-ext.c",
+        "UnwindRegistersRestore.S",
+        "UnwindRegistersSave.S",
+    ];
+    for file in files {
+        let mut cc = Command::new("musl-gcc");
+        cc.current_dir(&folder).args([
+            "-c",
+            "-O2",
+            "-fPIC",
+            "-funwind-tables",
+            "-DNDEBUG",
+            "-D_LIBUNWIND_IS_NATIVE_ONLY",
+        ]);
+        if file.ends_with(".cpp") {
+            cc.args(["-fno-exceptions", "-fno-rtti", "-nostdinc++"]);
+        }
+        run(cc
+            .arg("-I")
+            .arg(unwind.join("include"))
+            .arg(unwind.join("src").join(file))
+            .args(["-o", &format!("{file}.o")]))?;
+    }
+    run(Command::new("ar")
+        .current_dir(&folder)
+        .args(["crs", "libunwind.a"])
+        .args(files.map(|file| format!("{file}.o"))))?;
+    Ok(folder)
+}

@@ -1,0 +1,107 @@
+//! `cargo xtask`: builds the binaries and runs them.
+
+mod agent;
+mod cargo;
+mod packages;
+
+use std::ffi::OsString;
+use std::os::unix::process::CommandExt;
+use std::process::{Command, ExitCode};
+
+use anyhow::Result;
+use clap::Parser;
+
+use self::cargo::{Workspace, output, run};
+use self::packages::{BUILD, LAB, TESTS};
+
+#[derive(Parser)]
+#[command(bin_name = "cargo xtask", about = "Builds, runs and tests Billet")]
+enum Verb {
+    /// Build an image, boot it, approve it and run a pod on it [--exit]
+    Demo(Passed),
+    /// Run all default tests, VM scenarios included
+    Test,
+    /// Build the image [--config FILE] [--out DIR]
+    Image(Passed),
+    /// Run VM scenarios [--list] [--all] [NAME...]
+    QemuE2e(Passed),
+    /// Measure sizes, memory and boot against their budgets [--json FILE]
+    Bench(Passed),
+    /// Pin the newest version of every input
+    Lock,
+}
+
+/// Arguments for the program that does the work, `--help` among them.
+#[derive(clap::Args)]
+#[command(disable_help_flag = true)]
+struct Passed {
+    #[arg(trailing_var_arg = true, allow_hyphen_values = true)]
+    arguments: Vec<OsString>,
+}
+
+impl Passed {
+    fn has(&self, flags: &[&str]) -> bool {
+        self.arguments.iter().any(|argument| flags.iter().any(|flag| argument == flag))
+    }
+
+    /// Whether the program will only print something, and so needs no agent and no packages.
+    fn only_prints(&self) -> bool {
+        self.has(&["--help", "-h", "--list"])
+    }
+}
+
+fn main() -> ExitCode {
+    match perform(Verb::parse()) {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(error) => {
+            eprintln!("error: {error:#}");
+            ExitCode::FAILURE
+        }
+    }
+}
+
+fn perform(verb: Verb) -> Result<()> {
+    let workspace = Workspace::find()?;
+    match verb {
+        Verb::Demo(passed) => lab(&workspace, "demo", &passed),
+        Verb::QemuE2e(passed) => lab(&workspace, "qemu-e2e", &passed),
+        Verb::Bench(passed) => lab(&workspace, "bench", &passed),
+        Verb::Test => {
+            packages::ensure(&[BUILD, LAB, TESTS].concat())?;
+            run(workspace.cargo().args(["test", "--workspace", "--locked"]))?;
+            lab(&workspace, "qemu-e2e", &Passed { arguments: Vec::new() })
+        }
+        Verb::Image(passed) => {
+            let mut billet = prepare(&workspace, "billet", BUILD, &passed)?;
+            billet.arg("image").args(&passed.arguments);
+            if !passed.arguments.iter().any(|argument| argument.to_string_lossy().starts_with("--out")) {
+                billet.arg("--out").arg(workspace.target.join("image"));
+            }
+            Err(billet.exec().into())
+        }
+        Verb::Lock => {
+            workspace.build_tools()?;
+            let lock = output(Command::new(workspace.tool("billet-inputs")).arg("lock"))?;
+            Ok(std::fs::write(workspace.root.join("image/inputs.lock"), lock)?)
+        }
+    }
+}
+
+/// Becomes the lab program, which thereby gets signals and sets the exit status itself.
+fn lab(workspace: &Workspace, verb: &str, passed: &Passed) -> Result<()> {
+    let mut program = prepare(workspace, "billet-e2e", &[BUILD, LAB].concat(), passed)?;
+    Err(program.arg(verb).args(&passed.arguments).exec().into())
+}
+
+/// Installs and builds what a tool needs, and returns the command that runs it.
+fn prepare(workspace: &Workspace, tool: &str, needs: &[packages::Package], passed: &Passed) -> Result<Command> {
+    let mut command = Command::new(workspace.tool(tool));
+    if passed.only_prints() {
+        workspace.build_tools()?;
+    } else {
+        packages::ensure(needs)?;
+        workspace.build_tools()?;
+        command.env("BILLET_AGENT", agent::build(workspace)?);
+    }
+    Ok(command)
+}

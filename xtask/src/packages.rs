@@ -1,0 +1,69 @@
+//! The system packages that the verbs need. Everything else is a pinned input.
+
+use std::io::{IsTerminal, stdin};
+use std::os::unix::fs::MetadataExt;
+use std::path::Path;
+use std::process::Command;
+
+use anyhow::{Result, bail};
+
+use crate::cargo::run;
+
+/// A Debian package, and a program or absolute paths of which one shows that it is there.
+pub type Package = (&'static str, &'static [&'static str]);
+
+pub const BUILD: &[Package] = &[
+    ("musl-tools", &["musl-gcc"]),
+    ("gpgv", &["gpgv"]),
+    ("debian-archive-keyring", &["/usr/share/keyrings/debian-archive-keyring.gpg"]),
+];
+pub const LAB: &[Package] = &[
+    ("qemu-system-x86", &["qemu-system-x86_64"]),
+    ("ovmf", &["/usr/share/OVMF", "/usr/share/edk2"]),
+    ("dnsmasq-base", &["dnsmasq"]),
+    ("iproute2", &["ip"]),
+];
+pub const TESTS: &[Package] =
+    &[("cryptsetup-bin", &["veritysetup"]), ("dosfstools", &["fsck.fat"]), ("gdisk", &["sgdisk"])];
+
+fn exists(probe: &str) -> bool {
+    let path = std::env::var_os("PATH").unwrap_or_default();
+    let mut folders = std::env::split_paths(&path).chain(["/usr/sbin".into(), "/sbin".into()]);
+    folders.any(|folder| folder.join(probe).exists())
+}
+
+/// Installs what is missing: at once for root, and after asking for anyone else.
+pub fn ensure(packages: &[Package]) -> Result<()> {
+    let missing = packages.iter().filter(|(_, probes)| !probes.iter().any(|probe| exists(probe)));
+    let missing: Vec<&str> = missing.map(|(name, _)| *name).collect();
+    if missing.is_empty() {
+        return Ok(());
+    }
+    let list = missing.join(" ");
+    if !exists("apt-get") {
+        bail!("install what Debian calls: {list}");
+    }
+    let is_root = Path::new("/proc/self").metadata()?.uid() == 0;
+    let line = format!("{}apt-get install --no-install-recommends {list}", if is_root { "" } else { "sudo " });
+    eprintln!("Some packages are missing. This installs them:\n    {line}");
+    if !is_root && !agreed()? {
+        bail!("install them, then try again");
+    }
+    let apt = || {
+        let mut command = Command::new(if is_root { "env" } else { "sudo" });
+        command.args(["DEBIAN_FRONTEND=noninteractive", "apt-get", "-qq"]).stdout(std::io::stderr());
+        command
+    };
+    // One unreachable source fails the update, and need not stop the install.
+    let _ = run(apt().arg("update"));
+    run(apt().args(["install", "--yes", "--no-install-recommends"]).args(missing))
+}
+
+fn agreed() -> Result<bool> {
+    let mut answer = String::new();
+    if stdin().is_terminal() {
+        eprint!("Run it now? [y/N] ");
+        stdin().read_line(&mut answer)?;
+    }
+    Ok(answer.trim().eq_ignore_ascii_case("y"))
+}
