@@ -40,8 +40,10 @@ pub struct Machine {
     pub number: u8,
     pub memory_mib: u32,
     pub disk: PathBuf,
-    /// The bridge of each NIC.
-    pub nics: Vec<String>,
+    /// QEMU's names for the devices that hold the disk, the outermost first.
+    pub controller: &'static [&'static str],
+    /// QEMU's name for the model of each NIC.
+    pub nics: Vec<&'static str>,
     /// Further arguments for QEMU.
     pub extra: Vec<String>,
 }
@@ -52,7 +54,14 @@ impl Machine {
         let disk = lab.path(&format!("vm{number}.img"));
         output(system_command("cp", "coreutils")?.arg("--sparse=always").args([image, &disk]))?;
         File::options().write(true).open(&disk)?.set_len(8 << 30)?;
-        Ok(Self { number, memory_mib: 1024, disk, nics: vec![BRIDGE.into()], extra: Vec::new() })
+        Ok(Self {
+            number,
+            memory_mib: 1024,
+            disk,
+            controller: &["virtio-blk-pci"],
+            nics: vec!["virtio-net-pci"],
+            extra: Vec::new(),
+        })
     }
 
     pub fn mac(&self, nic: usize) -> String {
@@ -75,6 +84,8 @@ impl Machine {
         let mut qemu = system_command("qemu-system-x86_64", "qemu-system-x86")?;
         qemu.args(["-nodefaults", "-display", "none", "-serial", "stdio", "-machine", "q35", "-smp", "2"]);
         qemu.args(["-accel", accelerator(), "-cpu", cpu, "-m", &self.memory_mib.to_string()]);
+        let (drive, adapters) = self.controller.split_last().context("the machine has no disk controller")?;
+        qemu.args(adapters.iter().flat_map(|adapter| ["-device", adapter]));
         for (flag, value) in [
             ("-smbios", format!("type=1,serial=LAB-{}", self.number)),
             // An abstract socket belongs to the lab's namespace, and has no path that could be too long.
@@ -83,21 +94,18 @@ impl Machine {
             ("-drive", format!("if=pflash,format=raw,readonly=on,file={}", file(&code))),
             ("-drive", format!("if=pflash,format=raw,file={}", file(&vars))),
             ("-drive", format!("if=none,id=disk,format=raw,cache=unsafe,file={}", file(&self.disk))),
-            ("-device", format!("virtio-blk-pci,drive=disk,bootindex=0,serial=DISK-{}", self.number)),
+            ("-device", format!("{drive},drive=disk,bootindex=0,serial=DISK-{}", self.number)),
         ] {
             qemu.args([flag, &value]);
         }
-        for (nic, bridge) in self.nics.iter().enumerate() {
+        for (nic, model) in self.nics.iter().enumerate() {
             let tap = format!("{name}n{nic}");
             if network::ip(&format!("link show {tap}")).is_err() {
                 network::ip(&format!("tuntap add {tap} mode tap"))?;
             }
-            network::ip(&format!("link set {tap} master {bridge} up"))?;
+            network::ip(&format!("link set {tap} master {BRIDGE} up"))?;
             qemu.args(["-netdev", &format!("tap,id=net{nic},ifname={tap},script=no,downscript=no")]);
-            qemu.args([
-                "-device",
-                &format!("virtio-net-pci,id=nic{nic},netdev=net{nic},mac={},romfile=", self.mac(nic)),
-            ]);
+            qemu.args(["-device", &format!("{model},id=nic{nic},netdev=net{nic},mac={},romfile=", self.mac(nic))]);
         }
         qemu.args(&self.extra);
 

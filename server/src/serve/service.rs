@@ -6,9 +6,10 @@ use std::sync::{Mutex, PoisonError};
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
-use billet_api::identity::PublicKey;
+use billet_api::identity::{Fingerprint, PublicKey};
 use billet_api::message::{Announce, CertificateRequest, ClusterInfo, Issued, Standing, Usage, Welcome};
 use billet_api::name::HostName;
+use billet_api::record::Record;
 use billet_api::statement::Statement;
 use billet_api::text;
 use hyper::StatusCode;
@@ -83,6 +84,10 @@ impl Service {
         self.with_names(|names| names.hosts_of(key).next().is_some())
     }
 
+    fn approved_fingerprints(&self) -> HashSet<Fingerprint> {
+        self.hosts.lock().values().flatten().map(Record::fingerprint).collect()
+    }
+
     fn approved_name(&self, key: PublicKey) -> Result<Option<HostName>, String> {
         self.with_names(|names| Ok(names.approval(key)?.map(|record| record.name.clone())))
     }
@@ -130,13 +135,16 @@ impl Service {
         if known.as_ref().is_some_and(is_current) {
             return Ok(());
         }
-        let member = self
-            .with_names(|names| names.hosts_of(caller.key).any(|h| h.fingerprint() == report.statement.fingerprint));
-        let stale = if known.is_none() && !member {
-            self.reserve_place(&report)?
+        let approved = self.approved_fingerprints();
+        let member = approved.contains(&report.statement.fingerprint);
+        let mut reservation = Reservation { reports: &self.reports, name: None };
+        let mut stale = None;
+        if known.is_none() && !member {
+            stale = self.reserve_place(&report, &approved)?;
+            reservation.name = Some(report.name());
         } else {
-            self.spend(member.then_some(caller.key)).map(|()| None)?
-        };
+            self.spend(member.then_some(caller.key))?;
+        }
 
         let api = self.cluster.reports();
         let write = async {
@@ -146,8 +154,6 @@ impl Service {
             api.patch(&report.name(), &PatchParams::apply("billet-serve").force(), &Patch::Apply(report.to_object()))
                 .await
         };
-        let reservation =
-            Reservation { reports: &self.reports, name: (known.is_none() && !member).then(|| report.name()) };
         write.await.map_err(self.cluster.failed("write a HostReport"))?;
         reservation.keep();
         if known.is_none() {
@@ -159,8 +165,7 @@ impl Service {
 
     /// Counts a new pending record at once, so that requests side by side cannot overshoot the bound.
     /// Returns the name of a stale record that must go.
-    fn reserve_place(&self, report: &Report) -> Result<Option<String>, Refused> {
-        let approved: HashSet<_> = self.hosts.lock().values().flatten().map(|record| record.fingerprint()).collect();
+    fn reserve_place(&self, report: &Report, approved: &HashSet<Fingerprint>) -> Result<Option<String>, Refused> {
         let mut reports = self.reports.lock();
         let is_pending = |other: &&Report| !other.rejected && !approved.contains(&other.statement.fingerprint);
         let pending: Vec<&Report> = reports.values().flatten().filter(is_pending).collect();

@@ -40,5 +40,6 @@ pub const SCENARIOS: &[Scenario] = &[
     long("enrol-renew", enrol::renew),
     default("net-static", net::fixed),
     long("net-own-plugin", net::own_plugin),
+    default("ops-hardware", ops::hardware),
     default("ops-power", ops::power),
 ];

@@ -1,13 +1,15 @@
-//! A host's life after it has joined.
+//! What a host may meet: other hardware, the power button, and trouble while it was off.
 
 use std::os::unix::fs::FileExt;
 
 use anyhow::Result;
+use billet_api::record::Record;
 use billet_disk::layout::{Part, Table};
-use billet_qemu::Lab;
+use billet_qemu::network::{self, DHCP4, SLAAC};
 use billet_qemu::vm::Machine;
+use billet_qemu::{Lab, output};
 
-use crate::support::{Host, Kit, Site, pods};
+use crate::support::{Host, Kit, Site, get, pods};
 
 /// Whether an ext4 file system was closed, going by its superblock's "needs recovery" flag.
 fn is_clean(machine: &Machine, part: Part) -> Result<bool> {
@@ -51,4 +53,31 @@ pub fn power(kit: &Kit, lab: &Lab) -> Result<()> {
     assert_eq!(again.fingerprint, host.fingerprint);
     again.vm.expect("DATA holds no file system any more")?;
     again.ready_after(&site, &node).map(drop)
+}
+
+/// With no config and no cluster, a host finds its disk and NIC, and publishes its record without a complaint.
+pub fn hardware(kit: &Kit, lab: &Lab) -> Result<()> {
+    network::create_bridge()?;
+    let _dnsmasq = network::dnsmasq(lab, &[DHCP4, SLAAC])?;
+    output(&mut kit.image_command(&lab.path("image")))?;
+    let image = lab.path("image/billet.img");
+    for (number, controller, nic, disk_name, driver) in [
+        (1, &["ide-hd"][..], "e1000", "sda", "e1000"),
+        (2, &["nvme"], "e1000e", "nvme0n1", "e1000e"),
+        (3, &["qemu-xhci", "usb-storage"], "vmxnet3", "sda", "vmxnet3"),
+    ] {
+        let vm = Machine { controller, nics: vec![nic], ..Machine::flashed(lab, number, &image)? }.start(lab)?;
+        let host = Host { fingerprint: Host::read_fingerprint(&vm)?, name: String::new(), vm };
+        let line = host.vm.expect("the record is at ")?.text;
+        let record = Record::parse("host.yaml", get(line.rsplit(' ').next().unwrap_or_default())?.as_bytes())?;
+        let facts = &record.statement.facts;
+        assert_eq!(record.fingerprint().to_string(), host.fingerprint);
+        assert_eq!((facts.disks[0].name.as_str(), facts.nics[0].driver.as_str()), (disk_name, driver));
+        host.vm.expect("billet: phase awaiting-approval")?;
+        host.untroubled()?;
+    }
+
+    let small = Machine::flashed(lab, 4, &image)?;
+    small.open_disk()?.set_len(2 << 30)?;
+    small.start(lab)?.expect("the disk has 2048 MiB and Billet needs 3714 MiB").map(drop)
 }
