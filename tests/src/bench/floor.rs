@@ -18,13 +18,13 @@ const IP: &str = "192.0.2.20";
 
 /// The agent's binary stays only to serve as `modprobe` and `mount`. The script prints the agent's lines, for timing.
 const FIRST_STAGE: &str = "#!/floor/busybox sh
-mount -t devtmpfs dev /dev; mount -t proc proc /proc; mount -t sysfs sys /sys
+/floor/busybox mount -t proc proc /proc; mount -t devtmpfs dev /dev; mount -t sysfs sys /sys
 echo 'billet: version (the floor)'
 /sbin/modprobe virtio_blk crc32c_generic erofs
 mount -t erofs -o ro /dev/vda2 /root
 mount -o bind /init /root/usr/bin/billet-agent
 for folder in run tmp var etc; do mount -t tmpfs tmpfs /root/$folder; done
-for folder in dev proc sys; do mount -o move /$folder /root/$folder; done
+for folder in dev proc sys; do mount -o bind /$folder /root/$folder; done
 cp /floor/* /root/etc
 exec switch_root /root /etc/busybox sh /etc/second-stage
 ";
