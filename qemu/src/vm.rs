@@ -92,7 +92,7 @@ impl Machine {
             ("-chardev", format!("socket,id=qmp,path={name},abstract=on,server=on,wait=off")),
             ("-mon", "chardev=qmp,mode=control".into()),
             ("-drive", format!("if=pflash,format=raw,readonly=on,file={}", file(&code))),
-            ("-drive", format!("if=pflash,format=raw,file={}", file(&vars))),
+            ("-drive", format!("if=pflash,format=raw,cache=unsafe,file={}", file(&vars))),
             ("-drive", format!("if=none,id=disk,format=raw,cache=unsafe,file={}", file(&self.disk))),
             ("-device", format!("{drive},drive=disk,bootindex=0,serial=DISK-{}", self.number)),
         ] {
@@ -119,6 +119,10 @@ impl Machine {
                 let line =
                     Line { at: Instant::now(), text: String::from_utf8_lossy(&bytes).replace(char::is_control, "") };
                 let _ = writeln!(log, "{:7.2} {}", (line.at - started).as_secs_f32(), line.text);
+                // The machine reboots and its scenario may still pass, so this would go unseen.
+                if line.text.contains("Kernel panic") {
+                    eprintln!("warning: a VM's console says {}", line.text);
+                }
                 shared.lock().unwrap_or_else(PoisonError::into_inner).push(line);
             }
         });

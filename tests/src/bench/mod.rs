@@ -144,6 +144,8 @@ fn timeline(site: &Site, vm: &Vm, node: &str) -> Result<Timeline> {
         output(site.cluster.kubectl().args(["wait", "--timeout=300s", condition, "node", node]))?;
     }
     let (ready, start) = (Instant::now(), vm.expect("BdsDxe: starting")?.at);
+    let boots = vm.console().iter().filter(|line| line.text.starts_with("BdsDxe: starting")).count();
+    ensure!(boots == 1, "the VM booted {boots} times, so its timeline means nothing");
     let time = |mark: &str| if mark.is_empty() { Some(ready) } else { vm.find(mark).map(|line| line.at) };
     Ok(STEPS.map(|(_, mark)| Some((time(mark)? - start).as_secs_f64())))
 }

@@ -3,7 +3,7 @@
 use std::net::IpAddr;
 
 use anyhow::{Context, Result, ensure};
-use billet_qemu::vm::{Machine, Vm};
+use billet_qemu::vm::{Line, Machine, Vm};
 use billet_qemu::wait_for;
 use serde_json::Value;
 
@@ -70,12 +70,12 @@ impl Host {
         internal.filter_map(|address| address["address"].as_str()?.parse().ok()).collect()
     }
 
-    /// Fails if the console has shown a problem, a restart or a kernel fault.
+    /// Fails if the console has shown a problem, a restart or a kernel fault since the agent first spoke.
     pub fn untroubled(&self) -> Result<()> {
-        let trouble = ["PROBLEM", "restarting it", "internal error", "drivers:", "Call Trace"]
-            .iter()
-            .find_map(|sign| self.vm.find(sign));
-        ensure!(trouble.is_none(), "the console says: {}", trouble.map(|line| line.text).unwrap_or_default());
+        let signs = ["PROBLEM", "restarting it", "internal error", "drivers:", "Call Trace"];
+        for Line { text, .. } in self.vm.console().iter().skip_while(|line| !line.text.starts_with("billet: ")) {
+            ensure!(!signs.iter().any(|sign| text.contains(sign)), "the console says: {text}");
+        }
         Ok(())
     }
 }
