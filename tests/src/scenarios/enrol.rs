@@ -173,23 +173,22 @@ pub fn flood(kit: &Kit, lab: &Lab) -> Result<()> {
     Ok(())
 }
 
-/// A node outlives its first certificates, and kubelet takes the new ones without a restart.
+/// A node outlives its first certificates, and its pods never notice.
 pub fn renew(kit: &Kit, lab: &Lab) -> Result<()> {
     let mut site = Site::start(kit, lab)?;
     site.serve(&["--certificate-lifetime", "10m"])?;
     let host = Host::join(&site, &site.machine(1, "")?)?;
     site.run(&pods::probe("probe"))?;
-    let kubelet = site.pids("probe", "/usr/bin/kubelet ")?;
     let first: Value = serde_json::from_str(&site.exec("probe", "cat /host/state/enrolment.json")?)?;
     let expiry = first["serving"]["notAfter"].as_u64().context("no serving certificate")?;
     wait_for("the first certificates to expire", 900, || {
-        Ok((std::time::UNIX_EPOCH.elapsed()?.as_secs() > expiry + 70).then_some(()))
+        Ok((std::time::UNIX_EPOCH.elapsed()?.as_secs() > expiry + 5).then_some(()))
     })?;
 
     // A new pod needs kubelet's client certificate, exec its serving one, and a new Service kube-proxy's token.
     site.run(&pods::web("web"))?;
     site.kubectl(&["expose", "pod", "web", "--port=8080", "--cluster-ip=10.96.0.80"])?;
     assert_eq!(site.eventually("probe", "timeout 5 wget -qO- http://10.96.0.80:8080")?, "web");
-    assert_eq!(site.pids("probe", "/usr/bin/kubelet ")?, kubelet);
+    assert_eq!(site.running("probe")?["status"]["containerStatuses"][0]["restartCount"], 0);
     host.untroubled()
 }

@@ -39,13 +39,19 @@ pub fn service(inputs: &Inputs<'_>) -> Result<Service> {
         },
     });
     let pem = |credential: &Credential| format!("{}{}", credential.issued.certificate, credential.key);
-    let mut reloaded = vec![(CLIENT.into(), pem(&enrolment.client))];
+    let mut files = vec![
+        (KUBECONFIG.into(), kubeconfig(cluster, json!({ "client-certificate": CLIENT, "client-key": CLIENT }))?),
+        (CA_FILE.into(), ca.to_string()),
+        (CLIENT_CA.into(), cluster.client_ca.as_ref().unwrap_or(ca).to_string()),
+    ];
     // Without one for these very addresses, kubelet signs its own.
     let serving = enrolment.serving.as_ref().filter(|serving| serving.ips == *ips);
     if let (Some(serving), Some(fields)) = (serving, settings.as_object_mut()) {
         fields.extend(["tlsCertFile", "tlsPrivateKeyFile"].map(|field| (field.into(), SERVING.into())));
-        reloaded.push((SERVING.into(), pem(serving)));
+        // A running kubelet goes on showing the old one to the API server, so a renewal must restart it.
+        files.push((SERVING.into(), pem(serving)));
     }
+    files.push((SETTINGS.into(), format!("{settings:#}")));
     Ok(Service {
         command: vec![
             "/usr/bin/kubelet".into(),
@@ -56,12 +62,7 @@ pub fn service(inputs: &Inputs<'_>) -> Result<Service> {
             format!("--node-labels={FINGERPRINT_LABEL}={}", inputs.fingerprint.label()),
             "--runtime-cgroups=/system/containerd".into(),
         ],
-        settings: vec![
-            (SETTINGS.into(), format!("{settings:#}")),
-            (KUBECONFIG.into(), kubeconfig(cluster, json!({ "client-certificate": CLIENT, "client-key": CLIENT }))?),
-            (CA_FILE.into(), ca.to_string()),
-            (CLIENT_CA.into(), cluster.client_ca.as_ref().unwrap_or(ca).to_string()),
-        ],
-        reloaded,
+        settings: files,
+        reloaded: vec![(CLIENT.into(), pem(&enrolment.client))],
     })
 }
