@@ -18,7 +18,7 @@ pub fn run(kit: &Kit, exit: bool) -> Result<()> {
         println!("== Building the image, with the config from `billet config init`");
         let machine = Machine::flashed(lab, 1, &site.image(Some(&site.config))?)?;
         println!("== Booting it under {}; its console says:", vm::accelerator());
-        let mut host = Host::boot(&site, &machine)?;
+        let mut host = Host::boot(lab, &machine)?;
         host.name = host.listed(&site)?["name"].as_str().unwrap_or_default().into();
         console(&host);
 

@@ -100,7 +100,7 @@ fn builds(kit: &Kit, lab: &Lab) -> Result<Vec<Measure>> {
 fn boots(kit: &Kit, lab: &Lab) -> Result<(Vec<Measure>, [Timeline; 3])> {
     let site = Site::start(kit, lab)?;
     let machine = Machine { memory_mib: MEMORY_MIB, ..site.machine(1, "")? };
-    let mut host = Host::boot(&site, &machine)?;
+    let mut host = Host::boot(lab, &machine)?;
     host.approve(&site)?;
     let first = timeline(&site, &host.vm, &host.name)?;
     host.vm.power_off()?;

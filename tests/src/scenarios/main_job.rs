@@ -30,7 +30,7 @@ fn addresses(list: &Value) -> Vec<IpAddr> {
 pub fn join(kit: &Kit, lab: &Lab) -> Result<()> {
     let site = Site::start(kit, lab)?;
     let machine = site.machine(1, "")?;
-    let mut host = Host::boot(&site, &machine)?;
+    let mut host = Host::boot(lab, &machine)?;
 
     // Until a person approves, the host is only a record: at the server, and over HTTP.
     let entry = host.listed(&site)?;
@@ -92,7 +92,7 @@ pub fn out_of_band(kit: &Kit, lab: &Lab) -> Result<()> {
     let mut site = Site::start(kit, lab)?;
     site.server = None;
     let machine = Machine::flashed(lab, 1, &site.image(Some(&site.config))?)?;
-    let first = Host::boot(&site, &machine)?;
+    let first = Host::boot(lab, &machine)?;
     first.vm.expect("the record is on the ESP")?;
     first.vm.power_off()?;
 
@@ -115,7 +115,7 @@ pub fn out_of_band(kit: &Kit, lab: &Lab) -> Result<()> {
     site.kubectl(&["apply", "-f", &lab.write("approved.yaml", approved)?])?;
 
     site.serve(&[])?;
-    let host = Host { name: "rack-7".into(), ..Host::boot(&site, &machine)? };
+    let host = Host { name: "rack-7".into(), ..Host::boot(lab, &machine)? };
     assert_eq!(families(&Host::ips(&host.ready(&site)?)), [4, 6]);
     host.untroubled()
 }
@@ -141,7 +141,7 @@ pub fn reboot(kit: &Kit, lab: &Lab) -> Result<()> {
 pub fn refuse(kit: &Kit, lab: &Lab) -> Result<()> {
     let site = Site::start(kit, lab)?;
     let named = "[node]\nname = 'edge-1'";
-    let mut first = Host::boot(&site, &site.machine(1, named)?)?;
+    let mut first = Host::boot(lab, &site.machine(1, named)?)?;
     let source = first.listed(&site)?["source"].as_str().unwrap_or_default().to_owned();
 
     // A wrong fingerprint.
@@ -165,7 +165,7 @@ pub fn refuse(kit: &Kit, lab: &Lab) -> Result<()> {
     drop(first);
 
     // A second machine that claims the approved name.
-    let second = Host::boot(&site, &site.machine(2, named)?)?;
+    let second = Host::boot(lab, &site.machine(2, named)?)?;
     second.vm.expect("refused: the name edge-1 is already approved for another key")?;
     assert_eq!(second.listed(&site)?["state"], "conflict");
     refused(&mut site.command(&["host", "approve", "edge-1", "--fingerprint", &second.fingerprint]), "another key")?;

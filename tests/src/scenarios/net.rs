@@ -48,7 +48,7 @@ pub fn fixed(kit: &Kit, lab: &Lab) -> Result<()> {
 pub fn own_plugin(kit: &Kit, lab: &Lab) -> Result<()> {
     let mut site = Site::start(kit, lab)?;
     site.config = site.config.replace("kube_proxy = true", "kube_proxy = false").replace("\"builtin\"", "\"none\"");
-    let mut host = Host::boot(&site, &site.machine(1, "")?)?;
+    let mut host = Host::boot(lab, &site.machine(1, "")?)?;
     host.approve(&site)?;
     let mut installer = pods::probe("installer");
     installer["spec"]["tolerations"] = json!([{ "operator": "Exists" }]);

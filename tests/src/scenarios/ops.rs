@@ -37,7 +37,7 @@ pub fn power(kit: &Kit, lab: &Lab) -> Result<()> {
     machine.open_disk()?.set_len(16 << 30)?;
     machine.extra = vec!["-rtc".into(), "base=2001-01-02T00:00:00".into()];
     Site::put_config(&machine, &site.config.replace("servers =", "severs ="))?;
-    let host = Host { name: host.name, ..Host::boot(&site, &machine)? };
+    let host = Host { name: host.name, ..Host::boot(lab, &machine)? };
     host.vm.expect("did you mean `servers`?")?;
     host.vm.expect("going by the last known time")?;
     host.vm.expect("going by the enrolment server")?;
@@ -49,7 +49,7 @@ pub fn power(kit: &Kit, lab: &Lab) -> Result<()> {
     // Every copy of DATA's superblock goes, by cutting the disk off there.
     machine.open_disk()?.set_len(Part::Data.start())?;
     machine.open_disk()?.set_len(16 << 30)?;
-    let again = Host { name: host.name, ..Host::boot(&site, &machine)? };
+    let again = Host { name: host.name, ..Host::boot(lab, &machine)? };
     assert_eq!(again.fingerprint, host.fingerprint);
     again.vm.expect("DATA holds no file system any more")?;
     again.ready_after(&site, &node).map(drop)
@@ -66,8 +66,8 @@ pub fn hardware(kit: &Kit, lab: &Lab) -> Result<()> {
         (2, &["nvme"], "e1000e", "nvme0n1", "e1000e"),
         (3, &["qemu-xhci", "usb-storage"], "vmxnet3", "sda", "vmxnet3"),
     ] {
-        let vm = Machine { controller, nics: vec![nic], ..Machine::flashed(lab, number, &image)? }.start(lab)?;
-        let host = Host { fingerprint: Host::read_fingerprint(&vm)?, name: String::new(), vm };
+        let machine = Machine { controller, nics: vec![nic], ..Machine::flashed(lab, number, &image)? };
+        let host = Host::boot(lab, &machine)?;
         let line = host.vm.expect("the record is at ")?.text;
         let record = Record::parse("host.yaml", get(line.rsplit(' ').next().unwrap_or_default())?.as_bytes())?;
         let facts = &record.statement.facts;

@@ -4,7 +4,7 @@ use std::net::IpAddr;
 
 use anyhow::{Context, Result, ensure};
 use billet_qemu::vm::{Line, Machine, Vm};
-use billet_qemu::wait_for;
+use billet_qemu::{Lab, wait_for};
 use serde_json::Value;
 
 use super::Site;
@@ -19,8 +19,8 @@ pub struct Host {
 
 impl Host {
     /// Switches a machine on, and reads its fingerprint.
-    pub fn boot(site: &Site, machine: &Machine) -> Result<Self> {
-        let vm = machine.start(site.lab)?;
+    pub fn boot(lab: &Lab, machine: &Machine) -> Result<Self> {
+        let vm = machine.start(lab)?;
         Ok(Self { fingerprint: Self::read_fingerprint(&vm)?, name: String::new(), vm })
     }
 
@@ -31,7 +31,7 @@ impl Host {
 
     /// Boots a new machine, approves it and waits until it is Ready.
     pub fn join(site: &Site, machine: &Machine) -> Result<Self> {
-        let mut host = Self::boot(site, machine)?;
+        let mut host = Self::boot(site.lab, machine)?;
         host.approve(site)?;
         host.ready(site)?;
         Ok(host)
