@@ -3,6 +3,12 @@ kind: Namespace
 metadata:
   name: kops-system
 ---
+# Secrets in this namespace go to the approved hosts whose HostConfigs name them.
+apiVersion: v1
+kind: Namespace
+metadata:
+  name: billet-secrets
+---
 # The same schema as kOps's. Where kOps has already installed it, `billet install` leaves it alone.
 apiVersion: apiextensions.k8s.io/v1
 kind: CustomResourceDefinition
@@ -59,6 +65,45 @@ spec:
                 source: {type: string, description: The address that the machine connected from.}
                 lastSeen: {type: integer, format: int64, description: "Unix seconds, refreshed every ten minutes."}
                 rejected: {type: boolean, description: Set by `billet host reject`.}
+                config:
+                  description: The host's own config sources, and what it has made of its HostConfigs.
+                  type: object
+                  x-kubernetes-preserve-unknown-fields: true
+---
+apiVersion: apiextensions.k8s.io/v1
+kind: CustomResourceDefinition
+metadata:
+  name: hostconfigs.billet.dev
+spec:
+  group: billet.dev
+  scope: Namespaced
+  names: {kind: HostConfig, listKind: HostConfigList, plural: hostconfigs, singular: hostconfig}
+  versions:
+    - name: v1
+      served: true
+      storage: true
+      additionalPrinterColumns:
+        - {name: Group, type: string, jsonPath: .spec.instanceGroup}
+        - {name: Host, type: string, jsonPath: .spec.host}
+      schema:
+        openAPIV3Schema:
+          description: Site config for every approved host, for one instance group or for one host.
+          type: object
+          required: [spec]
+          properties:
+            spec:
+              type: object
+              x-kubernetes-validations:
+                - {rule: "!has(self.instanceGroup) || !has(self.host)", message: "give instanceGroup or host, not both"}
+              properties:
+                instanceGroup: {type: string, minLength: 1, maxLength: 253}
+                host: {type: string, maxLength: 63, pattern: "^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$"}
+                config: {type: string, maxLength: 131072, description: "A site config, in TOML."}
+                secrets:
+                  description: Names of Secrets in billet-secrets, with logins for registries or for the proxy.
+                  type: array
+                  maxItems: 16
+                  items: {type: string, maxLength: 253, pattern: "^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$"}
 ---
 # The identity of `billet serve`. It may read Hosts, but not write them.
 apiVersion: v1
@@ -82,10 +127,27 @@ metadata:
   namespace: kops-system
 rules:
   - {apiGroups: [kops.k8s.io], resources: [hosts], verbs: [get, list, watch]}
+  - {apiGroups: [billet.dev], resources: [hostconfigs], verbs: [list, watch]}
   - {apiGroups: [billet.dev], resources: [hostreports], verbs: [list, watch, create, patch, delete]}
   - {apiGroups: [""], resources: [secrets], resourceNames: [billet-server-key], verbs: [get]}
   - {apiGroups: [""], resources: [secrets], verbs: [create]}
   - {apiGroups: [""], resources: [serviceaccounts/token], resourceNames: [billet-node], verbs: [create]}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+metadata:
+  name: billet-server
+  namespace: billet-secrets
+rules:
+  - {apiGroups: [""], resources: [secrets], verbs: [list, watch]}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: RoleBinding
+metadata:
+  name: billet-server
+  namespace: billet-secrets
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: billet-server}
+subjects: [{kind: ServiceAccount, name: billet-server, namespace: kops-system}]
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole

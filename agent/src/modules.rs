@@ -109,7 +109,13 @@ impl Index {
             return Ok(());
         }
         let file = File::open(Path::new(&self.folder).join(path)).with_context(|| format!("cannot open {path}"))?;
-        match finit_module(&file, c"", if path.ends_with(".ko") { ModuleInitFlags::empty() } else { COMPRESSED }) {
+        // Left to themselves, these make a link that takes the name which a config is likeliest to give its own.
+        let options = match &*name {
+            "bonding" => c"max_bonds=0",
+            "dummy" => c"numdummies=0",
+            _ => c"",
+        };
+        match finit_module(&file, options, if path.ends_with(".ko") { ModuleInitFlags::empty() } else { COMPRESSED }) {
             Ok(()) | Err(Errno::EEXIST) => Ok(()),
             Err(error) => Err(error).with_context(|| format!("cannot load {name}")),
         }

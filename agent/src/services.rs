@@ -16,15 +16,16 @@ pub const POWER_OFF: Signal = Signal::SIGUSR2;
 /// The kernel sends this for Ctrl-Alt-Del.
 pub const REBOOT: Signal = Signal::SIGINT;
 
-#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Spec {
     pub command: Vec<String>,
+    pub environment: Vec<(String, String)>,
     /// Stands for the files that the service reads only at its start. A change to the spec restarts it.
     pub stamp: String,
 }
 
 pub fn declare(name: &str, spec: Option<&Spec>) -> Result<()> {
-    files::write(format!("{FOLDER}/{name}.json"), serde_json::to_vec(&spec)?, files::PUBLIC)?;
+    files::write(format!("{FOLDER}/{name}.json"), serde_json::to_vec(&spec)?, files::SECRET)?;
     tell_init(RESCAN)
 }
 

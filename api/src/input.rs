@@ -6,6 +6,8 @@ use crate::text;
 
 /// The largest config or record that is read, in bytes.
 pub const MAX_FILE: usize = 128 * 1024;
+/// The largest manifest, or output of another tool, that is read.
+pub const MAX_DUMP: usize = 16 << 20;
 
 /// A fault in a file: where it is and what is wrong.
 #[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
@@ -63,9 +65,14 @@ fn reword(message: &str) -> String {
 
 /// Decodes a file as editors save it: UTF-8 with or without a mark, or UTF-16 with one, and any line ending.
 pub fn decode(file: &str, bytes: &[u8]) -> Result<String, InputError> {
+    decode_up_to(MAX_FILE, file, bytes)
+}
+
+/// [`decode`], with another limit.
+pub fn decode_up_to(limit: usize, file: &str, bytes: &[u8]) -> Result<String, InputError> {
     let fail = |cause: &str| InputError::new(file, "", cause);
-    if bytes.len() > MAX_FILE {
-        return Err(fail(&format!("the file is larger than the limit of {} KiB", MAX_FILE / 1024)));
+    if bytes.len() > limit {
+        return Err(fail(&format!("the file is larger than the limit of {} KiB", limit / 1024)));
     }
     let utf16 = |body: &[u8], unit: fn([u8; 2]) -> u16| {
         let (pairs, odd) = body.as_chunks::<2>();
@@ -85,6 +92,18 @@ pub fn decode(file: &str, bytes: &[u8]) -> Result<String, InputError> {
         return Err(fail("the file is empty"));
     }
     Ok(text)
+}
+
+/// The documents of a YAML file, which may not nest deeply or use aliases.
+pub(crate) fn yaml<T: serde::de::DeserializeOwned>(file: &str, text: &str) -> Result<Vec<T>, InputError> {
+    let options = serde_saphyr::options! {
+        with_snippet: false,
+        budget: serde_saphyr::budget! { max_depth: 32, max_nodes: 100_000, max_aliases: 0 },
+    };
+    serde_saphyr::from_str_multiple_with_options(text, options).map_err(|error| {
+        let cause = error.render_with_formatter(&serde_saphyr::UserMessageFormatter);
+        InputError::new(file, "", format!("not valid YAML: {cause}"))
+    })
 }
 
 /// The number of the line that holds a byte offset, counted from 1.

@@ -2,12 +2,13 @@
 //!
 //! The route carries the version. Both ends ignore fields that they do not know.
 
+use std::collections::BTreeMap;
 use std::net::IpAddr;
 
 use ipnet::IpNet;
 use serde::{Deserialize, Serialize};
 
-use crate::config::{Certificates, Cluster, Endpoint};
+use crate::config::{Certificates, Cluster, Endpoint, Layer};
 use crate::name::HostName;
 use crate::statement::Signed;
 
@@ -15,10 +16,13 @@ use crate::statement::Signed;
 pub const ANNOUNCE: &str = "/v1/announce";
 /// Takes a [`CertificateRequest`], gives an [`Issued`].
 pub const CERTIFICATE: &str = "/v1/certificate";
-/// The largest request body, in bytes.
+/// Takes a [`ConfigReport`], gives a [`Provision`]. Only for approved hosts.
+pub const CONFIG: &str = "/v1/config";
+/// The largest request body, in bytes, and the largest [`ConfigReport`].
 pub const MAX_REQUEST: usize = 48 * 1024;
+pub const MAX_CONFIG_REPORT: usize = 512 * 1024;
 /// The largest response body, in bytes.
-pub const MAX_RESPONSE: usize = 256 * 1024;
+pub const MAX_RESPONSE: usize = 512 * 1024;
 
 /// "This is who I am; where do I stand?"
 #[derive(Debug, Clone, Serialize, Deserialize)]
@@ -102,6 +106,45 @@ pub struct Issued {
     /// kube-proxy's ServiceAccount token. It comes with a client certificate.
     #[serde(default)]
     pub token: Option<String>,
+}
+
+/// What a host has made of its config, for `billet config show`.
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct ConfigReport {
+    /// From its image, its ESP and its command line.
+    pub local: Vec<Layer>,
+    /// [`Provision::digest`] of what it runs by.
+    pub in_force: String,
+    /// Why that is not the last that it was sent.
+    pub fault: Option<String>,
+}
+
+/// The HostConfigs that apply to a host, and the secrets that they name.
+#[derive(Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct Provision {
+    pub layers: Vec<Layer>,
+    /// By `HOST[:PORT]`.
+    pub registry_logins: BTreeMap<String, Login>,
+    pub proxy_login: Option<Login>,
+    /// Why something that an operator meant the host to have is left out.
+    pub omissions: Vec<String>,
+}
+
+#[derive(Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Login {
+    pub username: String,
+    pub password: String,
+}
+
+impl Provision {
+    /// Stands for the layers. It is published, so the secrets have no part in it.
+    pub fn digest(&self) -> String {
+        use sha2::Digest;
+        let hash = sha2::Sha256::digest(serde_json::to_vec(&self.layers).unwrap_or_default());
+        data_encoding::HEXLOWER.encode(&hash[..16])
+    }
 }
 
 /// The body of every response that is not a success.

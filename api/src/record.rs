@@ -83,15 +83,7 @@ impl From<Statement> for Record {
 impl Record {
     /// Reads and verifies a YAML or JSON file.
     pub fn parse(file: &str, bytes: &[u8]) -> Result<Self, InputError> {
-        let text = input::decode(file, bytes)?;
-        let options = serde_saphyr::options! {
-            with_snippet: false,
-            budget: serde_saphyr::budget! { max_depth: 32, max_nodes: 10_000, max_aliases: 0 },
-        };
-        let documents: Vec<Value> = serde_saphyr::from_str_multiple_with_options(&text, options).map_err(|error| {
-            let cause = error.render_with_formatter(&serde_saphyr::UserMessageFormatter);
-            InputError::new(file, "", format!("not valid YAML: {cause}"))
-        })?;
+        let documents: Vec<Value> = input::yaml(file, &input::decode(file, bytes)?)?;
         match &documents[..] {
             [value] => Self::from_value(file, value),
             _ => Err(InputError::new(file, "", format!("expected one record, found {}", documents.len()))),

@@ -1,5 +1,7 @@
 //! What the builder tells the agent: the files that it puts in the image, and the release that they belong to.
 
+use std::collections::BTreeMap;
+
 use serde::{Deserialize, Serialize};
 
 use crate::config::Cluster;
@@ -21,7 +23,32 @@ pub struct Release {
     pub root_blocks: u64,
     /// When the inputs were pinned, in Unix seconds. No host's clock starts earlier.
     pub built: u64,
+    /// Where the [`Preload`] is, as JSON, if there is one.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub preload: Option<Extent>,
 }
+
+/// Bytes of the verified root device that lie behind its file system.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Extent {
+    pub offset: u64,
+    pub size: u64,
+}
+
+/// The container images that were built in.
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct Preload {
+    /// From `REGISTRY/REPOSITORY:TAG` to a digest.
+    pub images: BTreeMap<String, String>,
+    /// By digest.
+    pub blobs: BTreeMap<String, Extent>,
+    /// Of the blobs that are manifests.
+    pub media_types: BTreeMap<String, String>,
+}
+
+/// The registry of an image whose name has none, and the host that serves it.
+pub const DEFAULT_REGISTRY: (&str, &str) = ("docker.io", "registry-1.docker.io");
 
 impl Release {
     /// Says so if this release's kubelet is newer than the cluster, which Kubernetes does not support.

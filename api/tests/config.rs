@@ -1,6 +1,6 @@
 //! Site configs: what is accepted, what is refused, and in which words.
 
-use billet_api::config::{Config, IpFamilies, Size, Source};
+use billet_api::config::{Config, IpFamilies, Size, Source, host_config};
 use billet_api::text;
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
@@ -153,6 +153,21 @@ fn every_example_in_the_manual_is_valid() {
     assert!(examples.len() >= 2);
     for example in examples {
         assert_eq!(parse(example).map(drop), Ok(()), "{example}");
+    }
+    let blocks = |language: &str| {
+        text.split(&format!("```{language}\n"))
+            .skip(1)
+            .map(|rest| rest.split("```").next().unwrap())
+            .collect::<Vec<_>>()
+    };
+    let manifests: Vec<&str> = blocks("yaml").into_iter().filter(|block| host_config::is_manifest(block)).collect();
+    assert!(!manifests.is_empty() && !blocks("cmdline").is_empty());
+    for manifest in manifests {
+        host_config::check_manifest("docs", manifest).unwrap();
+    }
+    for line in blocks("cmdline").iter().flat_map(|block| block.lines()) {
+        let source = Source::stack(&[("docs", &Source::from_kernel_arguments(line).unwrap())]).unwrap();
+        assert_ne!(source.config().network, Default::default(), "{line}");
     }
 }
 

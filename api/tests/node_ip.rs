@@ -4,12 +4,16 @@ use std::net::IpAddr;
 use std::time::Duration;
 
 use billet_api::config::{Config, Source};
-use billet_api::node_ip::{self, Address, Choice, Network, Origin, PATIENCE, Route, SHORT_PATIENCE};
+use billet_api::node_ip::{
+    self, Address, Awaited, Choice, Family, Network, Origin, PATIENCE, Role, Route, SHORT_PATIENCE,
+};
 use billet_api::text;
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 
 const DUAL: &str = "cluster.service_cidrs = ['10.96.0.0/12', 'fd00:10:96::/108']";
+const V4: &str = "node.ip_families = 'ipv4'";
+const V6: &str = "node.ip_families = 'ipv6'";
 
 fn config(body: &str) -> Config {
     Source::parse("f", format!("version = 1\n{body}").as_bytes()).unwrap().config().clone()
@@ -21,12 +25,15 @@ fn network(items: &str) -> Network {
     for words in items.split(',').map(|item| item.split_whitespace().collect::<Vec<_>>()) {
         match words[..] {
             [] => {}
-            ["route", link, to, metric] => {
-                network.routes.push(Route {
-                    link: link.into(),
-                    to: to.parse().unwrap(),
-                    metric: metric.parse().unwrap(),
-                });
+            ["route", link, to, metric, ref via @ ..] => {
+                let (to, metric, via) =
+                    (to.parse().unwrap(), metric.parse().unwrap(), via.first().map(|ip| ip.parse().unwrap()));
+                network.routes.push(Route { link: link.into(), to, metric, via, source: None });
+            }
+            ["await", link, what, ref rest @ ..] => {
+                let family = if what == "dhcp" { Family::V4 } else { Family::V6 };
+                let origin = if what == "slaac" { Origin::Slaac } else { Origin::Dhcp };
+                network.awaited.push(Awaited { link: link.into(), family, origin, carrier: rest.is_empty() });
             }
             _ => {
                 let has = |word: &str| words.contains(&word);
@@ -34,7 +41,8 @@ fn network(items: &str) -> Network {
                 network.addresses.push(Address {
                     link: words[0].into(),
                     net: words[1].parse().unwrap(),
-                    link_kind: has("wireguard").then(|| "wireguard".into()),
+                    role: Role::of(words[0], has("wireguard").then_some("wireguard")),
+                    carrier: !has("unplugged"),
                     origin: origins
                         .into_iter()
                         .find(|(word, _)| has(word))
@@ -75,6 +83,17 @@ fn the_right_addresses_are_chosen() {
         ("node.ip_subnets = ['10.0.0.0/16']", "eth1 10.0.1.1/32 foreign, eth1 10.0.1.2/24 dhcp", "", "10.0.1.2"),
         ("", "eth0 fd00:1::5/64 slaac, eth0 fd00:1::f14c/128 dhcp", "", "fd00:1::f14c"),
         ("", "lo 127.0.0.1/8, lo 192.0.2.7/32, eth0 fe80::1/64, route eth0 0.0.0.0/0 1", "", "192.0.2.7"),
+        ("", "lo 192.0.2.7/32, eth0 10.0.1.2/24, vlan1 fe80::1/64, route vlan1 0.0.0.0/0 1", "", "192.0.2.7"),
+        ("", "lo 192.0.2.7/32, eth0 10.0.1.2/24", "", "10.0.1.2"),
+        // Of several subnets on a link, the gateway's; of several selected, the first that the operator wrote.
+        ("", "eth0 10.0.1.2/24, eth0 192.0.2.5/24 dhcp, route eth0 0.0.0.0/0 1 192.0.2.1", "", "192.0.2.5"),
+        ("node.ip_subnets = ['192.0.2.0/24', '10.0.0.0/8']", two_links, "", "192.0.2.5"),
+        // A prefix that the provider changes does not touch the address that is named, or the static one.
+        ("node.ips = ['fd00:1::230']", "eth0 2001:db8:a::230/64 slaac, eth0 fd00:1::230/64 slaac", "", "fd00:1::230"),
+        ("", "eth0 2001:db8:b::230/64 slaac, eth0 fd00:1::230/64", "", "fd00:1::230"),
+        // A port without a cable is not chosen, but a pulled cable changes nothing.
+        ("", "eth0 192.0.2.5/24 unplugged, eth1 10.0.1.2/24", "", "10.0.1.2"),
+        ("", "eth0 192.0.2.5/24 unplugged, eth1 10.0.1.2/24", "192.0.2.5", "192.0.2.5"),
         // Overlays count only when named.
         (
             "",
@@ -134,10 +153,61 @@ fn kubelet_waits_for_what_should_come_but_only_its_primary_family_for_ever() {
         ("", v6, "", Some(SHORT_PATIENCE)),
         ("", "", "", None),
         ("node.ips = ['2001:db8::5']", v4, "", Some(PATIENCE)),
+        ("node.ip_families = 'ipv6-primary'", v4, "", None),
+        ("node.ip_subnets = ['10.0.0.0/8']", &format!("{v4}, {v6}"), "", None),
+        // Whatever answers first must not win for that reason alone.
+        (V6, "eth0 fd00:1::5/64 slaac, await eth0 dhcp6", "", Some(PATIENCE)),
+        (V6, "eth0 fd00:1::5/64 slaac, await eth0 dhcp6", "fd00:1::5", Some(Duration::ZERO)),
+        (V6, "eth1 fd00:9::5/64, await eth0 slaac", "", Some(PATIENCE)),
+        (V4, "eth1 10.9.0.5/24, await eth0 dhcp unplugged", "", Some(PATIENCE)),
+        (V4, "eth1 10.9.0.5/24, route eth1 0.0.0.0/0 9, await eth0 dhcp", "", Some(SHORT_PATIENCE)),
+        (V4, "eth1 10.9.0.5/24, route eth1 0.0.0.0/0 9, await eth0 dhcp unplugged", "", Some(Duration::ZERO)),
         ("node.ip_families = 'ipv4'", v4, "192.0.2.9", Some(PATIENCE)),
         ("node.ip_families = 'ipv4'", v4, "192.0.2.5 2001:db8::5", Some(Duration::ZERO)),
     ] {
         assert_eq!(choose(body, items, previous).patience(), patience, "{body} / {items}");
+    }
+}
+
+#[test]
+fn a_node_without_a_default_route_has_its_address_and_a_warning() {
+    for (body, items, warning) in [
+        (
+            V6,
+            "eth0 2001:db8::5/64, route eth0 2001:db8::/64 1",
+            "no IPv6 default route, so networks without a route of their own are not reachable",
+        ),
+        (
+            DUAL,
+            "eth0 192.168.50.10/24, route eth0 10.5.1.0/24 1",
+            "needs a route that covers the service range 10.96.0.0/12",
+        ),
+    ] {
+        let choice = choose(body, items, "");
+        assert!(choice.ips().len() == 1 && choice.warnings.concat().contains(warning), "{choice:?}");
+    }
+    assert!(
+        !choose(DUAL, "eth0 192.0.2.5/24, route eth0 10.0.0.0/8 1", "").warnings.concat().contains("service range")
+    );
+    assert_eq!(choose(V4, "eth0 192.0.2.5/24, route eth0 0.0.0.0/0 1", "").warnings, [] as [&str; 0]);
+}
+
+#[test]
+fn kubelet_always_gets_a_node_ip_and_a_cloud_provider_only_if_one_is_declared() {
+    const EXTERNAL: &str = "--cloud-provider=external --node-ip=";
+    for (cloud, body, flags) in [
+        (false, "", "--node-ip=192.0.2.5,2001:db8::5".into()),
+        (true, "", format!("{EXTERNAL}0.0.0.0")),
+        (true, V4, format!("{EXTERNAL}0.0.0.0")),
+        (true, V6, format!("{EXTERNAL}::")),
+        (true, "node.ip_families = 'ipv6-primary'", format!("{EXTERNAL}::")),
+        (true, "cluster.service_cidrs = ['fd00:10:96::/108', '10.96.0.0/12']", format!("{EXTERNAL}::")),
+        (true, "node.ip_subnets = ['192.0.2.0/24']", format!("{EXTERNAL}192.0.2.5")),
+        (true, "node.ips = ['2001:db8::5']", format!("{EXTERNAL}192.0.2.5,2001:db8::5")),
+    ] {
+        let body = format!("cluster.cloud_controller = {cloud}\n{body}");
+        let ips = choose(&body, "eth0 192.0.2.5/24, eth0 2001:db8::5/64", "").ips();
+        assert_eq!(node_ip::kubelet_flags(&config(&body), &ips).join(" "), flags);
     }
 }
 

@@ -5,8 +5,9 @@ use std::net::UdpSocket;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
-use billet_api::config::{self, ENROL_PORT, Endpoint, Enrol, Peer, Source};
+use billet_api::config::{self, ENROL_PORT, Endpoint, Enrol, Peer, Source, host_config};
 use billet_api::identity::PublicKey;
+use billet_api::input::{self, MAX_DUMP};
 use billet_server::{discover, key};
 use serde::Serialize;
 
@@ -16,8 +17,15 @@ use crate::{ClusterArgs, io};
 pub enum Command {
     /// Print a site config for joining the current cluster
     Init(Init),
-    /// Check a site config (`-` reads standard input)
+    /// Check a site config, or a manifest of HostConfigs (`-` reads standard input)
     Check { file: PathBuf },
+    /// Show each value of an approved host's config, and its source
+    Show {
+        host: String,
+        /// Print JSON
+        #[arg(long)]
+        json: bool,
+    },
 }
 
 #[derive(clap::Args)]
@@ -39,8 +47,21 @@ pub struct Init {
 pub fn run(cluster: &ClusterArgs, command: Command) -> Result<()> {
     match command {
         Command::Init(args) => init(cluster, args),
-        Command::Check { file } => load(&file).map(|_| say!("the config is valid")),
+        Command::Check { file } => check_file(&file),
+        Command::Show { host, json } => crate::config_show::run(cluster, &host, json),
     }
+}
+
+fn check_file(path: &Path) -> Result<()> {
+    let (name, bytes) = io::read_up_to(MAX_DUMP, path)?;
+    match input::decode_up_to(MAX_DUMP, &name, &bytes).ok().filter(|text| host_config::is_manifest(text)) {
+        Some(text) => match host_config::check_manifest(&name, &text)? {
+            1 => say!("the HostConfig is valid"),
+            count => say!("the {count} HostConfigs are valid"),
+        },
+        None => check(&name, &bytes).map(|_| say!("the config is valid"))?,
+    }
+    Ok(())
 }
 
 /// Reads and checks a site config, and shows its warnings.

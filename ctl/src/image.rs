@@ -3,8 +3,8 @@
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
-use billet_image::SiteConfig;
 use billet_image::inputs::{Inputs, Options, Replacement};
+use billet_image::{SiteConfig, preload};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -20,6 +20,9 @@ pub struct Args {
     /// Use this package, tar archive or program in place of a pinned input
     #[arg(long, value_name = "NAME=PATH-or-URL@sha256:HASH")]
     input: Vec<Replacement>,
+    /// Build in a container image, from an archive that `docker save`, `podman save` or `skopeo copy` wrote
+    #[arg(long, value_name = "[NAME=]FILE")]
+    preload: Vec<preload::Archive>,
     /// The static agent [default: billet-agent beside this program]
     #[arg(long, value_name = "FILE", env = "BILLET_AGENT")]
     agent: Option<PathBuf>,
@@ -51,7 +54,7 @@ pub fn run(args: Args) -> Result<()> {
     if args.prepare {
         return billet_image::prepare(&mut inputs);
     }
-    billet_image::build(&mut inputs, &agent, config.as_ref(), &args.out)?;
+    billet_image::build(&mut inputs, &agent, config.as_ref(), &args.preload, &args.out)?;
     for name in ["billet.img", "billet.efi", "root.erofs", "billet-agent"] {
         let path = args.out.join(name);
         say!("{:8.1} MB  {}", path.metadata()?.len() as f64 / 1e6, path.display());

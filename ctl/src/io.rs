@@ -10,12 +10,16 @@ use billet_api::text;
 
 /// Reads a file, or standard input for `-`, and returns its name for errors. It stops just past the size limit.
 pub fn read(path: &Path) -> Result<(String, Vec<u8>)> {
+    read_up_to(MAX_FILE, path)
+}
+
+pub fn read_up_to(limit: usize, path: &Path) -> Result<(String, Vec<u8>)> {
     let piped = path == Path::new("-");
     let name = if piped { "standard input".into() } else { path.display().to_string() };
     let mut bytes = Vec::new();
     let source: io::Result<Box<dyn Read>> =
         if piped { Ok(Box::new(io::stdin())) } else { File::open(path).map(|file| Box::new(file) as _) };
-    source.and_then(|source| source.take(MAX_FILE as u64 + 1).read_to_end(&mut bytes)).with_context(|| name.clone())?;
+    source.and_then(|source| source.take(limit as u64 + 1).read_to_end(&mut bytes)).with_context(|| name.clone())?;
     Ok((name, bytes))
 }
 

@@ -6,9 +6,11 @@ macro_rules! say {
 }
 
 mod config;
+mod config_show;
 mod host;
 mod image;
 mod io;
+mod net;
 mod serve;
 mod show;
 
@@ -51,7 +53,7 @@ enum Command {
     },
     /// Run the enrolment server
     Serve(serve::Args),
-    /// Derive or check a site config
+    /// Derive or check a site config, or show a host's
     #[command(subcommand)]
     Config(config::Command),
     /// Build an image
@@ -59,6 +61,9 @@ enum Command {
     /// Review, approve and reject hosts
     #[command(subcommand)]
     Host(host::Command),
+    /// Explain the choice of node IPs
+    #[command(subcommand)]
+    Net(net::Command),
 }
 
 impl ClusterArgs {
@@ -89,6 +94,7 @@ fn main() -> ExitCode {
         Command::Config(command) => config::run(&cluster, command),
         Command::Image(args) => image::run(args),
         Command::Host(command) => host::run(&cluster, command),
+        Command::Net(command) => net::run(command),
     };
     match result {
         Ok(()) => ExitCode::SUCCESS,

@@ -6,6 +6,7 @@ mod initramfs;
 pub mod inputs;
 mod modules;
 pub mod oci;
+pub mod preload;
 mod root;
 mod tree;
 mod uki;
@@ -20,6 +21,7 @@ use billet_api::config::Source;
 use billet_api::release::Release;
 use billet_disk::esp::Esp;
 use billet_disk::layout::{IMAGE_SIZE, Part, Table};
+use billet_disk::verity::Verity;
 use data_encoding::HEXLOWER;
 use serde_json::{Value, json};
 use sha2::{Digest, Sha256};
@@ -39,16 +41,28 @@ pub fn prepare(inputs: &mut Inputs) -> Result<()> {
 }
 
 /// Builds every artefact into `out`. Equal inputs give equal bytes.
-pub fn build(inputs: &mut Inputs, agent: &[u8], config: Option<&SiteConfig>, out: &Path) -> Result<()> {
+pub fn build(
+    inputs: &mut Inputs,
+    agent: &[u8],
+    config: Option<&SiteConfig>,
+    images: &[preload::Archive],
+    out: &Path,
+) -> Result<()> {
     ensure!(elf::is_static(agent)?, "the agent must be a static program; build it for the musl target");
     fs::create_dir_all(out).with_context(|| format!("cannot create {}", out.display()))?;
-    let base = Base::get(inputs)?;
+    let (mut base, mut preloaded) = (Base::get(inputs)?, None);
+    if !images.is_empty() {
+        base.root.truncate(base.about.verity.data_size().try_into()?);
+        preloaded = Some(preload::append(&mut base.root, images)?);
+        base.about.verity = Verity::append(&mut base.root);
+    }
     let release = Release {
         version: env!("CARGO_PKG_VERSION").into(),
         kubernetes: base.about.kubernetes.clone(),
         root_hash: base.about.verity.root_hash.clone(),
         root_blocks: base.about.verity.data_blocks,
         built: inputs.epoch(),
+        preload: preloaded.as_ref().map(|(extent, _)| *extent),
     };
     if let Some(warning) = config.and_then(|config| release.skew(&config.source.config().cluster)) {
         eprintln!("warning: {warning}");
@@ -66,7 +80,9 @@ pub fn build(inputs: &mut Inputs, agent: &[u8], config: Option<&SiteConfig>, out
         files[name] = json!({ "sha256": sum, "size": bytes.len() });
         sums.push((name, sum));
     }
-    let manifest = format!("{:#}\n", manifest(&release, &base, config, files));
+    let mut manifest = manifest(&release, &base, config, files);
+    manifest["images"] = json!(preloaded.map(|(_, list)| list.images).unwrap_or_default());
+    let manifest = format!("{manifest:#}\n");
     write_file(&out.join("manifest.json"), manifest.as_bytes(), 0o644)?;
     sums.push(("manifest.json", sha256(manifest.as_bytes())));
     let list: String = sums.iter().map(|(name, sum)| format!("{sum}  {name}\n")).collect();

@@ -4,11 +4,15 @@ use std::path::Path;
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, bail};
+use billet_api::config::host_config;
 use billet_api::record::{self, NAMESPACE};
-use k8s_openapi::api::core::v1::Node;
+use k8s_openapi::api::core::v1::{Node, Secret};
 use kube::api::{Api, ApiResource, DynamicObject, GroupVersionKind};
 use kube::config::{KubeConfigOptions, Kubeconfig};
 use kube::{Client, Config};
+
+/// The namespace of the Secrets that hosts may be given. The server can read no others but its own key.
+pub(crate) const SECRETS: &str = "billet-secrets";
 
 #[derive(Clone)]
 pub struct Cluster {
@@ -39,6 +43,14 @@ impl Cluster {
 
     pub(crate) fn reports(&self) -> Api<DynamicObject> {
         self.custom(&report_resource())
+    }
+
+    pub(crate) fn host_configs(&self) -> Api<DynamicObject> {
+        self.custom(&ApiResource::from_gvk(&GroupVersionKind::gvk("billet.dev", "v1", host_config::KIND)))
+    }
+
+    pub(crate) fn secrets(&self) -> Api<Secret> {
+        Api::namespaced(self.client.clone(), SECRETS)
     }
 
     pub(crate) fn nodes(&self) -> Api<Node> {

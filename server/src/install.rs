@@ -1,4 +1,4 @@
-//! The namespace, the CRDs and the least RBAC that the server needs.
+//! The namespaces, the CRDs and the least RBAC that the server needs.
 
 use std::time::Duration;
 
@@ -35,7 +35,7 @@ pub async fn apply(cluster: &Cluster, mut report: impl FnMut(&str)) -> Result<()
         report(&format!("{} {name} applied", kind.kind));
     }
     let usable = async {
-        for api in [cluster.hosts(), cluster.reports()] {
+        for api in [cluster.hosts(), cluster.reports(), cluster.host_configs()] {
             while api.list(&ListParams::default().limit(1)).await.is_err() {
                 tokio::time::sleep(Duration::from_millis(100)).await;
             }

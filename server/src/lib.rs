@@ -5,6 +5,7 @@ pub mod discover;
 pub mod install;
 pub mod key;
 mod objects;
+pub mod provision;
 pub mod review;
 mod rules;
 pub mod serve;

@@ -5,6 +5,7 @@ use std::net::IpAddr;
 
 use billet_api::identity::Fingerprint;
 use billet_api::input::InputError;
+use billet_api::message::ConfigReport;
 use billet_api::record::{self, FINGERPRINT_LABEL, Record};
 use billet_api::statement::{Signed, Statement};
 use k8s_openapi::api::core::v1::Node;
@@ -39,6 +40,8 @@ struct ReportSpec {
     last_seen: u64,
     #[serde(default, skip_serializing)]
     rejected: bool,
+    #[serde(default, skip_serializing)]
+    config: Option<ConfigReport>,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -47,13 +50,15 @@ pub struct Report {
     pub source: IpAddr,
     pub last_seen: u64,
     pub rejected: bool,
+    pub config: Option<ConfigReport>,
 }
 
 /// The report in an object, unless it is damaged or filed under another key's name.
 pub fn report(object: &DynamicObject) -> Option<Report> {
-    let ReportSpec { signed, source, last_seen, rejected } = ReportSpec::deserialize(&object.data["spec"]).ok()?;
+    let ReportSpec { signed, source, last_seen, rejected, config } =
+        ReportSpec::deserialize(&object.data["spec"]).ok()?;
     let statement = signed.verify().ok().filter(|statement| statement.fingerprint.label() == object.name_any())?;
-    Some(Report { statement, source, last_seen, rejected })
+    Some(Report { statement, source, last_seen, rejected, config })
 }
 
 impl Report {
@@ -63,7 +68,7 @@ impl Report {
 
     pub(crate) fn to_object(&self) -> DynamicObject {
         let signed = self.statement.signed.clone();
-        let spec = ReportSpec { signed, source: self.source, last_seen: self.last_seen, rejected: false };
+        let spec = ReportSpec { signed, source: self.source, last_seen: self.last_seen, rejected: false, config: None };
         DynamicObject::new(&self.name(), &crate::cluster::report_resource()).data(json!({ "spec": spec }))
     }
 }

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use billet_api::config::Endpoint;
 use billet_api::identity::{PublicKey, SecretKey};
-use billet_api::message::{self, Announce, CertificateRequest, Issued, Refusal, Welcome};
+use billet_api::message::{self, Announce, CertificateRequest, ConfigReport, Issued, Provision, Refusal, Welcome};
 use billet_api::statement::Statement;
 use billet_api::text;
 use http_body_util::{BodyExt, Full, Limited};
@@ -21,7 +21,7 @@ use tokio_rustls::TlsConnector;
 
 use crate::tls;
 
-const CONNECT_DEADLINE: Duration = Duration::from_secs(15);
+pub(crate) const CONNECT_DEADLINE: Duration = Duration::from_secs(15);
 /// Longer than the server waits for the cluster's signer.
 const ANSWER_DEADLINE: Duration = Duration::from_secs(45);
 
@@ -35,10 +35,13 @@ pub enum LinkError {
     Refused { status: u16, cause: String },
 }
 
-type Failure = Box<dyn Error + Send + Sync>;
+pub(crate) type Failure = Box<dyn Error + Send + Sync>;
 
 /// Runs one step under a deadline.
-async fn within<T>(deadline: Duration, step: impl Future<Output = Result<T, Failure>>) -> Result<T, LinkError> {
+pub(crate) async fn within<T>(
+    deadline: Duration,
+    step: impl Future<Output = Result<T, Failure>>,
+) -> Result<T, LinkError> {
     let cause = match timeout(deadline, step).await {
         Ok(Ok(value)) => return Ok(value),
         Ok(Err(error)) => error.to_string().replace("unexpected error: ", ""),
@@ -72,6 +75,10 @@ impl Client {
 
     pub async fn certificate(&mut self, request: &CertificateRequest) -> Result<Issued, LinkError> {
         self.post(message::CERTIFICATE, request).await
+    }
+
+    pub async fn config(&mut self, report: &ConfigReport) -> Result<Provision, LinkError> {
+        self.post(message::CONFIG, report).await
     }
 
     async fn post<T: DeserializeOwned>(&mut self, route: &str, body: &impl Serialize) -> Result<T, LinkError> {

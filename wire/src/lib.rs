@@ -1,8 +1,10 @@
-//! The link from a host to its enrolment server. Simulated hosts use it just as the agent does.
+//! The links from a host to its enrolment server and to the API server. Simulated hosts use them as the agent does.
 
+mod api_server;
 mod client;
 mod csr;
 pub mod tls;
 
+pub use api_server::{ApiServer, Lines};
 pub use client::{Client, LinkError};
 pub use csr::Request;

@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use billet_api::config::Certificates;
 use billet_api::identity::{PublicKey, SecretKey};
 use rustls::client::danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier};
 use rustls::client::{AlwaysResolvesClientRawPublicKeys, Resumption};
@@ -12,7 +13,7 @@ use rustls::server::{AlwaysResolvesServerRawPublicKeys, NoServerSessionStorage};
 use rustls::sign::CertifiedKey;
 use rustls::{
     CertificateError, ClientConfig, CommonState, DigitallySignedStruct, DistinguishedName, Error, PeerIncompatible,
-    ServerConfig, SignatureScheme,
+    RootCertStore, ServerConfig, SignatureScheme,
 };
 
 /// The cryptography behind every TLS connection that Billet makes.
@@ -30,6 +31,15 @@ pub fn client(key: &SecretKey, pinned: &[PublicKey]) -> Result<ClientConfig, Err
         .with_client_cert_resolver(Arc::new(AlwaysResolvesClientRawPublicKeys::new(certified(key)?)));
     config.resumption = Resumption::disabled();
     Ok(config)
+}
+
+/// For a host that talks to its API server, which has an ordinary certificate.
+pub fn verifying(authorities: &Certificates) -> Result<ClientConfig, Error> {
+    let mut roots = RootCertStore::empty();
+    roots.add_parsable_certificates(authorities.der().iter().cloned());
+    let builder =
+        ClientConfig::builder_with_provider(provider().into()).with_protocol_versions(&[&rustls::version::TLS13])?;
+    Ok(builder.with_root_certificates(roots).with_no_client_auth())
 }
 
 /// For the server, which talks to anyone who proves a key. What that key may do is decided later.

@@ -29,6 +29,8 @@ pub struct Boot {
     pub release: Release,
     /// The kernel's name for the disk that was booted. Every partition is taken from it.
     pub disk: String,
+    /// The verified device that the root is mounted from.
+    pub root: String,
     pub built_in_config: Option<Vec<u8>>,
 }
 
@@ -48,7 +50,7 @@ pub fn enter_root() -> Result<()> {
     let root = mapper::open_verity(&verity, &partition)?;
     mount(&root, "/root", "erofs", MsFlags::MS_RDONLY, "").context("the root fails verification or is unreadable")?;
 
-    let boot = Boot { release, disk, built_in_config: fs::read(format!("/{CONFIG_FILE}")).ok() };
+    let boot = Boot { release, disk, root, built_in_config: fs::read(format!("/{CONFIG_FILE}")).ok() };
     switch_root()?;
     mount_system()?;
     raise_loopback().context("cannot bring up the loopback link")?;

@@ -88,7 +88,7 @@ mod tests {
     use super::*;
 
     fn spec(stamp: &str) -> Spec {
-        Spec { command: vec!["x".into()], stamp: stamp.into() }
+        Spec { command: vec!["x".into()], stamp: stamp.into(), ..Spec::default() }
     }
 
     #[test]

@@ -32,7 +32,7 @@ struct Service {
 impl Default for Supervisor {
     fn default() -> Self {
         let mut agent = Service::default();
-        agent.policy.want(Some(&Spec { command: vec![files::AGENT.into(), "node".into()], stamp: String::new() }));
+        agent.policy.want(Some(&Spec { command: vec![files::AGENT.into(), "node".into()], ..Spec::default() }));
         Self([(AGENT.into(), agent)].into())
     }
 }
@@ -119,7 +119,7 @@ impl Service {
         let members = File::options().write(true).open(format!("{group}/cgroup.procs"))?;
         let (program, arguments) = spec.command.split_first().context("its command is empty")?;
         let mut command = Command::new(program);
-        command.args(arguments).env_clear().env("PATH", "/usr/bin");
+        command.args(arguments).env_clear().env("PATH", "/usr/bin").envs(spec.environment.iter().cloned());
         command.stdout(log.input.try_clone()?).stderr(log.input.try_clone()?);
         // SAFETY: between fork and exec the closure makes only system calls, and allocates nothing.
         unsafe {

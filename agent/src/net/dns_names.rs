@@ -54,4 +54,13 @@ mod tests {
             assert_eq!(billet_api::text::list(super::parse(list)), names);
         }
     }
+
+    #[test]
+    fn no_list_crashes_or_stalls_the_parser() {
+        crate::net::fuzz::run(&[b"\x03eng\x07example\x00\x04shop\xc0\x04\xc0\x0d".into()], |list| {
+            let names = super::parse(list);
+            assert!(names.len() <= super::MAX_NAMES);
+            !names.is_empty()
+        });
+    }
 }

@@ -1,14 +1,22 @@
 //! The network: look at the kernel, work out what should be there, apply the difference. An event only says "look again".
 
+mod arp;
 mod dhcp;
+mod dhcp6;
 mod dns_names;
+#[cfg(test)]
+pub mod fuzz;
+mod interface;
+mod jitter;
 mod kernel;
 mod model;
 mod plan;
-mod port;
 mod ra;
+mod report;
 mod resolver;
+mod saved;
 mod sockets;
+mod topology;
 
 use std::collections::BTreeMap;
 use std::collections::btree_map::Entry;
@@ -18,29 +26,40 @@ use std::task::Poll;
 use std::time::Duration;
 
 use anyhow::Result;
+use billet_api::config::{self, Config, Mac};
+use billet_api::node_ip;
 use billet_api::statement::Nic;
-use billet_api::{config, node_ip, text};
-use tokio::sync::watch::Sender;
+use ipnet::{IpNet, Ipv6Net};
+use tokio::sync::watch::{Receiver, Sender};
 
-pub use self::dhcp::SavedLease;
+use self::interface::{Interface, Pass};
 use self::kernel::Kernel;
-use self::model::Observed;
-use self::port::Port;
+use self::model::{Change, Observed};
+use self::plan::Wanted;
 use self::resolver::Resolver;
+pub use self::saved::Leases;
+use self::topology::Topology;
 use crate::files;
-use crate::node::state::{Leases, State};
+use crate::node::state::State;
 use crate::node::{status, update};
 
-/// Events come in bursts. This gathers them, and bounds the work that a flood of packets can cause.
-const BREATH: Duration = Duration::from_millis(20);
+/// A pass is charged four times its duration, and at least this. That bounds the work that a flood can cause.
+const LEAST_CHARGE: Duration = Duration::from_millis(20);
+/// What may be spent without a pause, so that a new link is not held up.
+const CREDIT: Duration = Duration::from_secs(3);
 /// A fresh look, in case an event was lost or a change failed.
 const RECHECK: Duration = Duration::from_secs(30);
+/// The most passes in a row that change something, before what there is gets published anyway.
+const MAX_ROUNDS: u32 = 8;
 
 /// What the rest of the agent needs to know of the network.
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
 pub struct View {
+    /// The config that all this is the outcome of.
+    pub applied: Option<config::Network>,
     pub network: node_ip::Network,
     pub nics: Vec<Nic>,
+    pub mtus: BTreeMap<String, u32>,
     /// As DHCP offers them.
     pub host_name: Option<String>,
     pub time_servers: Vec<IpAddr>,
@@ -52,99 +71,184 @@ impl View {
     }
 }
 
+/// What the built-in pod network needs.
+#[derive(Debug, Clone, Default, PartialEq, Eq)]
+pub struct PodRoutes {
+    /// Other nodes' ranges, each with its node's address.
+    pub peers: Vec<(IpNet, IpAddr)>,
+    /// This node's address, and the range to announce on its link.
+    pub announce: Option<(IpAddr, Ipv6Net)>,
+}
+
 /// Time since boot, which means the same to the next child.
 fn uptime() -> Duration {
     nix::time::ClockId::CLOCK_MONOTONIC.now().map(Duration::from).unwrap_or_default()
 }
 
-pub async fn run(config: &config::Network, state: &State, view: &Sender<View>) -> Result<Infallible> {
+struct Manager {
+    kernel: Kernel,
+    leases: Leases,
+    interfaces: BTreeMap<u32, Interface>,
+    /// The links whose settings in `/proc/sys` have been made, and whether as members.
+    prepared: BTreeMap<u32, bool>,
+}
+
+/// `pods` holds `None` until the cluster's Nodes are known.
+pub async fn run(
+    mut config: Receiver<Config>,
+    mut pods: Receiver<Option<PodRoutes>>,
+    state: &State,
+    view: &Sender<View>,
+) -> Result<Infallible> {
     for (name, value) in [
-        // Only ports listen to routers. A pod must not become the node's gateway.
+        // A pod must not become the node's gateway.
         ("net/ipv6/conf/default/accept_ra", "0"),
         ("net/ipv4/conf/all/ignore_routes_with_linkdown", "1"),
         ("net/ipv6/conf/all/ignore_routes_with_linkdown", "1"),
     ] {
         files::sysctl(name, value)?;
     }
-    let mut kernel = Kernel::connect()?;
-    let mut leases: Leases = state.recall();
-    let mut ports: BTreeMap<u32, Port> = BTreeMap::new();
+    let mut stored: Leases = state.recall();
+    let mut manager = Manager {
+        kernel: Kernel::connect()?,
+        leases: stored.clone(),
+        interfaces: BTreeMap::new(),
+        prepared: BTreeMap::new(),
+    };
+    let (mut rounds, mut paid_until) = (0, Duration::ZERO);
     loop {
-        let observed = kernel.observe().await?;
-        ports.retain(|index, port| observed.link(*index).is_some_and(|link| link.name == port.name));
-        for link in observed.links.iter().filter(|link| link.is_port) {
-            let port = match ports.entry(link.index) {
-                Entry::Occupied(known) => known.into_mut(),
-                Entry::Vacant(new) => {
-                    new.insert(Port::open(link, plan::settings(config, link), leases.leases.get(&link.mac))?)
-                }
-            };
-            if let Some(saved) = port.advance(link, uptime()) {
-                leases.leases.retain(|mac, _| *mac != link.mac);
-                leases.leases.extend(saved.map(|saved| (link.mac, saved)));
-                state.remember(&leases);
+        tokio::time::sleep(paid_until.saturating_sub(uptime())).await;
+        let (began, network) = (uptime(), config.borrow_and_update().network.clone());
+        let observed = manager.kernel.observe().await?;
+        let topology = topology::arrange(&network, &observed);
+        let (changes, mut faults) = manager.plan(&topology, &observed, pods.borrow_and_update().as_ref());
+        let mut changed = false;
+        for change in &changes {
+            match manager.kernel.apply(change).await {
+                Ok(()) => changed = true,
+                Err(error) => faults.push(format!("cannot {}: {error:#}", change.describe(&observed))),
             }
         }
-
-        let now = uptime();
-        let wanted = plan::wanted(ports.iter().map(|(index, port)| (*index, &port.settings, port.lease())), now);
-        let mut faults = Vec::new();
-        for change in plan::changes(&wanted, &observed) {
-            faults.extend(kernel.apply(&change).await.err().map(|error| format!("cannot {change}: {error:#}")));
+        paid_until =
+            paid_until.max(began.saturating_sub(CREDIT)) + (4 * uptime().saturating_sub(began)).max(LEAST_CHARGE);
+        // What was observed is out of date, and a failure may only be the effect of another change.
+        if changed && rounds < MAX_ROUNDS {
+            rounds += 1;
+            continue;
         }
-        let resolver = Resolver::gather(config, ports.values().flat_map(Port::resolvers), &observed);
+        rounds = 0;
+
+        let resolver =
+            Resolver::gather(&network, manager.interfaces.values().flat_map(Interface::resolvers), &observed);
         files::write("/etc/resolv.conf", resolver.to_string(), files::PUBLIC)?;
-
-        let offered = || ports.values().filter_map(Port::lease).map(|held| &held.lease);
-        let current = View {
-            network: observed.for_node_ip(),
-            nics: observed.nics(),
-            host_name: offered().find_map(|lease| lease.host_name.clone()),
-            time_servers: offered().flat_map(|lease| &lease.time_servers).map(|ip| IpAddr::from(*ip)).collect(),
-        };
-        report(config, &observed, &current, &resolver, faults);
+        let current = manager.view(network, &observed);
+        report::show(&observed, &current, &resolver, &topology.missing, faults);
         update(view, current);
-
-        let due = ports.values().filter_map(Port::deadline).min().map_or(RECHECK, |at| at.saturating_sub(uptime()));
-        let packet = std::future::poll_fn(|context| {
-            let heard = ports.values_mut().map(|port| port.receive(context, uptime())).filter(|heard| *heard).count();
-            if heard > 0 { Poll::Ready(()) } else { Poll::Pending }
-        });
-        tokio::select! {
-            changed = kernel.changed() => changed?,
-            () = packet => {}
-            () = tokio::time::sleep(due.min(RECHECK)) => {}
+        if manager.leases != stored {
+            stored = manager.leases.clone();
+            state.remember(&stored);
         }
-        tokio::time::sleep(BREATH).await;
+        tokio::select! {
+            woken = manager.wait(&observed) => woken?,
+            changed = config.changed() => changed?,
+            changed = pods.changed() => changed?,
+        }
     }
 }
 
-fn report(config: &config::Network, observed: &Observed, view: &View, resolver: &Resolver, mut faults: Vec<String>) {
-    // Drivers and cables take a moment, and that is not worth a line.
-    let overdue = uptime() > Duration::from_secs(30);
-    for (link, nic) in observed.links.iter().filter(|link| link.is_port).zip(&view.nics) {
-        match (link.carrier, nic.addresses.is_empty()) {
-            (true, false) => status::fine(&link.name, text::list(&nic.addresses)),
-            (false, _) if overdue => status::fine(&link.name, format!("{} has no carrier", link.mac)),
-            (true, true) if overdue => status::fine(&link.name, format!("{} has carrier but no address", link.mac)),
-            _ => {}
+impl Manager {
+    /// Moves each link's protocols on. Returns what to change in the kernel, and what has gone wrong.
+    fn plan(
+        &mut self,
+        topology: &Topology,
+        observed: &Observed,
+        pods: Option<&PodRoutes>,
+    ) -> (Vec<Change>, Vec<String>) {
+        self.prepared.retain(|index, _| observed.link(*index).is_some());
+        for link in observed.links.iter().filter(|link| link.is_managed()) {
+            let is_member = topology.members.contains(&link.index);
+            if self.prepared.insert(link.index, is_member) != Some(is_member) {
+                interface::prepare(link, is_member);
+            }
+        }
+        let wanted_as = |index: &u32| observed.link(*index).zip(topology.addressed.get(index));
+        self.interfaces
+            .retain(|index, open| wanted_as(index).is_some_and(|(link, settings)| open.suits(link, settings)));
+
+        let (now, duplicates) = (uptime(), self.kernel.duplicates());
+        let announce = pods.and_then(|pods| pods.announce);
+        let mut pass = Pass { now, observed, duplicates: &duplicates, announce, leases: &mut self.leases };
+        let (mut wanted, mut faults) = (Wanted::default(), Vec::new());
+        for (link, settings) in topology.addressed.keys().filter_map(wanted_as) {
+            let interface = match self.interfaces.entry(link.index) {
+                Entry::Occupied(open) => Ok(open.into_mut()),
+                Entry::Vacant(place) => Interface::open(link, settings, pass.leases, now).map(|new| place.insert(new)),
+            };
+            match interface {
+                Ok(interface) => {
+                    interface.advance(link, &mut pass);
+                    wanted.add_link(link, settings, &interface.given(), now);
+                }
+                Err(error) => faults.push(format!("cannot use {}: {error:#}", link.name)),
+            }
+        }
+        let elsewhere = wanted.add_peers(pods.map(|pods| &pods.peers[..]), observed);
+        if let Some(count) = pods.map(|pods| pods.peers.len()).filter(|count| *count > 0) {
+            let rest = if elsewhere > 0 {
+                "; the site's routers must know the others, whose nodes are no neighbours"
+            } else {
+                ""
+            };
+            status::fine("pod routes", format!("{} of {count} ranges of other nodes{rest}", count - elsewhere));
+        }
+        ([topology.changes.clone(), wanted.changes(observed)].concat(), faults)
+    }
+
+    fn view(&self, applied: config::Network, observed: &Observed) -> View {
+        let awaited =
+            self.interfaces.iter().flat_map(|(index, interface)| interface.awaited(*index, observed)).collect();
+        View {
+            applied: Some(applied),
+            network: node_ip::Network { awaited, ..observed.for_node_ip() },
+            nics: observed.nics(),
+            mtus: observed
+                .links
+                .iter()
+                .filter(|link| link.is_managed())
+                .map(|link| (link.name.clone(), link.mtu))
+                .collect(),
+            host_name: self.interfaces.values().find_map(|interface| interface.given().lease?.lease.host_name.clone()),
+            time_servers: self.interfaces.values().flat_map(Interface::time_servers).collect(),
         }
     }
-    if !resolver.servers.is_empty() {
-        status::fine("dns", text::list(&resolver.servers));
-    }
-    if overdue {
-        faults.extend(
-            plan::unmatched(config, observed).map(|index| format!("network.links[{index}].match fits no port")),
-        );
-    }
-    if !faults.is_empty() {
-        status::problem("network", faults.join("; "));
-    } else if overdue && view.nics.is_empty() {
-        status::problem("network", "there is no Ethernet port; this image may lack its driver");
-    } else if overdue && !view.is_online() {
-        status::waiting("network", "waiting for a cable, and for DHCP or a router to give an address");
-    } else {
-        status::clear("network");
+
+    /// Until there is an event, a packet or a deadline.
+    async fn wait(&mut self, observed: &Observed) -> Result<()> {
+        let due = self
+            .interfaces
+            .values_mut()
+            .filter_map(Interface::deadline)
+            .min()
+            .map_or(RECHECK, |at| at.saturating_sub(uptime()));
+        let own: Vec<Mac> = observed
+            .links
+            .iter()
+            .filter(|link| link.is_managed())
+            .flat_map(|link| [link.mac, link.permanent_mac()])
+            .collect();
+        let packet = std::future::poll_fn(|context| {
+            let heard = self
+                .interfaces
+                .values_mut()
+                .fold(false, |heard, interface| heard | interface.receive(context, uptime(), &own));
+            if heard { Poll::Ready(()) } else { Poll::Pending }
+        });
+        // Packets come first, so that a stream of events cannot keep an answer from being read.
+        tokio::select! {
+            biased;
+            () = packet => Ok(()),
+            changed = self.kernel.changed() => changed,
+            () = tokio::time::sleep(due.min(RECHECK)) => Ok(()),
+        }
     }
 }

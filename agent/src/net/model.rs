@@ -2,28 +2,45 @@
 
 use std::fmt;
 use std::net::IpAddr;
+use std::time::Duration;
 
-use billet_api::config::Mac;
-use billet_api::node_ip::{self, Origin};
+use billet_api::config::{BondMode, Hardware, HashPolicy, LacpRate, Mac};
+use billet_api::node_ip::{self, Origin, Role};
 use billet_api::statement::Nic;
 use ipnet::IpNet;
 
 /// A lifetime without end, as the kernel writes it.
 pub const FOREVER: u32 = u32::MAX;
 
+/// The seconds from `now` to `until`. Decades are for ever.
+pub fn lifetime(until: Duration, now: Duration) -> u32 {
+    u32::try_from(until.saturating_sub(now).as_secs()).ok().filter(|left| *left < FOREVER / 4).unwrap_or(FOREVER)
+}
+
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
 pub struct Link {
     pub index: u32,
     pub name: String,
-    /// The permanent address, where there is one.
+    /// The address in use, which on a bond's member is not its own.
     pub mac: Mac,
-    pub driver: String,
+    /// Only a wired Ethernet device has this.
+    pub port: Option<Hardware>,
     pub kind: Option<String>,
-    /// A wired Ethernet device, as opposed to a virtual link.
-    pub is_port: bool,
+    /// Only a link that the agent created has this.
+    pub shape: Option<Shape>,
+    /// The bond or bridge that it is a member of.
+    pub master: Option<u32>,
     pub up: bool,
     pub carrier: bool,
     pub mtu: u32,
+}
+
+/// What is fixed when a link is created.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Shape {
+    Bond { mode: BondMode, rate: LacpRate, hash: HashPolicy },
+    Vlan { id: u16, parent: u32 },
+    Bridge { stp: bool },
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -33,23 +50,35 @@ pub struct Address {
     /// The kernel stores this with the address, which is how the agent knows its own after a restart.
     pub origin: Origin,
     /// Seconds left.
-    pub lifetime: u32,
+    pub valid: u32,
+    pub preferred: u32,
 }
 
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
 pub struct AddressFlags {
     pub tentative: bool,
+    /// Another machine has it.
+    pub duplicate: bool,
     pub deprecated: bool,
     pub temporary: bool,
 }
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Owner {
+    /// From the config, DHCP or a router.
+    Agent,
+    /// To another node's pods.
+    Peers,
+    Other,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Route {
+    pub via: Option<IpAddr>,
     pub link: u32,
     pub to: IpNet,
-    pub via: Option<IpAddr>,
     pub metric: u32,
-    pub ours: bool,
+    pub owner: Owner,
 }
 
 #[derive(Debug, Clone, Default)]
@@ -60,10 +89,15 @@ pub struct Observed {
     pub routes: Vec<Route>,
 }
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[derive(Debug, Clone, PartialEq, Eq)]
 pub enum Change {
-    Raise(u32),
+    Create(String, Shape),
+    Delete(u32),
+    /// Makes the first link a member of the second, or of nothing.
+    SetMaster(u32, Option<u32>),
+    SetMac(u32, Mac),
     SetMtu(u32, u32),
+    SetUp(u32, bool),
     /// Adds an address, or renews it in place.
     PutAddress(Address),
     RemoveAddress(Address),
@@ -71,16 +105,37 @@ pub enum Change {
     RemoveRoute(Route),
 }
 
-impl fmt::Display for Change {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+impl Change {
+    pub fn describe(&self, observed: &Observed) -> impl fmt::Display {
+        let name = |index: &u32| observed.link(*index).map_or("a link that is gone", |link| &link.name);
         match self {
-            Self::Raise(link) => write!(f, "bring up link {link}"),
-            Self::SetMtu(link, mtu) => write!(f, "set the MTU of link {link} to {mtu}"),
-            Self::PutAddress(address) => write!(f, "add the address {}", address.net),
-            Self::RemoveAddress(address) => write!(f, "remove the address {}", address.net),
-            Self::AddRoute(route) => write!(f, "add the route to {}", route.to),
-            Self::RemoveRoute(route) => write!(f, "remove the route to {}", route.to),
+            Self::Create(name, _) => format!("create {name}"),
+            Self::Delete(link) => format!("delete {}", name(link)),
+            Self::SetMaster(link, Some(master)) => format!("make {} a member of {}", name(link), name(master)),
+            Self::SetMaster(link, None) => format!("release {}", name(link)),
+            Self::SetMac(link, mac) => format!("give {} the address {mac}", name(link)),
+            Self::SetMtu(link, mtu) => format!("set the MTU of {} to {mtu}", name(link)),
+            Self::SetUp(link, up) => format!("bring {} {}", name(link), if *up { "up" } else { "down" }),
+            Self::PutAddress(address) => format!("add {} to {}", address.net, name(&address.link)),
+            Self::RemoveAddress(address) => format!("remove {} from {}", address.net, name(&address.link)),
+            Self::AddRoute(route) => format!("add the route to {} on {}", route.to, name(&route.link)),
+            Self::RemoveRoute(route) => format!("remove the route to {} on {}", route.to, name(&route.link)),
         }
+    }
+}
+
+impl Link {
+    /// A port, or a link that the agent has built on ports.
+    pub fn is_managed(&self) -> bool {
+        self.port.is_some() || self.shape.is_some()
+    }
+
+    pub fn permanent_mac(&self) -> Mac {
+        self.port.as_ref().map_or(self.mac, |port| port.mac)
+    }
+
+    pub fn role(&self) -> Role {
+        Role::of(&self.name, self.kind.as_deref())
     }
 }
 
@@ -95,7 +150,8 @@ impl Observed {
             Some(node_ip::Address {
                 net: address.net,
                 link: link.name.clone(),
-                link_kind: link.kind.clone(),
+                role: link.role(),
+                carrier: link.carrier,
                 origin: address.origin,
                 tentative: flags.tentative,
                 deprecated: flags.deprecated,
@@ -103,32 +159,49 @@ impl Observed {
             })
         };
         let route = |route: &Route| {
-            let link = self.link(route.link).filter(|link| link.carrier)?;
-            Some(node_ip::Route { to: route.to, link: link.name.clone(), metric: route.metric })
+            let link = self.link(route.link).filter(|link| link.carrier && route.owner != Owner::Peers)?;
+            Some(node_ip::Route {
+                to: route.to,
+                link: link.name.clone(),
+                metric: route.metric,
+                via: route.via,
+                source: None,
+            })
         };
         node_ip::Network {
             addresses: self.addresses.iter().filter_map(address).collect(),
             routes: self.routes.iter().filter_map(route).collect(),
+            awaited: Vec::new(),
         }
     }
 
     /// The addresses on a link that are the host's own and ready for use.
-    pub fn usable(&self, link: u32) -> impl Iterator<Item = IpNet> {
+    pub fn usable(&self, link: u32) -> impl Iterator<Item = &Address> {
         let own = self
             .addresses
             .iter()
             .filter(move |(a, flags)| a.link == link && a.origin != Origin::Foreign && !flags.tentative);
-        own.map(|(address, _)| address.net).filter(|net| node_ip::is_routable(net.addr()))
+        own.map(|(address, _)| address).filter(|address| node_ip::is_routable(address.net.addr()))
     }
 
-    /// The ports, for the record.
+    /// Whether the link can speak to its IPv6 neighbours.
+    pub fn has_link_local(&self, link: u32) -> bool {
+        let is_local = |ip: IpAddr| matches!(ip, IpAddr::V6(ip) if ip.is_unicast_link_local());
+        self.addresses
+            .iter()
+            .any(|(address, flags)| address.link == link && !flags.tentative && is_local(address.net.addr()))
+    }
+
+    /// The ports and the links built on them, for the record.
     pub fn nics(&self) -> Vec<Nic> {
         let nic = |link: &Link| {
-            let mut addresses: Vec<IpNet> = self.usable(link.index).collect();
+            let mut addresses: Vec<IpNet> = self.usable(link.index).map(|address| address.net).collect();
             addresses.sort();
             addresses.truncate(16);
-            Nic { name: link.name.clone(), mac: link.mac.to_string(), driver: link.driver.clone(), addresses }
+            let driver = link.port.as_ref().map(|port| port.driver.clone()).or(link.kind.clone()).unwrap_or_default();
+            Nic { name: link.name.clone(), mac: link.permanent_mac().to_string(), driver, addresses }
         };
-        self.links.iter().filter(|link| link.is_port).map(nic).collect()
+        let counts = |link: &&Link| link.is_managed() || self.usable(link.index).next().is_some();
+        self.links.iter().filter(counts).map(nic).collect()
     }
 }

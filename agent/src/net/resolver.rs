@@ -34,8 +34,12 @@ impl Resolver {
             all.servers.extend(offer.servers);
             all.search.extend(offer.search);
         }
-        let own: Vec<IpAddr> =
-            observed.links.iter().flat_map(|link| observed.usable(link.index)).map(|net| net.addr()).collect();
+        let own: Vec<IpAddr> = observed
+            .links
+            .iter()
+            .flat_map(|link| observed.usable(link.index))
+            .map(|address| address.net.addr())
+            .collect();
         let mut search = distinct(config.search.as_ref().unwrap_or(&all.search));
         search.truncate(MAX_NAMES);
         Self { servers: choose(config.dns.as_ref().unwrap_or(&all.servers), &own), search, zones: all.zones }

@@ -39,11 +39,20 @@ pub fn now() -> u64 {
     UNIX_EPOCH.elapsed().map_or(0, |elapsed| elapsed.as_secs())
 }
 
+/// The time to start from, if the clock is before one that has certainly passed.
+fn floor(now: u64, built: u64, saved: u64) -> Option<u64> {
+    Some(built.max(saved)).filter(|floor| now < *floor)
+}
+
+/// Whether the enrolment server's time should replace ours, in either direction.
+fn heeds_server(offset: i128, since_ntp: Option<Duration>) -> bool {
+    offset.abs() > SERVER_TOLERANCE && since_ntp.is_none_or(|since| since > TRUST)
+}
+
 impl Clock {
     pub fn start(built: u64, state: &State) -> Self {
         let clock = Self { last_ntp: Cell::new(None), state: state.clone() };
-        let floor = built.max(state.recall::<SavedTime>().time);
-        if now() < floor {
+        if let Some(floor) = floor(now(), built, state.recall::<SavedTime>().time) {
             clock.step(i128::from(floor) * SECOND - nanoseconds(), "the last known time");
         }
         clock
@@ -51,7 +60,7 @@ impl Clock {
 
     pub fn heard_from_server(&self, time: u64) {
         let offset = i128::from(time) * SECOND - nanoseconds();
-        if offset.abs() > SERVER_TOLERANCE && self.last_ntp.get().is_none_or(|at| at.elapsed() > TRUST) {
+        if heeds_server(offset, self.last_ntp.get().map(|at| at.elapsed())) {
             self.step(offset, "the enrolment server");
         }
     }
@@ -92,7 +101,7 @@ impl Clock {
 }
 
 pub async fn run(node: &Node) -> Result<Infallible> {
-    let mut network = node.network.subscribe();
+    let (mut network, mut config) = (node.network.subscribe(), node.site_config.subscribe());
     let mut saved: Option<Instant> = None;
     loop {
         if saved.is_none_or(|at| at.elapsed() > TRUST) {
@@ -103,7 +112,8 @@ pub async fn run(node: &Node) -> Result<Infallible> {
             let view = network.borrow_and_update();
             (view.is_online(), view.time_servers.clone())
         };
-        let configured = node.local_config.time.servers.iter().map(ToString::to_string);
+        let time = config.borrow_and_update().time.clone();
+        let configured = time.servers.iter().map(ToString::to_string);
         let servers: Vec<String> = configured.chain(offered.iter().map(ToString::to_string)).collect();
         let mut pause = if online && !servers.is_empty() { RETRY } else { POLL };
         for server in servers.iter().filter(|_| online) {
@@ -115,9 +125,14 @@ pub async fn run(node: &Node) -> Result<Infallible> {
         }
         if pause == RETRY {
             status::problem("clock", format!("not synchronised: no answer from {}", servers.join(", ")));
+        } else if servers.is_empty() {
+            status::clear("clock");
         }
-        let _ =
-            timeout(pause, network.wait_for(|view| view.is_online() != online || view.time_servers != offered)).await;
+        tokio::select! {
+            _ = network.wait_for(|view| view.is_online() != online || view.time_servers != offered) => {}
+            _ = config.wait_for(|config| config.time != time) => {}
+            () = tokio::time::sleep(pause) => {}
+        }
     }
 }
 
@@ -138,6 +153,30 @@ async fn query(server: &str) -> Result<i128> {
         let length = socket.recv(&mut reply).await?;
         if let Some(offset) = sntp::offset(reply.get(..length).unwrap_or_default(), nonce, sent, nanoseconds()) {
             return Ok(offset);
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_board_without_a_clock_starts_at_the_last_known_time() {
+        for (now, saved, start) in
+            [(0, 0, Some(1000)), (0, 2000, Some(2000)), (1500, 2000, Some(2000)), (3000, 2000, None)]
+        {
+            assert_eq!(floor(now, 1000, saved), start);
+        }
+    }
+
+    #[test]
+    fn without_ntp_the_server_corrects_a_clock_that_is_fast_or_slow() {
+        let (recent, stale) = (Some(POLL), Some(2 * TRUST));
+        for (seconds, since_ntp, heeded) in
+            [(-600, None, true), (600, stale, true), (-600, recent, false), (3, None, false)]
+        {
+            assert_eq!(heeds_server(seconds * SECOND, since_ntp), heeded);
         }
     }
 }

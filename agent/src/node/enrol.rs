@@ -2,18 +2,18 @@
 
 use std::convert::Infallible;
 use std::net::IpAddr;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use anyhow::Result;
 use billet_api::config::{Endpoint, Enrol};
 use billet_api::message::{ClusterInfo, Standing};
 use billet_api::name::HostName;
 use billet_api::statement::Statement;
-use billet_wire::{Client, Request};
+use billet_wire::{Client, LinkError, Request};
 
 use super::state::{Credential, Enrolment};
 use super::status::{self, Phase};
-use super::{Node, clock, publish, update};
+use super::{Node, clock, provision, publish, update};
 use crate::files;
 
 /// How a round ended, which sets the pause before the next.
@@ -59,6 +59,8 @@ pub async fn run(node: &Node) -> Result<Infallible> {
     }
     loop {
         node_ips.mark_unchanged();
+        node.provision.borrow_mut().expire(Instant::now());
+        provision::publish(node);
         let statement = statements.borrow_and_update().clone().filter(|_| node.network.borrow().is_online());
         let round = match statement {
             Some(statement) => round(node, &statement).await,
@@ -71,8 +73,10 @@ pub async fn run(node: &Node) -> Result<Infallible> {
             status::enter(Phase::AwaitingApproval);
         }
         let [jitter] = files::random()?;
+        let has_news = round == Round::Current && node.provision.borrow().is_unreported();
+        let limit = if has_news || *node.on_trial.borrow() { provision::PACE } else { Duration::MAX };
         tokio::select! {
-            () = tokio::time::sleep(pause(round, streak, jitter)) => {}
+            () = tokio::time::sleep(pause(round, streak, jitter).min(limit)) => {}
             changed = statements.changed() => changed?,
             changed = node_ips.changed() => changed?,
         }
@@ -80,7 +84,7 @@ pub async fn run(node: &Node) -> Result<Infallible> {
 }
 
 async fn round(node: &Node, statement: &Statement) -> Round {
-    let trust = trusted(&node.local_config.enrol, node.enrolment.borrow().as_ref());
+    let trust = trusted(&node.site_config.borrow().enrol, node.enrolment.borrow().as_ref());
     if trust.servers.is_empty() || trust.server_keys.is_empty() {
         let key = if trust.servers.is_empty() { "servers" } else { "server_keys" };
         let url = publish::url(node).unwrap_or_default();
@@ -104,11 +108,15 @@ async fn round(node: &Node, statement: &Statement) -> Round {
 }
 
 async fn visit(node: &Node, statement: &Statement, server: &Endpoint, trust: &Enrol) -> Result<Round> {
+    let dialled = Instant::now();
     let mut client = Client::connect(server, node.key.signing(), &trust.server_keys).await?;
     let welcome = client.announce(statement).await?;
     node.clock.heard_from_server(welcome.time);
     let cause = match welcome.standing {
-        Standing::Approved { name, cluster } => return renew(node, &mut client, name, *cluster, trust).await,
+        Standing::Approved { name, cluster } => {
+            fetch_config(node, &mut client, dialled).await?;
+            return renew(node, &mut client, name, *cluster, trust).await;
+        }
         Standing::Pending if node.enrolment.borrow().is_none() => {
             let (name, url) = (&statement.name, publish::url(node).unwrap_or_default());
             status::waiting("enrolment", format!("waiting for `billet host approve {name}`; the record is at {url}"));
@@ -121,6 +129,21 @@ async fn visit(node: &Node, statement: &Statement, server: &Endpoint, trust: &En
     };
     status::problem("enrolment", format!("this host is refused: {cause}"));
     Ok(Round::TurnedDown)
+}
+
+/// This comes before the first credentials, so that a Node is created with the config that is meant for it.
+async fn fetch_config(node: &Node, client: &mut Client, dialled: Instant) -> Result<()> {
+    let report = node.provision.borrow().report();
+    node.provision.borrow_mut().reached(dialled);
+    match client.config(&report).await {
+        Ok(offered) => node.provision.borrow_mut().offer(offered, report, Instant::now()),
+        // A server from before there were HostConfigs.
+        Err(LinkError::Refused { status: 404, .. }) => {}
+        Err(error @ LinkError::Unreachable(_)) if node.enrolment.borrow().is_none() => return Err(error.into()),
+        Err(error) => node.provision.borrow_mut().withheld(error.to_string(), report),
+    }
+    provision::publish(node);
+    Ok(())
 }
 
 async fn renew(node: &Node, client: &mut Client, name: HostName, cluster: ClusterInfo, trust: &Enrol) -> Result<Round> {

@@ -6,10 +6,12 @@ mod clock;
 mod enrol;
 mod esp;
 mod facts;
+mod hosts_file;
 mod http;
 mod kube;
 mod node_ips;
 mod power;
+mod provision;
 mod publish;
 mod settings;
 mod sntp;
@@ -17,6 +19,7 @@ pub mod state;
 pub mod status;
 mod storage;
 
+use std::cell::RefCell;
 use std::convert::Infallible;
 use std::path::Path;
 use std::time::Duration;
@@ -24,9 +27,11 @@ use std::time::Duration;
 use anyhow::{Context, Result};
 use billet_api::config::Config;
 use billet_api::identity::HostKey;
+use billet_api::message::Provision;
 use billet_api::statement::Statement;
 use tokio::sync::watch::Sender;
 
+use self::provision::Keeper;
 use self::state::{Enrolment, State};
 use self::status::Phase;
 use crate::drivers::Drivers;
@@ -38,19 +43,29 @@ pub struct Node {
     boot: Boot,
     state: State,
     key: HostKey,
-    /// From the image, the ESP and the command line.
-    local_config: Config,
+    /// From the image, the ESP, the command line and the cluster's HostConfigs.
+    site_config: Sender<Config>,
+    /// Those HostConfigs and their secrets.
+    provision: RefCell<Keeper>,
+    logins: Sender<Provision>,
+    /// Whether the network settings may yet be undone.
+    on_trial: Sender<bool>,
+    /// Whether DATA is mounted.
+    data: Sender<bool>,
     network: Sender<net::View>,
     statement: Sender<Option<Statement>>,
     enrolment: Sender<Option<Enrolment>>,
     node_ips: Sender<Vec<std::net::IpAddr>>,
+    /// The cluster's Nodes, if they are needed and known.
+    nodes: Sender<Option<kube::Nodes>>,
+    pod_routes: Sender<Option<net::PodRoutes>>,
     clock: clock::Clock,
 }
 
 impl Node {
-    /// The local config, with its gaps filled from what the server said.
+    /// The site config, with its gaps filled from what the server said.
     fn config(&self) -> Config {
-        let mut config = self.local_config.clone();
+        let mut config = self.site_config.borrow().clone();
         if let Some(enrolment) = &*self.enrolment.borrow() {
             enrolment.cluster.fill(&mut config.cluster);
         }
@@ -75,12 +90,12 @@ pub fn run() -> Result<()> {
     persist("disk", || storage::prepare_state(&boot.disk));
     let state = State::at(Path::new(files::STATE));
     let clock = clock::Clock::start(boot.release.built, &state);
-    let local_config = settings::load(&boot, &state);
+    let (keeper, data) = (Keeper::new(settings::load(&boot, &state), state.recall()), Sender::new(false));
     std::thread::spawn({
-        let (disk, state, config) = (boot.disk.clone(), state.clone(), local_config.clone());
+        let (disk, state, data) = (boot.disk.clone(), state.clone(), data.clone());
         move || {
             persist("data", || storage::prepare_data(&disk, &state));
-            persist("containerd", || kube::start_runtime(&config));
+            data.send_replace(true);
         }
     });
 
@@ -95,7 +110,13 @@ pub fn run() -> Result<()> {
         boot,
         state,
         key,
-        local_config,
+        site_config: Sender::new(keeper.config().clone()),
+        logins: Sender::new(keeper.logins()),
+        provision: keeper.into(),
+        on_trial: Sender::default(),
+        data,
+        nodes: Sender::default(),
+        pod_routes: Sender::default(),
         clock,
     };
     status::enter(Phase::Network);
@@ -106,7 +127,8 @@ pub fn run() -> Result<()> {
 
 /// Never returns.
 async fn converge(node: &Node) {
-    let network = async || net::run(&node.local_config.network, &node.state, &node.network).await;
+    let network =
+        async || net::run(node.site_config.subscribe(), node.pod_routes.subscribe(), &node.state, &node.network).await;
     tokio::select! {
         () = keep("network", network) => {}
         () = keep("record", async || publish::sign(node).await) => {}
@@ -115,7 +137,11 @@ async fn converge(node: &Node) {
         () = keep("clock", async || clock::run(node).await) => {}
         () = keep("enrolment", async || enrol::run(node).await) => {}
         () = keep("node-ip", async || node_ips::run(node).await) => {}
-        () = keep("pause", kube::pause::serve) => {}
+        () = keep("hosts", async || hosts_file::run(node).await) => {}
+        () = keep("images", async || kube::images::serve(&node.boot).await) => {}
+        () = keep("nodes", async || kube::nodes::run(node).await) => {}
+        () = keep("pods", async || kube::pods::run(node).await) => {}
+        () = keep("cloud", async || kube::cloud::run(node).await) => {}
         () = keep("kubelet", async || kube::run(node).await) => {}
     }
 }

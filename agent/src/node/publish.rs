@@ -18,14 +18,14 @@ const PORT: u16 = 7480;
 /// Keeps the statement true as ports and addresses come and go.
 pub async fn sign(node: &Node) -> Result<Infallible> {
     let mut network = node.network.subscribe();
-    let mut signed = None;
+    let (mut signed, configured) = (None, node.site_config.borrow().node.name.clone());
     let label = node.key.fingerprint().label();
     let fallback: HostName =
         format!("billet-{}", label.get(..8).unwrap_or_default()).parse().map_err(|e| anyhow!("{e}"))?;
     loop {
         let view = network.borrow_and_update().clone();
         let offered = view.host_name.as_deref().and_then(HostName::normalise);
-        if let (Some(raw), None) = (&view.host_name, &node.local_config.node.name)
+        if let (Some(raw), None) = (&view.host_name, &configured)
             && offered.as_ref().is_none_or(|name| name.as_str() != raw)
         {
             status::fine(
@@ -33,7 +33,7 @@ pub async fn sign(node: &Node) -> Result<Infallible> {
                 format!("DHCP offers the name {raw:?}; proposing {}", offered.as_ref().unwrap_or(&fallback)),
             );
         }
-        let name = node.local_config.node.name.clone().or(offered).unwrap_or_else(|| fallback.clone());
+        let name = configured.clone().or(offered).unwrap_or_else(|| fallback.clone());
         let subject = Some((name.clone(), view.nics.clone()));
         if signed != subject {
             let facts = Facts { nics: view.nics, ..facts::gather(&node.boot.release)? };
@@ -71,11 +71,11 @@ pub async fn to_esp(node: &Node) -> Result<Infallible> {
 
 pub async fn over_http(node: &Node) -> Result<Infallible> {
     let statements = node.statement.subscribe();
-    let find = move |path: &str| {
-        let text = record(statements.borrow().as_ref().filter(|_| path == "/host.yaml"))?;
-        Some(("text/plain; charset=utf-8", text.into_bytes()))
+    let find = move |uri: &hyper::Uri| {
+        let text = record(statements.borrow().as_ref().filter(|_| uri.path() == "/host.yaml"))?;
+        Some(http::Document::new("text/plain; charset=utf-8", text.into_bytes()))
     };
-    http::serve((Ipv6Addr::UNSPECIFIED, PORT).into(), find).await
+    http::serve((Ipv6Addr::UNSPECIFIED, PORT).into(), Duration::from_secs(30), find).await
 }
 
 /// Where a reviewer can fetch the record, if the host has an address.

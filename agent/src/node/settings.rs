@@ -1,6 +1,6 @@
 //! Gathers the site config from the image, the ESP and the kernel's command line.
 
-use billet_api::config::{Config, Source};
+use billet_api::config::{Layer, Source, kernel_arguments};
 use billet_api::input::InputError;
 use billet_disk::esp::CONFIG;
 
@@ -9,6 +9,7 @@ use super::{esp, status};
 use crate::files;
 use crate::init::Boot;
 
+const BUILT_IN: &str = "the built-in config";
 const ON_ESP: &str = "billet.toml on the ESP";
 
 struct Sources<'a> {
@@ -19,15 +20,19 @@ struct Sources<'a> {
     command_line: &'a str,
 }
 
+/// The sources that are in force, each with its origin, the earliest first.
+#[derive(Default)]
+pub struct Local(pub Vec<(&'static str, Source)>);
+
 struct Outcome {
-    config: Config,
+    local: Local,
     /// The ESP's file that is in force: today's, or the last good one.
     site_file: Option<Vec<u8>>,
     faults: Vec<String>,
 }
 
-pub fn load(boot: &Boot, state: &State) -> Config {
-    let Outcome { config, site_file, mut faults } = resolve(Sources {
+pub fn load(boot: &Boot, state: &State) -> Local {
+    let Outcome { local, site_file, mut faults } = resolve(Sources {
         built_in: boot.built_in_config.as_deref(),
         esp: esp::read(&boot.disk, CONFIG).map_err(|error| format!("{error:#}")),
         last_good: state.site_config(),
@@ -37,23 +42,34 @@ pub fn load(boot: &Boot, state: &State) -> Config {
     if !faults.is_empty() {
         status::problem("config", faults.join("; "));
     }
-    config
+    local
+}
+
+impl Local {
+    /// With `later` sources laid over these.
+    pub fn with(&self, later: &[(&str, &Source)]) -> Result<Source, InputError> {
+        Source::stack(
+            &self.0.iter().map(|(origin, source)| (*origin, source)).chain(later.iter().copied()).collect::<Vec<_>>(),
+        )
+    }
+
+    pub fn layers(&self) -> Vec<Layer> {
+        self.0.iter().map(|(origin, source)| Layer { origin: (*origin).into(), text: source.to_text() }).collect()
+    }
 }
 
 /// A source that is broken is passed over, and the others still count.
 fn resolve(sources: Sources<'_>) -> Outcome {
-    let (mut merged, mut faults) = (Source::default(), Vec::new());
-    let mut add = |origin: &str, source: Result<Source, InputError>| {
-        source
-            .and_then(|source| merged.overlay(origin, &source))
-            .map(|both| merged = both)
-            .map_err(|error| error.to_string())
+    let (mut local, mut faults) = (Local::default(), Vec::new());
+    let mut add = |origin: &'static str, source: Result<Source, InputError>| {
+        let fitting = source.and_then(|source| local.with(&[(origin, &source)]).map(|_| source));
+        fitting.map(|source| local.0.push((origin, source))).map_err(|error| error.to_string())
     };
     if let Some(bytes) = sources.built_in {
-        faults.extend(add("the built-in config", Source::parse("the built-in config", bytes)).err());
+        faults.extend(add(BUILT_IN, Source::parse(BUILT_IN, bytes)).err());
     }
     let mut add_file = |file: Option<Vec<u8>>| {
-        file.as_ref().map_or(Ok(()), |bytes| add(ON_ESP, Source::parse(ON_ESP, bytes))).map(|()| file)
+        file.as_ref().map_or(Ok(()), |bytes| add(ON_ESP, Source::parse_part(ON_ESP, bytes))).map(|()| file)
     };
     let site_file = sources.esp.and_then(&mut add_file).unwrap_or_else(|fault| {
         let last_good = add_file(sources.last_good).ok().flatten();
@@ -63,8 +79,8 @@ fn resolve(sources: Sources<'_>) -> Outcome {
         ));
         last_good
     });
-    faults.extend(add("kernel command line", Source::from_kernel_arguments(sources.command_line)).err());
-    Outcome { config: merged.config().clone(), site_file, faults }
+    faults.extend(add(kernel_arguments::ORIGIN, Source::from_kernel_arguments(sources.command_line)).err());
+    Outcome { local, site_file, faults }
 }
 
 #[cfg(test)]
@@ -91,7 +107,10 @@ mod tests {
             (Ok(named("new")), None, "billet.node.nmae=x", "new", named("new"), "did you mean `name`?"),
         ] {
             let outcome = resolve(Sources { built_in: named("image").as_deref(), esp, last_good, command_line });
-            assert_eq!((outcome.config.node.name.unwrap().as_str(), outcome.site_file), (name, kept));
+            assert_eq!(
+                (outcome.local.with(&[]).unwrap().config().node.name.as_ref().unwrap().as_str(), outcome.site_file),
+                (name, kept)
+            );
             assert!(
                 outcome.faults.concat().contains(fault) && outcome.faults.is_empty() == fault.is_empty(),
                 "{:?}",

@@ -46,6 +46,14 @@ mod tests {
     }
 
     #[test]
+    fn no_reply_crashes_the_parser_or_gives_a_time_outside_its_era() {
+        let era = -2 * 365 * 86_400 * SECOND..135 * 365 * 86_400 * SECOND;
+        crate::net::fuzz::run(&[reply(0x24, 2, 4)], |bytes| {
+            offset(bytes, NONCE, 0, 0).inspect(|offset| assert!(era.contains(offset))).is_some()
+        });
+    }
+
+    #[test]
     fn replies_that_are_unsynchronised_unasked_or_short_are_ignored() {
         let good = reply(0x24, 2, 4);
         for bad in

@@ -1,6 +1,5 @@
 //! The files on STATE. Each is JSON with a version, tolerates fields from later releases, and is replaced whole.
 
-use std::collections::BTreeMap;
 use std::net::IpAddr;
 use std::path::{Path, PathBuf};
 use std::{fs, io};
@@ -8,7 +7,7 @@ use std::{fs, io};
 use anyhow::{Context, Result, bail, ensure};
 use billet_api::config::Endpoint;
 use billet_api::identity::{Fingerprint, HostKey, PublicKey, Seed};
-use billet_api::message::{ClusterInfo, Issued};
+use billet_api::message::{ClusterInfo, Issued, Provision};
 use billet_api::name::HostName;
 use data_encoding::BASE64;
 use serde::de::DeserializeOwned;
@@ -16,6 +15,7 @@ use serde::{Deserialize, Serialize};
 
 use super::status;
 use crate::files;
+use crate::net::Leases;
 
 const VERSION: u32 = 1;
 const IDENTITY: &str = "identity.json";
@@ -83,12 +83,6 @@ pub struct Data {
     pub formatted: bool,
 }
 
-/// DHCP leases, by the MAC address of their port.
-#[derive(Default, Serialize, Deserialize)]
-pub struct Leases {
-    pub leases: BTreeMap<billet_api::config::Mac, crate::net::SavedLease>,
-}
-
 macro_rules! stored {
     ($($type:ty = $file:expr),*) => { $(impl Stored for $type { const FILE: &str = $file; })* };
 }
@@ -98,7 +92,8 @@ stored!(
     NodeIps = "node-ips.json",
     SavedTime = "clock.json",
     Data = "data.json",
-    Leases = "leases.json"
+    Leases = "leases.json",
+    Provision = "provision.json"
 );
 
 impl State {

@@ -71,6 +71,15 @@ pub fn fine(part: &str, message: impl Into<String>) {
     set(part, Level::Fine, message.into());
 }
 
+/// Something worth knowing that is no fault, or nothing if the message is empty.
+pub fn note(part: &str, message: &str) {
+    if message.is_empty() {
+        board().parts.remove(part);
+    } else {
+        fine(part, message);
+    }
+}
+
 pub fn waiting(part: &str, message: impl Into<String>) {
     set(part, Level::Waiting, message.into());
 }

@@ -4,17 +4,21 @@ use std::net::IpAddr;
 
 use ipnet::IpNet;
 
-use super::{Config, Link};
+use super::{Cni, Config, Declared, Pods};
 use crate::node_ip::{self, Family};
 
 /// The field at fault, and the cause.
-type Fault = (String, String);
+pub(super) type Fault = (String, String);
 
-const MAX_LINKS: usize = 256;
 const MAX_SERVERS: usize = 16;
+const MAX_SUBNETS: usize = 256;
 
-fn require(holds: bool, field: impl Into<String>, cause: impl FnOnce() -> String) -> Result<(), Fault> {
+pub(super) fn require(holds: bool, field: impl Into<String>, cause: impl FnOnce() -> String) -> Result<(), Fault> {
     if holds { Ok(()) } else { Err((field.into(), cause())) }
+}
+
+pub(super) fn within_limit(field: &str, count: usize, limit: usize) -> Result<(), Fault> {
+    require(count <= limit, field, || format!("{count} entries are more than the limit of {limit}"))
 }
 
 fn overlap(a: &IpNet, b: &IpNet) -> bool {
@@ -25,17 +29,14 @@ impl Config {
     pub(super) fn check(&self) -> Result<(), Fault> {
         self.check_ranges()?;
         self.check_node_ips()?;
-        for (field, count, limit) in [
-            ("enrol.servers", self.enrol.servers.len(), MAX_SERVERS),
-            ("enrol.server_keys", self.enrol.server_keys.len(), MAX_SERVERS),
-            ("time.servers", self.time.servers.len(), MAX_SERVERS),
-            ("network.links", self.network.links.len(), MAX_LINKS),
-        ] {
-            require(count <= limit, field, || format!("{count} entries are more than the limit of {limit}"))?;
-        }
-        for (index, link) in self.network.links.iter().enumerate() {
-            check_link(link).map_err(|(field, cause)| (format!("network.links[{index}].{field}"), cause))?;
-        }
+        self.check_subnets()?;
+        self.check_network()?;
+        within_limit("enrol.servers", self.enrol.servers.len(), MAX_SERVERS)?;
+        within_limit("enrol.server_keys", self.enrol.server_keys.len(), MAX_SERVERS)?;
+        within_limit("time.servers", self.time.servers.len(), MAX_SERVERS)?;
+        require(self.proxy.url.as_ref().is_none_or(|url| url.path().is_empty()), "proxy.url", || {
+            "a proxy's address has no path".into()
+        })?;
         if let Some(version) = &self.cluster.kubernetes_version {
             let valid = crate::release::minor_version(version).is_some();
             require(valid, "cluster.kubernetes_version", || format!("{version:?} is not a version such as 1.34.3"))?;
@@ -72,11 +73,32 @@ impl Config {
             require(first, &field, || format!("a node has at most one {family} address"))?;
             let used = families.as_ref().is_none_or(|families| families.contains(&family));
             require(used, &field, || format!("node.ip_families, or else cluster.service_cidrs, leaves out {family}"))?;
+            let bars = |subnet: &&super::Subnet| subnet.excluded && subnet.net.contains(ip);
+            if let Some(subnet) = self.node.ip_subnets.iter().find(bars) {
+                return Err((field, format!("{ip} is excluded by {subnet} in node.ip_subnets")));
+            }
             if let Some(range) = node_ip::cluster_range(self, *ip) {
                 return Err((field, format!("{ip} lies in the pod or service range {range}")));
             }
         }
         Ok(())
+    }
+
+    fn check_subnets(&self) -> Result<(), Fault> {
+        let (subnets, families) = (&self.node.ip_subnets, node_ip::families(self));
+        within_limit("node.ip_subnets", subnets.len(), MAX_SUBNETS)?;
+        let included = || subnets.iter().enumerate().filter(|(_, subnet)| !subnet.excluded);
+        for (index, subnet) in included() {
+            if let Some(bar) = subnets.iter().find(|other| other.excluded && other.net.contains(&subnet.net)) {
+                return Err((format!("node.ip_subnets[{index}]"), format!("all of {subnet} is excluded by {bar}")));
+            }
+        }
+        let is_used = |ip: IpAddr| families.as_ref().is_none_or(|families| families.contains(&Family::of(ip)));
+        let selects = included().next().is_none() || included().any(|(_, subnet)| is_used(subnet.net.addr()));
+        require(selects, "node.ip_subnets", || "none of these is of a family that the node uses".into())?;
+        let services = &self.cluster.service_cidrs;
+        let served = services.is_empty() || services.iter().any(|range| is_used(range.addr()));
+        require(served, "node.ip_families", || "cluster.service_cidrs has no range of this family".into())
     }
 
     /// What is valid but will keep a host from joining, unless another source supplies it.
@@ -91,30 +113,32 @@ impl Config {
                 warnings.push(format!("{field}: on a host, {server} means the host itself"));
             }
         }
+        if let (Some(range), Some(families)) = (self.cluster.service_cidrs.first(), node_ip::families(self))
+            && !families.contains(&Family::of(range.addr()))
+        {
+            warnings
+                .push(format!("node.ip_families leaves out the family of {range}, which has the API's own Service"));
+        }
+        if self.cluster.cni == Cni::None && self.pods != Pods::default() {
+            warnings.push("[pods] has no effect, because cluster.cni is \"none\"".into());
+        }
+        for Declared { field, link, .. } in self.network.declared() {
+            let subnets = |via: &IpAddr| {
+                let own = link.addresses.iter().filter(move |net| net.addr().is_ipv4() == via.is_ipv4());
+                own.filter(|net| net.prefix_len() < net.max_prefix_len())
+                    .map(|net| net.contains(via))
+                    .collect::<Vec<bool>>()
+            };
+            let gateways = link.all_routes().filter_map(|route| route.via).filter(|via| node_ip::is_routable(*via));
+            for via in gateways.filter(|via| subnets(via).iter().max() == Some(&false)) {
+                warnings.push(format!(
+                    "{field}: the gateway {via} is outside the link's subnets, and is taken to be a neighbour"
+                ));
+            }
+        }
         if self.install.disk.is_some() {
             warnings.push("install.disk has no effect in this release: a host runs from the disk it boots".into());
         }
         warnings
     }
-}
-
-fn check_link(link: &Link) -> Result<(), Fault> {
-    for (key, pattern) in [("match.name", &link.selector.name), ("match.driver", &link.selector.driver)] {
-        require(pattern.as_deref() != Some(""), key, || "the pattern is empty".into())?;
-    }
-    for (index, net) in link.addresses.iter().enumerate() {
-        let (field, ip) = (format!("addresses[{index}]"), net.addr());
-        let edge = ip.is_ipv4() && net.prefix_len() < 31 && (ip == net.network() || ip == net.broadcast());
-        let usable = !(edge || ip.is_unspecified() || ip.is_loopback() || ip.is_multicast() || net.prefix_len() == 0);
-        require(usable, field, || format!("{net} is not an address that a host can have"))?;
-    }
-    for (index, route) in link.routes.iter().enumerate() {
-        let to = route.to;
-        require(to == to.trunc(), format!("routes[{index}].to"), || {
-            format!("{to} has host bits set: {}?", to.trunc())
-        })?;
-        let fits = route.via.is_none_or(|via: IpAddr| via.is_ipv4() == to.addr().is_ipv4() && !via.is_unspecified());
-        require(fits, format!("routes[{index}].via"), || format!("expected an {} gateway", Family::of(to.addr())))?;
-    }
-    require(link.mtu.is_none_or(|mtu| (576..=65535).contains(&mtu)), "mtu", || "must be from 576 to 65535".into())
 }

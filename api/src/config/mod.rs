@@ -1,6 +1,10 @@
 //! The site config: its keys. `docs/config.md` describes each one.
 
 mod check;
+mod check_network;
+pub mod host_config;
+pub mod kernel_arguments;
+mod network;
 mod source;
 mod value;
 
@@ -10,9 +14,14 @@ use std::net::IpAddr;
 use ipnet::IpNet;
 use serde::{Deserialize, Serialize};
 
-pub use self::source::Source;
-pub use self::value::{Certificates, Endpoint, Mac, Mirror, Peer, Registry, Size, Subnet};
-use self::value::{cidr, cidrs};
+pub use self::host_config::{HostConfig, Layer};
+pub use self::network::{
+    BondMode, Declared, Hardware, HashPolicy, Kind, LacpRate, Link, LinkName, LinkRef, LinkSelector, Network, PciPath,
+    Route,
+};
+pub use self::source::{Setting, Source};
+use self::value::cidrs;
+pub use self::value::{Bypass, Certificates, Endpoint, Mac, Mirror, Peer, Registry, Size, Subnet};
 use crate::identity::PublicKey;
 use crate::name::{DnsName, HostName};
 
@@ -29,7 +38,10 @@ pub struct Config {
     pub enrol: Enrol,
     pub node: Node,
     pub network: Network,
+    pub pods: Pods,
     pub time: Time,
+    pub proxy: Proxy,
+    pub trust: Trust,
     pub registries: BTreeMap<Registry, RegistrySettings>,
     pub install: Install,
 }
@@ -48,6 +60,8 @@ pub struct Cluster {
     pub domain: Option<DnsName>,
     pub kube_proxy: Option<bool>,
     pub cni: Cni,
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub cloud_controller: bool,
     pub ca: Option<Certificates>,
     pub client_ca: Option<Certificates>,
 }
@@ -85,44 +99,33 @@ pub enum IpFamilies {
     Ipv6,
 }
 
-#[derive(Debug, Clone, Default, PartialEq, Eq, Deserialize)]
-#[serde(default, deny_unknown_fields, expecting = "a table")]
-pub struct Network {
-    /// Unset means "what DHCP and routers offer"; an empty list means none.
-    pub dns: Option<Vec<IpAddr>>,
-    pub search: Option<Vec<DnsName>>,
-    pub links: Vec<Link>,
-}
-
-/// Settings for the ports that `match` selects. The default is what an undeclared port gets.
-#[derive(Debug, Clone, Default, PartialEq, Eq, Deserialize)]
-#[serde(default, deny_unknown_fields, expecting = "a table")]
-pub struct Link {
-    #[serde(rename = "match")]
-    pub selector: LinkSelector,
-    pub dhcp4: Option<bool>,
-    pub slaac: Option<bool>,
-    #[serde(deserialize_with = "cidrs")]
-    pub addresses: Vec<IpNet>,
-    pub routes: Vec<Route>,
-    pub mtu: Option<u32>,
-}
-
-#[derive(Debug, Clone, Default, PartialEq, Eq, Deserialize)]
-#[serde(default, deny_unknown_fields, expecting = "a table")]
-pub struct LinkSelector {
-    pub mac: Option<Mac>,
-    pub name: Option<String>,
-    pub driver: Option<String>,
-}
-
 #[derive(Debug, Clone, PartialEq, Eq, Deserialize)]
-#[serde(deny_unknown_fields, expecting = "a table")]
-pub struct Route {
-    #[serde(deserialize_with = "cidr")]
-    pub to: IpNet,
-    pub via: Option<IpAddr>,
-    pub metric: Option<u32>,
+#[serde(default, deny_unknown_fields, expecting = "a table")]
+pub struct Pods {
+    pub masquerade_ipv4: bool,
+    pub masquerade_ipv6: bool,
+    /// Whether to tell the segment of the node's IPv6 pod range, by a route option in router advertisements.
+    pub announce: bool,
+}
+
+impl Default for Pods {
+    fn default() -> Self {
+        Self { masquerade_ipv4: true, masquerade_ipv6: false, announce: false }
+    }
+}
+
+#[derive(Debug, Clone, Default, PartialEq, Eq, Deserialize)]
+#[serde(default, deny_unknown_fields, expecting = "a table")]
+pub struct Proxy {
+    pub url: Option<Mirror>,
+    pub bypass: Vec<Bypass>,
+}
+
+#[derive(Debug, Clone, Default, PartialEq, Eq, Deserialize)]
+#[serde(default, deny_unknown_fields, expecting = "a table")]
+pub struct Trust {
+    /// Authorities that may vouch for any registry or proxy, beside the public ones.
+    pub ca: Option<Certificates>,
 }
 
 #[derive(Debug, Clone, Default, PartialEq, Eq, Deserialize)]
@@ -135,6 +138,8 @@ pub struct Time {
 #[serde(default, deny_unknown_fields, expecting = "a table")]
 pub struct RegistrySettings {
     pub mirrors: Vec<Mirror>,
+    /// Authorities that may vouch for this registry and its mirrors.
+    pub ca: Option<Certificates>,
 }
 
 #[derive(Debug, Clone, Default, PartialEq, Eq, Deserialize)]
@@ -162,26 +167,5 @@ impl Cluster {
 
     pub fn domain(&self) -> String {
         self.domain.as_ref().map_or_else(|| "cluster.local".into(), DnsName::to_string)
-    }
-}
-
-impl Link {
-    /// DHCP is on unless the link has a static IPv4 address.
-    pub fn uses_dhcp4(&self) -> bool {
-        self.dhcp4.unwrap_or_else(|| !self.addresses.iter().any(|net| net.addr().is_ipv4()))
-    }
-
-    pub fn uses_slaac(&self) -> bool {
-        self.slaac.unwrap_or(true)
-    }
-}
-
-impl LinkSelector {
-    /// Whether every key that is given fits the port.
-    pub fn matches(&self, name: &str, mac: Mac, driver: &str) -> bool {
-        let fits = |pattern: &Option<String>, text: &str| {
-            pattern.as_ref().is_none_or(|pattern| wildmatch::WildMatch::new(pattern).matches(text))
-        };
-        self.mac.is_none_or(|wanted| wanted == mac) && fits(&self.name, name) && fits(&self.driver, driver)
     }
 }

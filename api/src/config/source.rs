@@ -1,21 +1,41 @@
 //! Reads config sources and lays one over another.
 
+use std::collections::BTreeMap;
+
 use toml::de::{DeTable, DeValue};
 use toml::{Table, Value};
 
-use super::{Config, VERSION};
+use super::check::Fault;
+use super::{Config, VERSION, kernel_arguments};
 use crate::input::{self, InputError};
 
-/// One source of settings, valid by itself.
+/// One source of settings, or several laid over each other.
 #[derive(Debug, Clone, Default, PartialEq)]
 pub struct Source {
     table: Table,
     config: Config,
+    /// The file as written, if it is one file.
+    text: String,
+}
+
+/// A value in force, and the source that gave it.
+#[derive(Debug, Clone, PartialEq, serde::Serialize)]
+pub struct Setting {
+    pub key: String,
+    pub value: Value,
+    pub source: String,
 }
 
 impl Source {
-    /// Reads a site config file. `file` names it in errors.
+    /// Reads a site config that must stand by itself. `file` names it in errors.
     pub fn parse(file: &str, bytes: &[u8]) -> Result<Self, InputError> {
+        let source = Self::parse_part(file, bytes)?;
+        source.config.check_complete().map_err(|fault| source.locate(file, fault))?;
+        Ok(source)
+    }
+
+    /// Reads a site config that may leave keys to other sources, such as the id of a VLAN that it gives an address.
+    pub fn parse_part(file: &str, bytes: &[u8]) -> Result<Self, InputError> {
         let text = input::decode(file, bytes)?;
         let table: Table = text.parse().map_err(|error: toml::de::Error| {
             let line = error.span().map(|span| input::line_at(text.as_bytes(), span.start));
@@ -23,68 +43,106 @@ impl Source {
             InputError { line, ..InputError::new(file, key.trim(), format!("not valid TOML: {}", error.message())) }
         })?;
         let version = |cause: String| InputError::new(file, "version", cause);
-        match table.get("version") {
+        let source = match table.get("version") {
             Some(Value::Integer(found)) if *found == i64::from(VERSION) => Self::from_table(file, table),
             Some(found) => Err(version(format!("this release reads `version = {VERSION}`, not {found}"))),
             // A misspelt or misplaced `version` is better reported as the unknown key that it is.
             None => Self::from_table(file, table)
                 .and(Err(version(format!("missing: start the file with `version = {VERSION}`")))),
-        }
-        .map_err(|error| InputError { line: line_of(&text, &error.field), ..error })
+        };
+        let source = source.map_err(|error| InputError { line: line_of(&text, &error.field), ..error })?;
+        Ok(Self { text, ..source })
     }
 
-    /// Reads the `billet.*` words of a kernel command line, such as `billet.enrol.servers=https://a,https://b`.
+    /// Reads the `billet.*` words of a kernel command line, and `ip=`, `bond=`, `vlan=` and their like.
     pub fn from_kernel_arguments(command_line: &str) -> Result<Self, InputError> {
-        const ORIGIN: &str = "kernel command line";
-        let mut all = Table::new();
-        for word in command_line.split_whitespace().filter_map(|word| word.strip_prefix("billet.")) {
-            let (path, text) = word.split_once('=').ok_or_else(|| InputError::new(ORIGIN, word, "has no value"))?;
-            if path.split('.').count() > 8 {
-                return Err(InputError::new(ORIGIN, path, "no key is nested this deeply"));
-            }
-            let attempt = |value: Value| {
-                let nest = |inner: Value, key: &str| Value::Table(Table::from_iter([(key.to_owned(), inner)]));
-                let table: Table = path.rsplit('.').fold(value, nest).try_into().unwrap_or_default();
-                typed(ORIGIN, &table).map(|_| table)
-            };
-            // The key decides the type: a word, a TOML value such as `true`, or a list with commas.
-            let list = Value::Array(text.split(',').filter(|item| !item.is_empty()).map(Value::from).collect());
-            let table = match text.parse().ok().and_then(|value| attempt(value).ok()) {
-                Some(table) => table,
-                None => match attempt(text.into()) {
-                    Err(error) if error.cause.contains("expected a sequence") => attempt(list)?,
-                    result => result?,
-                },
-            };
-            merge(&mut all, &table);
-        }
-        Self::from_table(ORIGIN, all)
+        Self::from_table(kernel_arguments::ORIGIN, kernel_arguments::read(command_line)?)
     }
 
     /// Lays `later` over this source: tables merge, and everything else is replaced. `origin` names `later` in errors.
     pub fn overlay(&self, origin: &str, later: &Self) -> Result<Self, InputError> {
-        let mut table = self.table.clone();
-        merge(&mut table, &later.table);
-        Self::from_table(origin, table)
+        Self::stack(&[(origin, self), (origin, later)])
+    }
+
+    /// Lays sources over each other, in order. A fault is put down to the one that brings it about.
+    pub fn stack(sources: &[(&str, &Self)]) -> Result<Self, InputError> {
+        Self::stack_checked(sources, Config::check_complete)
+    }
+
+    /// The same, where still other sources may supply what is missing.
+    pub fn stack_parts(sources: &[(&str, &Self)]) -> Result<Self, InputError> {
+        Self::stack_checked(sources, |_| Ok(()))
+    }
+
+    fn stack_checked(sources: &[(&str, &Self)], check: fn(&Config) -> Result<(), Fault>) -> Result<Self, InputError> {
+        let first = |count: usize| {
+            let mut table = Table::new();
+            sources.iter().take(count).for_each(|(_, source)| merge(&mut table, &source.table));
+            let all = Self::from_table("", table).map_err(|error| (error.field, error.cause))?;
+            check(&all.config).map(|()| all)
+        };
+        first(sources.len()).map_err(|fault| {
+            let culprit = (0..sources.len()).rev().find(|count| first(*count).err().as_ref() != Some(&fault));
+            let (origin, source) = sources[culprit.unwrap_or(0)];
+            source.locate(origin, fault)
+        })
+    }
+
+    /// Every value that is in force when sources are laid over each other, by key.
+    pub fn settings(sources: &[(&str, &Self)]) -> Vec<Setting> {
+        let mut all: BTreeMap<String, Setting> = BTreeMap::new();
+        for (origin, source) in sources {
+            for (key, value) in leaves("", &source.table).into_iter().filter(|(key, _)| key != "version") {
+                let is_below =
+                    |inner: &str, outer: &str| inner.strip_prefix(outer).is_some_and(|rest| rest.starts_with('.'));
+                all.retain(|other, _| !is_below(other, &key) && !is_below(&key, other));
+                all.insert(key.clone(), Setting { key, value, source: (*origin).into() });
+            }
+        }
+        all.into_values().collect()
     }
 
     pub fn config(&self) -> &Config {
         &self.config
     }
 
+    /// As a file that [`Source::parse_part`] reads back. It has no comments.
+    pub fn to_text(&self) -> String {
+        let mut table = self.table.clone();
+        table.insert("version".into(), VERSION.into());
+        table.to_string()
+    }
+
+    pub(super) fn locate(&self, file: &str, (field, cause): Fault) -> InputError {
+        InputError { line: line_of(&self.text, &field), ..InputError::new(file, &field, cause) }
+    }
+
     fn from_table(file: &str, table: Table) -> Result<Self, InputError> {
         let config = typed(file, &table)?;
         config.check().map_err(|(field, cause)| InputError::new(file, &field, cause))?;
-        Ok(Self { table, config })
+        Ok(Self { table, config, text: String::new() })
     }
 }
 
-fn typed(file: &str, table: &Table) -> Result<Config, InputError> {
+/// The values that are not tables, by their dotted keys.
+fn leaves(prefix: &str, table: &Table) -> Vec<(String, Value)> {
+    let entry = |(key, value): (&String, &Value)| {
+        let bare = key.chars().all(|c| c.is_ascii_alphanumeric() || c == '_' || c == '-');
+        let path = if bare { format!("{prefix}{key}") } else { format!("{prefix}{key:?}") };
+        match value {
+            Value::Table(inner) => leaves(&format!("{path}."), inner),
+            _ => vec![(path, value.clone())],
+        }
+    };
+    table.iter().flat_map(entry).collect()
+}
+
+pub(super) fn typed(file: &str, table: &Table) -> Result<Config, InputError> {
     serde_path_to_error::deserialize(table.clone())
         .map_err(|error| InputError::from_serde(file, error.path(), error.inner().message()))
 }
 
-fn merge(base: &mut Table, later: &Table) {
+pub(super) fn merge(base: &mut Table, later: &Table) {
     for (key, value) in later {
         match (base.get_mut(key), value) {
             (Some(Value::Table(base)), Value::Table(later)) => merge(base, later),
@@ -96,14 +154,21 @@ fn merge(base: &mut Table, later: &Table) {
 /// The line of a field such as `network.links[0].mtu`, or of the nearest part of it that the text has.
 fn line_of(text: &str, field: &str) -> Option<usize> {
     let root = DeValue::Table(DeTable::parse(text).ok()?.into_inner());
-    let (mut value, mut offset) = (&root, None);
-    for step in field.split(['.', '[']) {
-        let next = match step.strip_suffix(']').and_then(|index| index.parse::<usize>().ok()) {
-            Some(index) => value.get(index),
-            None => value.get(step),
+    let (mut value, mut rest, mut offset) = (&root, field, None);
+    loop {
+        let step = match (value, rest.strip_prefix('[').and_then(|inside| inside.split_once(']'))) {
+            (_, Some((index, after))) => {
+                index.parse::<usize>().ok().and_then(|index| value.get(index)).zip(Some(after))
+            }
+            // A key may have dots in it, so the longest that fits is the one.
+            (DeValue::Table(table), None) => table
+                .iter()
+                .filter_map(|(key, inner)| Some((inner, rest.strip_prefix(&**key.get_ref())?)))
+                .filter(|(_, after)| after.is_empty() || after.starts_with(['.', '[']))
+                .min_by_key(|(_, after)| after.len()),
+            _ => None,
         };
-        let Some(next) = next else { break };
-        (value, offset) = (next.get_ref(), Some(next.span().start));
+        let Some((next, after)) = step else { return offset.map(|offset| input::line_at(text.as_bytes(), offset)) };
+        (value, rest, offset) = (next.get_ref(), after.strip_prefix('.').unwrap_or(after), Some(next.span().start));
     }
-    offset.map(|offset| input::line_at(text.as_bytes(), offset))
 }

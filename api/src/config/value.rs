@@ -114,7 +114,7 @@ impl fmt::Display for Endpoint {
     }
 }
 
-/// A registry as image names spell it: `HOST[:PORT]`.
+/// A registry as image names spell it, `HOST[:PORT]`, or `*` for all that have no entry of their own.
 #[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Registry(String);
 
@@ -123,6 +123,7 @@ impl FromStr for Registry {
 
     fn from_str(text: &str) -> Result<Self, String> {
         match parse_url(&format!("https://{text}"), &["https"]) {
+            _ if text == "*" => Ok(Self(text.into())),
             Ok(_) if !text.contains('/') => Ok(Self(text.to_ascii_lowercase())),
             _ => Err(format!("{text:?} is not a registry: write HOST or HOST:PORT, as in an image name")),
         }
@@ -135,9 +136,16 @@ impl fmt::Display for Registry {
     }
 }
 
-/// The URL of a registry mirror.
+/// The URL of a registry mirror or of a proxy.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Mirror(String);
+
+impl Mirror {
+    /// What follows the host and port, without slashes at its ends.
+    pub fn path(&self) -> &str {
+        self.0.splitn(4, '/').nth(3).unwrap_or_default().trim_matches('/')
+    }
+}
 
 impl FromStr for Mirror {
     type Err = String;
@@ -153,11 +161,38 @@ impl fmt::Display for Mirror {
     }
 }
 
+/// What is reached without the proxy: a domain with all below it, an address or a range.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Bypass(String);
+
+impl FromStr for Bypass {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        match text.contains('/') {
+            true => text.parse::<Cidr>().map(|range| Self(range.to_string())),
+            false => {
+                text.trim_start_matches("*.").trim_start_matches('.').parse::<Peer>().map(|peer| Self(peer.to_string()))
+            }
+        }
+    }
+}
+
+impl fmt::Display for Bypass {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.0)
+    }
+}
+
 /// One or more certificates in PEM. Nothing else is let through, least of all a private key.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Certificates(Vec<CertificateDer<'static>>);
 
 impl Certificates {
+    pub fn der(&self) -> &[CertificateDer<'static>] {
+        &self.0
+    }
+
     pub fn from_der(all: Vec<Vec<u8>>) -> Option<Self> {
         (!all.is_empty() && all.iter().all(|der| is_whole(der)))
             .then(|| Self(all.into_iter().map(Into::into).collect()))
@@ -287,6 +322,7 @@ impl<'de> Deserialize<'de> for Size {
     }
 }
 
+serde_as_text!(Bypass);
 serde_as_text!(Certificates);
 serde_as_text!(Cidr);
 serde_as_text!(Endpoint);

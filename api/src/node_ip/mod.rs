@@ -1,16 +1,18 @@
 //! Chooses the addresses that kubelet reports for its Node, and says why.
 
+pub mod iproute;
 mod network;
+mod pick;
 
 use std::fmt;
-use std::net::IpAddr;
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 use std::time::Duration;
 
 use ipnet::IpNet;
 
-pub use self::network::{Address, Network, Origin, Route};
-use crate::config::{Config, Endpoint, IpFamilies};
-use crate::text;
+pub use self::network::{Address, Awaited, Network, Origin, Role, Route};
+pub use self::pick::Pick;
+use crate::config::{Config, IpFamilies};
 
 /// How long kubelet waits for a second family that should come, or for an address that the node had before.
 pub const PATIENCE: Duration = Duration::from_secs(30);
@@ -35,23 +37,16 @@ impl fmt::Display for Family {
     }
 }
 
-/// The outcome for one family.
-#[derive(Debug, Clone, PartialEq, Eq)]
-pub struct Pick {
-    pub family: Family,
-    pub ip: Option<IpAddr>,
-    /// Why this address, or why none.
-    pub reason: String,
-}
-
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Choice {
     /// One per family, the primary first.
     pub picks: Vec<Pick>,
-    /// Whether the config or the cluster asks for these families, as opposed to using whatever is there.
-    pub required: bool,
+    /// The families that the config or the cluster asks for, as opposed to using whatever is there.
+    pub required: Vec<Family>,
     /// Earlier node IPs that are still wanted but not usable now.
     pub lost: Vec<IpAddr>,
+    /// What will be out of reach with these addresses.
+    pub warnings: Vec<String>,
 }
 
 impl Choice {
@@ -59,17 +54,23 @@ impl Choice {
         self.picks.iter().filter_map(|pick| pick.ip).collect()
     }
 
+    /// Whether a family that is asked for has no address.
+    pub fn is_short(&self) -> bool {
+        self.picks.iter().any(|pick| pick.ip.is_none() && self.required.contains(&pick.family))
+    }
+
     /// How long this choice must stand before kubelet gets it; `None` if it will never do.
     pub fn patience(&self) -> Option<Duration> {
-        let missing = self.picks.iter().any(|pick| pick.ip.is_none());
-        let primary_missing = self.required && self.picks.first().is_none_or(|pick| pick.ip.is_none());
+        let primary_missing =
+            self.picks.first().is_none_or(|pick| pick.ip.is_none() && self.required.contains(&pick.family));
         if primary_missing || self.ips().is_empty() {
-            None
-        } else if !self.lost.is_empty() || (missing && self.required) {
-            Some(PATIENCE)
-        } else {
-            Some(if missing { SHORT_PATIENCE } else { Duration::ZERO })
+            return None;
         }
+        let doubts = self.picks.iter().map(|pick| match (&pick.ip, &pick.doubt) {
+            (None, _) => SHORT_PATIENCE,
+            (_, doubt) => doubt.as_ref().map(|(_, wait)| *wait).unwrap_or_default(),
+        });
+        if !self.lost.is_empty() || self.is_short() { Some(PATIENCE) } else { doubts.max() }
     }
 }
 
@@ -107,90 +108,59 @@ pub fn cluster_range(config: &Config, ip: IpAddr) -> Option<IpNet> {
 pub fn choose(config: &Config, network: &Network, previous: &[IpAddr]) -> Choice {
     let wanted = families(config);
     let order = wanted.clone().unwrap_or_else(|| vec![Family::V4, Family::V6]);
-    let picks: Vec<Pick> = order.iter().map(|family| pick(config, network, previous, *family)).collect();
+    let picks: Vec<Pick> = order.iter().map(|family| pick::pick(config, network, previous, *family)).collect();
     let lost = previous.iter().copied().filter(|ip| {
-        let still_wanted = order.contains(&Family::of(*ip)) && unselected(config, *ip).is_none();
+        let still_wanted = order.contains(&Family::of(*ip)) && pick::unselected(config, *ip).is_none();
         still_wanted && picks.iter().all(|pick| pick.ip != Some(*ip))
     });
-    // An address that the operator named is waited for, even where nothing else asks for its family.
-    let named_missing = config.node.ips.iter().filter(|ip| picks.iter().all(|pick| pick.ip != Some(**ip)));
-    let mut lost: Vec<IpAddr> = lost.chain(named_missing.copied()).collect();
-    lost.sort();
-    lost.dedup();
-    Choice { picks, required: wanted.is_some(), lost }
+    // What the operator has selected is waited for, even where nothing else asks for its family.
+    let subnets = config.node.ip_subnets.iter().filter(|subnet| !subnet.excluded).map(|subnet| subnet.net.addr());
+    let selected: Vec<Family> = subnets.chain(config.node.ips.iter().copied()).map(Family::of).collect();
+    Choice {
+        required: wanted.unwrap_or(selected),
+        lost: lost.collect(),
+        warnings: picks.iter().filter_map(|pick| unreachable(config, network, pick.ip?)).collect(),
+        picks,
+    }
 }
 
-fn pick(config: &Config, network: &Network, previous: &[IpAddr], family: Family) -> Pick {
-    let of_family = |ip: IpAddr| Family::of(ip) == family;
-    let mut present: Vec<&Address> =
-        network.addresses.iter().filter(|address| of_family(address.ip()) && is_routable(address.ip())).collect();
-    present.sort_by_key(|address| (address.origin, address.ip(), &address.link));
-    let chosen = |address: &Address, why: &str| Pick {
-        family,
-        ip: Some(address.ip()),
-        reason: format!("{} on {} {why}", address.ip(), address.link),
-    };
-    let none = |why: String| Pick { family, ip: None, reason: format!("no {family} address: {why}") };
-
-    if let Some(named) = config.node.ips.iter().find(|ip| of_family(**ip)) {
-        return match present.iter().find(|address| address.ip() == *named && !address.tentative) {
-            Some(address) => chosen(address, "is named in node.ips"),
-            None => none(format!("node.ips names {named}, which no link has yet")),
-        };
+/// What a node cannot reach for want of a default route.
+fn unreachable(config: &Config, network: &Network, ip: IpAddr) -> Option<String> {
+    let family = Family::of(ip);
+    let routed = |range: IpNet| network.routes.iter().any(|route| route.to.contains(&range));
+    if routed(IpNet::new_assert(ip, 0).trunc()) {
+        return None;
     }
-
-    let objection = |address: &Address| {
-        let in_range = || cluster_range(config, address.ip()).map(|range| format!("is in the cluster's range {range}"));
-        address.objection().or_else(in_range).or_else(|| unselected(config, address.ip()))
-    };
-    let candidates: Vec<&Address> = present.iter().copied().filter(|address| objection(address).is_none()).collect();
-    let Some(first) = candidates.first() else {
-        let refused = present.iter().filter_map(|a| Some(format!("{} on {} {}", a.ip(), a.link, objection(a)?)));
-        return none(if present.is_empty() { "no link has one yet".into() } else { text::list(refused) });
-    };
-
-    if let Some(kept) = candidates.iter().find(|address| previous.contains(&address.ip())) {
-        return chosen(kept, "was chosen before and is still valid");
-    }
-    let selected = config.node.ip_subnets.iter().any(|subnet| !subnet.excluded && of_family(subnet.net.addr()));
-    let because = |why: &str| if selected { format!("is inside node.ip_subnets and {why}") } else { why.into() };
-    let default_routes = network.routes.iter().filter(|route| route.to.prefix_len() == 0 && of_family(route.to.addr()));
-    if let Some(address) = best_routed(&candidates, default_routes) {
-        return chosen(address, &because("has the best default route"));
-    }
-    let servers = config.cluster.api_server.iter().chain(&config.enrol.servers).filter_map(Endpoint::ip);
-    for server in servers {
-        let routes = network.routes.iter().filter(|route| route.to.contains(&server));
-        if let Some(address) = best_routed(&candidates, routes) {
-            return chosen(address, &because(&format!("is on the link that reaches the control plane at {server}")));
+    let mut services = config.cluster.service_cidrs.iter().filter(|range| Family::of(range.addr()) == family);
+    let services = match services.next() {
+        Some(range) if routed(*range) => String::new(),
+        Some(range) => {
+            format!(", and the host's own ClusterIP traffic needs a route that covers the service range {range}")
         }
-    }
-    if candidates.iter().all(|address| address.link == first.link) {
-        chosen(first, &because("is on the only link with a candidate"))
-    } else if selected {
-        chosen(first, "is the first address inside node.ip_subnets")
-    } else {
-        let all = text::list(candidates.iter().map(|address| format!("{} on {}", address.ip(), address.link)));
-        none(format!("no route tells which of {all} to use; set node.ip_subnets or node.ips"))
-    }
+        None => ", and the host's own ClusterIP traffic needs a route that covers the service range".into(),
+    };
+    Some(format!(
+        "there is no {family} default route, so networks without a route of their own are not reachable from {ip}{services}"
+    ))
 }
 
-/// The first candidate on the link of the most specific, then cheapest, route whose link has one.
-fn best_routed<'a>(candidates: &[&'a Address], routes: impl Iterator<Item = &'a Route>) -> Option<&'a Address> {
-    let mut routes: Vec<&Route> = routes.collect();
-    routes.sort_by_key(|route| (std::cmp::Reverse(route.to.prefix_len()), route.metric, &route.link));
-    routes.iter().find_map(|route| candidates.iter().copied().find(|address| address.link == route.link))
-}
-
-/// Why the operator's selection rules an address out.
-fn unselected(config: &Config, ip: IpAddr) -> Option<String> {
-    if config.node.ips.iter().any(|named| Family::of(*named) == Family::of(ip) && *named != ip) {
-        return Some("is not the one in node.ips".into());
+/// What kubelet is told of the node's addresses, given those that were chosen.
+pub fn kubelet_flags(config: &Config, ips: &[IpAddr]) -> Vec<String> {
+    let flag = |ips: &[IpAddr]| {
+        format!("--node-ip={}", ips.iter().map(ToString::to_string).collect::<Vec<String>>().join(","))
+    };
+    if !config.cluster.cloud_controller {
+        return vec![flag(ips)];
     }
-    let subnets = || config.node.ip_subnets.iter().filter(|subnet| Family::of(subnet.net.addr()) == Family::of(ip));
-    if let Some(subnet) = subnets().find(|subnet| subnet.excluded && subnet.net.contains(&ip)) {
-        return Some(format!("is excluded by {subnet} in node.ip_subnets"));
-    }
-    let restricted = subnets().any(|subnet| !subnet.excluded);
-    (restricted && !subnets().any(|subnet| subnet.net.contains(&ip))).then(|| "is outside node.ip_subnets".into())
+    // A controller refuses a Node that claims an address which it does not know, so only a selection is passed on.
+    let selectors =
+        || config.node.ips.iter().copied().chain(config.node.ip_subnets.iter().map(|subnet| subnet.net.addr()));
+    let is_selected = |ip: &IpAddr| selectors().any(|other| Family::of(other) == Family::of(*ip));
+    let primary = families(config).and_then(|all| all.first().copied()).or(ips.first().copied().map(Family::of));
+    let passed = match ips.iter().rposition(is_selected) {
+        Some(last) => flag(&ips[..=last]),
+        None if primary == Some(Family::V6) => flag(&[Ipv6Addr::UNSPECIFIED.into()]),
+        None => flag(&[Ipv4Addr::UNSPECIFIED.into()]),
+    };
+    vec!["--cloud-provider=external".into(), passed]
 }

@@ -1,5 +1,6 @@
 //! Unpacks inputs, and finds and runs the programs in them.
 
+use std::collections::BTreeMap;
 use std::fs::{self, File};
 use std::io::{Read, Seek};
 use std::os::unix::fs::PermissionsExt;
@@ -8,7 +9,7 @@ use std::process::Command;
 
 use anyhow::{Context, Result, bail, ensure};
 
-use crate::tree;
+use crate::{elf, read_file, tree};
 
 /// Where Debian's packages, and the root, keep libraries.
 pub const LIBRARY_FOLDER: &str = "usr/lib/x86_64-linux-gnu";
@@ -75,14 +76,15 @@ impl Unpacked {
     }
 
     pub fn program(&self, input: &str, name: &str) -> Result<PathBuf> {
-        let places = ["usr/bin", "usr/sbin", "bin", "sbin", "lib/cni", "usr/lib/cni", ""];
+        let places = ["usr/bin", "usr/sbin", "bin", "sbin", "lib/cni", "usr/lib/cni", "usr/lib/systemd", ""];
         let found = places.iter().map(|place| self.path(input).join(place).join(name)).find(|path| path.is_file());
         found.with_context(|| format!("the input `{input}` has no program {name}"))
     }
 
     fn library_folders(&self) -> Vec<PathBuf> {
         let inputs = fs::read_dir(&self.0).into_iter().flatten().flatten();
-        let mut folders: Vec<PathBuf> = inputs.map(|input| input.path().join(LIBRARY_FOLDER)).collect();
+        let shared = inputs.map(|input| input.path().join(LIBRARY_FOLDER));
+        let mut folders: Vec<PathBuf> = shared.flat_map(|folder| [folder.join("systemd"), folder]).collect();
         folders.retain(|folder| folder.is_dir());
         folders.sort();
         folders
@@ -90,6 +92,20 @@ impl Unpacked {
 
     pub(crate) fn library(&self, name: &str) -> Option<PathBuf> {
         self.library_folders().into_iter().map(|folder| folder.join(name)).find(|path| path.is_file())
+    }
+
+    /// The libraries that a program needs, directly or not, by the names under which it asks for them.
+    pub fn libraries_of(&self, program: &Path) -> Result<BTreeMap<String, PathBuf>> {
+        let (mut found, mut pending) = (BTreeMap::new(), vec![program.to_owned()]);
+        while let Some(path) = pending.pop() {
+            for name in elf::needed(&read_file(&path)?)? {
+                let library = self.library(&name).with_context(|| format!("no input has {name}"))?;
+                if found.insert(name, library.clone()).is_none() {
+                    pending.push(library);
+                }
+            }
+        }
+        Ok(found)
     }
 
     /// A command for a Debian program that uses the pinned loader and libraries, whatever this machine has.

@@ -79,6 +79,7 @@ mod tests {
             source: source(n / 64),
             last_seen: 1000 + n as u64,
             rejected: false,
+            config: None,
         };
         let all: Vec<Report> = (0..MAX_PENDING).map(report).collect();
         let all: Vec<&Report> = all.iter().collect();

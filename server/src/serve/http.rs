@@ -3,7 +3,7 @@
 use std::convert::Infallible;
 use std::time::Duration;
 
-use billet_api::message::{self, Refusal};
+use billet_api::message::{self, MAX_CONFIG_REPORT, MAX_REQUEST, Refusal};
 use http_body_util::{BodyExt, Full, Limited};
 use hyper::body::{Bytes, Incoming};
 use hyper::header::{CONTENT_TYPE, HeaderValue};
@@ -40,10 +40,14 @@ async fn route(
 ) -> Result<serde_json::Result<Vec<u8>>, Refused> {
     Ok(match (request.method(), request.uri().path()) {
         (&Method::POST, message::ANNOUNCE) => {
-            serde_json::to_vec(&service.announce(caller, body(request).await?).await?)
+            serde_json::to_vec(&service.announce(caller, body(request, MAX_REQUEST).await?).await?)
         }
         (&Method::POST, message::CERTIFICATE) => {
-            serde_json::to_vec(&service.certify(caller, body(request).await?).await?)
+            serde_json::to_vec(&service.certify(caller, body(request, MAX_REQUEST).await?).await?)
+        }
+        (&Method::POST, message::CONFIG) => {
+            let limit = if service.knows(caller.key) { MAX_CONFIG_REPORT } else { MAX_REQUEST };
+            serde_json::to_vec(&service.provide(caller, body(request, limit).await?).await?)
         }
         _ => {
             return Err(Refused(
@@ -54,9 +58,9 @@ async fn route(
     })
 }
 
-async fn body<T: DeserializeOwned>(request: Request<Incoming>) -> Result<T, Refused> {
-    let too_large = format!("a request may have at most {} KiB", message::MAX_REQUEST / 1024);
-    let bytes = Limited::new(request.into_body(), message::MAX_REQUEST).collect().await;
+async fn body<T: DeserializeOwned>(request: Request<Incoming>, limit: usize) -> Result<T, Refused> {
+    let too_large = format!("a request may have at most {} KiB", limit / 1024);
+    let bytes = Limited::new(request.into_body(), limit).collect().await;
     let bytes = bytes.map_err(|_| Refused(StatusCode::PAYLOAD_TOO_LARGE, too_large))?.to_bytes();
     serde_json::from_slice(&bytes).map_err(|error| Refused(StatusCode::BAD_REQUEST, format!("bad request: {error}")))
 }

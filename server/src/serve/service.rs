@@ -6,8 +6,12 @@ use std::sync::{Mutex, PoisonError};
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
+use billet_api::config::HostConfig;
 use billet_api::identity::{Fingerprint, PublicKey};
-use billet_api::message::{Announce, CertificateRequest, ClusterInfo, Issued, Standing, Usage, Welcome};
+use billet_api::input::InputError;
+use billet_api::message::{
+    Announce, CertificateRequest, ClusterInfo, ConfigReport, Issued, Provision, Standing, Usage, Welcome,
+};
 use billet_api::name::HostName;
 use billet_api::record::Record;
 use billet_api::statement::Statement;
@@ -18,6 +22,7 @@ use kube::api::{DeleteParams, Patch, PatchParams};
 use super::mirror::Mirror;
 use super::{Settings, signer};
 use crate::objects::{self, Host, NodeFacts, Report};
+use crate::provision::{self, Logins};
 use crate::rules::csr;
 use crate::rules::limits::{self, Rate};
 use crate::rules::names::Names;
@@ -38,6 +43,10 @@ pub struct Caller {
 /// A status and its cause, for the host to show.
 pub struct Refused(pub StatusCode, pub String);
 
+fn not_approved() -> Refused {
+    Refused(StatusCode::FORBIDDEN, "no Host approves this key".into())
+}
+
 impl From<anyhow::Error> for Refused {
     fn from(error: anyhow::Error) -> Self {
         let cause = text::brief(&format!("{error:#}"), 400);
@@ -53,6 +62,8 @@ pub struct Service {
     hosts: Mirror<Host>,
     nodes: Mirror<NodeFacts>,
     reports: Mirror<Option<Report>>,
+    configs: Mirror<Result<HostConfig, InputError>>,
+    secrets: Mirror<Logins>,
     /// The key of an approved host, or `None` for all strangers.
     rates: Mutex<HashMap<Option<PublicKey>, Rate>>,
     info: tokio::sync::Mutex<(Instant, ClusterInfo)>,
@@ -68,6 +79,8 @@ impl Service {
             hosts: Mirror::start(&cluster, cluster.hosts(), "Hosts", objects::host).await?,
             nodes: Mirror::start(&cluster, cluster.nodes(), "Nodes", objects::node).await?,
             reports: Mirror::start(&cluster, cluster.reports(), "HostReports", objects::report).await?,
+            configs: Mirror::start(&cluster, cluster.host_configs(), "HostConfigs", provision::host_config).await?,
+            secrets: Mirror::start(&cluster, cluster.secrets(), "Secrets for hosts", provision::logins).await?,
             rates: Mutex::default(),
             info: (Instant::now(), info).into(),
             cluster,
@@ -128,7 +141,7 @@ impl Service {
 
     async fn file_report(&self, caller: Caller, statement: Statement, known: Option<Report>) -> Result<(), Refused> {
         let rejected = known.as_ref().is_some_and(|known| known.rejected);
-        let report = Report { statement, source: caller.source, last_seen: now(), rejected };
+        let report = Report { statement, source: caller.source, last_seen: now(), rejected, config: None };
         let is_current = |known: &Report| {
             known.statement == report.statement && known.last_seen.abs_diff(report.last_seen) < limits::REFRESH
         };
@@ -189,10 +202,33 @@ impl Service {
         info.1.clone()
     }
 
+    fn approved_host(&self, key: PublicKey) -> Result<Record, Refused> {
+        let approval = self.with_names(|names| names.approval(key).map(|record| record.cloned()));
+        approval.map_err(|cause| Refused(StatusCode::CONFLICT, cause))?.ok_or_else(not_approved)
+    }
+
+    pub async fn provide(&self, caller: Caller, report: ConfigReport) -> Result<Provision, Refused> {
+        let host = self.approved_host(caller.key)?;
+        let label = host.fingerprint().label();
+        let is_news = self
+            .reports
+            .lock()
+            .get(&label)
+            .and_then(Option::as_ref)
+            .is_none_or(|known| known.config.as_ref() != Some(&report));
+        if is_news && self.spend(Some(caller.key)).is_ok() {
+            let patch = Patch::Merge(serde_json::json!({ "spec": { "config": report } }));
+            // The host's config does not depend on this, and it is tried again at the next call.
+            if let Err(error) = self.cluster.reports().patch(&label, &PatchParams::default(), &patch).await {
+                tracing::warn!("cannot note the config of {}: {error}", host.name);
+            }
+        }
+        provision::assemble(&self.configs.lock(), &self.secrets.lock(), &host)
+            .map_err(|cause| Refused(StatusCode::CONFLICT, cause))
+    }
+
     pub async fn certify(&self, caller: Caller, request: CertificateRequest) -> Result<Issued, Refused> {
-        let not_approved = || Refused(StatusCode::FORBIDDEN, "no Host approves this key".into());
-        let name = self.approved_name(caller.key).map_err(|cause| Refused(StatusCode::CONFLICT, cause))?;
-        let name = name.ok_or_else(not_approved)?;
+        let name = self.approved_host(caller.key)?.name;
         self.spend(Some(caller.key))?;
         // The mirror may lag, and a revocation must not.
         let host = self.cluster.hosts().get_opt(name.as_str()).await.map_err(self.cluster.failed("read the Host"))?;

@@ -1,7 +1,7 @@
-//! A lease: as granted, as held, and as saved on STATE.
+//! A lease: as granted, and as held.
 
 use std::net::Ipv4Addr;
-use std::time::{Duration, UNIX_EPOCH};
+use std::time::Duration;
 
 use billet_api::name::DnsName;
 use ipnet::Ipv4Net;
@@ -51,43 +51,9 @@ impl Held {
             lease,
         }
     }
-}
 
-/// Within a boot its age goes by uptime, which no one steps. Across boots only the wall clock can tell.
-#[derive(Debug, Clone, Serialize, Deserialize)]
-#[serde(rename_all = "camelCase")]
-pub struct SavedLease {
-    pub lease: Lease,
-    granted: u64,
-    boot_id: String,
-    granted_uptime: u64,
-}
-
-fn boot_id() -> String {
-    crate::files::attribute("/proc/sys/kernel/random/boot_id")
-}
-
-impl SavedLease {
-    pub fn new(held: &Held, now: Duration) -> Self {
-        let granted = held.expires.saturating_sub(Duration::from_secs(held.lease.seconds.into()));
-        let wall = UNIX_EPOCH.elapsed().unwrap_or_default().saturating_sub(now.saturating_sub(granted));
-        Self {
-            lease: held.lease.clone(),
-            granted: wall.as_secs(),
-            boot_id: boot_id(),
-            granted_uptime: granted.as_secs(),
-        }
-    }
-
-    /// The lease, and whether it was granted in this boot.
-    pub fn restore(&self, now: Duration) -> (Held, bool) {
-        let same_boot = self.boot_id == boot_id();
-        let (present, then) = if same_boot {
-            (now, self.granted_uptime)
-        } else {
-            (UNIX_EPOCH.elapsed().unwrap_or_default(), self.granted)
-        };
-        (Held::new(self.lease.clone(), now, present.saturating_sub(Duration::from_secs(then))), same_boot)
+    pub fn age(&self, now: Duration) -> Duration {
+        (now + Duration::from_secs(self.lease.seconds.into())).saturating_sub(self.expires)
     }
 }
 

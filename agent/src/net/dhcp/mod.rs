@@ -8,16 +8,18 @@ use std::time::Duration;
 
 use billet_api::config::Mac;
 
-pub use self::lease::{Held, SavedLease};
 #[cfg(test)]
-pub use self::lease::{Lease, LeaseRoute};
+pub use self::lease::LeaseRoute;
+pub use self::lease::{Held, Lease};
 use self::packet::{Query, Reply};
+use super::jitter::Jitter;
 
 /// Requests for an offered address, and for a remembered one, before discovery starts afresh.
 const REQUEST_TRIES: u32 = 4;
 const CONFIRM_TRIES: u32 = 2;
 /// The longest pause between broadcasts, which is how late a port that starts to pass traffic is noticed.
 const LONGEST_PAUSE: Duration = Duration::from_secs(16);
+const AFTER_DECLINE: Duration = Duration::from_secs(10);
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 enum Phase {
@@ -53,7 +55,7 @@ pub struct Client {
     due: Duration,
     refusals: u32,
     answers: u64,
-    random: u64,
+    jitter: Jitter,
 }
 
 impl Client {
@@ -70,7 +72,7 @@ impl Client {
             due: zero,
             refusals: 0,
             answers: 0,
-            random: seed,
+            jitter: Jitter::new(seed),
         }
     }
 
@@ -89,6 +91,26 @@ impl Client {
         self.held.as_ref().filter(|_| self.in_use)
     }
 
+    /// An address that is being asked for and is not in use, so that nobody should answer for it.
+    pub fn candidate(&self) -> Option<Ipv4Addr> {
+        let Phase::Requesting { address, .. } = self.phase else { return None };
+        self.lease().is_none_or(|held| held.lease.address.addr() != address).then_some(address)
+    }
+
+    /// Gives the lease back because another machine has its address, and returns the packet that says so.
+    pub fn decline(&mut self, now: Duration) -> Option<Transmit> {
+        let lease = self.held.take()?.lease;
+        (self.in_use, self.answers) = (false, self.answers + 1);
+        self.enter(Phase::Selecting, now + AFTER_DECLINE);
+        let (query, from) =
+            (Query::Decline { address: lease.address.addr(), server: lease.server }, Ipv4Addr::UNSPECIFIED);
+        Some(Transmit {
+            from,
+            to: Ipv4Addr::BROADCAST,
+            payload: packet::encode(self.mac, self.xid, Duration::ZERO, from, query)?,
+        })
+    }
+
     pub fn is_bound(&self) -> bool {
         self.phase == Phase::Bound
     }
@@ -104,12 +126,6 @@ impl Client {
 
     fn enter(&mut self, phase: Phase, due: Duration) {
         (self.phase, self.tries, self.due) = (phase, 0, due);
-    }
-
-    /// The high bits of a linear congruential generator: enough for transaction ids and jitter.
-    fn random(&mut self) -> u32 {
-        self.random = self.random.wrapping_mul(6_364_136_223_846_793_005).wrapping_add(1_442_695_040_888_963_407);
-        (self.random >> 32) as u32
     }
 
     /// The packet to send now, if one is due.
@@ -135,11 +151,11 @@ impl Client {
         if self.tries == 0 {
             self.began = now;
             if !matches!(self.phase, Phase::Requesting { .. }) {
-                self.xid = self.random();
+                self.xid = self.jitter.next();
             }
         }
         let backoff = Duration::from_secs(2_u64.saturating_pow(self.tries)).min(LONGEST_PAUSE);
-        self.due = now + backoff + Duration::from_millis((self.random() % 500).into());
+        self.due = now + backoff + Duration::from_millis((self.jitter.next() % 500).into());
         self.tries = self.tries.saturating_add(1);
 
         let had = self.held.as_ref().map(|held| held.lease.address.addr());

@@ -5,6 +5,7 @@ use std::net::Ipv4Addr;
 use std::time::Duration;
 
 use billet_api::config::Mac;
+use billet_api::config::kernel_arguments::class_prefix;
 use billet_api::node_ip::is_routable;
 use dhcproto::Encodable;
 use dhcproto::v4::borrowed::{self, DhcpOptionIterator};
@@ -39,6 +40,7 @@ const MIN_LEASE: u32 = 20;
 pub enum Query {
     Discover { hint: Option<Ipv4Addr> },
     Request { address: Option<Ipv4Addr>, server: Option<Ipv4Addr> },
+    Decline { address: Ipv4Addr, server: Ipv4Addr },
 }
 
 #[derive(Debug, PartialEq, Eq)]
@@ -56,6 +58,7 @@ pub fn encode(mac: Mac, xid: u32, elapsed: Duration, own: Ipv4Addr, query: Query
     let (kind, address, server) = match query {
         Query::Discover { hint } => (MessageType::Discover, hint, None),
         Query::Request { address, server } => (MessageType::Request, address, server),
+        Query::Decline { address, server } => (MessageType::Decline, Some(address), Some(server)),
     };
     // RFC 3442 wants classless routes asked for before routers.
     let wanted = [MASK, CLASSLESS_ROUTES, ROUTERS, DNS, HOST_NAME, DOMAIN, MTU, NTP, SEARCH];
@@ -67,8 +70,10 @@ pub fn encode(mac: Mac, xid: u32, elapsed: Duration, own: Ipv4Addr, query: Query
         DhcpOption::MaxMessageSize(1472),
         DhcpOption::ClassIdentifier(b"billet".into()),
     ];
+    // A refusal carries nothing but who refuses what (RFC 2131, table 5).
     for option in options
         .into_iter()
+        .take(if kind == MessageType::Decline { 2 } else { usize::MAX })
         .chain(address.map(DhcpOption::RequestedIpAddress))
         .chain(server.map(DhcpOption::ServerIdentifier))
     {
@@ -133,12 +138,8 @@ impl Options {
     }
 
     fn lease(&self, address: Ipv4Addr) -> Option<Lease> {
-        let by_class = match address.octets() {
-            [..128, ..] => 8,
-            [..192, ..] => 16,
-            _ => 24,
-        };
-        let prefix = self.number(MASK).map_or(Some(by_class), |mask| ipnet::ipv4_mask_to_prefix(mask.into()).ok());
+        let prefix =
+            self.number(MASK).map_or(Some(class_prefix(address)), |mask| ipnet::ipv4_mask_to_prefix(mask.into()).ok());
         let seconds = self.number(LEASE_TIME)?.max(MIN_LEASE);
         let rebind_seconds =
             self.number(T2).filter(|t2| (MIN_LEASE / 2..seconds).contains(t2)).unwrap_or(seconds - seconds / 8);

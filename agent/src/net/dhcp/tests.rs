@@ -185,6 +185,43 @@ fn odd_options_are_cleaned_or_left_out() {
     assert_eq!(lease_of(&[(1, &[255; 4])]).unwrap().address.prefix_len(), 32);
 }
 
+#[test]
+fn an_address_that_is_taken_is_declined_and_another_sought_after_a_pause() {
+    let mut client = Client::new(MAC, 1);
+    answer(&mut client, MessageType::Discover, OFFER);
+    assert_eq!(client.candidate(), Some(OURS));
+    answer(&mut client, MessageType::Request, ACK);
+    let decline = Message::from_bytes(&client.decline(at(1)).unwrap().payload).unwrap();
+    assert_eq!((decline.opts().msg_type(), decline.opts().len()), (Some(MessageType::Decline), 4));
+    let (now, _, discover) = next(&mut client);
+    assert!(now == at(11) && client.lease().is_none() && discover.opts().get(OptionCode::RequestedIpAddress).is_none());
+}
+
+fn is_sound(lease: &Lease) -> bool {
+    (10..=lease.rebind_seconds).contains(&lease.renew_seconds)
+        && lease.rebind_seconds < lease.seconds
+        && lease.routes.len() <= packet::MAX_ROUTES
+        && lease.dns.len().max(lease.time_servers.len()) <= packet::MAX_SERVERS
+        && lease.search.len() <= crate::net::dns_names::MAX_NAMES
+}
+
+#[test]
+fn no_damaged_packet_crashes_the_parser_or_breaks_its_bounds() {
+    let options: [(u8, &[u8]); 5] = [
+        (3, &[192, 0, 2, 1]),
+        (6, &[192, 0, 2, 53]),
+        (52, &[3]),
+        (119, b"\x01a\x03lab\0\x01b\xc0\x02"),
+        (121, &[24, 10, 5, 1, 192, 0, 2, 8]),
+    ];
+    crate::net::fuzz::run(&[reply(7, ACK, &options), reply(7, OFFER, &[])], |bytes| {
+        match packet::decode(bytes, MAC, 7) {
+            Some(Reply::Ack(lease) | Reply::Offer(lease)) => is_sound(&lease) || panic!("{lease:?}"),
+            _ => false,
+        }
+    });
+}
+
 proptest! {
     #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), cases: 5000, ..ProptestConfig::default() })]
 
@@ -201,8 +238,7 @@ proptest! {
             *place.get_mut(&mut bytes) = byte;
         }
         if let Some(Reply::Ack(lease)) = packet::decode(&bytes, MAC, 7) {
-            prop_assert!(10 <= lease.renew_seconds && lease.renew_seconds <= lease.rebind_seconds && lease.rebind_seconds < lease.seconds);
-            prop_assert!(lease.routes.len() <= packet::MAX_ROUTES && lease.dns.len() <= packet::MAX_SERVERS);
+            prop_assert!(is_sound(&lease));
         }
     }
 }

@@ -1,17 +1,38 @@
 //! containerd's settings.
 
 use anyhow::Result;
-use billet_api::config::{Cni, Config};
+use billet_api::config::Config;
+use billet_api::message::Provision;
 use serde_json::json;
 
-use super::{Service, cni, pause};
+use super::images::Store;
+use super::{Service, registries};
+use crate::{files, services};
 
 pub const SOCKET: &str = "/run/containerd/containerd.sock";
+const NAME: &str = "containerd";
 const SETTINGS: &str = "/etc/containerd/config.toml";
-const REGISTRIES: &str = "/etc/containerd/certs.d";
-const CNI_TEMPLATE: &str = "/etc/containerd/cni.template";
+/// Go programs read every file in this folder, once.
+const AUTHORITIES: &str = "/etc/ssl/certs/site.pem";
 
-pub fn service(config: &Config, pause_image: &str) -> Result<Service> {
+/// A change of settings restarts containerd, and no container.
+pub fn declare(config: &Config, logins: &Provision, store: &Store) -> Result<()> {
+    let service = service(config, logins, store)?;
+    for folder in files::names(registries::FOLDER) {
+        let paths = ["hosts.toml", "ca.crt"].map(|file| format!("{}/{folder}/{file}", registries::FOLDER));
+        let stale = paths.iter().filter(|path| service.reloaded.iter().all(|(wanted, _)| wanted != *path));
+        stale.for_each(|path| drop(std::fs::remove_file(path)));
+        // Even an empty folder would hide the default mirrors.
+        let _ = std::fs::remove_dir(format!("{}/{folder}", registries::FOLDER));
+    }
+    // Whoever waits for the socket must get the new containerd, and not the one that is about to stop.
+    if services::declared().get(NAME) != Some(&service.spec()?) {
+        let _ = std::fs::remove_file(SOCKET);
+    }
+    service.declare(NAME)
+}
+
+fn service(config: &Config, logins: &Provision, store: &Store) -> Result<Service> {
     let unused =
         ["aufs", "blockfile", "btrfs", "devmapper", "zfs"].map(|name| format!("io.containerd.snapshotter.v1.{name}"));
     let settings = json!({
@@ -19,35 +40,22 @@ pub fn service(config: &Config, pause_image: &str) -> Result<Service> {
         "oom_score": -999,
         "disabled_plugins": unused.into_iter().chain(["io.containerd.internal.v1.opt".into()]).collect::<Vec<String>>(),
         "plugins": { "io.containerd.grpc.v1.cri": {
-            "sandbox_image": pause_image,
+            "sandbox_image": store.pause,
             // The image has no apparmor_parser to load profiles with.
             "disable_apparmor": true,
             // Otherwise a power cut can leave an image that is recorded as whole, with empty files in it.
             "image_pull_with_sync_fs": true,
-            "registry": { "config_path": REGISTRIES },
-            "cni": {
-                "bin_dir": "/opt/cni/bin",
-                "conf_dir": "/etc/cni/net.d",
-                "conf_template": if config.cluster.cni == Cni::Builtin { CNI_TEMPLATE } else { "" },
-            },
+            "registry": { "config_path": registries::FOLDER, "configs": registries::logins(logins) },
+            "cni": { "bin_dir": "/opt/cni/bin", "conf_dir": "/etc/cni/net.d" },
         } },
     });
-    let pause = format!("server = \"http://{0}\"\n[host.\"http://{0}\"]\n", pause::ADDRESS);
-    let mut reloaded = vec![
-        (CNI_TEMPLATE.into(), cni::TEMPLATE.into()),
-        (format!("{REGISTRIES}/{}/hosts.toml", pause::REGISTRY), pause),
-    ];
-    for (registry, settings) in &config.registries {
-        // containerd tries mirrors in the order of their tables.
-        let table = |mirror| {
-            toml::to_string(&json!({ "host": { format!("{mirror}"): { "capabilities": ["pull", "resolve"] } } }))
-        };
-        let tables = settings.mirrors.iter().map(table).collect::<Result<String, _>>()?;
-        reloaded.push((format!("{REGISTRIES}/{registry}/hosts.toml"), tables));
-    }
     Ok(Service {
         command: ["/usr/bin/containerd", "--config", SETTINGS].map(String::from).into(),
-        settings: vec![(SETTINGS.into(), toml::to_string(&settings)?)],
-        reloaded,
+        environment: registries::proxy_environment(config, logins.proxy_login.as_ref()),
+        settings: vec![
+            (SETTINGS.into(), toml::to_string(&settings)?),
+            (AUTHORITIES.into(), config.trust.ca.as_ref().map(ToString::to_string).unwrap_or_default()),
+        ],
+        reloaded: registries::files(config, &store.registries())?,
     })
 }

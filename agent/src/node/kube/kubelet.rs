@@ -1,6 +1,7 @@
 //! kubelet's settings.
 
 use anyhow::{Context, Result};
+use billet_api::node_ip;
 use billet_api::record::FINGERPRINT_LABEL;
 use serde_json::json;
 
@@ -15,7 +16,8 @@ const CLIENT: &str = "/run/billet/pki/client.pem";
 const SERVING: &str = "/run/billet/pki/serving.pem";
 
 pub fn service(inputs: &Inputs<'_>) -> Result<Service> {
-    let Inputs { cluster, enrolment, ips, .. } = inputs;
+    let Inputs { config, enrolment, ips, .. } = inputs;
+    let cluster = &config.cluster;
     let ca = cluster.ca.as_ref().context("neither the site config nor the server gives cluster.ca")?;
     let mut settings = json!({
         "apiVersion": "kubelet.config.k8s.io/v1beta1",
@@ -52,16 +54,17 @@ pub fn service(inputs: &Inputs<'_>) -> Result<Service> {
         files.push((SERVING.into(), pem(serving)));
     }
     files.push((SETTINGS.into(), format!("{settings:#}")));
+    let command = [
+        "/usr/bin/kubelet".into(),
+        format!("--config={SETTINGS}"),
+        format!("--kubeconfig={KUBECONFIG}"),
+        format!("--hostname-override={}", enrolment.name),
+        format!("--node-labels={FINGERPRINT_LABEL}={}", inputs.fingerprint.label()),
+        "--runtime-cgroups=/system/containerd".into(),
+    ];
     Ok(Service {
-        command: vec![
-            "/usr/bin/kubelet".into(),
-            format!("--config={SETTINGS}"),
-            format!("--kubeconfig={KUBECONFIG}"),
-            format!("--hostname-override={}", enrolment.name),
-            format!("--node-ip={}", ips.iter().map(ToString::to_string).collect::<Vec<String>>().join(",")),
-            format!("--node-labels={FINGERPRINT_LABEL}={}", inputs.fingerprint.label()),
-            "--runtime-cgroups=/system/containerd".into(),
-        ],
+        command: command.into_iter().chain(node_ip::kubelet_flags(config, ips)).collect(),
+        environment: Vec::new(),
         settings: files,
         reloaded: vec![(CLIENT.into(), pem(&enrolment.client))],
     })

@@ -1,27 +1,30 @@
 //! Writes the settings of containerd, kubelet and kube-proxy, and has PID 1 run them.
 
+pub mod cloud;
 mod cni;
 mod containerd;
+pub mod images;
 mod kubelet;
-pub mod pause;
+pub mod nodes;
+pub mod pods;
 mod proxy;
+mod registries;
 
 use std::convert::Infallible;
-use std::io::Write;
 use std::net::IpAddr;
-use std::process::{Command, Stdio};
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, ensure};
-use billet_api::config::{Cluster, Cni, Config};
+use anyhow::{Context, Result};
+use billet_api::config::{Cluster, Config};
 use billet_api::identity::Fingerprint;
 use serde_json::{Value, json};
 use sha2::{Digest, Sha256};
 use tokio::net::UnixStream;
 
+pub use self::nodes::Nodes;
 use super::state::Enrolment;
 use super::status::{self, Phase};
-use super::{Node, facts};
+use super::{Node, facts, hosts_file};
 use crate::files;
 use crate::modules::Index;
 use crate::services::{self, Spec};
@@ -32,7 +35,7 @@ const CA_FILE: &str = "/etc/kubernetes/pki/ca.crt";
 
 /// What the settings of kubelet and kube-proxy depend on.
 struct Inputs<'a> {
-    cluster: &'a Cluster,
+    config: &'a Config,
     enrolment: &'a Enrolment,
     fingerprint: Fingerprint,
     ips: &'a [IpAddr],
@@ -43,6 +46,7 @@ struct Inputs<'a> {
 #[derive(Default)]
 struct Service {
     command: Vec<String>,
+    environment: Vec<(String, String)>,
     /// Read at the start, so a change restarts the program.
     settings: Vec<(String, String)>,
     /// Read again while it runs.
@@ -55,8 +59,12 @@ impl Service {
             .iter()
             .chain(&self.reloaded)
             .try_for_each(|(path, text)| files::write(path, text, files::SECRET))?;
+        services::declare(name, Some(&self.spec()?))
+    }
+
+    fn spec(&self) -> Result<Spec> {
         let stamp = data_encoding::HEXLOWER.encode(&Sha256::digest(serde_json::to_vec(&self.settings)?));
-        services::declare(name, Some(&Spec { command: self.command.clone(), stamp }))
+        Ok(Spec { command: self.command.clone(), environment: self.environment.clone(), stamp })
     }
 }
 
@@ -74,16 +82,18 @@ fn kubeconfig(cluster: &Cluster, user: Value) -> Result<String> {
     Ok(format!("{config:#}"))
 }
 
-/// containerd needs only DATA, so it starts long before the rest.
-pub fn start_runtime(config: &Config) -> Result<()> {
-    containerd::service(config, &pause::reference()?)?.declare("containerd")
-}
-
 pub async fn run(node: &Node) -> Result<Infallible> {
     let (mut enrolments, mut node_ips) = (node.enrolment.subscribe(), node.node_ips.subscribe());
-    let (memory_bytes, mut waiting_since) = (facts::gather(&node.boot.release)?.memory_bytes, None);
+    let (mut configs, mut logins) = (node.site_config.subscribe(), node.logins.subscribe());
+    let (memory_bytes, store) = (facts::gather(&node.boot.release)?.memory_bytes, images::Store::open(&node.boot)?);
+    node.data.subscribe().wait_for(|mounted| *mounted).await?;
+    let mut waiting_since = None;
     loop {
+        configs.mark_unchanged();
         let (enrolment, ips) = (enrolments.borrow_and_update().clone(), node_ips.borrow_and_update().clone());
+        let (config, fingerprint) = (&node.config(), node.key.fingerprint());
+        // containerd needs only DATA, so it starts long before the rest.
+        containerd::declare(&node.site_config.borrow(), &logins.borrow_and_update(), &store)?;
         let mut left = Duration::ZERO;
         if let Some(enrolment) = enrolment.filter(|_| !ips.is_empty()) {
             if enrolment.serving.as_ref().is_some_and(|serving| serving.ips == ips) {
@@ -91,29 +101,39 @@ pub async fn run(node: &Node) -> Result<Infallible> {
             } else {
                 left = SERVING_PATIENCE.saturating_sub(waiting_since.get_or_insert_with(Instant::now).elapsed());
             }
-            if left.is_zero() {
-                let (cluster, fingerprint) = (&node.config().cluster, node.key.fingerprint());
-                start(&Inputs { cluster, enrolment: &enrolment, fingerprint, ips: &ips, memory_bytes }).await?;
+            let has_changed = || configs.has_changed().unwrap_or(true) || logins.has_changed().unwrap_or(true);
+            if left.is_zero() && !has_runtime(has_changed).await {
+                continue;
+            } else if left.is_zero() {
+                hosts_file::write(node)?;
+                start(&Inputs { config, enrolment: &enrolment, fingerprint, ips: &ips, memory_bytes }).await?;
             }
         }
         tokio::select! {
             changed = enrolments.changed() => changed?,
             changed = node_ips.changed() => changed?,
+            changed = configs.changed() => changed?,
+            changed = logins.changed() => changed?,
             () = tokio::time::sleep(left), if !left.is_zero() => {}
         }
     }
 }
 
-async fn start(inputs: &Inputs<'_>) -> Result<()> {
-    let name = inputs.enrolment.name.as_str();
-    if nix::unistd::gethostname()? != name {
-        // Another name is another Node, with other pod ranges.
-        let _ = std::fs::remove_file(cni::GENERATED);
-        nix::unistd::sethostname(name)?;
+/// Waits for containerd, and gives up if its settings should change meanwhile.
+async fn has_runtime(has_changed: impl Fn() -> bool) -> bool {
+    let begun = Instant::now();
+    while UnixStream::connect(containerd::SOCKET).await.is_err() && !has_changed() {
+        if begun.elapsed() > Duration::from_secs(10) {
+            status::waiting("kubelet", "waiting for containerd");
+        }
+        tokio::time::sleep(Duration::from_millis(100)).await;
     }
-    // kubelet looks its own name up, and would wait for DNS to fail.
-    let own: String = inputs.ips.iter().map(|ip| format!("{ip} {name}\n")).collect();
-    files::write("/etc/hosts", format!("127.0.0.1 localhost\n::1 localhost\n{own}"), files::PUBLIC)?;
+    status::clear("kubelet");
+    !has_changed()
+}
+
+async fn start(inputs: &Inputs<'_>) -> Result<()> {
+    nix::unistd::sethostname(inputs.enrolment.name.as_str())?;
     files::write("/etc/machine-id", machine_id(inputs.fingerprint), files::PUBLIC)?;
     // Only a node forwards. A host that awaits approval must not join its networks together.
     for (name, value) in [
@@ -124,21 +144,15 @@ async fn start(inputs: &Inputs<'_>) -> Result<()> {
     ] {
         files::sysctl(name, value)?;
     }
-
     let (kubelet, proxy) = (kubelet::service(inputs)?, proxy::service(inputs)?);
-    let begun = Instant::now();
-    while UnixStream::connect(containerd::SOCKET).await.is_err() {
-        if begun.elapsed() > Duration::from_secs(10) {
-            status::waiting("kubelet", "waiting for containerd");
-        }
-        tokio::time::sleep(Duration::from_millis(100)).await;
-    }
-    status::clear("kubelet");
     kubelet.declare("kubelet")?;
     status::enter(Phase::Kubelet);
 
-    let masquerade = (inputs.cluster.cni == Cni::Builtin).then(|| cni::masquerade(&inputs.cluster.pod_cidrs));
-    tokio::task::spawn_blocking(move || prepare_netfilter(masquerade.as_deref())).await??;
+    let load = || {
+        Index::open()
+            .and_then(|modules| ["br_netfilter", "nf_conntrack"].iter().try_for_each(|name| modules.require(name)))
+    };
+    tokio::task::spawn_blocking(load).await??;
     proxy.map_or_else(|| services::declare("kube-proxy", None), |proxy| proxy.declare("kube-proxy"))
 }
 
@@ -146,15 +160,4 @@ async fn start(inputs: &Inputs<'_>) -> Result<()> {
 fn machine_id(fingerprint: Fingerprint) -> String {
     let digest = Sha256::digest(format!("billet machine-id {fingerprint}"));
     format!("{}\n", data_encoding::HEXLOWER.encode(digest.get(..16).unwrap_or_default()))
-}
-
-fn prepare_netfilter(rules: Option<&str>) -> Result<()> {
-    let modules = Index::open()?;
-    ["br_netfilter", "nf_conntrack"].iter().try_for_each(|name| modules.require(name))?;
-    let Some(rules) = rules else { return Ok(()) };
-    let mut nft = Command::new("nft").args(["-f", "-"]).stdin(Stdio::piped()).stderr(Stdio::piped()).spawn()?;
-    let written = nft.stdin.take().context("nft has no input")?.write_all(rules.as_bytes());
-    let output = nft.wait_with_output()?;
-    ensure!(output.status.success(), "nft: {}", String::from_utf8_lossy(&output.stderr).trim());
-    Ok(written?)
 }

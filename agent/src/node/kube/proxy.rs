@@ -12,7 +12,8 @@ const TOKEN: &str = "/run/billet/pki/kube-proxy.token";
 
 /// `None` if the cluster routes Services by itself.
 pub fn service(inputs: &Inputs<'_>) -> Result<Option<Service>> {
-    let Inputs { cluster, enrolment, ips, .. } = inputs;
+    let Inputs { config, enrolment, ips, .. } = inputs;
+    let cluster = &config.cluster;
     if !cluster.runs_kube_proxy() {
         return Ok(None);
     }
@@ -32,6 +33,7 @@ pub fn service(inputs: &Inputs<'_>) -> Result<Option<Service>> {
     });
     Ok(Some(Service {
         command: vec!["/usr/bin/kube-proxy".into(), format!("--config={SETTINGS}")],
+        environment: Vec::new(),
         settings: vec![
             (SETTINGS.into(), format!("{settings:#}")),
             (KUBECONFIG.into(), kubeconfig(cluster, json!({ "tokenFile": TOKEN }))?),

@@ -1,0 +1,27 @@
+//! `/etc/hosts`: the config's static hosts, and the node's own name, which kubelet would otherwise ask DNS for.
+
+use std::convert::Infallible;
+
+use anyhow::Result;
+
+use super::Node;
+use crate::files;
+
+pub fn write(node: &Node) -> Result<()> {
+    let mut text = String::from("127.0.0.1 localhost\n::1 localhost\n");
+    if let Some(enrolment) = &*node.enrolment.borrow() {
+        text.extend(node.node_ips.borrow().iter().map(|ip| format!("{ip} {}\n", enrolment.name)));
+    }
+    for (name, addresses) in &node.site_config.borrow().network.hosts {
+        text.extend(addresses.iter().map(|ip| format!("{ip} {name}\n")));
+    }
+    files::write("/etc/hosts", text, files::PUBLIC)
+}
+
+pub async fn run(node: &Node) -> Result<Infallible> {
+    let mut config = node.site_config.subscribe();
+    loop {
+        write(node)?;
+        config.changed().await?;
+    }
+}

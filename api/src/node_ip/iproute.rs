@@ -1,0 +1,220 @@
+//! Reads what `ip -d -j addr` and `ip -j [-6] route` print on any Linux machine.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
+
+use ipnet::IpNet;
+use serde::Deserialize;
+use serde::de::DeserializeOwned;
+use serde_json::Value;
+
+use super::{Address, Origin, Role, Route};
+use crate::input::{self, InputError, MAX_DUMP};
+
+#[derive(Default, Deserialize)]
+#[serde(default, expecting = "a link, as `ip -d -j addr` prints it")]
+struct Link {
+    ifname: Option<String>,
+    /// Only a route has this.
+    dst: Value,
+    flags: Vec<String>,
+    operstate: String,
+    link_type: Option<String>,
+    master: Option<String>,
+    linkinfo: Value,
+    addr_info: Option<Vec<Entry>>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+struct Entry {
+    local: Option<IpAddr>,
+    prefixlen: Option<u8>,
+    scope: Option<String>,
+    protocol: Value,
+    dynamic: bool,
+    secondary: bool,
+    nodad: bool,
+    tentative: bool,
+    dadfailed: bool,
+    deprecated: bool,
+    temporary: bool,
+    preferred_life_time: Option<u64>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, expecting = "a route, as `ip -j route` prints it")]
+struct Hop {
+    dst: Option<String>,
+    #[serde(rename = "type")]
+    kind: Option<String>,
+    table: Value,
+    dev: Option<String>,
+    gateway: Option<IpAddr>,
+    /// A gateway of the other family, which only IPv4 routes can have.
+    via: Value,
+    /// Only IPv6 routes have this.
+    pref: Value,
+    prefsrc: Option<IpAddr>,
+    metric: u32,
+    flags: Vec<String>,
+    nexthops: Vec<Hop>,
+}
+
+fn read<T: DeserializeOwned>(file: &str, bytes: &[u8], command: &str) -> Result<Vec<T>, InputError> {
+    let text = input::decode_up_to(MAX_DUMP, file, bytes)?;
+    let mut json = serde_json::Deserializer::from_str(&text);
+    let mut all = Vec::new();
+    // The output of several commands may have been put in one file.
+    while json.end().is_err() {
+        let list: Vec<T> = serde_path_to_error::deserialize(&mut json).map_err(|error| {
+            let (line, cause) = (error.inner().line(), error.inner().to_string());
+            let cause = format!(
+                "{}; expected the output of `{command}`",
+                cause.rsplit_once(" at line ").map_or(&*cause, |(cause, _)| cause)
+            );
+            InputError { line: Some(line), ..InputError::from_serde(file, error.path(), &cause) }
+        })?;
+        all.push(list);
+    }
+    Ok(all.into_iter().flatten().collect())
+}
+
+impl Link {
+    fn kind(&self) -> Option<&str> {
+        self.linkinfo["info_kind"].as_str().or(self.link_type.as_deref())
+    }
+
+    fn has_carrier(&self) -> bool {
+        self.operstate != "DOWN"
+            && self.operstate != "LOWERLAYERDOWN"
+            && !self.flags.iter().any(|flag| flag == "NO-CARRIER")
+    }
+}
+
+/// `routes` tell a bridge that is the machine's way out from one that only joins containers.
+pub fn addresses(file: &str, bytes: &[u8], routes: &[Route]) -> Result<Vec<Address>, InputError> {
+    const COMMAND: &str = "ip -d -j addr";
+    let links: Vec<Link> = read(file, bytes, COMMAND)?;
+    let mut only_guests: BTreeMap<&str, bool> = BTreeMap::new();
+    for link in &links {
+        let is_guest = link.kind() == Some("veth")
+            || Role::of(link.ifname.as_deref().unwrap_or_default(), link.kind()) == Role::Overlay;
+        link.master.iter().for_each(|master| *only_guests.entry(master).or_insert(true) &= is_guest);
+    }
+    let gateways: BTreeSet<&str> =
+        routes.iter().filter(|route| route.to.prefix_len() == 0).map(|route| &*route.link).collect();
+    let mut all = Vec::new();
+    for (index, link) in links.iter().enumerate() {
+        let missing = |key: &str| {
+            InputError::new(file, &format!("[{index}].{key}"), format!("missing; expected the output of `{COMMAND}`"))
+        };
+        let (name, entries) = match (&link.ifname, &link.addr_info) {
+            (Some(name), Some(entries)) => (name, entries),
+            // `ip` prints what its filter has left out as an empty object.
+            (None, entries)
+                if link.flags.is_empty()
+                    && entries.iter().flatten().all(|entry| entry.local.is_none())
+                    && link.link_type.is_none()
+                    && link.dst.is_null() =>
+            {
+                continue;
+            }
+            (None, _) => return Err(missing("ifname")),
+            (Some(_), None) if links.iter().any(|other| other.addr_info.is_some()) => continue,
+            (Some(_), None) => return Err(missing("addr_info")),
+        };
+        let is_internal =
+            link.kind() == Some("bridge") && only_guests.get(&**name) == Some(&true) && !gateways.contains(&**name);
+        let role = if is_internal { Role::Overlay } else { Role::of(name, link.kind()) };
+        let mut own = Vec::new();
+        for (place, entry) in entries.iter().enumerate() {
+            let Some(ip) = entry.local.filter(|_| !matches!(entry.scope.as_deref(), Some("host" | "link"))) else {
+                continue;
+            };
+            let key = format!("addr_info[{place}].prefixlen");
+            let net = IpNet::new(ip, entry.prefixlen.ok_or_else(|| missing(&key))?);
+            own.push((
+                net.map_err(|_| InputError::new(file, &format!("[{index}].{key}"), format!("too long for {ip}")))?,
+                entry,
+            ));
+        }
+        let has_fixed = |ipv4: bool| {
+            let is_fixed =
+                |net: &IpNet, entry: &Entry| if is_single(net) { entry.dynamic } else { ipv4 || !entry.dynamic };
+            own.iter().any(|(net, entry)| {
+                net.addr().is_ipv4() == ipv4 && super::is_routable(net.addr()) && is_fixed(net, entry)
+            })
+        };
+        let fixed = [has_fixed(false), has_fixed(true)];
+        all.extend(own.iter().map(|(net, entry)| Address {
+            net: *net,
+            link: name.clone(),
+            role,
+            carrier: link.has_carrier(),
+            origin: origin(net, entry, fixed[usize::from(net.addr().is_ipv4())]),
+            tentative: entry.tentative || entry.dadfailed,
+            deprecated: entry.deprecated || entry.preferred_life_time == Some(0),
+            temporary: entry.temporary,
+        }));
+    }
+    Ok(all)
+}
+
+fn is_single(net: &IpNet) -> bool {
+    net.prefix_len() == net.max_prefix_len()
+}
+
+/// The output does not say who added an address. One without a subnet is taken to float, if it is not leased and its
+/// link has an address that is leased or was set by hand.
+fn origin(net: &IpNet, entry: &Entry, link_has_fixed: bool) -> Origin {
+    match (entry.dynamic, is_single(net)) {
+        _ if entry.protocol == "kernel_ra" => Origin::Slaac,
+        (true, false) if net.addr().is_ipv6() => Origin::Slaac,
+        (true, _) => Origin::Dhcp,
+        (false, true) if link_has_fixed || entry.nodad => Origin::Spare,
+        _ if entry.secondary => Origin::Spare,
+        _ => Origin::Static,
+    }
+}
+
+/// The usable routes of the main table.
+pub fn routes(file: &str, bytes: &[u8]) -> Result<Vec<Route>, InputError> {
+    // Some versions print nothing at all for an empty table.
+    if bytes.trim_ascii().is_empty() {
+        return Ok(Vec::new());
+    }
+    let entries: Vec<Hop> = read(file, bytes, "ip -j route")?;
+    let destination = |text: &str| text.parse::<IpNet>().ok().or_else(|| text.parse::<IpAddr>().ok().map(IpNet::from));
+    // Both families call their default route "default".
+    let is_ipv6 = |entry: &Hop| {
+        let hops = || std::iter::once(entry).chain(&entry.nexthops);
+        let known = entry.dst.as_deref().and_then(destination).map(|net| net.addr()).or(entry.prefsrc);
+        let by_address = known.or_else(|| hops().find_map(|hop| hop.gateway)).map(|ip| ip.is_ipv6());
+        by_address.or(hops().any(|hop| !hop.via.is_null()).then_some(false)).or((!entry.pref.is_null()).then_some(true))
+    };
+    let mixed = entries.iter().any(|entry| !entry.pref.is_null());
+    let rest_is_ipv6 = !mixed && entries.iter().find_map(is_ipv6).unwrap_or(false);
+    let mut all = Vec::new();
+    for (index, entry) in entries.iter().enumerate() {
+        let fail = |cause: String| InputError::new(file, &format!("[{index}].dst"), cause);
+        let to =
+            match entry.dst.as_deref().ok_or_else(|| fail("missing; expected the output of `ip -j route`".into()))? {
+                "default" if is_ipv6(entry).unwrap_or(rest_is_ipv6) => {
+                    IpNet::new_assert(Ipv6Addr::UNSPECIFIED.into(), 0)
+                }
+                "default" => IpNet::new_assert(Ipv4Addr::UNSPECIFIED.into(), 0),
+                text => destination(text).ok_or_else(|| fail(format!("{text:?} is not an address or a range")))?,
+            };
+        let in_main = entry.table.is_null() || entry.table == "main" || entry.table == "254" || entry.table == 254;
+        if !in_main || entry.kind.as_deref().is_some_and(|kind| kind != "unicast") {
+            continue;
+        }
+        let hops = std::iter::once(entry).chain(&entry.nexthops);
+        let alive = hops.filter(|hop| !hop.flags.iter().any(|flag| flag == "linkdown" || flag == "dead"));
+        all.extend(alive.filter_map(|hop| {
+            Some(Route { to, link: hop.dev.clone()?, metric: entry.metric, via: hop.gateway, source: entry.prefsrc })
+        }));
+    }
+    Ok(all)
+}
