@@ -6,7 +6,7 @@
 pub mod control_plane;
 mod lab;
 pub mod network;
-mod pki;
+pub mod pki;
 mod process;
 pub mod vm;
 

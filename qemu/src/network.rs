@@ -27,9 +27,11 @@ pub fn create_bridge() -> Result<()> {
     // A port that stays keeps the bridge's carrier up between VMs.
     ip("link add keep0 type veth peer name keep1")?;
     std::fs::write("/proc/sys/net/ipv6/conf/keep1/disable_ipv6", "1")?;
-    for words in
-        ["link set keep1 up".into(), format!("link set keep0 master {BRIDGE} up"), format!("link set {BRIDGE} up")]
-    {
+    for words in [
+        "link set keep1 up arp off".into(),
+        format!("link set keep0 master {BRIDGE} up"),
+        format!("link set {BRIDGE} up"),
+    ] {
         ip(&words)?;
     }
     ip(&format!("address add {IPV4}/24 dev {BRIDGE}"))?;

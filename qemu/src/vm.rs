@@ -68,6 +68,12 @@ impl Machine {
         format!("52:54:00:00:{nic:02x}:{:02x}", self.number)
     }
 
+    /// Adds to the kernel's command line, in the way that the image's stub takes from the firmware.
+    pub fn kernel_arguments(&mut self, words: &str) {
+        let string = format!("type=11,value=io.systemd.stub.kernel-cmdline-extra={}", words.replace(',', ",,"));
+        self.extra.extend(["-smbios".into(), string]);
+    }
+
     pub fn open_disk(&self) -> Result<File> {
         Ok(File::options().read(true).write(true).open(&self.disk)?)
     }
@@ -181,6 +187,11 @@ impl Vm {
         Ok(())
     }
 
+    /// Plugs a NIC's cable in, or pulls it.
+    pub fn cable(&self, nic: usize, plugged_in: bool) -> Result<()> {
+        self.qmp("set_link", json!({ "name": format!("nic{nic}"), "up": plugged_in }))
+    }
+
     /// Presses the power button, and waits for the machine to switch itself off.
     pub fn power_off(&self) -> Result<()> {
         self.qmp("system_powerdown", json!({}))?;
@@ -188,7 +199,9 @@ impl Vm {
     }
 
     pub fn qmp(&self, command: &str, arguments: Value) -> Result<()> {
-        let mut socket = UnixStream::connect_addr(&SocketAddr::from_abstract_name(&self.name)?)?;
+        let address = SocketAddr::from_abstract_name(&self.name)?;
+        let mut socket =
+            wait_for("QEMU's monitor", 60, || self.process.check().map(|()| UnixStream::connect_addr(&address).ok()))?;
         socket.set_read_timeout(Some(Duration::from_secs(60)))?;
         let mut lines = BufReader::new(socket.try_clone()?).lines();
         for request in [json!({ "execute": "qmp_capabilities" }), json!({ "execute": command, "arguments": arguments })]

@@ -1,5 +1,6 @@
 //! Billet's budgets and its boot timeline, beside the least that could boot the same kubelet.
 
+mod carrier;
 mod floor;
 
 use std::path::Path;
@@ -49,6 +50,8 @@ pub fn run(kit: &Kit, json: Option<&Path>) -> Result<()> {
     eprintln!("Booting Billet twice and the floor once, in {MEMORY_MIB} MiB");
     let (memory, timelines) = Lab::run(&kit.labs, "bench", |lab| boots(kit, lab))?;
     measures.extend(memory);
+    eprintln!("Plugging cables into Billet and into systemd-networkd");
+    measures.extend(Lab::run(&kit.labs, "bench", |lab| carrier::run(kit, lab))?);
 
     let report = table(&measures) + &timeline_table(&timelines);
     for (boot, timeline) in BOOTS.iter().zip(timelines) {
@@ -161,7 +164,7 @@ fn to_json(measure: &Measure) -> Value {
 fn table(measures: &[Measure]) -> String {
     let row = |Measure { name, value, unit, limit }: &Measure| {
         let verdict = limit.map(|limit| format!("at most {limit}: {}", if *value <= limit { "met" } else { "MISSED" }));
-        format!("{}\n", format!("{name:22} {value:8.2} {unit:6} {}", verdict.unwrap_or_default()).trim_end())
+        format!("{}\n", format!("{name:24} {value:8.3} {unit:6} {}", verdict.unwrap_or_default()).trim_end())
     };
     measures.iter().map(row).collect()
 }

@@ -182,7 +182,7 @@ pub fn renew(kit: &Kit, lab: &Lab) -> Result<()> {
     let first: Value = serde_json::from_str(&site.exec("probe", "cat /host/state/enrolment.json")?)?;
     let expiry = first["serving"]["notAfter"].as_u64().context("no serving certificate")?;
     wait_for("the first certificates to expire", 900, || {
-        Ok((std::time::UNIX_EPOCH.elapsed()?.as_secs() > expiry + 5).then_some(()))
+        Ok((std::time::UNIX_EPOCH.elapsed()?.as_secs() > expiry + 70).then_some(()))
     })?;
 
     // A new pod needs kubelet's client certificate, exec its serving one, and a new Service kube-proxy's token.

@@ -70,6 +70,16 @@ impl Host {
         internal.filter_map(|address| address["address"].as_str()?.parse().ok()).collect()
     }
 
+    /// The same, as one text.
+    pub fn listed_ips(node: &Value) -> String {
+        billet_api::text::list(Self::ips(node))
+    }
+
+    /// The same, once the Node is Ready.
+    pub fn node_ips(&self, site: &Site) -> Result<String> {
+        Ok(Self::listed_ips(&self.ready(site)?))
+    }
+
     /// Fails if the console has shown a problem, a restart or a kernel fault since the agent first spoke.
     pub fn untroubled(&self) -> Result<()> {
         let signs = ["PROBLEM", "restarting it", "internal error", "drivers:", "Call Trace"];

@@ -9,8 +9,20 @@ use billet_image::inputs::{Inputs, Options, Unpacked};
 use billet_qemu::control_plane::Programs;
 
 /// How the names of the inputs that labs run begin.
-const TOOLS: [&str; 7] =
-    ["busybox", "chrony", "docker-registry", "etcd", "kubernetes-client", "kubernetes-server", "lib"];
+const TOOLS: [&str; 12] = [
+    "busybox",
+    "chrony",
+    "docker-registry",
+    "etcd",
+    "kea",
+    "kubernetes-client",
+    "kubernetes-server",
+    "lib",
+    "networkd",
+    "nftables",
+    "radvd",
+    "tinyproxy",
+];
 
 pub struct Kit {
     /// Where labs have their folders.

@@ -3,6 +3,8 @@
 mod host;
 mod kit;
 pub mod pods;
+pub mod scripted;
+pub mod servers;
 mod simulated;
 mod site;
 
@@ -13,7 +15,7 @@ use anyhow::{Result, ensure};
 pub use self::host::Host;
 pub use self::kit::Kit;
 pub use self::simulated::Simulated;
-pub use self::site::Site;
+pub use self::site::{Plan, Site};
 
 /// Runs a command that must be refused with status 1, and checks that it says why and prints no result.
 pub fn refused(command: &mut Command, cause: &str) -> Result<()> {

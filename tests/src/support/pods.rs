@@ -12,6 +12,16 @@ use super::{Kit, Site, get, http};
 const REGISTRY: &str = "http://127.0.0.1:5000/v2";
 pub const PORT: u16 = 8080;
 
+/// BusyBox, with empty `folders` that tell one such image from another.
+pub fn busybox(kit: &Kit, folders: &[&str]) -> Result<Image> {
+    // Debian's static BusyBox finds its other commands without links.
+    let busybox = std::fs::read(kit.tools.program("busybox", "busybox")?)?;
+    let files = [("bin", Entry::Folder), ("bin/busybox", Entry::Program(&busybox)), ("bin/sh", Entry::Link("busybox"))];
+    let entries: Vec<(&str, Entry)> =
+        files.into_iter().chain(folders.iter().map(|folder| (*folder, Entry::Folder))).collect();
+    Image::new(&entries, &["/bin/sh", "-c"], "0:0")
+}
+
 pub fn registry(kit: &Kit, lab: &Lab) -> Result<Process> {
     let settings = json!({ "version": "0.1", "storage": { "filesystem": { "rootdirectory": "registry" } }, "http": { "addr": ":5000" } });
     let mut command = kit.tools.command("docker-registry", "docker-registry")?;
@@ -19,10 +29,7 @@ pub fn registry(kit: &Kit, lab: &Lab) -> Result<Process> {
     let process = lab.spawn("registry", command)?;
     wait_for("the registry", 60, || process.check().map(|()| get(&format!("{REGISTRY}/")).ok()))?;
 
-    // Debian's static BusyBox finds its other commands without links.
-    let busybox = std::fs::read(kit.tools.program("busybox", "busybox")?)?;
-    let files = [("bin", Entry::Folder), ("bin/busybox", Entry::Program(&busybox)), ("bin/sh", Entry::Link("busybox"))];
-    let image = Image::new(&files, &["/bin/sh", "-c"], "0:0")?;
+    let image = busybox(kit, &[])?;
     for blob in [&image.layer, &image.config] {
         let upload = http().post(format!("{REGISTRY}/busybox/blobs/uploads/")).send_empty()?;
         let location = upload.headers().get("location").context("the registry gave no location")?.to_str()?;

@@ -3,7 +3,7 @@
 use anyhow::Result;
 use billet_api::config::{Enrol, Source};
 use billet_api::identity::HostKey;
-use billet_api::message::{Issued, Standing};
+use billet_api::message::{ConfigReport, Issued, Provision, Standing};
 use billet_api::record::Record;
 use billet_api::statement::{Facts, Statement};
 use billet_qemu::wait_for;
@@ -43,6 +43,10 @@ impl Simulated {
 
     pub fn ask(&self, request: &Request) -> Result<Issued, LinkError> {
         self.talk(async |mut client| client.certificate(&request.message).await)
+    }
+
+    pub fn provision(&self) -> Result<Provision, LinkError> {
+        self.talk(async |mut client| client.config(&ConfigReport::default()).await)
     }
 
     /// Waits until the server's answer is the expected one. It learns of changes through a watch.

@@ -6,12 +6,24 @@ use std::process::Command;
 use anyhow::{Context, Result};
 use billet_disk::esp::{self, Esp};
 use billet_qemu::control_plane::{ControlPlane, POD_RANGES, SERVICE_RANGES};
-use billet_qemu::network::{self, DHCP4, SLAAC};
+use billet_qemu::network::{self, DHCP4, IPV6, SLAAC};
 use billet_qemu::vm::Machine;
-use billet_qemu::{Lab, Process, output, wait_for};
-use serde_json::Value;
+use billet_qemu::{Lab, Process, output};
+use serde_json::{Value, json};
 
 use super::{Kit, pods};
+
+/// The cluster's ranges, and what dnsmasq does beside resolving.
+pub struct Plan {
+    pub pods: &'static str,
+    pub services: &'static str,
+    pub dnsmasq: &'static [&'static str],
+}
+
+impl Plan {
+    /// A dual-stack cluster, on a network with DHCP and SLAAC.
+    pub const DUAL: Self = Self { pods: POD_RANGES, services: SERVICE_RANGES, dnsmasq: &[DHCP4, SLAAC] };
+}
 
 pub struct Site<'a> {
     pub kit: &'a Kit,
@@ -25,21 +37,27 @@ pub struct Site<'a> {
 }
 
 impl<'a> Site<'a> {
-    /// A dual-stack cluster, on a network with DHCP and SLAAC.
     pub fn start(kit: &'a Kit, lab: &'a Lab) -> Result<Self> {
+        Self::with(kit, lab, &Plan::DUAL)
+    }
+
+    pub fn with(kit: &'a Kit, lab: &'a Lab, plan: &Plan) -> Result<Self> {
         network::create_bridge()?;
         let mut site = Self {
             kit,
             lab,
             config: String::new(),
             server: None,
-            dnsmasq: Some(network::dnsmasq(lab, &[DHCP4, SLAAC])?),
+            dnsmasq: Some(network::dnsmasq(lab, plan.dnsmasq)?),
             _registry: pods::registry(kit, lab)?,
-            cluster: ControlPlane::start(lab, kit.control_plane()?, POD_RANGES, SERVICE_RANGES)?,
+            cluster: ControlPlane::start(lab, kit.control_plane()?, plan.pods, plan.services)?,
         };
         site.billet(&["install"])?;
         site.serve(&[])?;
-        site.config = site.billet(&["config", "init"])? + &pods::registry_config();
+        let by_ipv6 = [format!("--server=https://[{IPV6}]:7443"), format!("--api-server=https://[{IPV6}]:6443")];
+        let addresses = by_ipv6.iter().map(String::as_str).filter(|_| !plan.services.contains('.'));
+        site.config = site.billet(&["config", "init"].into_iter().chain(addresses).collect::<Vec<&str>>())?
+            + &pods::registry_config();
         Ok(site)
     }
 
@@ -47,21 +65,23 @@ impl<'a> Site<'a> {
     pub fn serve(&mut self, arguments: &[&str]) -> Result<()> {
         self.server = None;
         let kubeconfig = self.cluster.kubeconfig_for_account("kops-system", "billet-server")?;
-        let earlier = std::fs::read(self.lab.path("billet-serve.log")).map_or(0, |log| log.len());
         let mut command = self.command(&["serve", "--kubeconfig", &kubeconfig]);
         command.args(arguments);
-        let server = self.lab.spawn("billet-serve", command)?;
-        wait_for("billet serve", 120, || server.check().map(|()| server.log()[earlier..].find("listening on")))?;
-        self.server = Some(server);
+        self.server = Some(self.until_it_says("billet-serve", command, "listening on")?);
         Ok(())
     }
 
-    /// Starts an NTP server, which never touches this machine's clock.
-    pub fn chrony(&self) -> Result<Process> {
-        let mut command = self.kit.tools.command("chrony", "chronyd")?;
-        command.args(["-d", "-x", "-u", "root", "local stratum 8", "allow", "cmdport 0", "bindcmdaddress /"]);
-        command.arg(format!("pidfile {}", self.lab.path("chrony.pid").display()));
-        self.lab.spawn("chrony", command)
+    /// Leaves all else about the cluster for the server to tell.
+    pub fn name_only_the_server(&mut self) {
+        self.config.truncate(self.config.find("[cluster]").unwrap_or_default());
+        self.config += &pods::registry_config();
+    }
+
+    /// Applies a HostConfig. `spec` says whom it is for.
+    pub fn host_config(&self, name: &str, mut spec: Value, config: &str) -> Result<()> {
+        spec["config"] = format!("version = 1\n{config}").into();
+        let metadata = json!({ "name": name, "namespace": "kops-system" });
+        self.apply(&json!({ "apiVersion": "billet.dev/v1", "kind": "HostConfig", "metadata": metadata, "spec": spec }))
     }
 
     /// `billet`, as the cluster's administrator.

@@ -1,36 +1,36 @@
 //! Networks other than the plain one with DHCP, SLAAC and the built-in plugin.
 
+pub mod closed;
+pub mod config;
+pub mod ipv4;
+pub mod ipv6;
+pub mod links;
+pub mod node_ips;
+pub mod pod_networks;
+
 use anyhow::Result;
-use billet_api::text;
 use billet_qemu::Lab;
-use billet_qemu::network::{self, IPV4, IPV6};
+use billet_qemu::network::{DHCP4, IPV4, IPV6, SLAAC};
 use serde_json::json;
 
-use crate::support::{Host, Kit, Site, pods};
+use crate::support::{Host, Kit, Plan, Site, pods};
 
 /// Static addresses with no DHCP or RA server, a clock that is years ahead, and a config that names only the server.
 pub fn fixed(kit: &Kit, lab: &Lab) -> Result<()> {
-    let mut site = Site::start(kit, lab)?;
-    site.dnsmasq = None;
-    site.dnsmasq = Some(network::dnsmasq(lab, &[])?);
+    let mut site = Site::with(kit, lab, &Plan { dnsmasq: &[], ..Plan::DUAL })?;
     let _chrony = site.chrony()?;
-    site.config =
-        site.config[..site.config.find("[cluster]").unwrap_or_default()].to_owned() + &pods::registry_config();
+    site.name_only_the_server();
     let links = format!(
         "[network]\ndns = ['{IPV6}']\n[[network.links]]\nmatch.mac = '52-54-00-00-00-01'\nmtu = 1400\n\
          addresses = ['192.0.2.10/24', '2001:DB8:0:1::10/64']\n\
          routes = [{{ to = '0.0.0.0/0', via = '{IPV4}' }}, {{ to = '::/0', via = '{IPV6}' }}]"
     );
     let mut machine = site.machine(1, &links.replace('\n', "\r\n"))?;
-    let arguments =
-        format!("type=11,value=io.systemd.stub.kernel-cmdline-extra=billet.node.name=fixed billet.time.servers={IPV4}");
-    machine.extra = ["-smbios", &arguments, "-rtc", "base=2040-01-01T00:00:00"].map(String::from).into();
+    machine.extra = ["-rtc", "base=2040-01-01T00:00:00"].map(String::from).into();
+    machine.kernel_arguments(&format!("billet.node.name=fixed billet.time.servers={IPV4}"));
 
     let host = Host::join(&site, &machine)?;
-    assert_eq!(
-        (host.name.as_str(), text::list(Host::ips(&host.ready(&site)?))),
-        ("fixed", "192.0.2.10, 2001:db8:0:1::10".into())
-    );
+    assert_eq!((host.name.as_str(), host.node_ips(&site)?), ("fixed", "192.0.2.10, 2001:db8:0:1::10".into()));
     host.vm.expect(&format!("clock: following {IPV4}"))?;
     site.run(&pods::probe("probe"))?;
     let (theirs, ours) = (site.exec("probe", "date +%s")?.parse::<u64>()?, std::time::UNIX_EPOCH.elapsed()?.as_secs());
@@ -44,29 +44,33 @@ pub fn fixed(kit: &Kit, lab: &Lab) -> Result<()> {
     host.untroubled()
 }
 
-/// The cluster brings its own plugin and Service routing: a pod installs them, as such a DaemonSet would.
-pub fn own_plugin(kit: &Kit, lab: &Lab) -> Result<()> {
-    let mut site = Site::start(kit, lab)?;
-    site.config = site.config.replace("kube_proxy = true", "kube_proxy = false").replace("\"builtin\"", "\"none\"");
-    let mut host = Host::boot(lab, &site.machine(1, "")?)?;
-    host.approve(&site)?;
-    let mut installer = pods::probe("installer");
-    installer["spec"]["tolerations"] = json!([{ "operator": "Exists" }]);
-    site.run(&installer)?;
-    assert!(site.get("node", &host.name)?["spec"]["taints"].to_string().contains("not-ready"));
-    assert_eq!(
-        (site.pids("installer", "/usr/bin/kube-proxy")?, site.exec("installer", "ls /host/etc/cni/net.d")?),
-        (vec![], String::new())
-    );
-
-    let plugin =
-        json!({ "type": "theirs", "bridge": "their0", "ipam": { "type": "host-local", "subnet": "10.244.77.0/24" } });
-    let list = json!({ "cniVersion": "1.0.0", "name": "theirs", "plugins": [plugin] });
-    site.exec(
-        "installer",
-        &format!("cd /host; cp opt/cni/bin/bridge opt/cni/bin/theirs; echo '{list}' > etc/cni/net.d/theirs.conflist"),
+/// A board with no battery: the clock starts at the image's date, nothing waits for NTP, and NTP wins once it answers.
+pub fn clock(kit: &Kit, lab: &Lab) -> Result<()> {
+    let site = Site::with(
+        kit,
+        lab,
+        &Plan { dnsmasq: &[DHCP4, SLAAC, "--dhcp-option=option:ntp-server,192.0.2.1"], ..Plan::DUAL },
     )?;
+    let mut machine = site.machine(1, "")?;
+    machine.extra = ["-rtc", "base=1970-01-02T00:00:00"].map(String::from).into();
+    let vm = machine.start(lab)?;
+    // The firmware takes the year 70 for 2070. Once it has had its say, the century in the CMOS is set back to 19.
+    vm.expect("BdsDxe: starting")?;
+    for command in ["stop", "o /b 0x70 0x32", "o /b 0x71 0x19", "cont"] {
+        vm.qmp("human-monitor-command", json!({ "command-line": command }))?;
+    }
+    let line = vm.expect("going by the last known time")?.text;
+    let moved = line.split_whitespace().find_map(|word| word.parse::<u64>().ok());
+    assert!(moved > Some(55 * 365 * 86_400), "{line}");
+
+    let mut host = Host { fingerprint: Host::read_fingerprint(&vm)?, name: String::new(), vm };
+    host.approve(&site)?;
     host.ready(&site)?;
-    assert!(site.run(&pods::web("web"))?["status"]["podIP"].to_string().contains("10.244.77."));
-    host.untroubled()
+    host.vm.expect(&format!("not synchronised: no answer from {IPV4}"))?;
+    let _chrony = site.chrony()?;
+    host.vm.expect(&format!("clock: following {IPV4}"))?;
+    site.run(&pods::probe("probe"))?;
+    let (theirs, ours) = (site.exec("probe", "date +%s")?.parse::<u64>()?, std::time::UNIX_EPOCH.elapsed()?.as_secs());
+    assert!(theirs.abs_diff(ours) < 120, "{theirs} against {ours}");
+    Ok(())
 }
