@@ -4,6 +4,9 @@ use std::process::Command;
 
 use serde_json::{Value, json};
 
+/// A config, links and routes; the node IPs, and part of a reason.
+type Case<'a> = (&'a str, &'a [&'a str], &'a [Value], &'a str, &'a str);
+
 /// From `NAME [KIND] [master=BRIDGE] [down]: ADDRESS [FLAG]..., ...`.
 fn link(text: &str) -> Value {
     let (head, addresses) = text.split_once(": ").unwrap_or((text, ""));
@@ -73,7 +76,7 @@ fn the_right_addresses_are_chosen_and_the_reasons_say_what_was_not() {
         "eth0: 10.5.0.6/16 dynamic",
     ];
     let vlans = ["eth0: 203.0.113.5/24", "eth0.10 vlan: 10.0.10.5/24"];
-    let cases: [(&str, &[&str], &[Value], &str, &str); 17] = [
+    let cases: [Case; 17] = [
         (
             "node.ip_subnets = ['10.0.0.0/16']",
             &["eth1: 10.0.1.100/32, 10.0.1.2/24 dynamic"],

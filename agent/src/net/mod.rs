@@ -27,7 +27,7 @@ use std::time::Duration;
 
 use anyhow::Result;
 use billet_api::config::{self, Config, Mac};
-use billet_api::node_ip;
+use billet_api::node_ip::{self, Origin};
 use billet_api::statement::Nic;
 use ipnet::{IpNet, Ipv6Net};
 use tokio::sync::watch::{Receiver, Sender};
@@ -36,6 +36,7 @@ use self::interface::{Interface, Pass};
 use self::kernel::Kernel;
 use self::model::{Change, Observed};
 use self::plan::Wanted;
+use self::report::Reporter;
 use self::resolver::Resolver;
 pub use self::saved::Leases;
 use self::topology::Topology;
@@ -47,6 +48,9 @@ use crate::node::{status, update};
 const LEAST_CHARGE: Duration = Duration::from_millis(20);
 /// What may be spent without a pause, so that a new link is not held up.
 const CREDIT: Duration = Duration::from_secs(3);
+/// How long a look at the kernel serves for answering packets, and how long events then wait for the next packet.
+const FRESH: Duration = Duration::from_millis(500);
+const EXCHANGE: Duration = Duration::from_millis(30);
 /// A fresh look, in case an event was lost or a change failed.
 const RECHECK: Duration = Duration::from_secs(30);
 /// The most passes in a row that change something, before what there is gets published anyway.
@@ -67,7 +71,14 @@ pub struct View {
 
 impl View {
     pub fn is_online(&self) -> bool {
-        self.nics.iter().any(|nic| !nic.addresses.is_empty())
+        self.reachable().next().is_some()
+    }
+
+    /// The host's own addresses on links that have carrier.
+    pub fn reachable(&self) -> impl Iterator<Item = IpAddr> {
+        let is_live =
+            |address: &&node_ip::Address| address.carrier && !address.tentative && address.origin != Origin::Foreign;
+        self.network.addresses.iter().filter(is_live).map(node_ip::Address::ip)
     }
 }
 
@@ -115,11 +126,16 @@ pub async fn run(
         interfaces: BTreeMap::new(),
         prepared: BTreeMap::new(),
     };
-    let (mut rounds, mut paid_until) = (0, Duration::ZERO);
+    let (mut rounds, mut paid_until, mut reporter) = (0, Duration::ZERO, Reporter::default());
+    let (mut observed, mut observed_at, mut for_packet) = (Observed::default(), Duration::ZERO, false);
     loop {
         tokio::time::sleep(paid_until.saturating_sub(uptime())).await;
         let (began, network) = (uptime(), config.borrow_and_update().network.clone());
-        let observed = manager.kernel.observe().await?;
+        // Looking is most of a pass, and a packet changes nothing in the kernel.
+        let answers_packet = std::mem::take(&mut for_packet) && began < observed_at + FRESH;
+        if !answers_packet {
+            (observed, observed_at) = (manager.kernel.observe().await?, began);
+        }
         let topology = topology::arrange(&network, &observed);
         let (changes, mut faults) = manager.plan(&topology, &observed, pods.borrow_and_update().as_ref());
         let mut changed = false;
@@ -142,14 +158,14 @@ pub async fn run(
             Resolver::gather(&network, manager.interfaces.values().flat_map(Interface::resolvers), &observed);
         files::write("/etc/resolv.conf", resolver.to_string(), files::PUBLIC)?;
         let current = manager.view(network, &observed);
-        report::show(&observed, &current, &resolver, &topology.missing, faults);
+        reporter.show(&observed, &current, &resolver, &topology.missing, faults);
         update(view, current);
         if manager.leases != stored {
             stored = manager.leases.clone();
             state.remember(&stored);
         }
         tokio::select! {
-            woken = manager.wait(&observed) => woken?,
+            woken = manager.wait(&observed, answers_packet) => for_packet = woken?,
             changed = config.changed() => changed?,
             changed = pods.changed() => changed?,
         }
@@ -222,8 +238,8 @@ impl Manager {
         }
     }
 
-    /// Until there is an event, a packet or a deadline.
-    async fn wait(&mut self, observed: &Observed) -> Result<()> {
+    /// Until there is an event, a packet or a deadline. Returns whether it was a packet.
+    async fn wait(&mut self, observed: &Observed, in_exchange: bool) -> Result<bool> {
         let due = self
             .interfaces
             .values_mut()
@@ -243,12 +259,18 @@ impl Manager {
                 .fold(false, |heard, interface| heard | interface.receive(context, uptime(), &own));
             if heard { Poll::Ready(()) } else { Poll::Pending }
         });
+        let event = async {
+            if in_exchange {
+                tokio::time::sleep(EXCHANGE).await;
+            }
+            self.kernel.changed().await
+        };
         // Packets come first, so that a stream of events cannot keep an answer from being read.
         tokio::select! {
             biased;
-            () = packet => Ok(()),
-            changed = self.kernel.changed() => changed,
-            () = tokio::time::sleep(due.min(RECHECK)) => Ok(()),
+            () = packet => Ok(true),
+            changed = event => changed.map(|()| false),
+            () = tokio::time::sleep(due.min(RECHECK)) => Ok(false),
         }
     }
 }

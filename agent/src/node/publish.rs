@@ -80,7 +80,6 @@ pub async fn over_http(node: &Node) -> Result<Infallible> {
 
 /// Where a reviewer can fetch the record, if the host has an address.
 pub fn url(node: &Node) -> Option<String> {
-    let view = node.network.borrow();
-    let ip = view.nics.iter().flat_map(|nic| &nic.addresses).map(|net| net.addr()).min()?;
+    let ip = node.network.borrow().reachable().min()?;
     Some(format!("http://{}/host.yaml", SocketAddr::new(ip, PORT)))
 }

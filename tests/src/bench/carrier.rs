@@ -48,7 +48,7 @@ pub fn run(kit: &Kit, lab: &Lab) -> Result<Vec<Measure>> {
     site.dnsmasq = Some(network::dnsmasq(lab, &options.iter().map(String::as_str).collect::<Vec<&str>>())?);
 
     let (ours, theirs) =
-        (medians(lab, &machines[0], "the record is on the ESP")?, medians(lab, &machines[1], "Enumeration completed")?);
+        (medians(lab, &machines[0], "the record is on the ESP")?, medians(lab, &machines[1], "eth0: Link UP")?);
     let rows = ["ipv4", "ipv6"].into_iter().zip(ours).zip(theirs).flat_map(|((family, ours), theirs)| {
         let theirs = measure(&format!("networkd_carrier_to_{family}"), theirs, "s", None);
         [measure(&format!("carrier_to_{family}"), ours, "s", Some(theirs.value)), theirs]
