@@ -91,6 +91,8 @@ fn the_right_addresses_are_chosen() {
         // A prefix that the provider changes does not touch the address that is named, or the static one.
         ("node.ips = ['fd00:1::230']", "eth0 2001:db8:a::230/64 slaac, eth0 fd00:1::230/64 slaac", "", "fd00:1::230"),
         ("", "eth0 2001:db8:b::230/64 slaac, eth0 fd00:1::230/64", "", "fd00:1::230"),
+        // Where only one family has a default route, the other follows it.
+        (V6, "eth0 fd00:a::5/64, eth1 fd00:9::5/64, route eth0 0.0.0.0/0 1", "", "fd00:a::5"),
         // A port without a cable is not chosen, but a pulled cable changes nothing.
         ("", "eth0 192.0.2.5/24 unplugged, eth1 10.0.1.2/24", "", "10.0.1.2"),
         ("", "eth0 192.0.2.5/24 unplugged, eth1 10.0.1.2/24", "192.0.2.5", "192.0.2.5"),

@@ -76,7 +76,17 @@ fn the_right_addresses_are_chosen_and_the_reasons_say_what_was_not() {
         "eth0: 10.5.0.6/16 dynamic",
     ];
     let vlans = ["eth0: 203.0.113.5/24", "eth0.10 vlan: 10.0.10.5/24"];
-    let cases: [Case; 17] = [
+    let cases: [Case; 21] = [
+        ("node.ip_subnets = ['10.0.0.0/16']", &["eth0: 10.0.1.1/32", "eth1: 10.0.1.2/24 dynamic"], &[], "10.0.1.2", ""),
+        ("", &["eth0: 10.0.1.1/24, 10.0.1.2/24 dynamic secondary"], &[via("10.0.1.254", "eth0")], "10.0.1.2", ""),
+        ("", &["eth0: fd00:1::5eff:fe00:5301/64, fd00:1::f14c:0:0:1/128"], &[], "fd00:1::f14c:0:0:1", ""),
+        (
+            "",
+            &["eth0: 10.0.1.2/24, 203.0.113.2/32"],
+            &[json!({ "dst": "default", "dev": "eth0", "prefsrc": "203.0.113.2" })],
+            "203.0.113.2",
+            "",
+        ),
         (
             "node.ip_subnets = ['10.0.0.0/16']",
             &["eth1: 10.0.1.100/32, 10.0.1.2/24 dynamic"],

@@ -5,7 +5,7 @@
 use std::collections::BTreeMap;
 use std::fs::File;
 use std::io::{BufRead, BufReader, Read};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::str::FromStr;
 
 use anyhow::{Context, Result, bail, ensure};
@@ -31,7 +31,7 @@ impl FromStr for Archive {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
-        Ok(match text.split_once('=') {
+        Ok(match text.split_once('=').filter(|_| !Path::new(text).exists()) {
             Some((name, path)) => Self { name: Some(full_name(name)?), path: path.into() },
             None => Self { name: None, path: text.into() },
         })

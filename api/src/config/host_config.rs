@@ -125,12 +125,16 @@ pub fn check_manifest(file: &str, text: &str) -> Result<usize, InputError> {
         cause: format!("{}, in {}", error.cause, error.file),
         ..InputError::new(file, &error.field, "")
     };
-    for (object, place) in documents.iter().zip(places).filter(|(object, _)| object["kind"] == KIND) {
+    // Other kinds may share the file, but a HostConfig with a mistake in its kind must not pass for one of them.
+    let is_meant = |object: &Value| object["kind"] == KIND || object["apiVersion"] == API_VERSION;
+    for (object, place) in documents.iter().zip(places).filter(|(object, _)| is_meant(object)) {
         let name = object["metadata"]["name"].as_str().unwrap_or_default();
         let fail = |field: &str, cause: &str| InputError::new(file, field, format!("{cause}, in {KIND} {name}"));
         name.parse::<DnsName>().map_err(|cause| fail("metadata.name", &cause))?;
         if read.iter().any(|(other, ..)| other.name == name) {
             return Err(fail("metadata.name", "the name is used twice"));
+        } else if object["kind"] != KIND {
+            return Err(fail("kind", &format!("expected {KIND}")));
         } else if object["apiVersion"] != API_VERSION {
             return Err(fail("apiVersion", &format!("expected {API_VERSION}")));
         } else if object["metadata"]["namespace"] != NAMESPACE {

@@ -32,13 +32,16 @@ struct Entry {
     prefixlen: Option<u8>,
     scope: Option<String>,
     protocol: Value,
+    label: String,
     dynamic: bool,
+    mngtmpaddr: bool,
     secondary: bool,
     nodad: bool,
     tentative: bool,
     dadfailed: bool,
     deprecated: bool,
     temporary: bool,
+    valid_life_time: Option<u64>,
     preferred_life_time: Option<u64>,
 }
 
@@ -127,37 +130,27 @@ pub fn addresses(file: &str, bytes: &[u8], routes: &[Route]) -> Result<Vec<Addre
         let is_internal =
             link.kind() == Some("bridge") && only_guests.get(&**name) == Some(&true) && !gateways.contains(&**name);
         let role = if is_internal { Role::Overlay } else { Role::of(name, link.kind()) };
-        let mut own = Vec::new();
         for (place, entry) in entries.iter().enumerate() {
             let Some(ip) = entry.local.filter(|_| !matches!(entry.scope.as_deref(), Some("host" | "link"))) else {
                 continue;
             };
             let key = format!("addr_info[{place}].prefixlen");
             let net = IpNet::new(ip, entry.prefixlen.ok_or_else(|| missing(&key))?);
-            own.push((
-                net.map_err(|_| InputError::new(file, &format!("[{index}].{key}"), format!("too long for {ip}")))?,
-                entry,
-            ));
+            let net =
+                net.map_err(|_| InputError::new(file, &format!("[{index}].{key}"), format!("too long for {ip}")))?;
+            all.push(Address {
+                net,
+                link: name.clone(),
+                role,
+                carrier: link.has_carrier(),
+                origin: entry.origin(&net),
+                tentative: entry.tentative || entry.dadfailed,
+                deprecated: entry.deprecated || entry.preferred_life_time == Some(0),
+                temporary: entry.temporary,
+            });
         }
-        let has_fixed = |ipv4: bool| {
-            let is_fixed =
-                |net: &IpNet, entry: &Entry| if is_single(net) { entry.dynamic } else { ipv4 || !entry.dynamic };
-            own.iter().any(|(net, entry)| {
-                net.addr().is_ipv4() == ipv4 && super::is_routable(net.addr()) && is_fixed(net, entry)
-            })
-        };
-        let fixed = [has_fixed(false), has_fixed(true)];
-        all.extend(own.iter().map(|(net, entry)| Address {
-            net: *net,
-            link: name.clone(),
-            role,
-            carrier: link.has_carrier(),
-            origin: origin(net, entry, fixed[usize::from(net.addr().is_ipv4())]),
-            tentative: entry.tentative || entry.dadfailed,
-            deprecated: entry.deprecated || entry.preferred_life_time == Some(0),
-            temporary: entry.temporary,
-        }));
     }
+    mark_floating(&mut all, routes);
     Ok(all)
 }
 
@@ -165,16 +158,47 @@ fn is_single(net: &IpNet) -> bool {
     net.prefix_len() == net.max_prefix_len()
 }
 
-/// The output does not say who added an address. One without a subnet is taken to float, if it is not leased and its
-/// link has an address that is leased or was set by hand.
-fn origin(net: &IpNet, entry: &Entry, link_has_fixed: bool) -> Origin {
-    match (entry.dynamic, is_single(net)) {
-        _ if entry.protocol == "kernel_ra" => Origin::Slaac,
-        (true, false) if net.addr().is_ipv6() => Origin::Slaac,
-        (true, _) => Origin::Dhcp,
-        (false, true) if link_has_fixed || entry.nodad => Origin::Spare,
-        _ if entry.secondary => Origin::Spare,
-        _ => Origin::Static,
+impl Entry {
+    /// The output does not say who added an address, so this goes by its looks.
+    fn origin(&self, net: &IpNet) -> Origin {
+        let is_leased = self.dynamic || self.valid_life_time.is_some_and(|left| left < u32::MAX.into());
+        let is_from_mac = matches!(net.addr(), IpAddr::V6(ip) if ip.octets()[11..13] == [0xff, 0xfe]);
+        match (net.addr().is_ipv6(), is_single(net)) {
+            (true, false) if is_leased || is_from_mac || self.mngtmpaddr || self.protocol == "kernel_ra" => {
+                Origin::Slaac
+            }
+            _ if is_leased => Origin::Dhcp,
+            (true, true) if self.nodad => Origin::Spare,
+            _ if self.secondary || self.label.contains(':') => Origin::Spare,
+            _ => Origin::Static,
+        }
+    }
+}
+
+/// A fixed address floats if it lies in a leased subnet. One without a subnet does if it lies in any IPv4 subnet, or
+/// if its link has another address that was leased or set by hand. Beside SLAAC alone, it is taken to be DHCPv6's.
+fn mark_floating(all: &mut [Address], routes: &[Route]) {
+    let is_own = |address: &&Address| {
+        let is_anchor =
+            address.origin == Origin::Dhcp || (address.origin == Origin::Static && !is_single(&address.net));
+        is_anchor && address.role == Role::Uplink && super::is_routable(address.ip())
+    };
+    let links: BTreeSet<(String, bool)> =
+        all.iter().filter(is_own).map(|address| (address.link.clone(), address.ip().is_ipv4())).collect();
+    let subnets: BTreeSet<(IpNet, Origin)> =
+        all.iter().filter(is_own).map(|address| (address.net.trunc(), address.origin)).collect();
+    let sources: BTreeSet<IpAddr> =
+        routes.iter().filter(|route| route.to.prefix_len() == 0).filter_map(|route| route.source).collect();
+    for address in all.iter_mut().filter(|address| address.origin == Origin::Static && !sources.contains(&address.ip()))
+    {
+        let ip = address.ip();
+        let is_inside = |origin: Origin| {
+            ip.is_ipv4() && (1..32).any(|length| subnets.contains(&(IpNet::new_assert(ip, length).trunc(), origin)))
+        };
+        let has_company = is_inside(Origin::Static) || links.contains(&(address.link.clone(), ip.is_ipv4()));
+        if is_inside(Origin::Dhcp) || (is_single(&address.net) && has_company) {
+            address.origin = Origin::Spare;
+        }
     }
 }
 

@@ -142,9 +142,8 @@ fn rank<'a>(
     if let Some(kept) = previous.iter().find_map(|ip| all.iter().find(|address| address.ip() == *ip)) {
         return Ok((kept, "was chosen before and is still valid".into(), Ground::Settled));
     }
-    let has_own = |link: &str| all.iter().any(|address| address.link == link && address.origin != Origin::Spare);
-    let candidates: Vec<&Address> =
-        all.iter().copied().filter(|a| a.origin != Origin::Spare || !has_own(&a.link)).collect();
+    let has_own = all.iter().any(|address| address.origin != Origin::Spare);
+    let candidates: Vec<&Address> = all.iter().copied().filter(|a| a.origin != Origin::Spare || !has_own).collect();
     let selected =
         config.node.ip_subnets.iter().any(|subnet| !subnet.excluded && Family::of(subnet.net.addr()) == family);
     let because = |address: &'a Address, why: &str, ground: Ground| {
@@ -181,6 +180,11 @@ fn rank<'a>(
             Ground::Elimination,
         );
     }
+    let other_family = network.routes.iter().filter(|route| route.to.prefix_len() == 0);
+    let is_open = others.iter().any(|address| others.iter().take(1).any(|first| first.link != address.link));
+    if let Some(address) = best_routed(&others, other_family).filter(|_| is_open && !selected) {
+        return because(address, "is on the link with the other family's default route", Ground::Elimination);
+    }
     match if others.is_empty() { &loopback[..] } else { &others[..] } {
         [first, rest @ ..] if rest.iter().all(|address| address.link == first.link) => {
             because(first, "is on the only link with a candidate", Ground::Elimination)
@@ -211,9 +215,12 @@ fn best_routed<'a, 'r>(candidates: &[&'a Address], routes: impl Iterator<Item = 
         // Where a link has several subnets, traffic leaves from the gateway's.
         let neighbour = route.via.unwrap_or(route.to.addr());
         let on_link = candidates.iter().filter(|address| address.link == route.link);
-        source
-            .or_else(|| on_link.min_by_key(|address| address.ip().is_ipv4() && !address.net.contains(&neighbour)))
-            .copied()
+        let rank = |address: &&&Address| {
+            let is_apart = !address.net.contains(&neighbour);
+            // An address from DHCPv6 has no subnet.
+            (is_apart && address.ip().is_ipv4(), address.origin, is_apart)
+        };
+        source.or_else(|| on_link.min_by_key(rank)).copied()
     })
 }
 

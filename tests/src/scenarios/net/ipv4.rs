@@ -63,8 +63,8 @@ pub fn outage(kit: &Kit, lab: &Lab) -> Result<()> {
     site.nft(&format!(
         "table bridge lab {{\ncounter renewals {{}}\ncounter rebinds {{}}\ncounter lost {{}}\n\
          chain in {{\ntype filter hook input priority 0;\n\
-         ip saddr 192.0.2.100 ip daddr {IPV4} udp dport 67 counter name renewals\n\
-         ip saddr 192.0.2.100 ip daddr 255.255.255.255 udp dport 67 counter name rebinds\n{lose}\n}}\n\
+         ip saddr != 0.0.0.0 ip daddr {IPV4} udp dport 67 counter name renewals\n\
+         ip saddr != 0.0.0.0 ip daddr 255.255.255.255 udp dport 67 counter name rebinds\n{lose}\n}}\n\
          chain out {{\ntype filter hook output priority 0;\n{lose}\n}}\n}}"
     ))?;
     let count = |name: &str| {
