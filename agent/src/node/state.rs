@@ -205,6 +205,17 @@ mod tests {
     }
 
     #[test]
+    fn dhcpv6_leases_and_host_configs_of_version_1_open_whole() {
+        let state = State::at(&Path::new(env!("CARGO_MANIFEST_DIR")).join("../tests/fixtures/v1/closed-ipv6"));
+        let leases = state.load::<Leases>().unwrap().unwrap().leases6;
+        assert_eq!(leases["52:54:00:00:00:01"].lease.addresses[0].ip.to_string(), "2001:db8:0:1:f14c::1");
+        let provision = state.load::<Provision>().unwrap().unwrap();
+        assert!(provision.layers[0].parse_remote().unwrap().config().proxy.url.is_some());
+        assert_eq!(provision.registry_logins["mirror.closed.test:5443"].username, "puller");
+        assert_eq!((provision.layers.len(), &*provision.proxy_login.unwrap().password), (2, "wave"));
+    }
+
+    #[test]
     fn state_of_version_1_opens_whole() {
         let fixtures = Path::new(env!("CARGO_MANIFEST_DIR")).join("../tests/fixtures/v1");
         let state = State::at(&fixtures.join("state"));
