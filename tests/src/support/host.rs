@@ -20,7 +20,11 @@ pub struct Host {
 impl Host {
     /// Switches a machine on, and reads its fingerprint.
     pub fn boot(lab: &Lab, machine: &Machine) -> Result<Self> {
-        let vm = machine.start(lab)?;
+        Self::on(machine.start(lab)?)
+    }
+
+    /// The same for a machine that is already on.
+    pub fn on(vm: Vm) -> Result<Self> {
         Ok(Self { fingerprint: Self::read_fingerprint(&vm)?, name: String::new(), vm })
     }
 

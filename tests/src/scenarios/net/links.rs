@@ -29,7 +29,7 @@ pub fn storage(kit: &Kit, lab: &Lab) -> Result<()> {
     vm.cable(0, false)?;
     network::ip("link set vm1n1 nomaster")?;
     network::ip("address add 10.9.0.1/24 dev vm1n1")?;
-    let mut host = Host { fingerprint: Host::read_fingerprint(&vm)?, name: String::new(), vm };
+    let mut host = Host::on(vm)?;
     host.vm.expect("eth1: 10.9.0.5/24, fd00:9::5/64")?;
     host.vm.qmp(
         "device_add",

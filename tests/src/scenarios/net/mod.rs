@@ -63,7 +63,7 @@ pub fn clock(kit: &Kit, lab: &Lab) -> Result<()> {
     let moved = line.split_whitespace().find_map(|word| word.parse::<u64>().ok());
     assert!(moved > Some(55 * 365 * 86_400), "{line}");
 
-    let mut host = Host { fingerprint: Host::read_fingerprint(&vm)?, name: String::new(), vm };
+    let mut host = Host::on(vm)?;
     host.approve(&site)?;
     host.ready(&site)?;
     host.vm.expect(&format!("not synchronised: no answer from {IPV4}"))?;
