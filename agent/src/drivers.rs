@@ -2,13 +2,17 @@
 
 use std::collections::HashSet;
 use std::convert::Infallible;
+use std::fs::File;
+use std::io::{ErrorKind, Read};
 use std::os::fd::AsRawFd;
 
 use anyhow::Result;
+use billet_api::statement::Device;
 use nix::errno::Errno;
 use nix::sys::socket::{self, AddressFamily, MsgFlags, NetlinkAddr, SockFlag, SockProtocol, SockType};
 
 use crate::modules::Index;
+use crate::node::status;
 use crate::{console, files};
 
 /// The modaliases that have been dealt with.
@@ -66,4 +70,45 @@ impl Drivers {
             }
         }
     }
+}
+
+/// Follows the kernel's log, and names each firmware file that a driver asks for in vain.
+pub fn report_missing_firmware() -> std::io::Result<()> {
+    let (mut log, mut record) = (File::open("/dev/kmsg")?, vec![0; 8192]);
+    loop {
+        let length = match log.read(&mut record) {
+            // Records were overwritten before they were read.
+            Err(error) if error.kind() == ErrorKind::BrokenPipe => continue,
+            result => result?,
+        };
+        let record = String::from_utf8_lossy(record.get(..length).unwrap_or_default());
+        let message = record.split_once(';').and_then(|(_, text)| text.split_once(": Direct firmware load for "));
+        if let Some((device, file)) = message.and_then(|(device, rest)| Some((device, rest.split(' ').next()?))) {
+            status::problem(device, format!("the firmware {file} is missing; add it with image.firmware"));
+        }
+    }
+}
+
+/// The PCI devices that a node could use and that no driver has taken. Bridges and the like need none.
+pub fn driverless() -> Vec<Device> {
+    let device = |address: String| {
+        let folder = format!("/sys/bus/pci/devices/{address}");
+        let number = |name: &str| files::attribute(format!("{folder}/{name}")).trim_start_matches("0x").to_owned();
+        let class = number("class");
+        let kinds = [
+            ("01", "storage"),
+            ("02", "network"),
+            ("03", "display"),
+            ("0c03", "USB"),
+            ("0c04", "Fibre Channel"),
+            ("0c06", "InfiniBand"),
+            ("12", "accelerator"),
+        ];
+        let (_, kind) = kinds.into_iter().find(|(start, _)| class.starts_with(start))?;
+        // The firmware's framebuffer serves the screen that the machine boots with.
+        let is_served = std::fs::exists(format!("{folder}/driver")).ok()? || number("boot_vga") == "1";
+        let id = format!("{}:{}", number("vendor"), number("device"));
+        (!is_served).then(|| Device { address, id, kind: kind.into() })
+    };
+    files::names("/sys/bus/pci/devices").into_iter().filter_map(device).collect()
 }

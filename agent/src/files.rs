@@ -15,6 +15,9 @@ pub const BOOT: &str = "/run/billet/boot.json";
 pub const LOGS: &str = "/run/billet/log";
 pub const STATE: &str = "/state";
 pub const DATA: &str = "/var";
+pub const EFI_VARIABLES: &str = "/sys/firmware/efi/efivars";
+
+pub const HARDENED: MsFlags = MsFlags::MS_NOSUID.union(MsFlags::MS_NODEV).union(MsFlags::MS_NOEXEC);
 
 pub const PUBLIC: u32 = 0o644;
 pub const SECRET: u32 = 0o600;
@@ -49,6 +52,11 @@ pub fn read_json<T: DeserializeOwned>(path: impl AsRef<Path>) -> Result<T> {
 pub fn attribute(path: impl AsRef<Path>) -> String {
     let bytes = fs::read(path).unwrap_or_default();
     String::from_utf8_lossy(&bytes).trim_matches(|c: char| c.is_whitespace() || c == '\0').into()
+}
+
+/// The same for text that firmware or a device chooses, cut to a sane length.
+pub fn label(path: &str) -> String {
+    attribute(path).chars().filter(|c| !c.is_control()).take(80).collect()
 }
 
 /// The sorted names in a folder; none if it cannot be read.

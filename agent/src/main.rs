@@ -1,11 +1,14 @@
-//! `billet-agent`: PID 1, the child that does the node's work, and three small tools, in one static binary.
+//! `billet-agent`: PID 1, the children that fetch a root and do the node's work, and three small tools,
+//! in one static binary.
 
 #![warn(clippy::expect_used, clippy::indexing_slicing, clippy::panic, clippy::unwrap_used)]
 
 mod console;
+mod disks;
 mod drivers;
 mod files;
 mod init;
+mod live;
 mod modules;
 mod net;
 mod node;
@@ -26,6 +29,7 @@ fn main() -> ExitCode {
         ("modprobe", _) => tools::modprobe::run(words),
         ("mount", _) => tools::mount::mount(words),
         ("umount", _) => tools::mount::umount(words),
+        (_, ["fetch"]) => live::run(),
         (_, ["node"]) => node::run(),
         (_, ["--version" | "-V"]) => {
             println!("billet-agent {}", env!("CARGO_PKG_VERSION"));

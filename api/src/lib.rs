@@ -1,10 +1,13 @@
 //! Types and decisions that hosts, the server and the tools share. Nothing here does I/O.
 
 pub mod config;
+pub mod dhcp;
+pub mod disk;
 pub mod identity;
 pub mod input;
 pub mod message;
 pub mod name;
+pub mod netboot;
 pub mod node_ip;
 pub mod record;
 pub mod release;

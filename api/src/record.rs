@@ -14,6 +14,8 @@ use crate::statement::{Signed, Statement, StatementError};
 
 pub const API_VERSION: &str = "kops.k8s.io/v1alpha2";
 pub const KIND: &str = "Host";
+/// Where a host serves its record over HTTP.
+pub const PORT: u16 = 7480;
 /// kOps looks for Hosts here, so everything of Billet's lives here too.
 pub const NAMESPACE: &str = "kops-system";
 pub const STATEMENT_ANNOTATION: &str = "billet.dev/statement";

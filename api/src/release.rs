@@ -10,6 +10,10 @@ use crate::config::Cluster;
 pub const RELEASE_FILE: &str = "billet/release.json";
 /// In the initramfs: the built-in site config, if there is one.
 pub const CONFIG_FILE: &str = "billet/site.toml";
+/// In the initramfs of the ISO and of a netboot: the [`Medium`], as JSON.
+pub const MEDIUM_FILE: &str = "billet/medium.json";
+/// In the root: systemd-boot, for a host that installs itself.
+pub const BOOT_LOADER: &str = "usr/share/billet/boot-loader.efi";
 /// In the root: the pause image, as an OCI layout.
 pub const PAUSE_LAYOUT: &str = "usr/share/billet/pause";
 
@@ -26,6 +30,27 @@ pub struct Release {
     /// Where the [`Preload`] is, as JSON, if there is one.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub preload: Option<Extent>,
+    /// Where the file system with the site's `[image]` additions is, if there is one.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub extension: Option<Extent>,
+}
+
+/// What a host that runs from memory fetches from where it was started.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Medium {
+    pub is_iso: bool,
+    pub root: Blob,
+    /// The UKI that an installed disk boots.
+    pub disk_uki: Blob,
+}
+
+/// A file that has its hash in its name, so that releases can share a folder.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Blob {
+    pub name: String,
+    pub sha256: String,
+    pub size: u64,
 }
 
 /// Bytes of the verified root device that lie behind its file system.

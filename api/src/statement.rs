@@ -28,6 +28,28 @@ pub struct Facts {
     pub disks: Vec<Disk>,
     pub nics: Vec<Nic>,
     pub image: Image,
+    /// The host has no disk for its key, so its next boot makes another.
+    pub volatile_key: bool,
+    pub devices_without_driver: Vec<Device>,
+}
+
+impl Facts {
+    /// The machine's serial number, or its board's where the maker has left a placeholder.
+    pub fn best_serial(&self) -> &str {
+        let placeholders = ["default string", "not specified", "system serial number", "to be filled by o.e.m.", ""];
+        let is_real = |serial: &&String| !placeholders.contains(&serial.trim().to_lowercase().as_str());
+        [&self.serial, &self.board_serial].into_iter().find(is_real).map_or("", |serial| serial.trim())
+    }
+}
+
+/// A PCI device.
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct Device {
+    pub address: String,
+    /// `VENDOR:DEVICE`, as `lspci -n` shows it.
+    pub id: String,
+    pub kind: String,
 }
 
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -106,7 +128,7 @@ pub enum StatementError {
 }
 
 impl Statement {
-    /// Signs the facts. Disks and NICs are dropped from the end of the longer list until the statement fits.
+    /// Signs the facts. Entries are dropped from the end of the longest list until the statement fits.
     pub fn sign(key: &HostKey, name: &HostName, facts: &Facts) -> Result<Self, StatementError> {
         let mut body = Body {
             version: VERSION,
@@ -118,10 +140,12 @@ impl Statement {
         loop {
             let json = serde_json::to_string_pretty(&body).map_err(|e| StatementError::Malformed(e.to_string()))?;
             let statement: String = json.chars().map(|c| if is_plain(c) { c } else { '?' }).collect();
-            let Facts { disks, nics, .. } = &mut body.facts;
-            if statement.len() <= MAX_STATEMENT || (disks.is_empty() && nics.is_empty()) {
+            let Facts { disks, nics, devices_without_driver: devices, .. } = &mut body.facts;
+            if statement.len() <= MAX_STATEMENT || disks.len() + nics.len() + devices.len() == 0 {
                 let signature = BASE64.encode(&key.signing().sign(&[DOMAIN, statement.as_bytes()].concat()));
                 return Signed { statement, signature }.verify();
+            } else if devices.len() > disks.len().max(nics.len()) {
+                devices.pop();
             } else if disks.len() > nics.len() {
                 disks.pop();
             } else {

@@ -129,14 +129,20 @@ fn the_version_is_required_and_checked_first() {
 fn later_sources_merge_tables_and_replace_lists() {
     let line = "quiet billet.node.name=17 billet.enrol.servers=https://a,https://b billet.cluster.kube_proxy=false billet.node.ips=";
     let file = Source::parse("f", example().as_bytes()).unwrap();
-    let merged = file.overlay("arguments", &Source::from_kernel_arguments(line).unwrap()).unwrap();
+    let merged =
+        Source::stack(&[("file", &file), ("arguments", &Source::from_kernel_arguments(line).unwrap())]).unwrap();
     let config = merged.config();
     assert_eq!(text::list(&config.enrol.servers), "https://a:443, https://b:443");
     assert_eq!((text::list(&config.node.name), config.cluster.kube_proxy), ("17".into(), Some(false)));
     assert_eq!((config.node.ips.len(), config.node.ip_subnets.len(), config.enrol.server_keys.len()), (0, 2, 1));
 
     let clash = Source::from_kernel_arguments("billet.node.ip_families=ipv4").unwrap();
-    assert!(file.overlay("arguments", &clash).unwrap_err().to_string().starts_with("arguments: node.ips[1]"));
+    assert!(
+        Source::stack(&[("file", &file), ("arguments", &clash)])
+            .unwrap_err()
+            .to_string()
+            .starts_with("arguments: node.ips[1]")
+    );
     for (bad, cause) in
         [("billet.node.name=", "the name is empty"), ("billet.node", "has no value"), ("billet.=1", "unknown key")]
     {

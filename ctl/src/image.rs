@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 use billet_image::inputs::{Inputs, Options, Replacement};
-use billet_image::{SiteConfig, preload};
+use billet_image::{Format, Order, SiteConfig, preload};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -14,6 +14,9 @@ pub struct Args {
     /// Where to put the artefacts
     #[arg(long, value_name = "DIR", default_value = "target/image")]
     out: PathBuf,
+    /// Which of `disk`, `iso` and `netboot` to build
+    #[arg(long, value_name = "LIST", value_delimiter = ',', default_value = "disk,iso,netboot")]
+    format: Vec<Format>,
     /// Version of kubelet and kube-proxy, such as 1.33 or 1.33.4 [default: the pinned one]
     #[arg(long, value_name = "VERSION")]
     kubernetes: Option<String>,
@@ -52,17 +55,19 @@ pub fn run(args: Args) -> Result<()> {
     }
     args.input.iter().try_for_each(|replacement| inputs.replace(replacement))?;
     if args.prepare {
-        return billet_image::prepare(&mut inputs);
+        return billet_image::prepare(&mut inputs, config.as_ref());
     }
-    billet_image::build(&mut inputs, &agent, config.as_ref(), &args.preload, &args.out)?;
-    for name in ["billet.img", "billet.efi", "root.erofs", "billet-agent"] {
+    let order = Order { agent: &agent, config: config.as_ref(), images: &args.preload, formats: &args.format };
+    billet_image::build(&mut inputs, &order, &args.out)?;
+    for name in args.format.iter().map(|format| format.name()).chain(["billet.efi", "root.erofs", "billet-agent"]) {
         let path = args.out.join(name);
-        say!("{:8.1} MB  {}", path.metadata()?.len() as f64 / 1e6, path.display());
+        let size = if path.is_dir() { String::new() } else { format!("{:.1} MB", path.metadata()?.len() as f64 / 1e6) };
+        say!("{size:>11}  {}", path.display());
     }
     Ok(())
 }
 
 fn site_config(path: &Path) -> Result<SiteConfig> {
     let (bytes, source) = crate::config::load(path)?;
-    Ok(SiteConfig { bytes, source })
+    Ok(SiteConfig { bytes, source, folder: path.parent().unwrap_or(path).into() })
 }

@@ -7,10 +7,13 @@ macro_rules! say {
 
 mod config;
 mod config_show;
+mod disk;
+mod flash;
 mod host;
 mod image;
 mod io;
 mod net;
+mod netboot;
 mod serve;
 mod show;
 
@@ -58,12 +61,19 @@ enum Command {
     Config(config::Command),
     /// Build an image
     Image(image::Args),
+    /// Write an image to a disk or a file, and read it back
+    Flash(flash::Args),
+    /// Boot machines from the network: proxyDHCP, TFTP and HTTP
+    Netboot(netboot::Args),
     /// Review, approve and reject hosts
     #[command(subcommand)]
     Host(host::Command),
     /// Explain the choice of node IPs
     #[command(subcommand)]
     Net(net::Command),
+    /// Explain the choice of the disk to install to
+    #[command(subcommand)]
+    Disk(disk::Command),
 }
 
 impl ClusterArgs {
@@ -73,11 +83,15 @@ impl ClusterArgs {
 
     /// Does one piece of work on the cluster, under a deadline.
     fn with<T>(&self, work: impl AsyncFnOnce(&Cluster) -> Result<T>) -> Result<T> {
+        self.within(Duration::from_secs(60), work)
+    }
+
+    fn within<T>(&self, deadline: Duration, work: impl AsyncFnOnce(&Cluster) -> Result<T>) -> Result<T> {
         runtime()?.block_on(async {
             // Connecting has no deadline of ours: a credential plugin may be waiting for a person.
             let cluster = self.connect().await?;
-            let limited = tokio::time::timeout(Duration::from_secs(60), work(&cluster));
-            limited.await.context("the API server did not answer within 60 s")?
+            let limited = tokio::time::timeout(deadline, work(&cluster));
+            limited.await.with_context(|| format!("the API server did not answer within {} s", deadline.as_secs()))?
         })
     }
 }
@@ -93,6 +107,9 @@ fn main() -> ExitCode {
         Command::Serve(args) => serve::run(&cluster, args),
         Command::Config(command) => config::run(&cluster, command),
         Command::Image(args) => image::run(args),
+        Command::Flash(args) => flash::run(args),
+        Command::Netboot(args) => netboot::run(args),
+        Command::Disk(command) => disk::run(command),
         Command::Host(command) => host::run(&cluster, command),
         Command::Net(command) => net::run(command),
     };

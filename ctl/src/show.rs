@@ -1,10 +1,19 @@
 //! Hosts as tables and as JSON. Every cell passes through `text::plain`, because hosts choose what is in them.
 
+use anyhow::Result;
 use billet_api::record::Record;
 use billet_api::statement::Facts;
 use billet_api::text;
 use billet_server::review::Entry;
 use serde_json::{Value, json};
+
+#[derive(Clone, Copy, PartialEq, Eq, clap::ValueEnum)]
+pub enum ListFormat {
+    Table,
+    Wide,
+    Json,
+    Yaml,
+}
 
 pub fn record(record: &Record, compared: bool, json: bool) {
     if json {
@@ -30,20 +39,57 @@ pub fn entry(entry: &Entry, json: bool) {
     table(&rows);
 }
 
-pub fn list(entries: &[Entry], json: bool) {
-    if json {
-        return say!("{:#}", entries.iter().map(entry_json).collect::<Value>());
+pub fn list(entries: &[Entry], format: ListFormat) -> Result<()> {
+    const HEAD: [&str; 13] = [
+        "NAME",
+        "STATE",
+        "NODE",
+        "FINGERPRINT",
+        "FROM",
+        "SEEN",
+        "GROUP",
+        "SERIAL",
+        "MACHINE",
+        "CPUS",
+        "MEMORY",
+        "KEY",
+        "VERSION",
+    ];
+    let all = || entries.iter().map(entry_json).collect::<Value>();
+    match format {
+        ListFormat::Json => say!("{:#}", all()),
+        ListFormat::Yaml => crate::io::print(&serde_saphyr::to_string(&all())?),
+        _ if entries.is_empty() => crate::io::remark("note", "no host is approved or has announced itself"),
+        _ => {
+            let mut rows: Vec<Vec<String>> =
+                [HEAD.map(String::from).to_vec()].into_iter().chain(entries.iter().map(cells)).collect();
+            for row in &mut rows {
+                row.resize(if format == ListFormat::Wide { HEAD.len() } else { 6 }, String::new());
+                row.iter_mut().filter(|cell| cell.is_empty()).for_each(|cell| cell.push('-'));
+            }
+            table(&rows);
+        }
     }
-    if entries.is_empty() {
-        return crate::io::remark("note", "no host is approved or has announced itself");
+    Ok(())
+}
+
+fn cells(entry: &Entry) -> Vec<String> {
+    let fingerprint = entry.record.as_ref().map(|record| record.fingerprint().to_string()).unwrap_or_default();
+    let source = entry.source.map(|source| source.to_string()).unwrap_or_default();
+    let mut cells = vec![entry.name.clone(), state(entry), node(entry).into(), fingerprint, source, seen(entry)];
+    if let Some(record) = &entry.record {
+        let facts = &record.statement.facts;
+        cells.extend([
+            record.instance_group.clone().unwrap_or_default(),
+            facts.best_serial().into(),
+            facts.product.clone(),
+            facts.cpus.to_string(),
+            format!("{} MiB", facts.memory_bytes >> 20),
+            if facts.volatile_key { "in memory" } else { "on disk" }.into(),
+            facts.image.version.clone(),
+        ]);
     }
-    let line = |entry: &Entry| {
-        let fingerprint = entry.record.as_ref().map_or("-".into(), |record| record.fingerprint().to_string());
-        let source = entry.source.map_or("-".into(), |source| source.to_string());
-        vec![entry.name.clone(), state(entry), node(entry).into(), fingerprint, source, seen(entry)]
-    };
-    let head = ["NAME", "STATE", "NODE", "FINGERPRINT", "FROM", "SEEN"].map(String::from).to_vec();
-    table(&[head].into_iter().chain(entries.iter().map(line)).collect::<Vec<_>>());
+    cells
 }
 
 fn record_json(record: &Record) -> Value {
@@ -81,11 +127,17 @@ fn record_rows(record: &Record) -> Vec<Vec<String>> {
         disks,
         nics,
         image,
+        volatile_key,
+        devices_without_driver,
     } = &record.statement.facts;
     let words =
         |parts: &[&str]| parts.iter().copied().filter(|part| !part.is_empty()).collect::<Vec<&str>>().join("  ");
     let mut rows = vec![
         row("Fingerprint", record.fingerprint()),
+        row(
+            "Key",
+            if *volatile_key { "in memory only: the next boot makes another, which needs a new review" } else { "" },
+        ),
         row("Proposed name", if record.statement.name == record.name { "" } else { record.statement.name.as_str() }),
         row("Instance group", record.instance_group.as_deref().unwrap_or_default()),
         row("Pod ranges", text::list(&record.pod_cidrs)),
@@ -99,6 +151,7 @@ fn record_rows(record: &Record) -> Vec<Vec<String>> {
     let size = |bytes: u64| format!("{:.1} GB", bytes as f64 / 1e9);
     rows.extend(disks.iter().map(|d| row("Disk", words(&[&d.name, &size(d.size_bytes), &d.model, &d.serial]))));
     rows.extend(nics.iter().map(|n| row("NIC", words(&[&n.name, &n.mac, &n.driver, &text::list(&n.addresses)]))));
+    rows.extend(devices_without_driver.iter().map(|d| row("No driver", words(&[&d.address, &d.id, &d.kind]))));
     rows.push(row("Image", format!("Billet {}, Kubernetes {}", image.version, image.kubernetes)));
     rows.push(row("Root hash", &image.root_hash));
     rows.retain(|row| !row[1].is_empty());
@@ -126,7 +179,7 @@ fn seen(entry: &Entry) -> String {
     }
 }
 
-fn table(rows: &[Vec<String>]) {
+pub fn table(rows: &[Vec<String>]) {
     let rows: Vec<Vec<String>> =
         rows.iter().map(|row| row.iter().map(|cell| text::brief(cell, 400)).collect()).collect();
     let width = |column: usize| rows.iter().filter_map(|row| row.get(column)).map(|cell| cell.chars().count()).max();

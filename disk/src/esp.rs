@@ -3,42 +3,86 @@
 use std::cell::RefCell;
 use std::fs::File;
 use std::io::{self, Read, Seek, SeekFrom, Write};
+use std::ops::Range;
 use std::os::unix::fs::FileExt;
 use std::rc::Rc;
 
 use fatfs::{FatType, FileSystem, FormatVolumeOptions, FsOptions};
 
-use crate::layout::{IMAGE_SIZE, Part};
+use crate::layout::{self, IMAGE_SIZE, Part};
 
 /// The site config that an operator may put on the ESP.
 pub const CONFIG: &str = "billet.toml";
 /// The record that the host writes there.
 pub const RECORD: &str = "host.yaml";
+/// What firmware starts.
+pub const LOADER: &str = "EFI/BOOT/BOOTX64.EFI";
 
 /// The ESP of a disk or disk image that nothing has mounted.
 pub struct Esp<'a> {
-    disk: &'a File,
     files: FileSystem<Window<'a>>,
-    writes: Writes,
+    window: Window<'a>,
 }
 
-/// The disk offsets at which writes began.
-type Writes = Rc<RefCell<Vec<u64>>>;
-
 impl<'a> Esp<'a> {
-    pub fn format(disk: &'a File, volume_id: u32) -> io::Result<Self> {
-        let options = FormatVolumeOptions::new().fat_type(FatType::Fat32).bytes_per_cluster(4096);
-        fatfs::format_volume(
-            Window { disk, position: 0, writes: Writes::default() },
-            options.volume_id(volume_id).volume_label(*b"BILLET     "),
-        )?;
-        Self::open(disk)
+    /// Until [`Esp::close`] the partition has no boot sector. So it is whole, or it is no file system at all.
+    pub fn format(disk: &'a File, sector: u16, volume_id: u32) -> io::Result<Self> {
+        let options = FormatVolumeOptions::new().fat_type(FatType::Fat32).bytes_per_sector(sector);
+        Self::format_at(disk, Part::Esp.extent(IMAGE_SIZE), options.bytes_per_cluster(4096).volume_id(volume_id))
+    }
+
+    /// The same for a file that is nothing but a small ESP.
+    pub fn format_whole(file: &'a File, volume_id: u32) -> io::Result<Self> {
+        Self::format_at(file, 0..file.metadata()?.len(), FormatVolumeOptions::new().volume_id(volume_id))
+    }
+
+    fn format_at(disk: &'a File, extent: Range<u64>, options: FormatVolumeOptions) -> io::Result<Self> {
+        disk.write_all_at(&[0; 512], extent.start)?;
+        disk.sync_all()?;
+        let window = Window { disk, extent, position: 0, notes: Rc::default() };
+        window.notes.borrow_mut().boot_sector = vec![0; 512];
+        fatfs::format_volume(window.clone(), options.volume_label(*b"BILLET     "))?;
+        Ok(Self { files: FileSystem::new(window.clone(), FsOptions::new())?, window })
     }
 
     pub fn open(disk: &'a File) -> io::Result<Self> {
-        let writes = Writes::default();
-        let files = FileSystem::new(Window { disk, position: 0, writes: writes.clone() }, FsOptions::new())?;
-        Ok(Self { disk, files, writes })
+        let extent = layout::find_esp(disk).map_err(io::Error::other)?;
+        let window = Window { disk, extent, position: 0, notes: Rc::default() };
+        Ok(Self { files: FileSystem::new(window.clone(), FsOptions::new())?, window })
+    }
+
+    /// Puts the boot loader there, with a first UKI for it to start.
+    pub fn make_bootable(&self, loader: &[u8], uki: &[u8]) -> io::Result<()> {
+        self.write(LOADER, loader)?;
+        // No default entry: systemd-boot takes the highest number, unless that entry has used up its tries.
+        self.write("loader/loader.conf", b"timeout 0\neditor no\n")?;
+        self.write("EFI/Linux/billet-000001.efi", uki)
+    }
+
+    /// The path of every file, down to eight folders deep.
+    pub fn paths(&self) -> io::Result<Vec<String>> {
+        let (mut paths, mut pending) = (Vec::new(), vec![(String::new(), self.files.root_dir())]);
+        while let Some((above, folder)) = pending.pop() {
+            for entry in folder.iter() {
+                let entry = entry?;
+                let path = format!("{above}{}", entry.file_name());
+                if entry.is_file() {
+                    paths.push(path);
+                } else if !path.ends_with('.') && path.matches('/').count() < 8 {
+                    pending.push((path + "/", entry.to_dir()));
+                }
+            }
+        }
+        Ok(paths)
+    }
+
+    /// A file, if it is there, to just past `limit`.
+    pub fn read_up_to(&self, limit: usize, path: &str) -> io::Result<Option<Vec<u8>>> {
+        let mut bytes = Vec::new();
+        match self.files.root_dir().open_file(path) {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(None),
+            file => file?.take(limit as u64 + 1).read_to_end(&mut bytes).map(|_| Some(bytes)),
+        }
     }
 
     pub fn read(&self, path: &str) -> io::Result<Vec<u8>> {
@@ -61,11 +105,12 @@ impl<'a> Esp<'a> {
     /// fatfs gives a new folder's `.` and `..` long names, and lets `..` name the root by its cluster. FAT allows
     /// neither, and fsck would "repair" the folder. So its first four entries are rewritten.
     fn create_folder(&self, path: &str) -> io::Result<()> {
-        self.writes.take();
+        let Window { disk, notes, .. } = &self.window;
+        notes.borrow_mut().writes.clear();
         self.files.root_dir().create_dir(path)?;
-        for offset in self.writes.take().into_iter().filter(|offset| offset % 512 == 0) {
+        for offset in notes.borrow().writes.iter().copied().filter(|offset| offset % 512 == 0) {
             let mut entries = [[0; 32]; 4];
-            self.disk.read_exact_at(entries.as_flattened_mut(), offset)?;
+            disk.read_exact_at(entries.as_flattened_mut(), offset)?;
             let [mut first, own, mut second, mut parent] = entries;
             if own.starts_with(b".  ") && parent.starts_with(b".. ") {
                 const DELETED: u8 = 0xe5;
@@ -73,50 +118,79 @@ impl<'a> Esp<'a> {
                 if !path.contains('/') {
                     [20, 21, 26, 27].into_iter().for_each(|cluster_byte| parent[cluster_byte] = 0);
                 }
-                self.disk.write_all_at([own, parent, first, second].as_flattened(), offset)?;
+                disk.write_all_at([own, parent, first, second].as_flattened(), offset)?;
             }
         }
         Ok(())
     }
 
-    /// Finishes writing. Dropping does too, but cannot report a failure.
+    /// Finishes writing.
     pub fn close(self) -> io::Result<()> {
-        self.files.unmount()
+        self.files.unmount()?;
+        let Window { disk, extent, notes, .. } = self.window;
+        disk.sync_all()?;
+        disk.write_all_at(&notes.borrow().boot_sector, extent.start)?;
+        disk.sync_all()
     }
 }
 
 /// The ESP's bytes of a disk, as a stream of their own.
+#[derive(Clone)]
 struct Window<'a> {
     disk: &'a File,
+    extent: Range<u64>,
     position: u64,
-    writes: Writes,
+    notes: Rc<RefCell<Notes>>,
+}
+
+#[derive(Default)]
+struct Notes {
+    /// The disk offsets at which writes began.
+    writes: Vec<u64>,
+    /// That of a new file system, while it is held back.
+    boot_sector: Vec<u8>,
 }
 
 impl Window<'_> {
-    fn size() -> u64 {
-        Part::Esp.extent(IMAGE_SIZE).end - Part::Esp.start()
+    fn size(&self) -> u64 {
+        self.extent.end.saturating_sub(self.extent.start)
     }
 
-    fn transfer(&mut self, wanted: usize, io: impl FnOnce(usize, u64) -> io::Result<usize>) -> io::Result<usize> {
-        let room = usize::try_from(Self::size() - self.position).unwrap_or(usize::MAX);
-        let done = io(wanted.min(room), Part::Esp.start() + self.position)?;
-        self.position += done as u64;
-        Ok(done)
+    /// How many of `wanted` bytes the partition has left, and their offset on the disk.
+    fn next(&self, wanted: usize) -> (usize, u64) {
+        let room = usize::try_from(self.size() - self.position).unwrap_or(usize::MAX);
+        (wanted.min(room), self.extent.start + self.position)
+    }
+}
+
+impl Notes {
+    fn held_from(&mut self, position: u64) -> Option<&mut [u8]> {
+        self.boot_sector.get_mut(usize::try_from(position).ok()?..).filter(|rest| !rest.is_empty())
     }
 }
 
 impl Read for Window<'_> {
     fn read(&mut self, bytes: &mut [u8]) -> io::Result<usize> {
-        let disk = self.disk;
-        self.transfer(bytes.len(), |length, offset| disk.read_at(&mut bytes[..length], offset))
+        let (length, offset) = self.next(bytes.len());
+        let done = match self.notes.borrow_mut().held_from(self.position) {
+            Some(held) => (&*held).read(bytes)?,
+            None => self.disk.read_at(&mut bytes[..length], offset)?,
+        };
+        self.position += done as u64;
+        Ok(done)
     }
 }
 
 impl Write for Window<'_> {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
-        let disk = self.disk;
-        self.writes.borrow_mut().push(Part::Esp.start() + self.position);
-        self.transfer(bytes.len(), |length, offset| disk.write_at(&bytes[..length], offset))
+        let ((length, offset), mut notes) = (self.next(bytes.len()), self.notes.borrow_mut());
+        notes.writes.push(offset);
+        let done = match notes.held_from(self.position) {
+            Some(mut held) => held.write(bytes)?,
+            None => self.disk.write_at(&bytes[..length], offset)?,
+        };
+        self.position += done as u64;
+        Ok(done)
     }
 
     fn flush(&mut self) -> io::Result<()> {
@@ -126,7 +200,7 @@ impl Write for Window<'_> {
 
 impl Seek for Window<'_> {
     fn seek(&mut self, to: SeekFrom) -> io::Result<u64> {
-        self.position = seek_within(Self::size(), self.position, to)?;
+        self.position = seek_within(self.size(), self.position, to)?;
         Ok(self.position)
     }
 }

@@ -9,7 +9,7 @@ use gptman::{GPT, GPTPartitionEntry};
 
 const MIB: u64 = 1 << 20;
 /// Room at each end of the disk for the two copies of the table.
-const MARGIN: u64 = MIB;
+pub const MARGIN: u64 = MIB;
 /// The least DATA that is worth running a node on.
 const MIN_DATA: u64 = 1024 * MIB;
 /// The size of a raw image.
@@ -97,6 +97,14 @@ pub fn parse_guid(text: &str) -> Option<Guid> {
     Some(guid)
 }
 
+/// Where the first ESP is in any table. On the ISO it is not where [`Part::Esp`] says.
+pub fn find_esp(disk: &File) -> Result<Range<u64>, LayoutError> {
+    let table = Table::read(disk)?;
+    let mut entries = table.gpt.iter().map(|(_, entry)| entry);
+    let esp = entries.find(|entry| entry.partition_type_guid == Part::Esp.type_guid());
+    Ok(esp.and_then(|entry| table.bytes_of(entry)).ok_or_else(|| io::Error::other("it has no ESP"))?)
+}
+
 /// Marks random bytes as a version 4 GUID.
 fn as_guid(mut bytes: [u8; 16]) -> Guid {
     bytes[7] = bytes[7] & 0x0f | 0x40;
@@ -125,8 +133,8 @@ pub struct Table {
 
 impl Table {
     /// The table of an image: the ESP and root A.
-    pub fn for_image(mut disk: &File, mut random: impl FnMut() -> [u8; 16]) -> Result<Self, LayoutError> {
-        let gpt = GPT::new_from(&mut disk, 512, as_guid(random()))?;
+    pub fn for_image(mut disk: &File, sector: u16, mut random: impl FnMut() -> [u8; 16]) -> Result<Self, LayoutError> {
+        let gpt = GPT::new_from(&mut disk, sector.into(), as_guid(random()))?;
         let mut table = Self { gpt, disk_size: disk.seek(SeekFrom::End(0))? };
         for part in [Part::Esp, Part::RootA] {
             table.set(part, as_guid(random()));
@@ -143,8 +151,29 @@ impl Table {
     }
 
     pub fn extent(&self, part: Part) -> Option<Range<u64>> {
+        self.bytes_of(self.entry(part)?)
+    }
+
+    /// The logical sector size that the table is laid out for.
+    pub fn sector_size(&self) -> u64 {
+        self.gpt.sector_size
+    }
+
+    pub fn partitions(&self) -> usize {
+        self.gpt.iter().filter(|(_, entry)| entry.is_used()).count()
+    }
+
+    /// The number of a partition that is not part of the layout.
+    pub fn stranger(&self) -> Option<u32> {
+        let is_ours = |number: u32, part: Part| {
+            part.number() == number && self.extent(part).is_some_and(|extent| extent.start == part.start())
+        };
+        let mut used = self.gpt.iter().filter(|(_, entry)| entry.is_used()).map(|(number, _)| number);
+        used.find(|number| !Part::ALL.into_iter().any(|part| is_ours(*number, part)))
+    }
+
+    fn bytes_of(&self, entry: &GPTPartitionEntry) -> Option<Range<u64>> {
         let sector = self.gpt.sector_size;
-        let entry = self.entry(part)?;
         Some(entry.starting_lba.checked_mul(sector)?..entry.ending_lba.checked_add(1)?.checked_mul(sector)?)
     }
 
@@ -171,12 +200,8 @@ impl Table {
         if self.disk_size < MIN_DISK {
             return Err(LayoutError::TooSmall(self.disk_size));
         }
-        for (number, _) in self.gpt.iter().filter(|(_, entry)| entry.is_used()) {
-            let ours =
-                |part: &Part| part.number() == number && self.extent(*part).is_some_and(|e| e.start == part.start());
-            if !Part::ALL.iter().any(ours) {
-                return Err(LayoutError::Foreign(number));
-            }
+        if let Some(number) = self.stranger() {
+            return Err(LayoutError::Foreign(number));
         }
         let first_boot = self.entry(Part::State).is_none();
         if first_boot {
@@ -197,16 +222,20 @@ impl Table {
     }
 
     /// Writes the backup copy, syncs, and only then touches the primary, so that a power cut leaves one whole.
+    /// A copy that is already right is left alone.
     pub fn write(&mut self, disk: &File) -> Result<(), LayoutError> {
         for (offset, bytes) in self.copies()? {
-            disk.write_all_at(&bytes, offset)?;
-            disk.sync_all()?;
+            let mut old = vec![0; bytes.len()];
+            if disk.read_exact_at(&mut old, offset).is_err() || old != bytes {
+                disk.write_all_at(&bytes, offset)?;
+                disk.sync_all()?;
+            }
         }
         Ok(())
     }
 
     /// The two copies with their offsets, the backup first.
-    fn copies(&mut self) -> Result<[(u64, Vec<u8>); 2], LayoutError> {
+    pub(crate) fn copies(&mut self) -> Result<[(u64, Vec<u8>); 2], LayoutError> {
         let sector = self.gpt.sector_size;
         let mut ends = Ends { size: self.disk_size, position: 0, front: Vec::new(), back: Vec::new() };
         self.gpt.header.update_from(&mut ends, sector)?;
@@ -270,7 +299,7 @@ mod tests {
     fn flashed(size: u64) -> File {
         let disk = tempfile::tempfile().unwrap();
         disk.set_len(IMAGE_SIZE).unwrap();
-        Table::for_image(&disk, counter(0)).unwrap().write(&disk).unwrap();
+        Table::for_image(&disk, 512, counter(0)).unwrap().write(&disk).unwrap();
         disk.set_len(size).unwrap();
         disk
     }

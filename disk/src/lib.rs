@@ -1,5 +1,6 @@
 //! Billet's on-disk formats. Everything here works on plain files as well as on devices, and mounts nothing.
 
+pub mod contents;
 pub mod esp;
 pub mod layout;
 pub mod verity;

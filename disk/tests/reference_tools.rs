@@ -46,8 +46,8 @@ fn sgdisk_and_fsck_find_no_fault_in_a_disk() {
         [next; 16]
     };
     disk.set_len(IMAGE_SIZE).unwrap();
-    Table::for_image(&disk, &mut random).unwrap().write(&disk).unwrap();
-    let esp = Esp::format(&disk, 1).unwrap();
+    Table::for_image(&disk, 512, &mut random).unwrap().write(&disk).unwrap();
+    let esp = Esp::format(&disk, 512, 1).unwrap();
     esp.write("EFI/Linux/a-long-name.efi", b"first, and longer").unwrap();
     esp.write("EFI/Linux/a-long-name.efi", b"second").unwrap();
     esp.close().unwrap();

@@ -5,35 +5,50 @@ use std::fs;
 use std::path::Path;
 
 use anyhow::{Context, Result};
+use billet_api::netboot::{IPXE_BIOS, IPXE_UEFI};
 use billet_disk::verity::Verity;
 use serde::{Deserialize, Serialize};
 
+use crate::firmware::Firmware;
 use crate::inputs::{Inputs, Pin};
 use crate::modules::Kernel;
 use crate::root::{self, Recipe};
+use crate::tree::{self, Tree};
 use crate::{initramfs, read_file, sha256, write_file};
 
 /// The code that decides what a base holds. A change to it must miss the cache, as a change of input does.
-const RECIPE: [&str; 8] = [
+const RECIPE: [&str; 9] = [
     root::RECIPE,
     include_str!("base.rs"),
     include_str!("elf.rs"),
+    include_str!("firmware.rs"),
     include_str!("initramfs.rs"),
     include_str!("modules.rs"),
     include_str!("oci.rs"),
     include_str!("root.rs"),
     include_str!("tree.rs"),
 ];
-const FILES: [&str; 5] = ["root.erofs", "vmlinuz", "boot-modules.cpio", "stub.efi", "boot-loader.efi"];
+const FILES: [&str; 8] = [
+    "root.erofs",
+    "vmlinuz",
+    "boot-modules.cpio",
+    "net-modules.cpio",
+    "stub.efi",
+    "boot-loader.efi",
+    IPXE_BIOS,
+    IPXE_UEFI,
+];
 
 pub struct Base {
     pub about: About,
     /// The erofs image with its verity tree.
     pub root: Vec<u8>,
     pub kernel: Vec<u8>,
-    pub boot_modules: Vec<u8>,
+    pub drivers: initramfs::Drivers,
     pub stub: Vec<u8>,
     pub boot_loader: Vec<u8>,
+    pub ipxe_bios: Vec<u8>,
+    pub ipxe_uefi: Vec<u8>,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -42,7 +57,9 @@ pub struct About {
     pub kernel: String,
     pub kubernetes: String,
     pub inputs: BTreeMap<String, Pin>,
-    sums: [String; 5],
+    /// Every file in the root.
+    pub paths: Vec<String>,
+    sums: [String; 8],
 }
 
 impl Base {
@@ -73,10 +90,16 @@ impl Base {
         let scratch = tempfile::tempdir_in(inputs.cache())?;
         let unpacked = inputs.unpack_into(names, &scratch.path().join("inputs"))?;
         let kernel = Kernel::open(&unpacked.path("linux"))?;
-        let boot_modules = initramfs::modules(&kernel, &recipe.modules.boot, &unpacked, &scratch.path().join("boot"))?;
-        let mut root = root::build(recipe, &kernel, &unpacked, inputs.epoch(), scratch.path())?;
+        let firmware = Firmware::of(inputs.named("firmware").iter().map(|name| unpacked.path(name)), &[]);
+        let drivers =
+            initramfs::Drivers::gather(&kernel, recipe.modules.lists(&[]), &firmware, &unpacked, scratch.path())?;
+        let tree = Tree::create(&scratch.path().join("root"))?;
+        root::fill(recipe, &kernel, &firmware, &unpacked, &tree)?;
+        eprintln!("Compressing the root file system; later builds reuse it");
+        let mut root = root::compress(&tree, &unpacked, inputs.epoch())?;
         let verity = Verity::append(&mut root);
-        let efi = unpacked.path("systemd-boot").join("usr/lib/systemd/boot/efi");
+        let loader = unpacked.path("systemd-boot").join(root::SYSTEMD_BOOT);
+        let ipxe = |name: &str| read_file(&unpacked.path("ipxe").join("usr/lib/ipxe").join(name));
         let mut base = Self {
             about: About {
                 verity,
@@ -86,28 +109,33 @@ impl Base {
                     .iter()
                     .map(|name| Ok((name.clone(), inputs.pin(name)?.clone())))
                     .collect::<Result<_>>()?,
+                paths: tree::files_below(tree.path())?,
                 sums: Default::default(),
             },
             root,
             kernel: read_file(&kernel.image)?,
-            boot_modules,
-            stub: read_file(&efi.join("linuxx64.efi.stub"))?,
-            boot_loader: read_file(&efi.join("systemd-bootx64.efi"))?,
+            drivers,
+            stub: read_file(&loader.with_file_name("linuxx64.efi.stub"))?,
+            boot_loader: read_file(&loader)?,
+            ipxe_bios: ipxe(IPXE_BIOS)?,
+            ipxe_uefi: ipxe(IPXE_UEFI)?,
         };
         base.about.sums = base.contents().map(sha256);
         Ok(base)
     }
 
-    fn contents(&self) -> [&[u8]; 5] {
-        [&self.root, &self.kernel, &self.boot_modules, &self.stub, &self.boot_loader]
+    fn contents(&self) -> [&[u8]; 8] {
+        let Self { root, kernel, drivers, stub, boot_loader, ipxe_bios, ipxe_uefi, .. } = self;
+        [root, kernel, &drivers.disk, &drivers.network, stub, boot_loader, ipxe_bios, ipxe_uefi]
     }
 
     /// The cached base, unless any of it is missing or damaged.
     fn load(folder: &Path) -> Option<Self> {
         let about: About = serde_json::from_slice(&fs::read(folder.join("about.json")).ok()?).ok()?;
-        let [root, kernel, boot_modules, stub, boot_loader] =
+        let [root, kernel, disk, network, stub, boot_loader, ipxe_bios, ipxe_uefi] =
             FILES.map(|name| fs::read(folder.join(name)).unwrap_or_default());
-        let base = Self { about, root, kernel, boot_modules, stub, boot_loader };
+        let drivers = initramfs::Drivers { disk, network };
+        let base = Self { about, root, kernel, drivers, stub, boot_loader, ipxe_bios, ipxe_uefi };
         (base.contents().map(sha256) == base.about.sums).then_some(base)
     }
 

@@ -1,13 +1,14 @@
-//! The initramfs: an archive of boot modules, then a compressed one with the agent and the built-in config.
+//! The initramfs: an archive of modules, then compressed ones with their firmware, the agent and the built-in config.
 
 use std::collections::BTreeSet;
 use std::io::Write;
 use std::path::Path;
 
 use anyhow::Result;
-use billet_api::release::{CONFIG_FILE, RELEASE_FILE, Release};
+use billet_api::release::{CONFIG_FILE, MEDIUM_FILE, Medium, RELEASE_FILE, Release};
 use cpio::NewcBuilder;
 
+use crate::firmware::{self, Firmware};
 use crate::inputs::Unpacked;
 use crate::modules::{Form, Kernel};
 use crate::read_file;
@@ -21,24 +22,60 @@ const LINK: u32 = 0o120_777;
 /// A path, a mode, and the contents or the link's target.
 type Entry = (String, u32, Vec<u8>);
 
-pub fn modules(kernel: &Kernel, wanted: &[String], tools: &Unpacked, scratch: &Path) -> Result<Vec<u8>> {
-    kernel.install(wanted, Form::Packed, tools, &Tree::create(scratch)?)?;
-    let read_by_agent = |path: &String| {
-        path.contains(".ko")
-            || ["alias", "builtin", "dep", "softdep"].iter().any(|end| path.ends_with(&format!(".{end}")))
-    };
-    let paths = tree::files_below(scratch)?.into_iter().filter(read_by_agent);
-    archive(&paths.map(|path| Ok((path.clone(), FILE, read_file(&scratch.join(path))?))).collect::<Result<Vec<_>>>()?)
+/// Archives of modules and their firmware.
+pub struct Drivers {
+    pub disk: Vec<u8>,
+    /// With those for NICs too.
+    pub network: Vec<u8>,
 }
 
-pub fn finish(modules: &[u8], agent: &[u8], release: &Release, config: Option<&[u8]>) -> Result<Vec<u8>> {
+impl Drivers {
+    pub fn gather(
+        kernel: &Kernel,
+        [disk, network, _]: [Vec<String>; 3],
+        firmware: &Firmware,
+        tools: &Unpacked,
+        scratch: &Path,
+    ) -> Result<Self> {
+        let pack = |name: &str, wanted: &[String]| -> Result<Vec<u8>> {
+            let tree = Tree::create(&scratch.join(name))?;
+            kernel.install(wanted, Form::Packed, firmware, tools, &tree)?;
+            let mut entries: [Vec<Entry>; 2] = Default::default();
+            for path in tree::files_below(tree.path())? {
+                let is_index =
+                    ["alias", "builtin", "dep", "softdep"].iter().any(|end| path.ends_with(&format!(".{end}")));
+                let is_firmware = path.starts_with(firmware::FOLDER);
+                if is_firmware || is_index || path.contains(".ko") {
+                    entries[usize::from(is_firmware)].push((path.clone(), FILE, read_file(&tree.path().join(path))?));
+                }
+            }
+            let [modules, mut files] = entries;
+            // The kernel looks for firmware below /lib.
+            files.push(("lib".into(), LINK, "usr/lib".into()));
+            Ok([archive(&modules)?, compressed(&files)?].concat())
+        };
+        Ok(Self { disk: pack("disk", &disk)?, network: pack("network", &network)? })
+    }
+}
+
+/// The part that follows the drivers.
+pub fn agent(agent: &[u8], release: &Release, config: Option<&[u8]>) -> Result<Vec<u8>> {
     let mut entries: Vec<Entry> = vec![
         ("init".into(), PROGRAM, agent.into()),
         ("sbin/modprobe".into(), LINK, "/init".into()),
         (RELEASE_FILE.into(), FILE, serde_json::to_vec(release)?),
     ];
     entries.extend(config.map(|config| (CONFIG_FILE.into(), FILE, config.into())));
-    Ok([modules, &zstd::encode_all(&archive(&entries)?[..], 9)?].concat())
+    compressed(&entries)
+}
+
+/// The last part, for a host that has no root on a disk.
+pub fn medium(medium: &Medium) -> Result<Vec<u8>> {
+    compressed(&[(MEDIUM_FILE.into(), FILE, serde_json::to_vec(medium)?)])
+}
+
+fn compressed(entries: &[Entry]) -> Result<Vec<u8>> {
+    Ok(zstd::encode_all(&archive(entries)?[..], 9)?)
 }
 
 fn archive(entries: &[Entry]) -> Result<Vec<u8>> {

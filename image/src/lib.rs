@@ -1,9 +1,13 @@
 //! From pinned inputs to Billet's artefacts. The builder mounts nothing, needs no root and never runs Cargo.
 
+mod artefacts;
 mod base;
 mod elf;
+mod extras;
+mod firmware;
 mod initramfs;
 pub mod inputs;
+mod iso;
 mod modules;
 pub mod oci;
 pub mod preload;
@@ -14,18 +18,18 @@ mod uki;
 use std::fs::{self, File};
 use std::io::Write;
 use std::os::unix::fs::{FileExt, PermissionsExt};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 use billet_api::config::Source;
-use billet_api::release::Release;
-use billet_disk::esp::Esp;
-use billet_disk::layout::{IMAGE_SIZE, Part, Table};
+use billet_api::release::{Extent, Release};
 use billet_disk::verity::Verity;
 use data_encoding::HEXLOWER;
-use serde_json::{Value, json};
+use serde_json::json;
 use sha2::{Digest, Sha256};
 
+pub use self::artefacts::Format;
+use self::artefacts::{Out, Parts};
 use self::base::Base;
 use self::inputs::Inputs;
 
@@ -33,27 +37,40 @@ use self::inputs::Inputs;
 pub struct SiteConfig {
     pub bytes: Vec<u8>,
     pub source: Source,
+    /// What the paths of its files are relative to.
+    pub folder: PathBuf,
 }
 
-/// Does the slow part of a build, and keeps it in the cache.
-pub fn prepare(inputs: &mut Inputs) -> Result<()> {
-    Base::get(inputs).map(drop)
+/// What to build.
+pub struct Order<'a> {
+    pub agent: &'a [u8],
+    pub config: Option<&'a SiteConfig>,
+    pub images: &'a [preload::Archive],
+    pub formats: &'a [Format],
 }
 
-/// Builds every artefact into `out`. Equal inputs give equal bytes.
-pub fn build(
-    inputs: &mut Inputs,
-    agent: &[u8],
-    config: Option<&SiteConfig>,
-    images: &[preload::Archive],
-    out: &Path,
-) -> Result<()> {
+/// Does the slow part of a build, and fetches all that the rest needs.
+pub fn prepare(inputs: &mut Inputs, config: Option<&SiteConfig>) -> Result<()> {
+    let mut base = Base::get(inputs)?;
+    config.map(|config| extras::build(inputs, &mut base, config)).transpose()?;
+    iso::tools(inputs).map(drop)
+}
+
+/// Builds the artefacts into `out`. Equal inputs give equal bytes.
+pub fn build(inputs: &mut Inputs, order: &Order<'_>, out: &Path) -> Result<()> {
+    let Order { agent, config, images, formats } = *order;
     ensure!(elf::is_static(agent)?, "the agent must be a static program; build it for the musl target");
-    fs::create_dir_all(out).with_context(|| format!("cannot create {}", out.display()))?;
-    let (mut base, mut preloaded) = (Base::get(inputs)?, None);
-    if !images.is_empty() {
+    let mut base = Base::get(inputs)?;
+    let additions = config.map(|config| extras::build(inputs, &mut base, config)).transpose()?.flatten();
+    let (mut extension, mut preloaded) = (None, None);
+    // Both lie behind the root's file system, under the same verity tree, so nothing is compressed again.
+    if additions.is_some() || !images.is_empty() {
         base.root.truncate(base.about.verity.data_size().try_into()?);
-        preloaded = Some(preload::append(&mut base.root, images)?);
+        if let Some(bytes) = additions {
+            extension = Some(Extent { offset: base.root.len() as u64, size: bytes.len() as u64 });
+            base.root.extend(bytes);
+        }
+        preloaded = (!images.is_empty()).then(|| preload::append(&mut base.root, images)).transpose()?;
         base.about.verity = Verity::append(&mut base.root);
     }
     let release = Release {
@@ -63,68 +80,27 @@ pub fn build(
         root_blocks: base.about.verity.data_blocks,
         built: inputs.epoch(),
         preload: preloaded.as_ref().map(|(extent, _)| *extent),
+        extension,
     };
-    if let Some(warning) = config.and_then(|config| release.skew(&config.source.config().cluster)) {
+    let settings = config.map(|config| config.source.config().clone()).unwrap_or_default();
+    if let Some(warning) = release.skew(&settings.cluster) {
         eprintln!("warning: {warning}");
     }
-    let initramfs = initramfs::finish(&base.boot_modules, agent, &release, config.map(|config| &config.bytes[..]))?;
-    let uki = uki::build(&base.stub, &base.kernel, &initramfs)?;
+    let common = initramfs::agent(agent, &release, config.map(|config| &config.bytes[..]))?;
+    let parts = Parts::new(&base, common, &settings.image.kernel_arguments)?;
 
-    // A stale list must not vouch for a half-written set of files.
-    let _ = fs::remove_file(out.join("SHA256SUMS"));
-    let mut sums = vec![("billet.img", write_disk(&out.join("billet.img"), &base, &uki)?)];
-    let mut files = json!({ "billet.img": { "sha256": sums[0].1, "size": IMAGE_SIZE } });
-    for (name, bytes) in [("billet.efi", &uki[..]), ("root.erofs", &base.root), ("billet-agent", agent)] {
-        write_file(&out.join(name), bytes, if name == "billet-agent" { 0o755 } else { 0o644 })?;
-        let sum = sha256(bytes);
-        files[name] = json!({ "sha256": sum, "size": bytes.len() });
-        sums.push((name, sum));
-    }
-    let mut manifest = manifest(&release, &base, config, files);
-    manifest["images"] = json!(preloaded.map(|(_, list)| list.images).unwrap_or_default());
-    let manifest = format!("{manifest:#}\n");
-    write_file(&out.join("manifest.json"), manifest.as_bytes(), 0o644)?;
-    sums.push(("manifest.json", sha256(manifest.as_bytes())));
-    let list: String = sums.iter().map(|(name, sum)| format!("{sum}  {name}\n")).collect();
-    write_file(&out.join("SHA256SUMS"), list.as_bytes(), 0o644)
-}
-
-fn manifest(release: &Release, base: &Base, config: Option<&SiteConfig>, files: Value) -> Value {
-    json!({
+    let mut out = Out::open(out)?;
+    parts.write(formats, inputs, &mut out)?;
+    out.file("billet-agent", agent, 0o755)?;
+    out.close(json!({
         "version": 1,
         "release": release,
         "kernel": base.about.kernel,
         "configSha256": config.map(|config| sha256(&config.bytes)),
-        "files": files,
+        "wipesDisks": settings.install.wipe,
         "inputs": base.about.inputs,
-    })
-}
-
-/// Writes the sparse disk image and returns its hash.
-fn write_disk(path: &Path, base: &Base, uki: &[u8]) -> Result<String> {
-    let root_space = Part::RootB.start() - Part::RootA.start();
-    ensure!(base.root.len() as u64 <= root_space, "the root is larger than its partition of {root_space} bytes");
-    let mut seed = Sha256::digest(uki);
-    let mut derive = || {
-        seed = Sha256::digest(seed);
-        std::array::from_fn(|index| seed[index])
-    };
-    let mut sum = String::new();
-    replace(path, 0o644, |disk| {
-        disk.set_len(IMAGE_SIZE)?;
-        Table::for_image(disk, &mut derive)?.write(disk)?;
-        let [a, b, c, d, ..]: [u8; 16] = derive();
-        let esp = Esp::format(disk, u32::from_le_bytes([a, b, c, d]))?;
-        esp.write("EFI/BOOT/BOOTX64.EFI", &base.boot_loader)?;
-        // No default entry: systemd-boot takes the highest number, unless that entry has used up its tries.
-        esp.write("loader/loader.conf", b"timeout 0\neditor no\n")?;
-        esp.write("EFI/Linux/billet-000001.efi", uki)?;
-        esp.close()?;
-        disk.write_all_at(&base.root, Part::RootA.start())?;
-        sum = sha256_file(disk)?;
-        Ok(())
-    })?;
-    Ok(sum)
+        "images": preloaded.map(|(_, list)| list.images).unwrap_or_default(),
+    }))
 }
 
 /// Replaces a file whole or not at all.

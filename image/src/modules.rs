@@ -7,6 +7,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, ensure};
 use wildmatch::WildMatch;
 
+use crate::firmware::Firmware;
 use crate::inputs::Unpacked;
 use crate::tree::{self, Tree};
 use crate::{elf, read_file};
@@ -54,16 +55,27 @@ impl Kernel {
         })
     }
 
-    /// Installs the listed modules and their dependencies under `usr/lib/modules`, with depmod's indexes.
-    pub fn install(&self, wanted: &[String], form: Form, tools: &Unpacked, tree: &Tree) -> Result<()> {
+    /// Installs the listed modules and their dependencies under `usr/lib/modules`, with depmod's indexes and
+    /// their firmware.
+    pub fn install(
+        &self,
+        wanted: &[String],
+        form: Form,
+        firmware: &Firmware,
+        tools: &Unpacked,
+        tree: &Tree,
+    ) -> Result<()> {
         let target = format!("usr/lib/modules/{}", self.release);
         let mut pending = self.select(wanted)?;
         let mut seen = BTreeSet::new();
         while let Some(name) = pending.pop() {
-            let Some(path) = self.modules.get(&name).filter(|_| seen.insert(name)) else { continue };
+            let Some(path) = self.modules.get(&name).filter(|_| seen.insert(name.clone())) else { continue };
             let packed = read_file(&self.folder.join(path))?;
             let plain = if path.ends_with(".xz") { liblzma::decode_all(&packed[..])? } else { packed.clone() };
-            pending.extend(dependencies(&elf::module_info(&plain).with_context(|| path.clone())?));
+            let info = elf::module_info(&plain).with_context(|| path.clone())?;
+            pending.extend(dependencies(&info));
+            let mut files = info.iter().filter(|(key, _)| key == "firmware");
+            files.try_for_each(|(_, file)| firmware.install(&name, file, tree))?;
             match form {
                 Form::Packed => tree.file(&format!("{target}/{path}"), &packed, 0o644)?,
                 Form::Plain => tree.file(&format!("{target}/{}", path.trim_end_matches(".xz")), &plain, 0o644)?,

@@ -1,19 +1,21 @@
 //! The root file system: the files that `root.toml` lists and the libraries that they need, as erofs.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
-use billet_api::release::PAUSE_LAYOUT;
+use billet_api::release::{BOOT_LOADER, PAUSE_LAYOUT};
 use serde::Deserialize;
 use wildmatch::WildMatch;
 
+use crate::firmware::Firmware;
 use crate::inputs::{Inputs, LIBRARY_FOLDER, Unpacked};
 use crate::modules::{Form, Kernel};
 use crate::tree::{self, Tree};
 use crate::{elf, oci, read_file};
 
 pub const RECIPE: &str = include_str!("../root.toml");
+
+pub const SYSTEMD_BOOT: &str = "usr/lib/systemd/boot/efi/systemd-bootx64.efi";
 
 /// Larger clusters pack better, but every page that is read costs a whole cluster's unpacking.
 const COMPRESSION: [&str; 4] = ["-zzstd,level=15", "-C262144", "--max-extent-bytes=1048576", "-Eztailpacking"];
@@ -32,8 +34,20 @@ pub struct Recipe {
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Modules {
-    pub boot: Vec<String>,
+    boot: Vec<String>,
+    netboot: Vec<String>,
     sets: BTreeMap<String, Vec<String>>,
+}
+
+impl Modules {
+    /// Those of the disk's initramfs, those of a netboot's, and those of the root. Each has `extra` too.
+    pub fn lists(&self, extra: &[String]) -> [Vec<String>; 3] {
+        let with = |is_wanted: &dyn Fn(&String) -> bool| {
+            let sets = self.sets.iter().filter(|(name, _)| is_wanted(name)).flat_map(|(_, set)| set);
+            sets.chain(&self.boot).chain(extra).cloned().collect()
+        };
+        [with(&|_| false), with(&|name| self.netboot.contains(name)), with(&|_| true)]
+    }
 }
 
 impl Recipe {
@@ -43,22 +57,23 @@ impl Recipe {
 
     /// The inputs that an image is made from or with.
     pub fn inputs(&self, inputs: &Inputs) -> Vec<String> {
-        let fixed = ["ca-certificates", "catatonit", "erofs-utils", "kmod", "linux", "systemd-boot"].map(String::from);
+        let fixed = ["ca-certificates", "catatonit", "erofs-utils", "ipxe", "kmod", "linux", "systemd-boot"];
         let listed = self.programs.values().chain(self.files.keys()).cloned();
-        listed.chain(fixed).chain(inputs.named("lib")).collect::<BTreeSet<String>>().into_iter().collect()
+        let named = ["firmware", "lib"].into_iter().flat_map(|prefix| inputs.named(prefix));
+        listed.chain(fixed.map(String::from)).chain(named).collect::<BTreeSet<String>>().into_iter().collect()
     }
 }
 
-pub fn build(recipe: &Recipe, kernel: &Kernel, inputs: &Unpacked, epoch: u64, scratch: &Path) -> Result<Vec<u8>> {
-    let tree = Tree::create(&scratch.join("root"))?;
-    add_listed(recipe, inputs, &tree)?;
-    add_libraries(inputs, &tree)?;
-    add_generated(inputs, &tree)?;
-    let modules: Vec<String> = recipe.modules.sets.values().flatten().chain(&recipe.modules.boot).cloned().collect();
-    kernel.install(&modules, Form::Plain, inputs, &tree)?;
+pub fn fill(recipe: &Recipe, kernel: &Kernel, firmware: &Firmware, inputs: &Unpacked, tree: &Tree) -> Result<()> {
+    add_listed(recipe, inputs, tree)?;
+    add_libraries(inputs, tree, &[])?;
+    add_generated(inputs, tree)?;
+    let [.., modules] = recipe.modules.lists(&[]);
+    kernel.install(&modules, Form::Plain, firmware, inputs, tree)
+}
 
-    eprintln!("Compressing the root file system; later builds reuse it");
-    let image = scratch.join("root.erofs");
+pub fn compress(tree: &Tree, inputs: &Unpacked, epoch: u64) -> Result<Vec<u8>> {
+    let image = tree.path().with_extension("erofs");
     let (time, target, source) = (format!("-T{epoch}"), image.to_string_lossy(), tree.path().to_string_lossy());
     let fixed = ["--quiet", "--all-root", "-b4096", "-x-1", "-Uclear", &time, &target, &source];
     inputs.run("erofs-utils", "mkfs.erofs", &[&COMPRESSION[..], &fixed].concat())?;
@@ -86,9 +101,17 @@ fn add_listed(recipe: &Recipe, inputs: &Unpacked, tree: &Tree) -> Result<()> {
     Ok(())
 }
 
-/// Adds every library that a file in the tree needs, directly or not.
-fn add_libraries(inputs: &Unpacked, tree: &Tree) -> Result<()> {
+/// Adds every library that a file in the tree needs, directly or not, unless it is one of the paths `below` it.
+pub fn add_libraries(inputs: &Unpacked, tree: &Tree, below: &[String]) -> Result<()> {
     let mut pending = tree::files_below(tree.path())?;
+    // A package may keep a library in a folder of its own.
+    let mut present: BTreeSet<String> = pending
+        .iter()
+        .chain(below)
+        .filter(|path| !path.starts_with("usr/lib64/"))
+        .filter_map(|path| path.rsplit('/').next())
+        .map(String::from)
+        .collect();
     pending.retain(|path| !tree.path().join(path).is_symlink());
     while let Some(path) = pending.pop() {
         let bytes = read_file(&tree.path().join(&path))?;
@@ -97,7 +120,7 @@ fn add_libraries(inputs: &Unpacked, tree: &Tree) -> Result<()> {
         }
         for library in elf::needed(&bytes).with_context(|| path.clone())? {
             let target = format!("{LIBRARY_FOLDER}/{library}");
-            if !tree.path().join(&target).exists() {
+            if present.insert(library.clone()) {
                 let source = inputs.library(&library);
                 let source = source.with_context(|| format!("{path} needs {library}, which no input has"))?;
                 // Only the loader is ever started as a program.
@@ -113,6 +136,8 @@ fn add_generated(inputs: &Unpacked, tree: &Tree) -> Result<()> {
     let version = env!("CARGO_PKG_VERSION");
     let release = format!("NAME=Billet\nID=billet\nVERSION_ID={version}\nPRETTY_NAME=\"Billet {version}\"\n");
     tree.file("etc/os-release", release.as_bytes(), 0o644)?;
+
+    tree.file(BOOT_LOADER, &read_file(&inputs.path("systemd-boot").join(SYSTEMD_BOOT))?, 0o644)?;
 
     let authorities = inputs.path("ca-certificates").join("usr/share/ca-certificates/mozilla");
     let files = tree::files_below(&authorities)?;

@@ -4,7 +4,7 @@ use std::fs;
 use std::os::unix::fs::{PermissionsExt, symlink};
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 
 pub struct Tree(PathBuf);
 
@@ -38,7 +38,11 @@ impl Tree {
     }
 
     fn place(&self, path: &str) -> Result<PathBuf> {
+        // A link may lead anywhere on this machine, so nothing is written through one.
+        let link = Path::new(path).ancestors().skip(1).find(|above| self.0.join(above).is_symlink());
+        ensure!(link.is_none(), "cannot put /{path} below a link");
         self.folder(path.rsplit_once('/').map_or("", |(folder, _)| folder))?;
+        let _ = fs::remove_file(self.0.join(path));
         Ok(self.0.join(path))
     }
 }

@@ -6,14 +6,14 @@ use object::read::pe::PeFile64;
 use object::{LittleEndian as LE, pod};
 
 /// `gpt` lets the kernel use the backup partition table when a power cut has torn the primary.
-const COMMAND_LINE: &str = "console=tty0 console=ttyS0,115200 quiet panic=10 gpt";
+pub const COMMAND_LINE: &str = "console=tty0 console=ttyS0,115200 quiet panic=10 gpt";
 /// With no version here, systemd-boot orders entries by file name, which is the order of installation.
 const OS_RELEASE: &str = "ID=billet\nPRETTY_NAME=Billet\n";
 
-pub fn build(stub: &[u8], kernel: &[u8], initramfs: &[u8]) -> Result<Vec<u8>> {
+pub fn build(stub: &[u8], kernel: &[u8], initramfs: &[u8], command_line: &str) -> Result<Vec<u8>> {
     let sections: [(&str, &[u8]); 4] = [
         (".osrel", OS_RELEASE.as_bytes()),
-        (".cmdline", COMMAND_LINE.as_bytes()),
+        (".cmdline", command_line.as_bytes()),
         (".initrd", initramfs),
         (".linux", kernel),
     ];

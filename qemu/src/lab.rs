@@ -16,6 +16,9 @@ use signal_hook::iterator::Signals;
 use crate::process::{self, Process};
 use crate::{system_command, vm};
 
+/// A file by which a VM's console says that its kernel has panicked.
+pub(crate) const PANIC_NOTE: &str = "panicked";
+
 /// The folders of the labs that are up.
 fn folders() -> MutexGuard<'static, Vec<PathBuf>> {
     static FOLDERS: Mutex<Vec<PathBuf>> = Mutex::new(Vec::new());
@@ -69,7 +72,8 @@ pub struct Lab {
 }
 
 impl Lab {
-    /// Runs `story` in a new lab whose folder is below `parent`. Only the logs of a failure are kept.
+    /// Runs `story` in a new lab whose folder is below `parent`. Only the logs are kept, and only of a failure or
+    /// a kernel panic.
     pub fn run<T: Send>(parent: &Path, name: &str, story: impl FnOnce(&Lab) -> Result<T> + Send) -> Result<T> {
         fs::create_dir_all(parent)?;
         let lab = Lab { folder: tempfile::Builder::new().prefix(&format!("{name}-")).tempdir_in(parent)?.keep() };
@@ -79,7 +83,8 @@ impl Lab {
         let result =
             std::thread::scope(|scope| scope.spawn(inside).join()).unwrap_or_else(|_| Err(anyhow!("a check failed")));
         folders().retain(|folder| *folder != lab.folder);
-        if result.is_ok() {
+        let has_panicked = lab.path(PANIC_NOTE).exists();
+        if result.is_ok() && !has_panicked {
             fs::remove_dir_all(&lab.folder)?;
             return result;
         }
@@ -87,6 +92,9 @@ impl Lab {
             if path.extension().is_none_or(|extension| extension != "log") {
                 fs::remove_file(&path).or_else(|_| fs::remove_dir_all(&path))?;
             }
+        }
+        if has_panicked {
+            eprintln!("warning: a kernel panicked; the logs are in {}", lab.folder.display());
         }
         result.map_err(|error| anyhow!("{error:#}\nThe logs are in {}", lab.folder.display()))
     }

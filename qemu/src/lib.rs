@@ -7,6 +7,7 @@ pub mod control_plane;
 mod lab;
 pub mod network;
 pub mod pki;
+pub mod power_cut;
 mod process;
 pub mod vm;
 

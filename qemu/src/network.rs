@@ -1,9 +1,14 @@
 //! The lab's network: a bridge on which this machine is router, DHCP server and resolver, and forwards nothing.
 
+use std::fs::File;
 use std::io;
 use std::net::{Ipv4Addr, Ipv6Addr, Shutdown, SocketAddr, TcpListener, TcpStream};
+use std::os::fd::AsRawFd;
+use std::os::unix::process::CommandExt;
+use std::process::Command;
 
-use anyhow::Result;
+use anyhow::{Result, anyhow};
+use nix::sched::{CloneFlags, setns, unshare};
 
 use crate::{Lab, Process, output, system_command, wait_for};
 
@@ -38,10 +43,46 @@ pub fn create_bridge() -> Result<()> {
     ip(&format!("address add {IPV6}/64 dev {BRIDGE} nodad")).map(drop)
 }
 
+/// A second machine on the bridge, such as an operator's laptop, whose `eth0` has these addresses.
+pub struct Neighbour(File);
+
+impl Neighbour {
+    pub const IPV4: Ipv4Addr = Ipv4Addr::new(192, 0, 2, 2);
+    pub const IPV6: Ipv6Addr = Ipv6Addr::new(0x2001, 0xdb8, 0, 1, 0, 0, 0, 2);
+
+    pub fn join() -> Result<Self> {
+        let made =
+            std::thread::spawn(|| unshare(CloneFlags::CLONE_NEWNET).map(|()| File::open("/proc/thread-self/ns/net")));
+        let neighbour = Self(made.join().map_err(|_| anyhow!("cannot make a namespace"))???);
+        let namespace = format!("/proc/{}/fd/{}", std::process::id(), neighbour.0.as_raw_fd());
+        ip(&format!("link add near0 type veth peer name eth0 netns {namespace}"))?;
+        ip(&format!("link set near0 master {BRIDGE} up"))?;
+        let addresses = [
+            format!("address add {}/24 dev eth0", Self::IPV4),
+            format!("address add {}/64 dev eth0 nodad", Self::IPV6),
+        ];
+        for words in ["link set lo up".into(), "link set eth0 up".into()].iter().chain(&addresses) {
+            output(neighbour.enter(system_command("ip", "iproute2")?)?.args(words.split(' ')))?;
+        }
+        Ok(neighbour)
+    }
+
+    /// Has the command run there.
+    pub fn enter(&self, mut command: Command) -> Result<Command> {
+        let namespace = self.0.try_clone()?;
+        // SAFETY: the closure makes one system call, and allocates nothing.
+        unsafe { command.pre_exec(move || Ok(setns(&namespace, CloneFlags::CLONE_NEWNET)?)) };
+        Ok(command)
+    }
+}
+
 /// DHCP with the shortest lease that dnsmasq gives, so that renewals happen within a scenario.
 pub const DHCP4: &str = "--dhcp-range=192.0.2.100,192.0.2.199,2m";
 /// Router advertisements for SLAAC, with the lab as resolver.
 pub const SLAAC: &str = "--dhcp-range=2001:db8:0:1::,ra-only,64";
+
+/// Addresses by DHCPv6 too, without which UEFI does not boot over IPv6.
+pub const DHCP6: &str = "--dhcp-range=2001:db8:0:1::100,2001:db8:0:1::1ff,slaac,64,1h";
 
 /// Starts dnsmasq as resolver and, by `options` such as [`DHCP4`] and [`SLAAC`], as whatever else.
 pub fn dnsmasq(lab: &Lab, options: &[&str]) -> Result<Process> {

@@ -54,6 +54,10 @@ impl Process {
         Ok(Self { id, log: log.into() })
     }
 
+    pub fn id(&self) -> u32 {
+        self.id
+    }
+
     pub fn is_running(&self) -> bool {
         children().iter_mut().any(|child| child.id() == self.id && matches!(child.try_wait(), Ok(None)))
     }

@@ -1,4 +1,4 @@
-//! A UEFI virtual machine on the lab's bridge, with its serial console and its buttons.
+//! A virtual machine on the lab's bridge, with its serial console and its buttons.
 
 use std::cell::Cell;
 use std::fs::{self, File};
@@ -14,6 +14,8 @@ use serde_json::{Value, json};
 
 use crate::network::{self, BRIDGE};
 use crate::{Lab, Process, output, system_command, wait_for};
+
+const DISK_SIZE: u64 = 8 << 30;
 
 /// KVM only where the processor itself shows virtualisation: `/dev/kvm` can exist without it.
 pub fn accelerator() -> &'static str {
@@ -33,6 +35,17 @@ pub(crate) fn firmware() -> Result<(PathBuf, PathBuf)> {
         .context("OVMF is missing; run `sudo apt-get install ovmf`")
 }
 
+/// What a machine's firmware tries before its disk. All but the last are UEFI.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Netboot {
+    Pxe4,
+    Pxe6,
+    Http4,
+    Http6,
+    /// SeaBIOS, with iPXE as the NIC's ROM.
+    Bios,
+}
+
 /// A machine that is switched off.
 #[derive(Clone)]
 pub struct Machine {
@@ -40,10 +53,13 @@ pub struct Machine {
     pub number: u8,
     pub memory_mib: u32,
     pub disk: PathBuf,
-    /// QEMU's names for the devices that hold the disk, the outermost first.
+    /// QEMU's names for the devices that hold the disk, the outermost first. With none, it has no disk.
     pub controller: &'static [&'static str],
     /// QEMU's name for the model of each NIC.
     pub nics: Vec<&'static str>,
+    pub netboot: Option<Netboot>,
+    /// Where the disk is served by NBD, in place of its file.
+    pub nbd_port: Option<u16>,
     /// Further arguments for QEMU.
     pub extra: Vec<String>,
 }
@@ -51,15 +67,24 @@ pub struct Machine {
 impl Machine {
     /// A machine with one NIC and an 8 GiB disk, to which `image` has been written as by `dd`.
     pub fn flashed(lab: &Lab, number: u8, image: &Path) -> Result<Self> {
+        let machine = Self::blank(lab, number)?;
+        output(system_command("cp", "coreutils")?.arg("--sparse=always").args([image, &machine.disk]))?;
+        machine.open_disk()?.set_len(DISK_SIZE)?;
+        Ok(machine)
+    }
+
+    /// The same with nothing on its disk.
+    pub fn blank(lab: &Lab, number: u8) -> Result<Self> {
         let disk = lab.path(&format!("vm{number}.img"));
-        output(system_command("cp", "coreutils")?.arg("--sparse=always").args([image, &disk]))?;
-        File::options().write(true).open(&disk)?.set_len(8 << 30)?;
+        File::create(&disk)?.set_len(DISK_SIZE)?;
         Ok(Self {
             number,
             memory_mib: 1024,
             disk,
             controller: &["virtio-blk-pci"],
             nics: vec!["virtio-net-pci"],
+            netboot: None,
+            nbd_port: None,
             extra: Vec::new(),
         })
     }
@@ -74,34 +99,61 @@ impl Machine {
         self.extra.extend(["-smbios".into(), string]);
     }
 
+    /// Adds a drive. `device` is QEMU's name for it, with any of its options.
+    pub fn attach(&mut self, path: &Path, device: &str) {
+        let (id, access) = (self.extra.len(), if device.contains("-cd") { "readonly=on" } else { "cache=unsafe" });
+        self.extra.extend(["-drive".into(), format!("if=none,id=more{id},format=raw,{access},file={}", file(path))]);
+        self.extra.extend(["-device".into(), format!("{device},drive=more{id}")]);
+    }
+
+    /// QEMU's flags for the firmware and the disk, with their values.
+    fn boot_flags(&self, vars: &Path) -> Result<Vec<(&'static str, String)>> {
+        let ((code, template), mut flags) = (firmware()?, Vec::new());
+        if !vars.exists() {
+            fs::write(vars, fs::read(template)?)?;
+        }
+        if self.netboot != Some(Netboot::Bios) {
+            flags.push(("-drive", format!("if=pflash,format=raw,readonly=on,file={}", file(&code))));
+            flags.push(("-drive", format!("if=pflash,format=raw,cache=unsafe,file={}", file(vars))));
+        }
+        // OVMF tries PXE before HTTP and IPv4 before IPv6, each for a minute or more.
+        let off: &[&str] = match self.netboot {
+            Some(Netboot::Pxe6) => &["IPv4PXESupport"],
+            Some(Netboot::Http4) => &["IPv4PXESupport", "IPv6PXESupport"],
+            Some(Netboot::Http6) => &["IPv4PXESupport", "IPv6PXESupport", "IPv4Support"],
+            _ => &[],
+        };
+        flags.extend(off.iter().map(|name| ("-fw_cfg", format!("name=opt/org.tianocore/{name},string=n"))));
+        if let Some((drive, adapters)) = self.controller.split_last() {
+            let source = match self.nbd_port {
+                Some(port) => format!("cache=writeback,file=nbd://127.0.0.1:{port}"),
+                None => format!("cache=unsafe,file={}", file(&self.disk)),
+            };
+            flags.extend(adapters.iter().map(|adapter| ("-device", (*adapter).to_owned())));
+            flags.push(("-drive", format!("if=none,id=disk,format=raw,{source}")));
+            flags.push(("-device", format!("{drive},drive=disk,bootindex=1,serial=DISK-{}", self.number)));
+        }
+        Ok(flags)
+    }
+
     pub fn open_disk(&self) -> Result<File> {
         Ok(File::options().read(true).write(true).open(&self.disk)?)
     }
 
     pub fn start(&self, lab: &Lab) -> Result<Vm> {
         let name = format!("vm{}", self.number);
-        let ((code, template), vars) = (firmware()?, lab.path(&format!("{name}.vars")));
-        if !vars.exists() {
-            fs::write(&vars, fs::read(template)?)?;
-        }
-        let file = |path: &Path| path.display().to_string().replace(',', ",,");
         // The emulated model is one that needs no Meltdown defences, which emulation makes very slow.
         let cpu = if accelerator() == "kvm" { "host" } else { "qemu64,+rdrand,+ssse3,+sse4.1,+sse4.2,+popcnt,+aes" };
         let mut qemu = system_command("qemu-system-x86_64", "qemu-system-x86")?;
         qemu.args(["-nodefaults", "-display", "none", "-serial", "stdio", "-machine", "q35", "-smp", "2"]);
         qemu.args(["-accel", accelerator(), "-cpu", cpu, "-m", &self.memory_mib.to_string()]);
-        let (drive, adapters) = self.controller.split_last().context("the machine has no disk controller")?;
-        qemu.args(adapters.iter().flat_map(|adapter| ["-device", adapter]));
-        for (flag, value) in [
+        let fixed = [
             ("-smbios", format!("type=1,serial=LAB-{}", self.number)),
             // An abstract socket belongs to the lab's namespace, and has no path that could be too long.
             ("-chardev", format!("socket,id=qmp,path={name},abstract=on,server=on,wait=off")),
             ("-mon", "chardev=qmp,mode=control".into()),
-            ("-drive", format!("if=pflash,format=raw,readonly=on,file={}", file(&code))),
-            ("-drive", format!("if=pflash,format=raw,cache=unsafe,file={}", file(&vars))),
-            ("-drive", format!("if=none,id=disk,format=raw,cache=unsafe,file={}", file(&self.disk))),
-            ("-device", format!("{drive},drive=disk,bootindex=0,serial=DISK-{}", self.number)),
-        ] {
+        ];
+        for (flag, value) in fixed.into_iter().chain(self.boot_flags(&lab.path(&format!("{name}.vars")))?) {
             qemu.args([flag, &value]);
         }
         for (nic, model) in self.nics.iter().enumerate() {
@@ -111,7 +163,12 @@ impl Machine {
             }
             network::ip(&format!("link set {tap} master {BRIDGE} up"))?;
             qemu.args(["-netdev", &format!("tap,id=net{nic},ifname={tap},script=no,downscript=no")]);
-            qemu.args(["-device", &format!("{model},id=nic{nic},netdev=net{nic},mac={},romfile=", self.mac(nic))]);
+            let boot = match self.netboot.filter(|_| nic == 0) {
+                Some(Netboot::Bios) => "bootindex=0",
+                Some(_) => "bootindex=0,romfile=",
+                None => "romfile=",
+            };
+            qemu.args(["-device", &format!("{model},id=nic{nic},netdev=net{nic},mac={},{boot}", self.mac(nic))]);
         }
         qemu.args(&self.extra);
 
@@ -119,7 +176,7 @@ impl Machine {
         let process = Process::spawn(qemu, &lab.path(&format!("{name}-qemu.log")), Some(writer.into()))?;
         let mut log = File::options().create(true).append(true).open(lab.path(&format!("{name}-console.log")))?;
         let lines: Arc<Mutex<Vec<Line>>> = Arc::default();
-        let shared = lines.clone();
+        let (shared, panic_note) = (lines.clone(), lab.path(crate::lab::PANIC_NOTE));
         std::thread::spawn(move || {
             for bytes in BufReader::new(reader).split(b'\n').map_while(Result::ok) {
                 let line =
@@ -128,12 +185,18 @@ impl Machine {
                 // The machine reboots and its scenario may still pass, so this would go unseen.
                 if line.text.contains("Kernel panic") {
                     eprintln!("warning: a VM's console says {}", line.text);
+                    let _ = fs::write(&panic_note, "");
                 }
                 shared.lock().unwrap_or_else(PoisonError::into_inner).push(line);
             }
         });
         Ok(Vm { process, name, lines, mark: Cell::new(0), started })
     }
+}
+
+/// A path as a value among QEMU's options.
+fn file(path: &Path) -> String {
+    path.display().to_string().replace(',', ",,")
 }
 
 /// A line of the serial console, and when it arrived.
@@ -196,6 +259,11 @@ impl Vm {
     pub fn power_off(&self) -> Result<()> {
         self.qmp("system_powerdown", json!({}))?;
         wait_for(&format!("{} to power off", self.name), 240, || Ok((!self.process.is_running()).then_some(())))
+    }
+
+    /// Fails if the machine has switched itself off, or could not start.
+    pub fn check(&self) -> Result<()> {
+        self.process.check()
     }
 
     pub fn qmp(&self, command: &str, arguments: Value) -> Result<()> {

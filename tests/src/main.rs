@@ -69,6 +69,9 @@ fn run(list: bool, all: bool, names: &[String]) -> Result<()> {
         return Ok(());
     }
     let kit = Kit::prepare()?;
+    if chosen.iter().any(|scenario| scenario.name == "install-extras") {
+        kit.fetch_package(scenarios::PACKAGE)?;
+    }
     println!("Running {} scenarios under {}", chosen.len(), billet_qemu::vm::accelerator());
     let mut failed = Vec::new();
     for scenario in &chosen {

@@ -3,8 +3,10 @@
 mod api_server;
 mod client;
 mod csr;
+mod document;
 pub mod tls;
 
 pub use api_server::{ApiServer, Lines};
 pub use client::{Client, LinkError};
 pub use csr::Request;
+pub use document::Document;

@@ -20,6 +20,7 @@ pub const BUILD: &[Package] = &[
 pub const LAB: &[Package] = &[
     ("qemu-system-x86", &["qemu-system-x86_64"]),
     ("ovmf", &["/usr/share/OVMF", "/usr/share/edk2"]),
+    ("ipxe-qemu", &["/usr/lib/ipxe/qemu", "/usr/share/ipxe/qemu", "/usr/share/qemu/efi-virtio.rom"]),
     ("dnsmasq-base", &["dnsmasq"]),
     ("iproute2", &["ip"]),
 ];

@@ -2,36 +2,39 @@
 
 use std::fs::{self, File};
 use std::os::fd::{AsFd, AsRawFd};
-use std::time::{Duration, Instant};
+use std::process::Command;
+use std::time::Duration;
 
-use anyhow::{Context, Result, bail};
-use billet_api::release::{CONFIG_FILE, RELEASE_FILE, Release};
-use billet_disk::layout::{self, Guid, Part, Table};
+use anyhow::{Context, Result};
+use billet_api::release::{CONFIG_FILE, Extent, MEDIUM_FILE, RELEASE_FILE, Release};
 use billet_disk::verity::Verity;
 use nix::mount::MsFlags;
 use nix::sys::resource::{Resource, setrlimit};
 use nix::unistd;
 use serde::{Deserialize, Serialize};
 
-use super::mapper;
+use super::{boot_disk, loops, mapper};
 use crate::console;
-use crate::drivers::Drivers;
-use crate::files::{self, mount};
+use crate::files::{self, HARDENED, mount};
+use crate::live::{self, Live};
 use crate::modules::Index;
-
-const DISK_DEADLINE: Duration = Duration::from_secs(180);
-/// Where systemd-boot notes the partition that it was started from.
-const LOADER_PARTITION: &str = "/sys/firmware/efi/efivars/LoaderDevicePartUUID-4a67b082-0a4c-41cf-b6c7-440b29bb8c4f";
-const HARDENED: MsFlags = MsFlags::MS_NOSUID.union(MsFlags::MS_NODEV).union(MsFlags::MS_NOEXEC);
 
 #[derive(Serialize, Deserialize)]
 pub struct Boot {
     pub release: Release,
-    /// The kernel's name for the disk that was booted. Every partition is taken from it.
-    pub disk: String,
+    pub start: Start,
+    /// The device that holds the root and its verity tree.
+    pub slot: String,
     /// The verified device that the root is mounted from.
     pub root: String,
     pub built_in_config: Option<Vec<u8>>,
+}
+
+#[derive(Serialize, Deserialize)]
+pub enum Start {
+    /// The kernel's name for the disk that was booted. Every partition is taken from it.
+    Disk(String),
+    Live(Live),
 }
 
 pub fn enter_root() -> Result<()> {
@@ -46,11 +49,19 @@ pub fn enter_root() -> Result<()> {
     let verity = Verity { root_hash: release.root_hash.clone(), data_blocks: release.root_blocks };
     let modules = Index::open()?;
     ["dm-verity", "erofs"].iter().try_for_each(|name| modules.require(name))?;
-    let (disk, partition) = find_root(&modules, &verity)?;
-    let root = mapper::open_verity(&verity, &partition)?;
-    mount(&root, "/root", "erofs", MsFlags::MS_RDONLY, "").context("the root fails verification or is unreadable")?;
+    // A BIOS has no variables.
+    if modules.require("efivarfs").is_ok() {
+        let _ = mount("efivarfs", files::EFI_VARIABLES, "efivarfs", HARDENED | MsFlags::MS_RDONLY, "");
+    }
+    let (start, slot) = if fs::exists(format!("/{MEDIUM_FILE}"))? {
+        (Start::Live(fetch()?), loops::attach(&modules, live::ROOT, Extent { offset: 0, size: 0 })?)
+    } else {
+        boot_disk::find_root(&modules, &verity).map(|(disk, slot)| (Start::Disk(disk), slot))?
+    };
+    let root = mapper::open_verity(&verity, &slot)?;
+    mount_root(&modules, &root, release.extension).context("the root fails verification or is unreadable")?;
 
-    let boot = Boot { release, disk, root, built_in_config: fs::read(format!("/{CONFIG_FILE}")).ok() };
+    let boot = Boot { release, start, slot, root, built_in_config: fs::read(format!("/{CONFIG_FILE}")).ok() };
     switch_root()?;
     mount_system()?;
     raise_loopback().context("cannot bring up the loopback link")?;
@@ -58,68 +69,24 @@ pub fn enter_root() -> Result<()> {
     Ok(setrlimit(Resource::RLIMIT_NOFILE, 1 << 20, 1 << 20)?)
 }
 
-/// The disk that was booted, and the device of its slot that holds this release's root.
-fn find_root(modules: &Index, verity: &Verity) -> Result<(String, String)> {
-    let booted = loader_partition(modules);
-    let (start, mut drivers, mut told) = (Instant::now(), Drivers::default(), false);
+/// A child fetches the root into memory, so that PID 1 holds no network code and outlives any fault in it.
+fn fetch() -> Result<Live> {
     loop {
-        drivers.scan(modules);
-        let found: Vec<_> =
-            files::names("/sys/block").into_iter().filter_map(|disk| examine(disk, booted, verity)).collect();
-        match &found[..] {
-            [(disk, Some(slot))] => {
-                // The kernel announces a disk a moment before its partitions.
-                if let Some(device) = partition_device(disk, *slot) {
-                    return Ok((disk.clone(), device));
-                }
-            }
-            [(disk, None)] => bail!("no slot on {disk} holds the root {}; flash the disk again", verity.root_hash),
-            [] => {}
-            several => {
-                let disks = billet_api::text::list(several.iter().map(|(disk, _)| disk));
-                bail!(
-                    "cannot tell which was booted of the disks {disks}, which hold the same image; remove all but one"
-                );
-            }
+        let status = Command::new("/init").arg("fetch").status()?;
+        if status.success() {
+            return files::read_json(live::OUTCOME);
         }
-        if start.elapsed() > DISK_DEADLINE {
-            let seen = billet_api::text::list(files::names("/sys/block"));
-            bail!("the boot disk did not appear (seen: {seen}); this image may lack its controller's driver");
-        } else if start.elapsed() > Duration::from_secs(10) && !std::mem::replace(&mut told, true) {
-            console::line(&format!("waiting up to {} s for the boot disk", DISK_DEADLINE.as_secs()));
-        }
-        std::thread::sleep(Duration::from_millis(20));
+        console::line(&format!("fetching ended with {status}; starting it again"));
+        std::thread::sleep(Duration::from_secs(5));
     }
 }
 
-fn loader_partition(modules: &Index) -> Option<Guid> {
-    modules.require("efivarfs").ok()?;
-    mount("efivarfs", "/sys/firmware/efi/efivars", "efivarfs", HARDENED | MsFlags::MS_RDONLY, "").ok()?;
-    // Four bytes of attributes, then UTF-16.
-    let text: String = fs::read(LOADER_PARTITION)
-        .ok()?
-        .iter()
-        .skip(4)
-        .filter(|byte| **byte != 0)
-        .map(|byte| char::from(*byte))
-        .collect();
-    layout::parse_guid(&text)
-}
-
-/// The disk and its slot with our root, if it is the booted one. Where no boot loader says, any with our root is.
-fn examine(disk: String, booted: Option<Guid>, verity: &Verity) -> Option<(String, Option<Part>)> {
-    let file = File::open(format!("/dev/{disk}")).ok()?;
-    let table = Table::read(&file).ok().filter(|table| booted.is_none() || table.guid(Part::Esp) == booted)?;
-    let holds_root = |slot: &Part| table.extent(*slot).is_some_and(|at| verity.is_on(&file, at.start).unwrap_or(false));
-    let slot = [Part::RootA, Part::RootB].into_iter().find(holds_root);
-    (booted.is_some() || slot.is_some()).then_some((disk, slot))
-}
-
-/// Such as `/dev/nvme0n1p4`, if the kernel knows the partition.
-pub fn partition_device(disk: &str, part: Part) -> Option<String> {
-    let device =
-        format!("/dev/{disk}{}{}", if disk.ends_with(|c: char| c.is_ascii_digit()) { "p" } else { "" }, part.number());
-    fs::exists(&device).ok()?.then_some(device)
+fn mount_root(modules: &Index, device: &str, extension: Option<Extent>) -> Result<()> {
+    let Some(extent) = extension else { return mount(device, "/root", "erofs", MsFlags::MS_RDONLY, "") };
+    mount(device, "/base", "erofs", MsFlags::MS_RDONLY, "")?;
+    mount(&loops::attach(modules, device, extent)?, "/site", "erofs", MsFlags::MS_RDONLY, "")?;
+    modules.require("overlay")?;
+    mount("overlay", "/root", "overlay", MsFlags::MS_RDONLY, "lowerdir=/site:/base")
 }
 
 fn switch_root() -> Result<()> {

@@ -1,7 +1,9 @@
 //! PID 1: finds the root, then reaps, supervises and finally shuts down. It never exits.
 
+mod boot_disk;
 mod early;
 mod log;
+mod loops;
 mod mapper;
 mod policy;
 mod shutdown;
@@ -18,7 +20,7 @@ use nix::sys::reboot::{RebootMode, set_cad_enabled};
 use nix::sys::signal::{SigSet, Signal};
 use nix::sys::signalfd::{SfdFlags, SignalFd};
 
-pub use self::early::{Boot, partition_device};
+pub use self::early::{Boot, Start};
 use self::supervisor::Supervisor;
 use crate::{console, services};
 

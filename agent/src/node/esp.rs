@@ -8,8 +8,8 @@ use billet_api::input::MAX_FILE;
 use billet_disk::layout::Part;
 use nix::mount::{MsFlags, umount};
 
+use crate::disks::partition_device;
 use crate::files;
-use crate::init::partition_device;
 use crate::modules::Index;
 
 const FOLDER: &str = "/run/billet/esp";

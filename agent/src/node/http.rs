@@ -1,14 +1,12 @@
 //! A read-only HTTP server whose connections are bounded in number, size and time.
 
 use std::convert::Infallible;
-use std::io::{self, Read};
 use std::net::SocketAddr;
-use std::pin::Pin;
-use std::task::Poll;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
-use hyper::body::{Body, Bytes, Frame, Incoming};
+use billet_wire::Document;
+use hyper::body::Incoming;
 use hyper::header::{CONTENT_LENGTH, CONTENT_TYPE, X_CONTENT_TYPE_OPTIONS};
 use hyper::server::conn::http1;
 use hyper::{Method, Request, Response, StatusCode, Uri};
@@ -16,31 +14,6 @@ use hyper_util::rt::TokioIo;
 use tokio::net::TcpListener;
 
 const MAX_CONNECTIONS: usize = 32;
-const CHUNK: u64 = 128 * 1024;
-
-/// A body that is read as it is sent, so that a large one takes no memory.
-pub struct Document {
-    pub media_type: String,
-    pub size: u64,
-    pub reader: Box<dyn Read + Send>,
-}
-
-impl Document {
-    pub fn new(media_type: &str, bytes: Vec<u8>) -> Self {
-        Self { media_type: media_type.into(), size: bytes.len() as u64, reader: Box::new(io::Cursor::new(bytes)) }
-    }
-}
-
-impl Body for Document {
-    type Data = Bytes;
-    type Error = io::Error;
-
-    fn poll_frame(mut self: Pin<&mut Self>, _: &mut std::task::Context<'_>) -> Poll<Option<io::Result<Frame<Bytes>>>> {
-        let mut chunk = vec![0; usize::try_from(self.size.min(CHUNK)).unwrap_or(0)];
-        self.size -= chunk.len() as u64;
-        Poll::Ready((!chunk.is_empty()).then(|| self.reader.read_exact(&mut chunk).map(|()| Frame::data(chunk.into()))))
-    }
-}
 
 /// Answers GET and HEAD with what `find` has for the path.
 pub async fn serve(

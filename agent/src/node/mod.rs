@@ -8,20 +8,24 @@ mod esp;
 mod facts;
 mod hosts_file;
 mod http;
+mod install;
 mod kube;
 mod node_ips;
 mod power;
 mod provision;
 mod publish;
-mod settings;
+mod recover;
+pub mod settings;
 mod sntp;
 pub mod state;
 pub mod status;
 mod storage;
+mod sysctls;
 
 use std::cell::RefCell;
 use std::convert::Infallible;
 use std::path::Path;
+use std::sync::Once;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
@@ -34,8 +38,8 @@ use tokio::sync::watch::Sender;
 use self::provision::Keeper;
 use self::state::{Enrolment, State};
 use self::status::Phase;
-use crate::drivers::Drivers;
-use crate::init::Boot;
+use crate::drivers::{self, Drivers};
+use crate::init::{Boot, Start};
 use crate::{files, net};
 
 /// What the parts share. Each value has one writer.
@@ -50,6 +54,10 @@ pub struct Node {
     logins: Sender<Provision>,
     /// Whether the network settings may yet be undone.
     on_trial: Sender<bool>,
+    /// The disk that STATE is on, unless it is in memory.
+    home: Sender<Option<String>>,
+    /// Whether every device has been offered a driver.
+    scanned: Sender<bool>,
     /// Whether DATA is mounted.
     data: Sender<bool>,
     network: Sender<net::View>,
@@ -83,27 +91,32 @@ pub fn run() -> Result<()> {
     tracing_subscriber::fmt().with_writer(std::io::stderr).with_target(false).init();
     std::fs::write("/proc/self/oom_score_adj", "-999")?;
 
-    let mut buttons = power::Buttons::default();
-    std::thread::spawn(move || persist("drivers", || Drivers::default().follow(|| buttons.rescan())));
+    let (mut buttons, scanned) = (power::Buttons::default(), Sender::new(false));
+    let signal = scanned.clone();
+    let mut after_scan = move || {
+        buttons.rescan();
+        update(&signal, true);
+    };
+    std::thread::spawn(move || persist("drivers", || Drivers::default().follow(&mut after_scan)));
+    std::thread::spawn(drivers::report_missing_firmware);
     std::thread::spawn(status::remind);
 
-    persist("disk", || storage::prepare_state(&boot.disk));
     let state = State::at(Path::new(files::STATE));
+    let home = persist("disk", || install::find_home(&boot, &state));
     let clock = clock::Clock::start(boot.release.built, &state);
     let (keeper, data) = (Keeper::new(settings::load(&boot, &state), state.recall()), Sender::new(false));
-    std::thread::spawn({
-        let (disk, state, data) = (boot.disk.clone(), state.clone(), data.clone());
-        move || {
-            persist("data", || storage::prepare_data(&disk, &state));
-            data.send_replace(true);
-        }
-    });
+    // A host that runs from memory may be about to restart into its disk.
+    if matches!(boot.start, Start::Disk(_)) {
+        mount_data(home.clone(), &state, &data);
+    }
 
-    let key = persist("identity", || state.host_key());
-    status::identify(key.fingerprint());
+    let (key, enrolment) = (persist("identity", || state.host_key()), state.enrolment());
+    status::identify(key.fingerprint(), enrolment.is_some());
     status::enter(Phase::Identity);
     let node = Node {
-        enrolment: Sender::new(state.enrolment()),
+        enrolment: Sender::new(enrolment),
+        home: Sender::new(home),
+        scanned,
         network: Sender::default(),
         statement: Sender::default(),
         node_ips: Sender::default(),
@@ -131,6 +144,9 @@ async fn converge(node: &Node) {
         async || net::run(node.site_config.subscribe(), node.pod_routes.subscribe(), &node.state, &node.network).await;
     tokio::select! {
         () = keep("network", network) => {}
+        () = keep("install", async || install::run(node).await) => {}
+        () = keep("sysctls", async || sysctls::run(node).await) => {}
+        () = keep("recovery", async || recover::run(node).await) => {}
         () = keep("record", async || publish::sign(node).await) => {}
         () = keep("esp", async || publish::to_esp(node).await) => {}
         () = keep("http", async || publish::over_http(node).await) => {}
@@ -146,10 +162,21 @@ async fn converge(node: &Node) {
     }
 }
 
+/// Has DATA mounted in the background, unless that has begun.
+fn mount_data(home: Option<String>, state: &State, mounted: &Sender<bool>) {
+    static BEGUN: Once = Once::new();
+    let (state, mounted) = (state.clone(), mounted.clone());
+    let work = move || {
+        persist("data", || storage::prepare_data(home.as_deref(), &state));
+        mounted.send_replace(true);
+    };
+    BEGUN.call_once(|| drop(std::thread::spawn(work)));
+}
+
 const RETRY: Duration = Duration::from_secs(5);
 
 /// Repeats a step until it succeeds, showing why it has not.
-fn persist<T>(part: &'static str, mut step: impl FnMut() -> Result<T>) -> T {
+pub fn persist<T>(part: &'static str, mut step: impl FnMut() -> Result<T>) -> T {
     loop {
         match step() {
             Ok(value) => {
@@ -163,7 +190,7 @@ fn persist<T>(part: &'static str, mut step: impl FnMut() -> Result<T>) -> T {
 }
 
 /// Starts a part again whenever it fails, showing why.
-async fn keep(part: &'static str, run: impl AsyncFn() -> Result<Infallible>) {
+pub async fn keep(part: &'static str, run: impl AsyncFn() -> Result<Infallible>) {
     loop {
         let mut running = Box::pin(run());
         let Err(error) = match tokio::time::timeout(2 * RETRY, &mut running).await {

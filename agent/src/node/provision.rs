@@ -38,10 +38,7 @@ pub struct Keeper {
 
 impl Keeper {
     pub fn new(local: Local, stored: Provision) -> Self {
-        let good = Resolved {
-            layers: Vec::new(),
-            config: local.with(&[]).map(|all| all.config().clone()).unwrap_or_default(),
-        };
+        let good = Resolved { layers: Vec::new(), config: local.config() };
         let mut keeper =
             Self { local, good, trial: None, refused: None, latest: stored.clone(), withheld: None, reported: None };
         match keeper.resolve(&stored.layers) {
@@ -63,6 +60,10 @@ impl Keeper {
 
     pub fn config(&self) -> &Config {
         &self.in_force().config
+    }
+
+    pub fn local(&self) -> &Local {
+        &self.local
     }
 
     pub fn logins(&self) -> Provision {

@@ -6,18 +6,19 @@ use std::time::Duration;
 
 use anyhow::{Result, anyhow};
 use billet_api::name::HostName;
-use billet_api::record::Record;
+use billet_api::record::{PORT, Record};
 use billet_api::statement::{Facts, Statement};
 use billet_disk::esp::RECORD;
 use tokio::task::spawn_blocking;
 
 use super::{Node, esp, facts, http, status, update};
-
-const PORT: u16 = 7480;
+use crate::drivers;
+use crate::init::Start;
 
 /// Keeps the statement true as ports and addresses come and go.
 pub async fn sign(node: &Node) -> Result<Infallible> {
-    let mut network = node.network.subscribe();
+    let (mut network, mut scanned) = (node.network.subscribe(), node.scanned.subscribe());
+    let mut home = node.home.subscribe();
     let (mut signed, configured) = (None, node.site_config.borrow().node.name.clone());
     let label = node.key.fingerprint().label();
     let fallback: HostName =
@@ -34,13 +35,20 @@ pub async fn sign(node: &Node) -> Result<Infallible> {
             );
         }
         let name = configured.clone().or(offered).unwrap_or_else(|| fallback.clone());
-        let subject = Some((name.clone(), view.nics.clone()));
+        let volatile_key = home.borrow_and_update().is_none();
+        let devices_without_driver = if *scanned.borrow_and_update() { drivers::driverless() } else { Vec::new() };
+        let subject = Some((name.clone(), view.nics.clone(), volatile_key, devices_without_driver.clone()));
         if signed != subject {
-            let facts = Facts { nics: view.nics, ..facts::gather(&node.boot.release)? };
+            let facts =
+                Facts { nics: view.nics, volatile_key, devices_without_driver, ..facts::gather(&node.boot.release)? };
             update(&node.statement, Some(Statement::sign(&node.key, &name, &facts)?));
             signed = subject;
         }
-        network.changed().await?;
+        tokio::select! {
+            changed = network.changed() => changed?,
+            changed = scanned.changed() => changed?,
+            changed = home.changed() => changed?,
+        }
     }
 }
 
@@ -52,14 +60,15 @@ fn record(statement: Option<&Statement>) -> Option<String> {
 /// kept current only until enrolment, and at ever longer intervals.
 pub async fn to_esp(node: &Node) -> Result<Infallible> {
     let (mut statements, mut pause) = (node.statement.subscribe(), Duration::from_secs(2));
-    let disk = node.boot.disk.clone();
-    let mut on_esp = spawn_blocking(move || esp::read(&disk, RECORD)).await??.unwrap_or_default();
+    let Start::Disk(disk) = &node.boot.start else { return std::future::pending().await };
+    let to_read = disk.clone();
+    let mut on_esp = spawn_blocking(move || esp::read(&to_read, RECORD)).await??.unwrap_or_default();
     loop {
         let key = node.key.signing().public().to_string();
         let keep = node.enrolment.borrow().is_some() && String::from_utf8_lossy(&on_esp).contains(&key);
         let text = record(statements.borrow_and_update().as_ref());
         if let Some(text) = text.filter(|text| !keep && text.as_bytes() != on_esp) {
-            let disk = node.boot.disk.clone();
+            let disk = disk.clone();
             on_esp = spawn_blocking(move || esp::write(&disk, RECORD, &text).map(|()| text.into_bytes())).await??;
             status::fine("esp", format!("the record is on the ESP as {RECORD}"));
             tokio::time::sleep(pause).await;
@@ -73,7 +82,7 @@ pub async fn over_http(node: &Node) -> Result<Infallible> {
     let statements = node.statement.subscribe();
     let find = move |uri: &hyper::Uri| {
         let text = record(statements.borrow().as_ref().filter(|_| uri.path() == "/host.yaml"))?;
-        Some(http::Document::new("text/plain; charset=utf-8", text.into_bytes()))
+        Some(billet_wire::Document::new("text/plain; charset=utf-8", text.into_bytes()))
     };
     http::serve((Ipv6Addr::UNSPECIFIED, PORT).into(), Duration::from_secs(30), find).await
 }

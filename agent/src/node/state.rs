@@ -83,6 +83,12 @@ pub struct Data {
     pub formatted: bool,
 }
 
+/// Set when a host that runs from memory restarts into its disk, and cleared by the next boot, wherever that is from.
+#[derive(Default, Serialize, Deserialize)]
+pub struct HandOver {
+    pub pending: bool,
+}
+
 macro_rules! stored {
     ($($type:ty = $file:expr),*) => { $(impl Stored for $type { const FILE: &str = $file; })* };
 }
@@ -92,6 +98,7 @@ stored!(
     NodeIps = "node-ips.json",
     SavedTime = "clock.json",
     Data = "data.json",
+    HandOver = "hand-over.json",
     Leases = "leases.json",
     Provision = "provision.json"
 );
@@ -160,7 +167,17 @@ impl State {
         self.load().inspect_err(|error| status::problem("state", format!("{error:#}; enrolling again"))).ok()?
     }
 
-    /// The last `billet.toml` from the ESP that was valid.
+    /// Copies what should follow the host to another disk into an empty folder.
+    pub fn copy_to(&self, folder: &str) -> Result<()> {
+        let _ = fs::remove_dir_all(folder);
+        fs::create_dir_all(folder)?;
+        for name in files::names(&self.0).iter().filter(|name| *name != Data::FILE && self.0.join(name).is_file()) {
+            fs::copy(self.0.join(name), format!("{folder}/{name}")).with_context(|| format!("cannot copy {name}"))?;
+        }
+        Ok(())
+    }
+
+    /// The last `billet.toml` from the ESP or the boot medium that was valid.
     pub fn site_config(&self) -> Option<Vec<u8>> {
         fs::read(self.0.join(SITE_CONFIG)).ok()
     }

@@ -102,8 +102,11 @@ pub fn clear(part: &str) {
     board().parts.retain(|name, entry| name != part || entry.level == Level::Fine);
 }
 
-pub(super) fn identify(fingerprint: Fingerprint) {
+pub(super) fn identify(fingerprint: Fingerprint, is_enrolled: bool) {
     board().fingerprint = Some(fingerprint);
+    if !is_enrolled {
+        console::qr_code(&fingerprint.to_string());
+    }
     announce(&format!("fingerprint {fingerprint}"));
 }
 
@@ -123,12 +126,15 @@ pub(super) fn enter(phase: Phase) {
 }
 
 /// Repeats whatever is open, for someone who plugs in a screen or a cable later.
-pub(super) fn remind() {
+pub fn remind() {
     loop {
         std::thread::sleep(REMINDER);
         let board = board();
         let mut open = board.parts.iter().filter(|(_, part)| part.level != Level::Fine).peekable();
         if let (Some(_), Some(fingerprint)) = (open.peek(), board.fingerprint) {
+            if board.phase < Some(Phase::Enrolled) {
+                console::qr_code(&fingerprint.to_string());
+            }
             console::line(&format!("fingerprint {fingerprint}"));
         }
         for (name, part) in open {

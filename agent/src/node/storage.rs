@@ -1,99 +1,59 @@
-//! Lays out the boot disk, and formats, repairs, grows and mounts STATE and DATA.
+//! Lays out the host's disk, and formats, repairs, grows and mounts STATE and DATA.
 
 use std::fs::{self, File};
 use std::io::{Seek, SeekFrom};
-use std::ops::Range;
 use std::os::fd::AsRawFd;
 use std::os::unix::fs::FileExt;
 use std::process::Command;
 
 use anyhow::{Context, Result, bail, ensure};
 use billet_disk::layout::{Part, Table};
-use nix::errno::Errno;
 use nix::mount::MsFlags;
 
 use super::state::{Data, State};
-use super::status;
+use super::{recover, status};
+use crate::disks::{self, partition_device};
 use crate::files::{self, DATA, STATE};
-use crate::init::partition_device;
 use crate::modules::Index;
 
 const BLOCK: u64 = 4096;
 
-/// `struct blkpg_ioctl_arg` and `struct blkpg_partition` of `linux/blkpg.h`.
-#[repr(C)]
-struct PartitionChange {
-    operation: i32,
-    flags: i32,
-    length: i32,
-    partition: *const Partition,
-}
-
-#[repr(C)]
-struct Partition {
-    start: u64,
-    length: u64,
-    number: u32,
-    names: [u8; 128],
-}
-
-nix::ioctl_write_ptr_bad!(change_partition, nix::request_code_none!(0x12, 105), PartitionChange);
 nix::ioctl_write_ptr!(resize_ext4, b'f', 16, u64);
 
-pub fn prepare_state(disk: &str) -> Result<()> {
-    if files::is_mount_point(STATE) {
-        return Ok(());
-    }
+/// Lays out what the disk lacks, and mounts its STATE.
+pub fn mount_state(disk: &str) -> Result<()> {
+    let file = disks::open(disk)?;
+    lay_out(disk, &file, Table::read(&file)?, None)?;
     Index::open()?.require("ext4")?;
-    let file = File::options().read(true).write(true).open(format!("/dev/{disk}"))?;
-    let mut table = Table::read(&file)?;
+    mount_repaired(&device(disk, Part::State)?, STATE, files::HARDENED, "data=journal,errors=remount-ro")
+        .with_context(|| format!("STATE on {disk}, which holds the host key, is beyond repair; flash the disk again"))
+}
+
+/// Completes the table and writes it. A new STATE starts with the files in `seed`.
+pub fn lay_out(disk: &str, file: &File, mut table: Table, seed: Option<&str>) -> Result<()> {
     let mut guids = files::random::<256>()?.as_chunks::<16>().0.to_vec();
     let changed = table.complete(|| guids.pop().unwrap_or_default()).with_context(|| disk.to_owned())?;
-    for part in &changed {
-        tell_kernel(&file, disk, *part, table.extent(*part).context("the table lost a partition")?)?;
+    for part in Part::ALL.into_iter().filter(|part| changed.contains(part) || partition_device(disk, *part).is_none()) {
+        disks::tell_kernel(file, disk, part, table.extent(part).context("the table lost a partition")?)?;
     }
     // STATE is formatted before the table lists it. So a listed STATE that will not mount is damaged, not new.
     if changed.contains(&Part::State) {
         status::fine("disk", format!("first boot: laying out {disk}"));
-        format(&device(disk, Part::State)?, Part::State)?;
+        format(&device(disk, Part::State)?, Part::State, seed)?;
     }
-    if !changed.is_empty() {
-        table.write(&file)?;
-    }
-    let options = "data=journal,errors=remount-ro";
-    mount_repaired(
-        &device(disk, Part::State)?,
-        STATE,
-        MsFlags::MS_NOSUID | MsFlags::MS_NODEV | MsFlags::MS_NOEXEC,
-        options,
-    )
-    .context("STATE, which holds the host key, is beyond repair; flash the disk again")
+    // This also mends a copy that a power cut has torn.
+    Ok(table.write(file)?)
 }
 
-pub fn prepare_data(disk: &str, state: &State) -> Result<()> {
-    let device = device(disk, Part::Data)?;
-    if !files::is_mount_point(DATA) {
-        let mount = || mount_repaired(&device, DATA, MsFlags::empty(), "errors=remount-ro");
-        // A note that cannot be read is still a note.
-        if matches!(state.load::<Data>(), Ok(None)) {
-            format(&device, Part::Data)?;
-            state.save(&Data { formatted: true })?;
-        }
-        if let Err(error) = mount() {
-            if Superblock::read(&device)?.is_ext4 {
-                return Err(error.context("DATA is damaged, and is left as it is"));
-            }
-            status::fine("data", "DATA holds no file system any more; making a new one");
-            format(&device, Part::Data)?;
-            mount()?;
-        }
+/// With no disk, DATA is in memory.
+pub fn prepare_data(disk: Option<&str>, state: &State) -> Result<()> {
+    match disk {
+        _ if files::is_mount_point(DATA) => {}
+        Some(disk) => mount_data(&device(disk, Part::Data)?, state)?,
+        None => files::mount("tmpfs", DATA, "tmpfs", MsFlags::empty(), "mode=755,size=50%")?,
     }
-    let blocks = File::open(&device)?.seek(SeekFrom::End(0))? / BLOCK;
-    // SAFETY: the call only reads the one number that it is given.
-    if let Err(error) = unsafe { resize_ext4(File::open(DATA)?.as_raw_fd(), &blocks) } {
-        tracing::warn!("cannot grow DATA: {error}");
-    }
-
+    recover::make_room();
+    recover::set_checkpoints_aside()?;
     ["/run/cni", "/var/log", "/var/lib/billet/opt/upper", "/var/lib/billet/opt/work"]
         .iter()
         .try_for_each(fs::create_dir_all)?;
@@ -120,21 +80,33 @@ fn device(disk: &str, part: Part) -> Result<String> {
     partition_device(disk, part).with_context(|| format!("{disk} has no partition {}", part.label()))
 }
 
-/// Adds or grows one partition. The whole table cannot be read again while the root is in use.
-fn tell_kernel(file: &File, disk: &str, part: Part, extent: Range<u64>) -> Result<(), Errno> {
-    const ADD: i32 = 1;
-    const RESIZE: i32 = 3;
-    let partition =
-        Partition { start: extent.start, length: extent.end - extent.start, number: part.number(), names: [0; 128] };
-    let operation = if partition_device(disk, part).is_some() { RESIZE } else { ADD };
-    let change = PartitionChange { operation, flags: 0, length: 152, partition: &partition };
-    // SAFETY: both structures have the kernel's layout, and live until the call returns.
-    unsafe { change_partition(file.as_raw_fd(), &change) }.map(drop)
+fn mount_data(device: &str, state: &State) -> Result<()> {
+    let mount = || mount_repaired(device, DATA, MsFlags::empty(), "errors=remount-ro");
+    // A note that cannot be read is still a note.
+    if matches!(state.load::<Data>(), Ok(None)) {
+        format(device, Part::Data, None)?;
+        state.save(&Data { formatted: true })?;
+    }
+    if let Err(error) = mount() {
+        if Superblock::read(device)?.is_ext4 {
+            return Err(error.context("DATA is damaged, and is left as it is"));
+        }
+        status::fine("data", "DATA holds no file system any more; making a new one");
+        format(device, Part::Data, None)?;
+        mount()?;
+    }
+    let blocks = File::open(device)?.seek(SeekFrom::End(0))? / BLOCK;
+    // SAFETY: the call only reads the one number that it is given.
+    if let Err(error) = unsafe { resize_ext4(File::open(DATA)?.as_raw_fd(), &blocks) } {
+        tracing::warn!("cannot grow DATA: {error}");
+    }
+    Ok(())
 }
 
-fn format(device: &str, part: Part) -> Result<()> {
+fn format(device: &str, part: Part, seed: Option<&str>) -> Result<()> {
     let mut command = Command::new("mke2fs");
     command.args(["-q", "-F", "-t", "ext4", "-b", "4096", "-m", "1", "-L", part.label()]);
+    command.args(seed.iter().flat_map(|folder| ["-d", folder]));
     // Journal checksums make it safe not to zero the journal, which would be most of the time.
     let output = command.args(["-E", "nodiscard,lazy_journal_init=1", device]).output().context("cannot run mke2fs")?;
     ensure!(output.status.success(), "cannot format {device}: {}", String::from_utf8_lossy(&output.stderr).trim());

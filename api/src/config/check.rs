@@ -4,7 +4,7 @@ use std::net::IpAddr;
 
 use ipnet::IpNet;
 
-use super::{Cni, Config, Declared, Pods};
+use super::{Cni, Config, Declared, InstallMode, Pods};
 use crate::node_ip::{self, Family};
 
 /// The field at fault, and the cause.
@@ -41,10 +41,9 @@ impl Config {
             let valid = crate::release::minor_version(version).is_some();
             require(valid, "cluster.kubernetes_version", || format!("{version:?} is not a version such as 1.34.3"))?;
         }
-        if let Some((Some(min), Some(max))) = self.install.disk.as_ref().map(|disk| (disk.min_size, disk.max_size)) {
-            require(min <= max, "install.disk.min_size", || "is larger than max_size".into())?;
-        }
-        Ok(())
+        self.install.check()?;
+        self.netboot.check()?;
+        self.image.check()
     }
 
     fn check_ranges(&self) -> Result<(), Fault> {
@@ -136,8 +135,10 @@ impl Config {
                 ));
             }
         }
-        if self.install.disk.is_some() {
-            warnings.push("install.disk has no effect in this release: a host runs from the disk it boots".into());
+        if self.install.mode == Some(InstallMode::Ram) && (self.install.disk.is_some() || self.install.wipe) {
+            warnings.push("install.disk and install.wipe have no effect, because install.mode is \"ram\"".into());
+        } else if self.install.wipe && self.install.disk.is_none() {
+            warnings.push("install.wipe without install.disk erases the only disk of any machine that has one".into());
         }
         warnings
     }

@@ -4,7 +4,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use serde_saphyr::Spanned;
 
-use super::Source;
+use super::{Image, Source};
 use crate::input::{self, InputError};
 use crate::name::{DnsName, HostName};
 use crate::record::NAMESPACE;
@@ -95,6 +95,8 @@ impl Layer {
             ("node.name", "an approved host has the name of its Host")
         } else if !source.config().enrol.server_keys.is_empty() {
             ("enrol.server_keys", "a host keeps the keys that it enrolled with")
+        } else if source.config().image != Image::default() {
+            ("image", "this is read only by `billet image --config`")
         } else {
             return Ok(source);
         };

@@ -2,7 +2,9 @@
 
 mod check;
 mod check_network;
+mod extras;
 pub mod host_config;
+mod install;
 pub mod kernel_arguments;
 mod network;
 mod source;
@@ -14,7 +16,9 @@ use std::net::IpAddr;
 use ipnet::IpNet;
 use serde::{Deserialize, Serialize};
 
+pub use self::extras::{Image, ImageFile, RootPath, Sysctls};
 pub use self::host_config::{HostConfig, Layer};
+pub use self::install::{DiskSelector, Install, InstallMode, Netboot};
 pub use self::network::{
     BondMode, Declared, Hardware, HashPolicy, Kind, LacpRate, Link, LinkName, LinkRef, LinkSelector, Network, PciPath,
     Route,
@@ -44,6 +48,9 @@ pub struct Config {
     pub trust: Trust,
     pub registries: BTreeMap<Registry, RegistrySettings>,
     pub install: Install,
+    pub netboot: Netboot,
+    pub image: Image,
+    pub sysctls: Sysctls,
 }
 
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -140,24 +147,6 @@ pub struct RegistrySettings {
     pub mirrors: Vec<Mirror>,
     /// Authorities that may vouch for this registry and its mirrors.
     pub ca: Option<Certificates>,
-}
-
-#[derive(Debug, Clone, Default, PartialEq, Eq, Deserialize)]
-#[serde(default, deny_unknown_fields, expecting = "a table")]
-pub struct Install {
-    pub disk: Option<DiskSelector>,
-}
-
-#[derive(Debug, Clone, Default, PartialEq, Eq, Deserialize)]
-#[serde(default, deny_unknown_fields, expecting = "a table")]
-pub struct DiskSelector {
-    pub serial: Option<String>,
-    pub wwn: Option<String>,
-    pub model: Option<String>,
-    pub path: Option<String>,
-    pub transport: Option<String>,
-    pub min_size: Option<Size>,
-    pub max_size: Option<Size>,
 }
 
 impl Cluster {

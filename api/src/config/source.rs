@@ -59,12 +59,8 @@ impl Source {
         Self::from_table(kernel_arguments::ORIGIN, kernel_arguments::read(command_line)?)
     }
 
-    /// Lays `later` over this source: tables merge, and everything else is replaced. `origin` names `later` in errors.
-    pub fn overlay(&self, origin: &str, later: &Self) -> Result<Self, InputError> {
-        Self::stack(&[(origin, self), (origin, later)])
-    }
-
-    /// Lays sources over each other, in order. A fault is put down to the one that brings it about.
+    /// Lays sources over each other, in order: tables merge, and everything else is replaced. A fault is put down to
+    /// the source that brings it about.
     pub fn stack(sources: &[(&str, &Self)]) -> Result<Self, InputError> {
         Self::stack_checked(sources, Config::check_complete)
     }

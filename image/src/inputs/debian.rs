@@ -12,7 +12,7 @@ use super::{Archive, Pin};
 use crate::sha256;
 
 const KERNEL: &str = "linux-image-amd64";
-const PACKAGES: &str = "main/binary-amd64/Packages.xz";
+const COMPONENTS: [&str; 2] = ["main", "non-free-firmware"];
 
 /// An archive's address: from the environment, or from this machine's apt sources.
 pub fn address(archive: Archive) -> Result<String> {
@@ -67,6 +67,16 @@ impl Archives {
         Ok(newest)
     }
 
+    /// The packages of libraries that a package depends on directly.
+    pub fn libraries(&self, package: &str) -> Vec<String> {
+        let entries = |name: String| self.packages.iter().filter(move |(_, entry)| entry.get("Package") == Some(&name));
+        let lists = entries(package.into()).flat_map(|(_, entry)| [entry.get("Depends"), entry.get("Pre-Depends")]);
+        let names =
+            lists.flatten().flat_map(|list| list.split(',')).filter_map(|item| item.trim().split([' ', ':']).next());
+        let is_library = |name: &String| entries(name.clone()).any(|(_, entry)| entry.get("Section") == Some("libs"));
+        names.map(String::from).filter(is_library).collect()
+    }
+
     pub fn newest(&mut self, downloader: &Downloader, package: &str) -> Result<Pin> {
         if self.packages.is_empty() {
             let security = format!("{}-security", self.suite);
@@ -93,17 +103,22 @@ impl Archives {
     }
 }
 
-fn index(downloader: &Downloader, archive: Archive, suite: &str) -> Result<Deb822> {
+fn index(downloader: &Downloader, archive: Archive, suite: &str) -> Result<Vec<Paragraph>> {
     let top = format!("{}/dists/{suite}", address(archive)?);
     let release =
         verify(&downloader.index(&format!("{top}/InRelease"))?).with_context(|| format!("{top}/InRelease"))?;
     let release: Paragraph = release.parse()?;
     ensure!(release.get("Codename") == Some(suite), "{top}/InRelease is signed for another suite");
-    let line = release.get("SHA256").unwrap_or_default().lines().find(|line| line.ends_with(&format!(" {PACKAGES}")));
-    let sum = line.and_then(|line| line.split_whitespace().next()).context("the release lists no package index")?;
-    let packed = downloader.index(&format!("{top}/{PACKAGES}"))?;
-    ensure!(sha256(&packed) == sum, "{top}/{PACKAGES} is not the signed one; the mirror may be in mid-update");
-    Ok(String::from_utf8(liblzma::decode_all(&packed[..])?)?.parse()?)
+    let mut packages = Vec::new();
+    for path in COMPONENTS.map(|component| format!("{component}/binary-amd64/Packages.xz")) {
+        let line = release.get("SHA256").unwrap_or_default().lines().find(|line| line.ends_with(&format!(" {path}")));
+        let sum = line.and_then(|line| line.split_whitespace().next());
+        let sum = sum.with_context(|| format!("{top}/InRelease does not list {path}"))?;
+        let packed = downloader.index(&format!("{top}/{path}"))?;
+        ensure!(sha256(&packed) == sum, "{top}/{path} is not the signed one; the mirror may be in mid-update");
+        packages.extend(String::from_utf8(liblzma::decode_all(&packed[..])?)?.parse::<Deb822>()?);
+    }
+    Ok(packages)
 }
 
 /// The signed text of an `InRelease` file.

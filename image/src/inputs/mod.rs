@@ -103,6 +103,27 @@ impl Inputs {
         Ok(())
     }
 
+    /// Makes a Debian package an input, with the libraries that it needs, and returns their names, its own first.
+    /// The versions that the first build finds are kept in the cache, and later builds take the same.
+    pub(crate) fn add_debian(&mut self, package: &str) -> Result<Vec<String>> {
+        let note = self.cache.join("packages").join(format!("{}-{package}.json", self.lock.epoch));
+        let mut pins: Vec<Pin> =
+            fs::read(&note).ok().and_then(|json| serde_json::from_slice(&json).ok()).unwrap_or_default();
+        let mut pending = Vec::from_iter(pins.is_empty().then(|| package.to_owned()));
+        let built_in: Vec<&Pin> = self.named("lib").iter().map(|name| &self.lock.inputs[name]).collect();
+        while let Some(name) = pending.pop() {
+            if pins.is_empty() || !pins.iter().chain(built_in.iter().copied()).any(|pin| pin.package == name) {
+                pins.push(self.debian.newest(&self.downloader, &name)?);
+                pending.extend(self.debian.libraries(&name));
+            }
+        }
+        fs::create_dir_all(self.cache.join("packages"))?;
+        crate::write_file(&note, &serde_json::to_vec(&pins)?, 0o644)?;
+        let names: Vec<String> = pins.iter().map(|pin| format!("site-{}", pin.package)).collect();
+        self.lock.inputs.extend(names.iter().cloned().zip(pins));
+        Ok(names)
+    }
+
     /// The verified archive of an input, downloaded if the cache lacks it.
     pub(crate) fn fetch(&mut self, name: &str) -> Result<PathBuf> {
         let pin = self.pin(name)?.clone();

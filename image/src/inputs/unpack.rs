@@ -117,7 +117,7 @@ impl Unpacked {
     }
 
     pub(crate) fn run(&self, input: &str, name: &str, arguments: &[&str]) -> Result<()> {
-        let output = self.command(input, name)?.args(arguments).output();
+        let output = self.command(input, name)?.args(arguments).env("TZ", "UTC").output();
         let output = output.with_context(|| format!("cannot run {name}; images are built on x86-64 Linux"))?;
         ensure!(output.status.success(), "{name} failed: {}", String::from_utf8_lossy(&output.stderr).trim());
         Ok(())

@@ -85,7 +85,7 @@ fn builds(kit: &Kit, lab: &Lab) -> Result<Vec<Measure>> {
     }
     let build = |arguments: &[&str]| {
         let start = Instant::now();
-        output(kit.image_command(&out).arg("--cache").arg(&cache).args(arguments))
+        output(kit.build_command(&out).arg("--cache").arg(&cache).args(arguments))
             .map(|_| start.elapsed().as_secs_f64())
     };
     let cold = build(&[])?;

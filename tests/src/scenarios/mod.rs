@@ -1,6 +1,7 @@
 //! The scenarios, a file per theme. Each has a lab of its own, and boots the image as it is shipped.
 
 mod enrol;
+mod install;
 mod main_job;
 mod net;
 mod ops;
@@ -9,6 +10,7 @@ mod tools;
 use anyhow::Result;
 use billet_qemu::Lab;
 
+pub use self::install::extras::PACKAGE;
 use crate::support::Kit;
 
 pub struct Scenario {
@@ -55,6 +57,22 @@ pub const SCENARIOS: &[Scenario] = &[
     long("net-own-plugin", net::pod_networks::own_plugin),
     long("net-config", net::config::layers),
     default("net-closed", net::closed::site),
+    default("install-pxe", install::netboot::pxe),
+    default("install-http6", install::netboot::http6),
+    default("install-bios", install::netboot::bios),
+    long("install-firmware", install::netboot::firmware),
+    long("install-own-server", install::own_server::dnsmasq),
+    default("install-iso", install::media::iso),
+    long("install-nvme", install::media::nvme),
+    long("install-flash", install::media::device),
+    default("install-two-disks", install::media::two_disks),
+    default("install-clones", install::review::clones),
+    long("install-extras", install::extras::site),
+    long("install-full-data", install::recovery::full),
+    long("install-damaged-data", install::recovery::damaged),
+    long("install-cut-first-boot", install::cuts::first_boot),
+    long("install-cut-install", install::cuts::install),
+    long("install-cut-enrolment", install::cuts::enrolment),
     default("ops-hardware", ops::hardware),
     default("ops-power", ops::power),
 ];

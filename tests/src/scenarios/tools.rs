@@ -16,13 +16,16 @@ use crate::support::Kit;
 pub fn image(kit: &Kit, lab: &Lab) -> Result<()> {
     let config = lab.write("site.toml", "version = 1\nnode.name = 'a'\n")?;
     let sums = |folder: &str, arguments: &[&str]| {
-        output(kit.image_command(&lab.path(folder)).args(arguments))?;
+        output(kit.build_command(&lab.path(folder)).args(arguments))?;
         anyhow::Ok(std::fs::read_to_string(lab.path(folder).join("SHA256SUMS"))?)
     };
     let (plain, configured) = (sums("a", &[])?, sums("b", &["--config", &config])?);
     assert_eq!(sums("c", &[])?, plain);
     let shared = plain.lines().filter(|line| configured.contains(line)).map(|line| &line[66..]);
-    assert_eq!(shared.collect::<Vec<&str>>(), ["root.erofs", "billet-agent"]);
+    assert_eq!(
+        shared.filter(|name| !name.starts_with("netboot/")).collect::<Vec<&str>>(),
+        ["root.erofs", "billet-agent"]
+    );
     output(system_command("sha256sum", "coreutils")?.args(["--check", "SHA256SUMS"]).current_dir(lab.path("b")))?;
 
     let size = |name: &str| anyhow::Ok(lab.path("a").join(name).metadata()?.len());

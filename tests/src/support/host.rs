@@ -33,6 +33,18 @@ impl Host {
         Ok(line.strip_prefix("billet: fingerprint ").context("the fingerprint is not on a line of its own")?.into())
     }
 
+    /// What a camera would read from the QR code on the console, where a character is two squares high.
+    pub fn scan_qr_code(&self) -> Result<String> {
+        let is_drawn = |line: &Line| line.text.starts_with(['█', '▀']);
+        let rows: Vec<Vec<char>> =
+            self.vm.console().into_iter().filter(is_drawn).map(|line| line.text.chars().collect()).collect();
+        let width = rows.first().context("the console shows no QR code")?.len();
+        let is_light = |x: usize, y: usize| ['█', ['▀', '▄'][y % 2]].contains(&rows[y / 2][x]);
+        let mut picture =
+            rqrr::PreparedImage::prepare_from_bitmap(4 * width, 8 * rows.len(), |x, y| !is_light(x / 4, y / 4));
+        Ok(picture.detect_grids().first().context("the QR code cannot be made out")?.decode()?.1)
+    }
+
     /// Boots a new machine, approves it and waits until it is Ready.
     pub fn join(site: &Site, machine: &Machine) -> Result<Self> {
         let mut host = Self::boot(site.lab, machine)?;

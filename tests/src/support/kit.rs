@@ -1,6 +1,7 @@
 //! What labs are built from. It is all fetched beforehand, because a lab cannot reach out.
 
 use std::env;
+use std::io::Write;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 
@@ -52,8 +53,24 @@ impl Kit {
         Ok(kit)
     }
 
-    /// `billet image`, from the cache alone.
+    /// Fetches a Debian package that a scenario adds to its image.
+    pub fn fetch_package(&self, package: &str) -> Result<()> {
+        let mut billet = Command::new(&self.billet);
+        let mut child = billet.args(["image", "--prepare", "--config", "-"]).stdin(Stdio::piped()).spawn()?;
+        write!(child.stdin.take().context("no pipe")?, "version = 1\nimage.packages = ['{package}']")?;
+        ensure!(child.wait()?.success(), "cannot fetch the package {package}");
+        Ok(())
+    }
+
+    /// `billet image` for the disk image.
     pub fn image_command(&self, out: &Path) -> Command {
+        let mut command = self.build_command(out);
+        command.arg("--format=disk");
+        command
+    }
+
+    /// `billet image`, from the cache alone.
+    pub fn build_command(&self, out: &Path) -> Command {
         let mut command = Command::new(&self.billet);
         command.args(["image", "--offline", "--out"]).arg(out);
         command

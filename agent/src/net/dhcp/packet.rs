@@ -1,15 +1,14 @@
-//! DHCP packets. Replies are read option by option, so one odd option does not hide those after it.
+//! DHCP packets.
 
-use std::collections::BTreeMap;
 use std::net::Ipv4Addr;
 use std::time::Duration;
 
 use billet_api::config::Mac;
 use billet_api::config::kernel_arguments::class_prefix;
+use billet_api::dhcp;
 use billet_api::node_ip::is_routable;
 use dhcproto::Encodable;
-use dhcproto::v4::borrowed::{self, DhcpOptionIterator};
-use dhcproto::v4::{DhcpOption, Message, MessageType, Opcode, OptionCode};
+use dhcproto::v4::{DhcpOption, Message, MessageType, Opcode, OptionCode, borrowed};
 use ipnet::Ipv4Net;
 
 use super::lease::{Lease, LeaseRoute};
@@ -23,7 +22,6 @@ const DOMAIN: u8 = 15;
 const MTU: u8 = 26;
 const NTP: u8 = 42;
 const LEASE_TIME: u8 = 51;
-const OVERLOAD: u8 = 52;
 const KIND: u8 = 53;
 const SERVER: u8 = 54;
 const T1: u8 = 58;
@@ -92,14 +90,7 @@ pub fn decode(bytes: &[u8], mac: Mac, xid: u32) -> Option<Reply> {
     {
         return None;
     }
-    let mut options = Options::default();
-    options.gather(message.opts());
-    let overload = options.get(OVERLOAD).first().copied().unwrap_or(0);
-    for (bit, field) in [(1, 108..236), (2, 44..108)] {
-        if overload & bit != 0 {
-            options.gather(DhcpOptionIterator::new(bytes.get(field)?));
-        }
-    }
+    let options = Options(dhcp::Options::of(bytes)?);
     match options.get(KIND) {
         [2] => options.lease(message.yiaddr()).map(Reply::Offer),
         [5] => options.lease(message.yiaddr()).map(Reply::Ack),
@@ -108,17 +99,11 @@ pub fn decode(bytes: &[u8], mac: Mac, xid: u32) -> Option<Reply> {
     }
 }
 
-#[derive(Default)]
-struct Options(BTreeMap<u8, Vec<u8>>);
+struct Options(dhcp::Options);
 
 impl Options {
-    /// An option that appears more than once is the sum of its parts (RFC 3396).
-    fn gather(&mut self, options: DhcpOptionIterator<'_>) {
-        options.for_each(|option| self.0.entry(option.code().into()).or_default().extend(option.data()));
-    }
-
     fn get(&self, code: u8) -> &[u8] {
-        self.0.get(&code).map_or(&[], Vec::as_slice)
+        self.0.get(code)
     }
 
     fn number(&self, code: u8) -> Option<u32> {

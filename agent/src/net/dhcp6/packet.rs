@@ -3,6 +3,7 @@
 use std::net::Ipv6Addr;
 use std::time::Duration;
 
+use billet_api::dhcp::{option6 as option, options6 as all};
 use billet_api::node_ip::is_routable;
 
 use super::{Identity, Lease, Leased};
@@ -63,24 +64,6 @@ pub struct Answer {
     /// Whether it ends the life of an address, as opposed to not knowing of one.
     pub withdraws: bool,
     pub lease: Lease,
-}
-
-fn option(code: u16, body: &[u8]) -> Vec<u8> {
-    [&code.to_be_bytes()[..], &u16::try_from(body.len()).unwrap_or(0).to_be_bytes(), body].concat()
-}
-
-/// The options in a list, up to the first that is cut short.
-fn options(mut bytes: &[u8]) -> impl Iterator<Item = (u16, &[u8])> {
-    std::iter::from_fn(move || {
-        let (&[a, b, c, d], rest) = bytes.split_first_chunk::<4>()?;
-        let (body, rest) = rest.split_at_checked(u16::from_be_bytes([c, d]).into())?;
-        bytes = rest;
-        Some((u16::from_be_bytes([a, b]), body))
-    })
-}
-
-fn all(bytes: &[u8], wanted: u16) -> impl Iterator<Item = &[u8]> {
-    options(bytes).filter(move |(code, _)| *code == wanted).map(|(_, body)| body)
 }
 
 fn number(bytes: &[u8], at: usize) -> Option<u32> {

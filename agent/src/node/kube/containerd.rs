@@ -10,7 +10,7 @@ use super::{Service, registries};
 use crate::{files, services};
 
 pub const SOCKET: &str = "/run/containerd/containerd.sock";
-const NAME: &str = "containerd";
+pub const NAME: &str = "containerd";
 const SETTINGS: &str = "/etc/containerd/config.toml";
 /// Go programs read every file in this folder, once.
 const AUTHORITIES: &str = "/etc/ssl/certs/site.pem";
@@ -38,6 +38,8 @@ fn service(config: &Config, logins: &Provision, store: &Store) -> Result<Service
     let settings = json!({
         "version": 2,
         "oom_score": -999,
+        // Otherwise it runs on, useless and unnoticed, when its database does not open.
+        "required_plugins": ["io.containerd.grpc.v1.cri"],
         "disabled_plugins": unused.into_iter().chain(["io.containerd.internal.v1.opt".into()]).collect::<Vec<String>>(),
         "plugins": { "io.containerd.grpc.v1.cri": {
             "sandbox_image": store.pause,

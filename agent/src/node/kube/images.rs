@@ -12,12 +12,13 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 use billet_api::release::{Extent, PAUSE_LAYOUT, Preload};
+use billet_wire::Document;
 use hyper::Uri;
 use serde_json::Value;
 
 use crate::files;
 use crate::init::Boot;
-use crate::node::http::{self, Document};
+use crate::node::http;
 
 pub const PAUSE_REGISTRY: &str = "billet.localhost";
 pub const ADDRESS: SocketAddr = SocketAddr::V4(SocketAddrV4::new(Ipv4Addr::LOCALHOST, 7481));

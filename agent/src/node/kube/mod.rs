@@ -2,7 +2,7 @@
 
 pub mod cloud;
 mod cni;
-mod containerd;
+pub mod containerd;
 pub mod images;
 mod kubelet;
 pub mod nodes;
@@ -142,7 +142,7 @@ async fn start(inputs: &Inputs<'_>) -> Result<()> {
         ("fs/inotify/max_user_instances", "8192"),
         ("fs/inotify/max_user_watches", "524288"),
     ] {
-        files::sysctl(name, value)?;
+        files::sysctl(name, inputs.config.sysctls.0.get(name).map_or(value, String::as_str))?;
     }
     let (kubelet, proxy) = (kubelet::service(inputs)?, proxy::service(inputs)?);
     kubelet.declare("kubelet")?;

@@ -1,5 +1,9 @@
 //! `billet host`
 
+mod collect;
+mod list;
+mod many;
+
 use std::path::{Path, PathBuf};
 
 use anyhow::{Result, bail, ensure};
@@ -8,7 +12,9 @@ use billet_api::name::HostName;
 use billet_api::record::Record;
 use billet_server::review::{Entry, Review};
 use clap::builder::NonEmptyStringValueParser;
+use clap::error::ErrorKind;
 
+use crate::show::ListFormat;
 use crate::{ClusterArgs, io, show};
 
 #[derive(clap::Subcommand)]
@@ -25,7 +31,10 @@ pub enum Command {
     },
     /// List the hosts that are approved or await review
     List {
-        #[arg(long)]
+        #[arg(short, long, value_name = "FORMAT", default_value = "table")]
+        output: ListFormat,
+        /// The same as `--output json`
+        #[arg(long, conflicts_with = "output")]
         json: bool,
     },
     /// Show one host's facts
@@ -35,7 +44,9 @@ pub enum Command {
         #[arg(long)]
         json: bool,
     },
-    /// Let a host join, if its fingerprint is the one that the machine itself shows
+    /// Print a list for review, as CSV: serial, fingerprint, name and group
+    Collect(many::Collect),
+    /// Let a host join, if its fingerprint is the one that the machine itself shows; or every host on a list
     Approve(Approve),
     /// Turn down a host that awaits review. It can still be approved later
     Reject(Selector),
@@ -52,14 +63,17 @@ pub struct Selector {
 
 #[derive(clap::Args)]
 pub struct Approve {
-    /// A name from `billet host list`, or a record file (`-` reads standard input)
+    /// A name from `billet host list`, a record file, or a list as `billet host collect` prints it (`-` reads standard input)
     #[arg(value_name = "NAME-or-FILE", value_parser = NonEmptyStringValueParser::new())]
     host: String,
-    /// The fingerprint, from the machine's console or another channel that you trust
+    /// The fingerprint, from the machine's console or another channel that you trust. A list has its own
     #[arg(long, value_name = "FP")]
-    fingerprint: String,
+    fingerprint: Option<String>,
+    /// For a list: take the records from here, as `billet host collect` would, and not from the cluster
+    #[arg(long, value_name = "SOURCE", conflicts_with = "fingerprint")]
+    records: Vec<String>,
     /// The name to give it [default: the one in the record]
-    #[arg(long)]
+    #[arg(long, requires = "fingerprint")]
     name: Option<HostName>,
     /// Its kOps instance group
     #[arg(long, value_name = "NAME")]
@@ -86,8 +100,9 @@ pub fn run(cluster: &ClusterArgs, command: Command) -> Result<()> {
             let fingerprint = fingerprint.as_deref().map(parse_fingerprint).transpose()?;
             show::record(&read_record(&file, fingerprint)?, fingerprint.is_some(), json);
         }
-        Command::List { json } => show::list(&entries(cluster)?, json),
+        Command::List { output, json } => show::list(&entries(cluster)?, if json { ListFormat::Json } else { output })?,
         Command::Show { host, json } => show::entry(&host.one_of(entries(cluster)?, |entry| entry.has_host)?, json),
+        Command::Collect(args) => many::collect(cluster, args)?,
         Command::Approve(args) => approve(cluster, args)?,
         Command::Reject(host) => cluster.with(async |cluster| {
             let review = Review::read(cluster).await?;
@@ -140,13 +155,22 @@ impl Selector {
 }
 
 fn approve(cluster: &ClusterArgs, args: Approve) -> Result<()> {
-    let fingerprint = parse_fingerprint(&args.fingerprint)?;
     let path = Path::new(&args.host);
+    let Some(typed) = &args.fingerprint else {
+        let list = match io::read_up_to(list::MAX_SIZE, path) {
+            Err(error) if list::is_list(&args.host, b"") => return Err(error),
+            read => read.ok().filter(|(file, bytes)| list::is_list(file, bytes)),
+        };
+        let usage = "--fingerprint <FP> is required, unless a list with a column of fingerprints is given\n";
+        let Some((file, bytes)) = list else { clap::Error::raw(ErrorKind::MissingRequiredArgument, usage).exit() };
+        return many::approve(cluster, &args, &file, &bytes);
+    };
+    let fingerprint = parse_fingerprint(typed)?;
     let looks_like_file = path.extension().is_some_and(|end| ["yaml", "yml", "json"].iter().any(|known| end == *known));
     let mut record = if args.host.parse::<HostName>().is_err() || looks_like_file || path.is_file() {
         read_record(path, Some(fingerprint))?
     } else {
-        let selector = Selector { name: args.host.clone(), fingerprint: Some(args.fingerprint) };
+        let selector = Selector { name: args.host.clone(), fingerprint: args.fingerprint };
         let Some(record) = selector.one_of(entries(cluster)?, |entry| entry.has_host)?.record else {
             bail!("{} has no verified record", args.host);
         };

@@ -1,0 +1,72 @@
+//! Finds the disk that was booted.
+
+use std::fs::{self, File};
+use std::time::{Duration, Instant};
+
+use anyhow::{Result, bail};
+use billet_disk::layout::{self, Guid, Part, Table};
+use billet_disk::verity::Verity;
+
+use crate::disks::partition_device;
+use crate::drivers::Drivers;
+use crate::modules::Index;
+use crate::{console, files};
+
+const DISK_DEADLINE: Duration = Duration::from_secs(180);
+/// Where systemd-boot notes the partition that it was started from.
+const LOADER_PARTITION: &str = "LoaderDevicePartUUID-4a67b082-0a4c-41cf-b6c7-440b29bb8c4f";
+
+/// The disk that was booted, and the device of its slot that holds this release's root.
+pub fn find_root(modules: &Index, verity: &Verity) -> Result<(String, String)> {
+    let booted = loader_partition();
+    let (start, mut drivers, mut told) = (Instant::now(), Drivers::default(), false);
+    loop {
+        drivers.scan(modules);
+        let found: Vec<_> =
+            files::names("/sys/block").into_iter().filter_map(|disk| examine(disk, booted, verity)).collect();
+        match &found[..] {
+            [(disk, Some(slot))] => {
+                // The kernel announces a disk a moment before its partitions.
+                if let Some(device) = partition_device(disk, *slot) {
+                    return Ok((disk.clone(), device));
+                }
+            }
+            [(disk, None)] => bail!("no slot on {disk} holds the root {}; flash the disk again", verity.root_hash),
+            [] => {}
+            several => {
+                let disks = billet_api::text::list(several.iter().map(|(disk, _)| disk));
+                bail!(
+                    "cannot tell which was booted of the disks {disks}, which hold the same image; remove all but one"
+                );
+            }
+        }
+        if start.elapsed() > DISK_DEADLINE {
+            let seen = billet_api::text::list(files::names("/sys/block"));
+            bail!("the boot disk did not appear (seen: {seen}); this image may lack its controller's driver");
+        } else if start.elapsed() > Duration::from_secs(10) && !std::mem::replace(&mut told, true) {
+            console::line(&format!("waiting up to {} s for the boot disk", DISK_DEADLINE.as_secs()));
+        }
+        std::thread::sleep(Duration::from_millis(20));
+    }
+}
+
+fn loader_partition() -> Option<Guid> {
+    // Four bytes of attributes, then UTF-16.
+    let text: String = fs::read(format!("{}/{LOADER_PARTITION}", files::EFI_VARIABLES))
+        .ok()?
+        .iter()
+        .skip(4)
+        .filter(|byte| **byte != 0)
+        .map(|byte| char::from(*byte))
+        .collect();
+    layout::parse_guid(&text)
+}
+
+/// The disk and its slot with our root, if it is the booted one. Where no boot loader says, any with our root is.
+fn examine(disk: String, booted: Option<Guid>, verity: &Verity) -> Option<(String, Option<Part>)> {
+    let file = File::open(format!("/dev/{disk}")).ok()?;
+    let table = Table::read(&file).ok().filter(|table| booted.is_none() || table.guid(Part::Esp) == booted)?;
+    let holds_root = |slot: &Part| table.extent(*slot).is_some_and(|at| verity.is_on(&file, at.start).unwrap_or(false));
+    let slot = [Part::RootA, Part::RootB].into_iter().find(holds_root);
+    (booted.is_some() || slot.is_some()).then_some((disk, slot))
+}

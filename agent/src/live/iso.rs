@@ -1,0 +1,62 @@
+//! Finds the ISO, in a drive or on a stick. It is copied from, so a BMC may drop it once the host is up.
+
+use std::fs::File;
+use std::io::{self, Read, Seek, SeekFrom};
+use std::time::{Duration, Instant};
+
+use anyhow::Result;
+use billet_api::input::MAX_FILE;
+use billet_api::release::{Blob, Medium};
+use billet_disk::contents::{ISO_LABEL, iso_label};
+use billet_disk::esp::{CONFIG, Esp};
+use nix::mount::{MsFlags, umount};
+
+use super::{Live, ROOT, Source};
+use crate::files;
+use crate::modules::Index;
+use crate::node::status;
+
+const FOLDER: &str = "/run/billet/iso";
+const PART: &str = "iso";
+
+pub async fn load(medium: Medium) -> Live {
+    let start = Instant::now();
+    loop {
+        let mut faults = Vec::new();
+        for drive in files::names("/sys/block") {
+            let Ok(file) = File::open(format!("/dev/{drive}")) else { continue };
+            if iso_label(&file).is_some_and(|label| label == ISO_LABEL) {
+                status::fine(&drive, "reading the root from the ISO");
+                let source = Source::Drive(drive);
+                match source.fetch(&medium.root, ROOT).await.and_then(|()| config(&file)) {
+                    Ok(configs) => return Live { medium, source, configs },
+                    Err(error) => faults.push(format!("{error:#}")),
+                }
+            }
+        }
+        if !faults.is_empty() {
+            status::problem(PART, format!("{}; trying again", faults.join("; ")));
+        } else if start.elapsed() > Duration::from_secs(10) {
+            status::waiting(PART, "waiting for a drive with the ISO; a stick must hold it as a raw copy");
+        }
+        tokio::time::sleep(Duration::from_millis(if faults.is_empty() { 200 } else { 5000 })).await;
+    }
+}
+
+/// What `billet flash --config` has put on the ISO's own ESP.
+fn config(drive: &File) -> Result<Vec<(String, Vec<u8>)>> {
+    let bytes = Esp::open(drive)?.read_up_to(MAX_FILE, CONFIG)?;
+    Ok(Vec::from_iter(bytes.map(|bytes| (format!("{CONFIG} on the ISO"), bytes))))
+}
+
+pub fn copy(drive: &str, blob: &Blob, target: &mut File) -> Result<()> {
+    Index::open()?.require("isofs")?;
+    let _ = umount(FOLDER);
+    files::mount(&format!("/dev/{drive}"), FOLDER, "iso9660", files::HARDENED | MsFlags::MS_RDONLY, "")?;
+    let copied = File::open(format!("{FOLDER}/{}", blob.name)).and_then(|mut file| {
+        let have = file.seek(SeekFrom::Start(target.metadata()?.len()))?;
+        io::copy(&mut io::BufReader::with_capacity(1 << 18, file).take(blob.size - have), target)
+    });
+    umount(FOLDER)?;
+    Ok(copied.map(drop)?)
+}

@@ -1,0 +1,70 @@
+//! The firmware's boot entry for an installed disk (UEFI 3.1.3 and 10.3.5).
+
+use std::fs;
+use std::ops::Range;
+
+use anyhow::{Context, Result};
+use billet_disk::esp::LOADER;
+use billet_disk::layout::{Guid, Part, Table};
+use nix::mount::MsFlags;
+
+use crate::disks;
+use crate::files::{self, EFI_VARIABLES};
+
+const GLOBAL: &str = "8be4df61-93ca-11d2-aa0d-00e098032b8c";
+const TITLE: &str = "Billet";
+/// Kept without power, and visible before and after the firmware hands over.
+const ATTRIBUTES: [u8; 4] = [7, 0, 0, 0];
+
+fn wide(text: &str) -> Vec<u8> {
+    text.encode_utf16().chain([0]).flat_map(u16::to_le_bytes).collect()
+}
+
+/// An `EFI_LOAD_OPTION` for the loader on the partition with these sectors and this GUID.
+fn load_option(sectors: Range<u64>, guid: Guid) -> Vec<u8> {
+    let length = |bytes: usize| u16::try_from(bytes).unwrap_or(0).to_le_bytes();
+    let node = |kind: [u8; 2], body: &[u8]| [&kind[..], &length(body.len() + 4), body].concat();
+    let (start, size) = (sectors.start.to_le_bytes(), (sectors.end - sectors.start).to_le_bytes());
+    let partition = [&Part::Esp.number().to_le_bytes()[..], &start, &size, &guid, &[2, 2]].concat();
+    let file = wide(&format!("\\{}", LOADER.replace('/', "\\")));
+    let path = [node([4, 1], &partition), node([4, 4], &file), node([0x7f, 0xff], &[])].concat();
+    [&[1, 0, 0, 0][..], &length(path.len()), &wide(TITLE), &path].concat()
+}
+
+fn read(name: &str) -> Option<Vec<u8>> {
+    Some(fs::read(format!("{EFI_VARIABLES}/{name}-{GLOBAL}")).ok()?.get(4..)?.into())
+}
+
+/// Flash memory wears, so what is already right is left alone.
+fn write(name: &str, value: &[u8]) -> Result<()> {
+    if read(name).is_none_or(|old| old != value) {
+        fs::write(format!("{EFI_VARIABLES}/{name}-{GLOBAL}"), [&ATTRIBUTES, value].concat())
+            .context(name.to_owned())?;
+    }
+    Ok(())
+}
+
+/// Puts the disk first in the boot order, and names it for the next boot too: a BMC may override the order.
+pub fn make_first(disk: &str) -> Result<()> {
+    let table = Table::read(&disks::open(disk)?)?;
+    let (extent, guid) = table.extent(Part::Esp).zip(table.guid(Part::Esp)).context("the disk has no ESP")?;
+    let option = load_option(extent.start / table.sector_size()..extent.end / table.sector_size(), guid);
+    // An earlier install's entry is used again.
+    let entries: Vec<Option<Vec<u8>>> = (0..256).map(|number| read(&format!("Boot{number:04X}"))).collect();
+    let is_ours = |entry: &Option<Vec<u8>>| {
+        entry.as_ref().and_then(|entry| entry.get(6..)).is_some_and(|rest| rest.starts_with(&wide(TITLE)))
+    };
+    let place = entries.iter().position(is_ours).or_else(|| entries.iter().position(Option::is_none));
+    let number = u16::try_from(place.context("the firmware has no room")?)?;
+    let (first, order) = (number.to_le_bytes(), read("BootOrder").unwrap_or_default());
+    let order: Vec<u8> =
+        [&first[..]].into_iter().chain(order.chunks(2).filter(|other| *other != first)).flatten().copied().collect();
+
+    let remount =
+        |access: MsFlags| files::mount("", EFI_VARIABLES, "", MsFlags::MS_REMOUNT | files::HARDENED | access, "");
+    remount(MsFlags::empty())?;
+    let written = write(&format!("Boot{number:04X}"), &option)
+        .and_then(|()| write("BootNext", &first))
+        .and_then(|()| write("BootOrder", &order));
+    written.and(remount(MsFlags::MS_RDONLY))
+}

@@ -1,0 +1,27 @@
+//! Sets the site's `[sysctls]`.
+
+use std::convert::Infallible;
+
+use anyhow::{Result, ensure};
+
+use super::Node;
+use crate::files;
+use crate::modules::Index;
+
+/// Settings that exist only once a module is loaded.
+const MODULES: [(&str, &str); 2] = [("net/bridge/", "br_netfilter"), ("net/netfilter/", "nf_conntrack")];
+
+pub async fn run(node: &Node) -> Result<Infallible> {
+    let mut configs = node.site_config.subscribe();
+    loop {
+        let wanted = configs.borrow_and_update().sysctls.0.clone();
+        for (_, module) in MODULES.iter().filter(|(start, _)| wanted.keys().any(|name| name.starts_with(start))) {
+            Index::open()?.require(module)?;
+        }
+        let faults = wanted.iter().filter_map(|(name, value)| files::sysctl(name, value).err());
+        let faults: Vec<String> = faults.map(|error| format!("{error:#}")).collect();
+        // The part then starts again, and so catches a link that comes later.
+        ensure!(faults.is_empty(), "{}", faults.join("; "));
+        configs.changed().await?;
+    }
+}

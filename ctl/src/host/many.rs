@@ -1,0 +1,119 @@
+//! `billet host collect`, and `billet host approve` with a list.
+
+use std::time::Duration;
+
+use anyhow::{Context, Result, bail, ensure};
+use billet_api::name::HostName;
+use billet_api::record::Record;
+use billet_server::review::{Review, State};
+use serde_json::{Value, json};
+
+use super::list::{self, Row};
+use super::{Approve, Format, collect, entries};
+use crate::{ClusterArgs, io};
+
+#[derive(clap::Args)]
+pub struct Collect {
+    /// A record, a folder of records or mounted ESPs, a disk, or on a network that you trust: an address, a range or a URL
+    #[arg(value_name = "SOURCE", required_unless_present = "pending")]
+    sources: Vec<String>,
+    /// Take the hosts that await review at the server. Only if nobody else can reach that server
+    #[arg(long, conflicts_with = "sources")]
+    pending: bool,
+    /// The instance group to fill in
+    #[arg(long, value_name = "NAME")]
+    group: Option<HostName>,
+}
+
+pub fn collect(cluster: &ClusterArgs, args: Collect) -> Result<()> {
+    let (mut records, faults) = collect::gather(&args.sources);
+    if args.pending {
+        let waiting = entries(cluster)?.into_iter().filter(|entry| !entry.has_host && entry.state != State::Rejected);
+        records.extend(waiting.filter_map(|entry| entry.record));
+    }
+    for record in &mut records {
+        record.instance_group = args.group.as_ref().map(ToString::to_string).or(record.instance_group.take());
+        if record.statement.facts.volatile_key {
+            io::remark(
+                "warning",
+                &format!("{} has no disk for its key, which will change at its next boot", record.name),
+            );
+        }
+    }
+    faults.iter().for_each(|fault| io::remark("error", &format!("{fault:#}")));
+    ensure!(!records.is_empty(), "no record was found");
+    io::print(&list::write(&records)?);
+    ensure!(faults.is_empty(), "the list has {} hosts, and lacks what the errors above name", records.len());
+    Ok(())
+}
+
+/// A fault in the list approves nobody. A host that cannot be approved does not hold up the others.
+pub fn approve(cluster: &ClusterArgs, args: &Approve, file: &str, bytes: &[u8]) -> Result<()> {
+    let rows = list::read(file, bytes)?;
+    let (mut known, faults) = collect::gather(&args.records);
+    faults.into_iter().try_for_each(Err)?;
+    if args.records.is_empty() {
+        known.extend(entries(cluster)?.into_iter().filter_map(|entry| entry.record));
+    }
+    let (mut records, mut failed): (Vec<(usize, Record)>, usize) = (Vec::new(), 0);
+    let mut fail = |line: usize, error: anyhow::Error| {
+        io::remark("error", &format!("{file}:{line}: {error:#}"));
+        failed += 1;
+    };
+    for row in &rows {
+        match resolve(row, &known, args.instance_group.as_ref()) {
+            Ok(record) => match records.iter().find(|(_, other)| other.name == record.name) {
+                Some((line, _)) => bail!("{file}:{}: name: line {line} comes to {} too", row.line, record.name),
+                None => records.push((row.line, record)),
+            },
+            Err(error) => fail(row.line, error),
+        }
+    }
+    match args.output {
+        // Half a manifest could be applied unnoticed.
+        Some(_) if records.len() < rows.len() => {}
+        Some(Format::Yaml) => {
+            io::print(&records.iter().map(|(_, record)| record.to_yaml()).collect::<Vec<_>>().join("---\n"))
+        }
+        Some(Format::Json) => {
+            let items: Value = records.iter().map(|(_, record)| record.to_value()).collect();
+            say!("{:#}", json!({ "apiVersion": "v1", "kind": "List", "items": items }));
+        }
+        None => cluster.within(Duration::from_secs(60 + rows.len() as u64), async |cluster| {
+            let mut review = Review::read(cluster).await?;
+            for (line, record) in &records {
+                match review.approve(record, args.replace).await {
+                    Ok(created) => {
+                        say!("{} {}", record.name, if created { "approved" } else { "was already approved" })
+                    }
+                    Err(error) => fail(*line, error),
+                }
+                // A replacement frees names that the next row may want.
+                if args.replace {
+                    review = Review::read(cluster).await?;
+                }
+            }
+            Ok(())
+        })?,
+    }
+    ensure!(failed == 0, "{failed} of {} hosts are not approved; the same list can be given again", rows.len());
+    Ok(())
+}
+
+fn resolve(row: &Row, known: &[Record], group: Option<&HostName>) -> Result<Record> {
+    let record = known.iter().find(|record| record.fingerprint() == row.fingerprint);
+    let mut record = record
+        .cloned()
+        .context("fingerprint: no host has it; wait until it has announced itself, or give --records")?;
+    let facts = &record.statement.facts;
+    // A mismatch suggests that one column was sorted without the others, and so that the name is another machine's.
+    ensure!(
+        [&facts.serial, &facts.board_serial].iter().any(|own| list::is_same_serial(&row.serial, own.trim())),
+        "serial: the host with this fingerprint has {:?}, not {:?}",
+        facts.best_serial(),
+        row.serial
+    );
+    record.name = row.name.clone().unwrap_or(record.name);
+    record.instance_group = row.group.as_ref().or(group).map(ToString::to_string).or(record.instance_group);
+    Ok(record)
+}

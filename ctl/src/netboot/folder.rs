@@ -1,0 +1,182 @@
+//! Which file a path means. Only Billet's own files are served, whatever else lies in the folder.
+
+use std::fs::{self, File};
+use std::io::{self, Read, Seek, SeekFrom};
+use std::net::IpAddr;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use anyhow::{Context, Result, ensure};
+use billet_api::config::{Mac, Source};
+use billet_api::netboot::{HOSTS, INITRAMFS, IPXE_BIOS, IPXE_UEFI, KERNEL, SCRIPT, SITE_CONFIG, UKI};
+use serde_json::Value;
+
+use super::Site;
+
+const FIXED: [&str; 7] = [UKI, KERNEL, INITRAMFS, SCRIPT, IPXE_BIOS, IPXE_UEFI, SITE_CONFIG];
+const WIPES: &str = "sets install.wipe, so any machine that netboots here could lose a disk; name the machines with \
+                     --allow, or give --allow-all";
+
+pub struct Folder {
+    path: PathBuf,
+    /// Whether someone has said which machines may boot.
+    may_wipe: bool,
+}
+
+fn is_blob(name: &str) -> bool {
+    let ends = [("root-", ".erofs"), ("disk-", ".efi")];
+    let hash = ends.iter().find_map(|(start, end)| name.strip_prefix(start)?.strip_suffix(end));
+    hash.is_some_and(|hash| hash.bytes().all(|byte| byte.is_ascii_hexdigit()))
+}
+
+/// The machine that a config is for, however its address is spelt.
+fn owner(name: &str) -> Option<Mac> {
+    name.to_lowercase().strip_suffix(".toml")?.parse().ok()
+}
+
+impl Folder {
+    /// Checks every config in it, so that a mistake shows here and not on a console far away.
+    pub fn open(path: &Path, may_wipe: bool) -> Result<Self> {
+        let inner = path.join("netboot");
+        let folder = Self { path: if inner.is_dir() { inner } else { path.into() }, may_wipe };
+        let names = names(&folder.path).with_context(|| folder.name())?;
+        let has_root = names.iter().any(|name| name.starts_with("root-") && is_blob(name));
+        ensure!(has_root, "{}: this is not a netboot folder; `billet image` makes one", folder.name());
+        for name in FIXED.iter().filter(|name| **name != SITE_CONFIG && !names.contains(&(**name).into())) {
+            crate::io::remark("warning", &format!("{} has no {name}, so some machines cannot boot", folder.name()));
+        }
+        let manifest = fs::read(folder.path.join("../manifest.json")).unwrap_or_default();
+        let built_in = serde_json::from_slice::<Value>(&manifest).is_ok_and(|manifest| manifest["wipesDisks"] == true);
+        ensure!(may_wipe || !built_in, "the image's config {WIPES}");
+        folder.check(None)?;
+        let mut owners: Vec<Mac> = Vec::new();
+        for name in
+            self::names(&folder.path.join(HOSTS)).unwrap_or_default().iter().filter(|name| !name.starts_with('.'))
+        {
+            let shown = folder.path.join(HOSTS).join(name).display().to_string();
+            let Some(mac) = owner(name) else {
+                crate::io::remark("warning", &format!("{shown} is not served: its name is not MAC.toml"));
+                continue;
+            };
+            ensure!(!owners.contains(&mac), "{shown}: there is another config for {mac}");
+            owners.push(mac);
+            folder.check(Some(name))?;
+        }
+        Ok(folder)
+    }
+
+    pub fn name(&self) -> String {
+        self.path.display().to_string()
+    }
+
+    /// The site's config, and a machine's over it.
+    fn check(&self, own: Option<&str>) -> Result<()> {
+        let site = Some(self.path.join(SITE_CONFIG)).filter(|path| path.exists());
+        let mut sources: Vec<(String, Source)> = Vec::new();
+        for path in site.into_iter().chain(own.map(|name| self.path.join(HOSTS).join(name))) {
+            let (name, bytes) = crate::io::read(&path)?;
+            sources.push((name.clone(), Source::parse_part(&name, &bytes)?));
+        }
+        let all = Source::stack_parts(&sources.iter().map(|(name, source)| (&**name, source)).collect::<Vec<_>>())?;
+        ensure!(self.may_wipe || own.is_some() || !all.config().install.wipe, "{SITE_CONFIG} {WIPES}");
+        Ok(())
+    }
+}
+
+fn names(folder: &Path) -> io::Result<Vec<String>> {
+    fs::read_dir(folder)?.map(|entry| Ok(entry?.file_name().to_string_lossy().into_owned())).collect()
+}
+
+/// A file on its way to a machine. When it is dropped, the journal hears how far it got.
+pub struct Transfer {
+    file: File,
+    pub size: u64,
+    position: u64,
+    /// Nothing is noted of one that was only asked about.
+    has_begun: bool,
+    name: String,
+    machine: String,
+    site: Arc<Site>,
+}
+
+pub enum Refusal {
+    Missing,
+    /// It is there, and a host must not go on as if it were not.
+    Unusable,
+}
+
+impl Transfer {
+    /// A path may start with the machine's MAC address.
+    pub fn open(site: &Arc<Site>, path: &str, from: IpAddr) -> Result<Self, Refusal> {
+        let (Folder { path: top, .. }, path) = (&site.folder, path.trim_start_matches('/'));
+        let (mac, name) = match path.split_once('/').and_then(|(first, rest)| Some((first.parse::<Mac>().ok()?, rest)))
+        {
+            Some((mac, rest)) => (Some(mac), rest),
+            None => (None, path),
+        };
+        let machine = mac.map_or_else(|| from.to_canonical().to_string(), |mac| mac.to_string());
+        let own = name
+            .strip_prefix(HOSTS)
+            .and_then(|rest| owner(rest.strip_prefix('/')?))
+            .and_then(|mac| names(&top.join(HOSTS)).ok()?.into_iter().find(|name| owner(name) == Some(mac)));
+        let path = match &own {
+            Some(own) => top.join(HOSTS).join(own),
+            None if FIXED.contains(&name) || is_blob(name) => top.join(name),
+            None => return Err(Refusal::Missing),
+        };
+        let attempt = || -> Result<(File, u64)> {
+            let file = File::open(&path)?;
+            // Configs may be edited while the server runs.
+            if own.is_some() || name == SITE_CONFIG {
+                site.folder.check(own.as_deref())?;
+            }
+            let size = file.metadata()?.len();
+            Ok((file, size))
+        };
+        match attempt() {
+            Ok((file, size)) => {
+                Ok(Self { file, size, position: 0, has_begun: false, name: name.into(), machine, site: site.clone() })
+            }
+            Err(_) if name == SITE_CONFIG && !path.exists() => Err(Refusal::Missing),
+            Err(error) => {
+                site.journal.note(&machine, &format!("cannot have {}: {error:#}", short(name)));
+                Err(if path.exists() { Refusal::Unusable } else { Refusal::Missing })
+            }
+        }
+    }
+
+    pub fn skip_to(&mut self, offset: u64) -> io::Result<()> {
+        self.file.seek(SeekFrom::Start(offset)).map(|position| self.position = position)
+    }
+
+    fn share(&self) -> u64 {
+        (100 * self.position).checked_div(self.size).unwrap_or(100)
+    }
+}
+
+fn short(name: &str) -> &str {
+    match name.split('-').next() {
+        Some("root") => "the root",
+        Some("disk") => "the kernel for its disk",
+        _ => name,
+    }
+}
+
+impl Read for Transfer {
+    fn read(&mut self, bytes: &mut [u8]) -> io::Result<usize> {
+        if !std::mem::replace(&mut self.has_begun, true) && self.size > 4 << 20 {
+            let verb = if self.position == 0 { "fetches".into() } else { format!("goes on at {}% with", self.share()) };
+            self.site.journal.note(&self.machine, &format!("{verb} {}", short(&self.name)));
+        }
+        self.file.read(bytes).inspect(|length| self.position += *length as u64)
+    }
+}
+
+impl Drop for Transfer {
+    fn drop(&mut self) {
+        let verb = if self.position < self.size { format!("stopped at {}% of", self.share()) } else { "has".into() };
+        if self.has_begun {
+            self.site.journal.note(&self.machine, &format!("{verb} {}", short(&self.name)));
+        }
+    }
+}

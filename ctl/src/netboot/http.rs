@@ -1,0 +1,82 @@
+//! The HTTP side: GET and HEAD, with one range. A connection costs two small buffers, whatever it fetches.
+
+use std::net::IpAddr;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::Result;
+use billet_wire::Document;
+use hyper::body::Incoming;
+use hyper::header::{ACCEPT_RANGES, CONTENT_LENGTH, CONTENT_RANGE, CONTENT_TYPE, RANGE};
+use hyper::server::conn::http1;
+use hyper::{Method, Request, Response, StatusCode};
+use hyper_util::rt::{TokioIo, TokioTimer};
+use socket2::{SockRef, Socket};
+use tokio::net::TcpListener;
+use tokio::sync::Semaphore;
+
+use super::Site;
+use super::folder::{Refusal, Transfer};
+
+/// Further ones wait in the kernel's queue.
+const MAX_CONNECTIONS: usize = 1024;
+const HEAD_DEADLINE: Duration = Duration::from_secs(10);
+/// For a machine that was switched off in mid-transfer.
+const STALL_DEADLINE: Duration = Duration::from_secs(60);
+
+pub async fn serve(socket: Socket, site: Arc<Site>) -> Result<()> {
+    socket.listen(4096)?;
+    let (listener, places) = (TcpListener::from_std(socket.into())?, Arc::new(Semaphore::new(MAX_CONNECTIONS)));
+    loop {
+        let place = places.clone().acquire_owned().await?;
+        let Ok((stream, from)) = listener.accept().await else {
+            tokio::time::sleep(Duration::from_millis(100)).await;
+            continue;
+        };
+        let _ = SockRef::from(&stream).set_tcp_user_timeout(Some(STALL_DEADLINE));
+        let site = site.clone();
+        let handler = hyper::service::service_fn(move |request| std::future::ready(answer(&site, &request, from.ip())));
+        let mut server = http1::Builder::new();
+        server.timer(TokioTimer::new()).header_read_timeout(HEAD_DEADLINE).max_buf_size(16 * 1024);
+        // Some firmware compares the names of headers letter for letter.
+        let connection = server.title_case_headers(true).serve_connection(TokioIo::new(stream), handler);
+        tokio::spawn(async move { drop((connection.await, place)) });
+    }
+}
+
+fn answer(site: &Arc<Site>, request: &Request<Incoming>, from: IpAddr) -> hyper::http::Result<Response<Document>> {
+    let response = Response::builder().header(ACCEPT_RANGES, "bytes");
+    let finish = |response: hyper::http::response::Builder, status: StatusCode, body: Option<Document>| {
+        let body = body.unwrap_or_else(|| Document::new("text/plain", format!("{status}\n").into_bytes()));
+        response.status(status).header(CONTENT_TYPE, &body.media_type).header(CONTENT_LENGTH, body.size).body(body)
+    };
+    let mut transfer = match (request.method(), Transfer::open(site, request.uri().path(), from)) {
+        (&(Method::GET | Method::HEAD), Ok(transfer)) => transfer,
+        (&(Method::GET | Method::HEAD), Err(Refusal::Missing)) => return finish(response, StatusCode::NOT_FOUND, None),
+        (_, Err(Refusal::Unusable)) => return finish(response, StatusCode::SERVICE_UNAVAILABLE, None),
+        _ => return finish(response, StatusCode::METHOD_NOT_ALLOWED, None),
+    };
+    let whole = transfer.size;
+    // A header that makes no sense is ignored, as RFC 9110 has it.
+    let asked =
+        request.headers().get(RANGE).and_then(|text| http_range_header::parse_range_header(text.to_str().ok()?).ok());
+    let (response, status, size) =
+        match asked.map(|ranges| ranges.validate(whole).ok().filter(|_| whole > 0)).as_ref().map(Option::as_deref) {
+            Some(Some([range])) if transfer.skip_to(*range.start()).is_ok() => {
+                let response =
+                    response.header(CONTENT_RANGE, format!("bytes {}-{}/{whole}", range.start(), range.end()));
+                (response, StatusCode::PARTIAL_CONTENT, range.end() + 1 - range.start())
+            }
+            Some(None) => {
+                return finish(
+                    response.header(CONTENT_RANGE, format!("bytes */{whole}")),
+                    StatusCode::RANGE_NOT_SATISFIABLE,
+                    None,
+                );
+            }
+            _ => (response, StatusCode::OK, whole),
+        };
+    let media_type =
+        if request.uri().path().ends_with(".efi") { "application/efi" } else { "application/octet-stream" };
+    finish(response, status, Some(Document { media_type: media_type.into(), size, reader: Box::new(transfer) }))
+}

@@ -1,0 +1,144 @@
+//! `billet netboot`: proxyDHCP, TFTP and HTTP for one folder. It hands out no address, and writes no file.
+
+mod dhcp;
+mod folder;
+mod http;
+mod journal;
+mod links;
+mod tftp;
+
+use std::collections::BTreeSet;
+use std::io::ErrorKind;
+use std::net::{Ipv6Addr, SocketAddr};
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use anyhow::{Context, Result, anyhow, ensure};
+use billet_api::config::Mac;
+use billet_api::input::{self, InputError};
+use billet_api::text;
+use nix::sys::resource::{Resource, getrlimit, setrlimit};
+use socket2::{Domain, Socket, Type};
+use tokio::signal::unix::{SignalKind, signal};
+use tokio::task::JoinSet;
+
+use self::folder::Folder;
+use self::journal::Journal;
+use crate::io;
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// The `netboot` folder that `billet image` made, or the folder above it
+    #[arg(value_name = "DIR")]
+    folder: PathBuf,
+    /// Serve only this interface; may be repeated [default: every Ethernet interface that is up]
+    #[arg(short, long, value_name = "NAME")]
+    interface: Vec<String>,
+    /// Boot only this machine, or those in this file, a MAC address on each line; may be repeated
+    #[arg(long, value_name = "MAC-or-FILE")]
+    allow: Vec<String>,
+    /// Boot any machine, even though the site's config erases disks
+    #[arg(long, conflicts_with = "allow")]
+    allow_all: bool,
+    /// Leave all of DHCP to the site's own server
+    #[arg(long, conflicts_with = "allow")]
+    no_dhcp: bool,
+    #[arg(long, value_name = "PORT", default_value_t = 8480, value_parser = clap::value_parser!(u16).range(1..))]
+    http_port: u16,
+    /// Firmware asks only on the default; 0 turns TFTP off
+    #[arg(long, value_name = "PORT", default_value_t = 69)]
+    tftp_port: u16,
+}
+
+/// What the servers share.
+struct Site {
+    folder: Folder,
+    /// Everyone, if there is no list.
+    allowed: Option<BTreeSet<Mac>>,
+    http_port: u16,
+    journal: Journal,
+}
+
+pub fn run(args: Args) -> Result<()> {
+    let allowed = (!args.allow.is_empty()).then(|| allow_list(&args.allow)).transpose()?;
+    let folder = Folder::open(&args.folder, allowed.is_some() || args.allow_all || args.no_dhcp)?;
+    let links = links::find(&args.interface)?;
+    let site = Arc::new(Site { folder, allowed, http_port: args.http_port, journal: Journal::default() });
+    // Each transfer holds a socket and a file.
+    let (_, most) = getrlimit(Resource::RLIMIT_NOFILE)?;
+    setrlimit(Resource::RLIMIT_NOFILE, most.min(1 << 16), most)?;
+
+    crate::runtime()?.block_on(async {
+        let mut servers: JoinSet<Result<()>> = JoinSet::new();
+        let devices: Vec<Option<&str>> =
+            if args.interface.is_empty() { vec![None] } else { links.iter().map(|link| Some(&*link.name)).collect() };
+        for device in devices {
+            servers.spawn(http::serve(listen(Type::STREAM, args.http_port, device)?, site.clone()));
+            if args.tftp_port != 0 {
+                servers.spawn(tftp::serve(listen(Type::DGRAM, args.tftp_port, device)?, site.clone()));
+            }
+        }
+        for link in links.iter().filter(|_| !args.no_dhcp) {
+            dhcp::start(link, &site, &mut servers)?;
+            say!("{}: proxyDHCP from {}", link.name, text::list(link.addresses()));
+        }
+        if links.is_empty() && !args.no_dhcp {
+            io::remark("warning", "no Ethernet interface has an address, so no machine will hear of this server");
+        }
+        let whom = site.allowed.as_ref().map_or("any machine".into(), |list| format!("{} allowed", list.len()));
+        let (mut interrupt, mut terminate) = (signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?);
+        say!("Serving {} to {whom}; HTTP is on port {}", text::plain(&site.folder.name()), args.http_port);
+        tokio::select! {
+            Some(ended) = servers.join_next() => ended?,
+            _ = interrupt.recv() => Ok(()),
+            _ = terminate.recv() => Ok(()),
+        }
+    })
+}
+
+/// On every address of both families, or of IPv4 where there is no other.
+fn listen(kind: Type, port: u16, device: Option<&str>) -> Result<Socket> {
+    let both = Socket::new(Domain::IPV6, kind, None).is_ok();
+    bind(kind, if both { (Ipv6Addr::UNSPECIFIED, port).into() } else { ([0; 4], port).into() }, device)
+}
+
+fn bind(kind: Type, address: SocketAddr, device: Option<&str>) -> Result<Socket> {
+    let socket = Socket::new(Domain::for_address(address), kind.nonblocking(), None)?;
+    // What is sent to everyone reaches every socket, so a DHCP server on this machine can share those ports.
+    socket.set_reuse_address(kind == Type::STREAM || matches!(address.port(), 67 | 547))?;
+    if address.is_ipv6() {
+        socket.set_only_v6(!address.ip().is_unspecified())?;
+    } else if kind == Type::DGRAM {
+        socket.set_broadcast(true)?;
+    }
+    let pinned = device.map_or(Ok(()), |device| socket.bind_device(Some(device.as_bytes())));
+    pinned.and_then(|()| socket.bind(&address.into())).map_err(|error| {
+        let advice = match error.kind() {
+            ErrorKind::PermissionDenied => "; run it with sudo",
+            ErrorKind::AddrInUse => "; stop the program that has it, or see --no-dhcp, --http-port and --tftp-port",
+            _ => "",
+        };
+        anyhow!("cannot listen on port {}: {error}{advice}", address.port())
+    })?;
+    Ok(socket)
+}
+
+fn allow_list(entries: &[String]) -> Result<BTreeSet<Mac>> {
+    let mut allowed = BTreeSet::new();
+    for entry in entries.iter().flat_map(|entry| entry.split(',')) {
+        if let Ok(mac) = entry.trim().parse() {
+            allowed.insert(mac);
+            continue;
+        }
+        let (name, bytes) = io::read(Path::new(entry)).context("--allow takes a MAC address or a file")?;
+        let (text, before) = (input::decode(&name, &bytes)?, allowed.len());
+        for (index, line) in text.lines().enumerate() {
+            // What follows the address is the operator's note.
+            let word = line.trim().split([' ', '\t', ',', ';', '#']).next().unwrap_or_default().trim_matches('"');
+            let fail = |cause: String| InputError { line: Some(index + 1), ..InputError::new(&name, "", cause) };
+            allowed.extend((!word.is_empty()).then(|| word.parse::<Mac>().map_err(fail)).transpose()?);
+        }
+        ensure!(!allowed.is_empty() || before > 0, "{name}: it has no MAC address, so no machine could boot");
+    }
+    Ok(allowed)
+}

@@ -1,0 +1,205 @@
+//! The files of a build: a disk image, an ISO and a netboot folder, all from the same parts, and their checksums.
+
+use std::collections::BTreeMap;
+use std::fs::{self, File};
+use std::os::unix::fs::FileExt;
+use std::path::{Path, PathBuf};
+use std::str::FromStr;
+
+use anyhow::{Context, Result, ensure};
+use billet_api::netboot::{INITRAMFS, IPXE_BIOS, IPXE_UEFI, KERNEL, SCRIPT, UKI, URL_ARGUMENT};
+use billet_api::release::{Blob, Medium};
+use billet_disk::esp::Esp;
+use billet_disk::layout::{IMAGE_SIZE, Part, Table};
+use serde_json::{Value, json};
+use sha2::{Digest, Sha256};
+
+use crate::base::Base;
+use crate::inputs::Inputs;
+use crate::{initramfs, iso, replace, sha256, sha256_file, uki, write_file};
+
+const SUMS: &str = "SHA256SUMS";
+/// A host chooses among its disks, so it must have seen them all.
+const LIVE_ARGUMENTS: &str = "scsi_mod.scan=sync";
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Format {
+    Disk,
+    Iso,
+    Netboot,
+}
+
+impl Format {
+    /// Of its file or folder.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Disk => "billet.img",
+            Self::Iso => "billet.iso",
+            Self::Netboot => "netboot",
+        }
+    }
+}
+
+impl FromStr for Format {
+    type Err = &'static str;
+
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        match text {
+            "disk" => Ok(Self::Disk),
+            "iso" => Ok(Self::Iso),
+            "netboot" => Ok(Self::Netboot),
+            _ => Err("expected disk, iso or netboot"),
+        }
+    }
+}
+
+pub struct Parts<'a> {
+    base: &'a Base,
+    /// The part of the initramfs that every format has.
+    common: Vec<u8>,
+    command_line: String,
+    disk_uki: Vec<u8>,
+}
+
+impl<'a> Parts<'a> {
+    pub fn new(base: &'a Base, common: Vec<u8>, arguments: &[String]) -> Result<Self> {
+        let space = Part::RootB.start() - Part::RootA.start();
+        ensure!(base.root.len() as u64 <= space, "the root is larger than its partition of {space} bytes");
+        let command_line = [&[uki::COMMAND_LINE.to_owned()], arguments].concat().join(" ");
+        let disk_uki =
+            uki::build(&base.stub, &base.kernel, &[&base.drivers.disk[..], &common].concat(), &command_line)?;
+        Ok(Self { base, common, command_line, disk_uki })
+    }
+
+    pub fn write(&self, formats: &[Format], inputs: &mut Inputs, out: &mut Out) -> Result<()> {
+        let Base { root, kernel, stub, drivers, ipxe_bios, ipxe_uefi, .. } = self.base;
+        if formats.contains(&Format::Disk) {
+            out.fill(Format::Disk.name(), |disk| self.write_disk(disk))?;
+        }
+        let mut blob = |name: &str, bytes: &[u8], (start, end): (&str, &str)| -> Result<Blob> {
+            let sha256 = out.file(name, bytes, 0o644)?;
+            Ok(Blob { name: format!("{start}-{sha256}.{end}"), sha256, size: bytes.len() as u64 })
+        };
+        let medium = Medium {
+            is_iso: false,
+            disk_uki: blob("billet.efi", &self.disk_uki, ("disk", "efi"))?,
+            root: blob("root.erofs", root, ("root", "erofs"))?,
+        };
+        let blobs: [(&str, &[u8]); 2] = [(&medium.root.name, root), (&medium.disk_uki.name, &self.disk_uki)];
+        let command_line = format!("{} {LIVE_ARGUMENTS}", self.command_line);
+        let live = |drivers: &[u8], is_iso: bool| -> Result<(Vec<u8>, Vec<u8>)> {
+            let initramfs = [drivers, &self.common, &initramfs::medium(&Medium { is_iso, ..medium.clone() })?].concat();
+            Ok((uki::build(stub, kernel, &initramfs, &command_line)?, initramfs))
+        };
+        if formats.contains(&Format::Iso) {
+            let (uki, draft) = (live(&drivers.disk, true)?.0, tempfile::tempdir_in(inputs.cache())?);
+            iso::write(inputs, &uki, &blobs, &draft.path().join("iso"))?;
+            out.file(Format::Iso.name(), &crate::read_file(&draft.path().join("iso"))?, 0o644)?;
+        }
+        if formats.contains(&Format::Netboot) {
+            let ((uki, initramfs), script) = (live(&drivers.network, false)?, script(&command_line));
+            let rest: [(&str, &[u8]); 6] = [
+                (KERNEL, kernel),
+                (INITRAMFS, &initramfs),
+                (UKI, &uki),
+                (SCRIPT, script.as_bytes()),
+                (IPXE_BIOS, ipxe_bios),
+                (IPXE_UEFI, ipxe_uefi),
+            ];
+            // The folder may be served meanwhile, so what is asked for by hash comes before what asks for it.
+            for (name, bytes) in blobs.into_iter().chain(rest) {
+                out.file(&format!("{}/{name}", Format::Netboot.name()), bytes, 0o644)?;
+            }
+            out.prune();
+        }
+        Ok(())
+    }
+
+    fn write_disk(&self, disk: &File) -> Result<()> {
+        let mut seed = Sha256::digest(&self.disk_uki);
+        let mut derive = || {
+            seed = Sha256::digest(seed);
+            std::array::from_fn(|index| seed[index])
+        };
+        disk.set_len(IMAGE_SIZE)?;
+        Table::for_image(disk, 512, &mut derive)?.write(disk)?;
+        let [a, b, c, d, ..]: [u8; 16] = derive();
+        let esp = Esp::format(disk, 512, u32::from_le_bytes([a, b, c, d]))?;
+        esp.make_bootable(&self.base.boot_loader, &self.disk_uki)?;
+        esp.close()?;
+        Ok(disk.write_all_at(&self.base.root, Part::RootA.start())?)
+    }
+}
+
+/// Its files are named relative to it, so that the folder works wherever it is served. Under UEFI, some releases of
+/// iPXE hand over the initramfs only if `initrd=` names it.
+fn script(command_line: &str) -> String {
+    format!(
+        "#!ipxe\n\
+         :again\n\
+         imgfree\n\
+         kernel {KERNEL} initrd={INITRAMFS} {command_line} {URL_ARGUMENT}${{cwduri}} && initrd {INITRAMFS} && boot ||\n\
+         echo Billet did not load; trying again in 5 s\n\
+         sleep 5\n\
+         goto again\n"
+    )
+}
+
+/// The folder that is built into.
+pub struct Out {
+    folder: PathBuf,
+    /// The checksums of the build before.
+    earlier: String,
+    /// Hashes and sizes, in the order of writing.
+    files: Vec<(String, String, u64)>,
+}
+
+impl Out {
+    pub fn open(folder: &Path) -> Result<Self> {
+        fs::create_dir_all(folder).with_context(|| format!("cannot create {}", folder.display()))?;
+        let earlier = fs::read_to_string(folder.join(SUMS)).unwrap_or_default();
+        // A stale list must not vouch for a half-written set of files.
+        let _ = fs::remove_file(folder.join(SUMS));
+        Ok(Self { folder: folder.into(), earlier, files: Vec::new() })
+    }
+
+    /// Returns its hash.
+    pub fn file(&mut self, name: &str, bytes: &[u8], mode: u32) -> Result<String> {
+        let (path, sum) = (self.folder.join(name), sha256(bytes));
+        path.parent().map(fs::create_dir_all).transpose()?;
+        write_file(&path, bytes, mode)?;
+        self.files.push((name.into(), sum.clone(), bytes.len() as u64));
+        Ok(sum)
+    }
+
+    fn fill(&mut self, name: &str, fill: impl FnOnce(&File) -> Result<()>) -> Result<()> {
+        replace(&self.folder.join(name), 0o644, |file| {
+            fill(file)?;
+            self.files.push((name.into(), sha256_file(file)?, file.metadata()?.len()));
+            Ok(())
+        })
+    }
+
+    /// Removes what older builds named by hash. The last one's files stay, for machines that are in mid-boot.
+    fn prune(&self) {
+        for entry in fs::read_dir(self.folder.join(Format::Netboot.name())).into_iter().flatten().flatten() {
+            let name = entry.file_name().to_string_lossy().into_owned();
+            let hash = [("root-", ".erofs"), ("disk-", ".efi")]
+                .iter()
+                .find_map(|(start, end)| name.strip_prefix(start)?.strip_suffix(end));
+            let is_used = |hash: &&str| self.earlier.contains(hash) || self.files.iter().any(|(_, sum, _)| sum == hash);
+            if hash.is_some_and(|hash| hash.len() == 64 && !is_used(&hash)) {
+                let _ = fs::remove_file(entry.path());
+            }
+        }
+    }
+
+    /// Adds the files to the manifest, and writes it and the checksums.
+    pub fn close(mut self, mut manifest: Value) -> Result<()> {
+        let files = self.files.iter().map(|(name, sum, size)| (name, json!({ "sha256": sum, "size": size })));
+        manifest["files"] = json!(files.collect::<BTreeMap<&String, Value>>());
+        self.file("manifest.json", format!("{manifest:#}\n").as_bytes(), 0o644)?;
+        let list: String = self.files.iter().map(|(name, sum, _)| format!("{sum}  {name}\n")).collect();
+        write_file(&self.folder.join(SUMS), list.as_bytes(), 0o644)
+    }
+}

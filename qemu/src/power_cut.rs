@@ -1,0 +1,163 @@
+//! A disk with a write cache that a power cut empties. QEMU reaches it by NBD.
+//!
+//! Killing QEMU alone proves little, because all that it has written stays in this machine's cache. Here each sector
+//! that was written since the last flush is kept or lost by a seeded toss.
+
+use std::fs::File;
+use std::io::{self, BufReader, Read, Write};
+use std::net::{Ipv4Addr, TcpListener, TcpStream};
+use std::os::unix::fs::FileExt;
+use std::path::Path;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU32, Ordering};
+use std::thread::JoinHandle;
+
+use anyhow::{Result, anyhow, ensure};
+
+const SECTOR: usize = 512;
+
+pub struct FragileDisk {
+    pub port: u16,
+    /// The flushes until the one that the power fails in, or 0 for no cut.
+    countdown: Arc<AtomicU32>,
+    server: JoinHandle<io::Result<Option<usize>>>,
+}
+
+impl FragileDisk {
+    /// Serves a file to one VM.
+    pub fn serve(path: &Path, seed: u64) -> Result<Self> {
+        let (file, listener) =
+            (File::options().read(true).write(true).open(path)?, TcpListener::bind((Ipv4Addr::LOCALHOST, 0))?);
+        let (port, countdown) = (listener.local_addr()?.port(), Arc::new(AtomicU32::new(0)));
+        let shared = countdown.clone();
+        let server = std::thread::spawn(move || {
+            let (stream, mut cache) = (listener.accept()?.0, Cache { file, unflushed: Vec::new() });
+            stream.set_nodelay(true)?;
+            greet(&stream, cache.file.metadata()?.len())?;
+            let is_cut = transmit(&stream, &mut cache, &shared).unwrap_or(false);
+            // The VM is not told: a machine without power sees no error either.
+            let mut rest = stream;
+            std::thread::spawn(move || io::copy(&mut rest, &mut io::sink()));
+            is_cut.then(|| cache.lose(seed)).transpose()
+        });
+        Ok(Self { port, countdown, server })
+    }
+
+    /// Has the power fail just before the `flushes`-th flush from now takes effect.
+    pub fn cut_at(&self, flushes: u32) {
+        self.countdown.store(flushes, Ordering::Relaxed);
+    }
+
+    pub fn has_stopped(&self) -> bool {
+        self.server.is_finished()
+    }
+
+    /// Once the VM is gone: how many sectors the cut lost, if there was one.
+    pub fn finish(self) -> Result<Option<usize>> {
+        Ok(self.server.join().map_err(|_| anyhow!("the disk's server panicked"))??)
+    }
+}
+
+struct Cache {
+    file: File,
+    /// Offsets, each with the bytes before and after.
+    unflushed: Vec<(u64, Vec<u8>, Vec<u8>)>,
+}
+
+impl Cache {
+    fn write(&mut self, offset: u64, bytes: Vec<u8>) -> io::Result<()> {
+        let mut old = vec![0; bytes.len()];
+        self.file.read_exact_at(&mut old, offset)?;
+        self.file.write_all_at(&bytes, offset)?;
+        self.unflushed.push((offset, old, bytes));
+        Ok(())
+    }
+
+    /// Loses everything, or most, half or little, of what was not flushed. Returns the number of sectors.
+    fn lose(self, seed: u64) -> io::Result<usize> {
+        let (mut random, mut lost) = (fastrand::Rng::with_seed(seed), 0);
+        let chance = [0.0, 0.2, 0.5, 0.9][random.usize(..4)];
+        self.unflushed.iter().rev().try_for_each(|(offset, old, _)| self.file.write_all_at(old, *offset))?;
+        let sectors =
+            self.unflushed.iter().flat_map(|(offset, _, new)| (*offset..).step_by(SECTOR).zip(new.chunks(SECTOR)));
+        for (offset, sector) in sectors {
+            if random.f64() < chance {
+                self.file.write_all_at(sector, offset)?;
+            } else {
+                lost += 1;
+            }
+        }
+        Ok(lost)
+    }
+}
+
+fn number<const N: usize>(stream: &mut impl Read) -> io::Result<u64> {
+    let mut bytes = [0; 8];
+    stream.read_exact(&mut bytes[8 - N..]).map(|()| u64::from_be_bytes(bytes))
+}
+
+/// NBD's "fixed newstyle" handshake. Every option is turned down but the oldest, which ends it.
+fn greet(mut stream: &TcpStream, size: u64) -> io::Result<()> {
+    const EXPORT_NAME: u64 = 1;
+    stream.write_all(b"NBDMAGICIHAVEOPT\0\x03")?;
+    number::<4>(&mut stream)?;
+    loop {
+        let (_, option, length) = (number::<8>(&mut stream)?, number::<4>(&mut stream)?, number::<4>(&mut stream)?);
+        io::copy(&mut stream.take(length), &mut io::sink())?;
+        if option == EXPORT_NAME {
+            // It takes flushes, and nothing else beside reads and writes.
+            return stream.write_all(&[&size.to_be_bytes()[..], &[0, 5]].concat());
+        }
+        let unsupported = [0x80, 0, 0, 1, 0, 0, 0, 0];
+        stream.write_all(
+            &[&0x3_e889_0455_65a9_u64.to_be_bytes()[..], &option.to_be_bytes()[4..], &unsupported].concat(),
+        )?;
+    }
+}
+
+/// Returns whether it ended in a cut.
+fn transmit(mut stream: &TcpStream, cache: &mut Cache, countdown: &AtomicU32) -> Result<bool> {
+    const READ: u64 = 0;
+    const WRITE: u64 = 1;
+    const FLUSH: u64 = 3;
+    let requests = &mut BufReader::new(stream);
+    loop {
+        ensure!(number::<4>(requests)? == 0x2560_9513, "not an NBD request");
+        let (command, cookie) = (number::<4>(requests)? & 0xffff, number::<8>(requests)?);
+        let (offset, mut bytes) = (number::<8>(requests)?, vec![0; number::<4>(requests)?.try_into()?]);
+        match command {
+            READ => cache.file.read_exact_at(&mut bytes, offset)?,
+            WRITE => requests.read_exact(&mut bytes).and_then(|()| cache.write(offset, std::mem::take(&mut bytes)))?,
+            FLUSH
+                if countdown.fetch_update(Ordering::Relaxed, Ordering::Relaxed, |left| left.checked_sub(1))
+                    == Ok(1) =>
+            {
+                return Ok(true);
+            }
+            FLUSH => cache.unflushed.clear(),
+            _ => return Ok(false),
+        }
+        stream.write_all(&[&0x6744_6698_0000_0000_u64.to_be_bytes()[..], &cookie.to_be_bytes(), &bytes].concat())?;
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_cut_loses_sectors_that_were_not_flushed_and_no_others() {
+        let outcomes = (0..40).map(|seed| {
+            let mut cache = Cache { file: tempfile::tempfile().unwrap(), unflushed: Vec::new() };
+            let (file, mut after) = (cache.file.try_clone().unwrap(), vec![0; 16 * SECTOR]);
+            file.write_all_at(&[1; 16 * SECTOR], 0).unwrap();
+            cache.write(SECTOR as u64, vec![2; 15 * SECTOR]).unwrap();
+            let lost = cache.lose(seed).unwrap();
+            file.read_exact_at(&mut after, 0).unwrap();
+            assert_eq!((after[0], after.iter().filter(|byte| **byte == 1).count()), (1, (1 + lost) * SECTOR));
+            lost
+        });
+        let outcomes: Vec<usize> = outcomes.collect();
+        assert!(outcomes.contains(&15) && outcomes.iter().any(|lost| (1..15).contains(lost)));
+    }
+}

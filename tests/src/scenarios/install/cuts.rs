@@ -1,0 +1,132 @@
+//! Power cuts at seeded flushes. After each the host must boot again, and never show a second fingerprint.
+
+use anyhow::{Context, Result, ensure};
+use billet_api::record::Record;
+use billet_disk::esp::{self, Esp};
+use billet_qemu::power_cut::FragileDisk;
+use billet_qemu::vm::Machine;
+use billet_qemu::{Lab, wait_for};
+
+use super::media::CD;
+use super::{bare_network, build};
+use crate::support::{Host, Kit, Site};
+
+/// In each of the three scenarios.
+const CUTS: usize = 17;
+
+/// One stretch of a host's life, by the console lines that it starts and ends with.
+struct Stretch<'a> {
+    from: &'a str,
+    to: &'a str,
+    /// How much further each boot may get than the one before, in flushes.
+    stride: u32,
+}
+
+struct Run<'a> {
+    lab: &'a Lab,
+    random: fastrand::Rng,
+    cuts: usize,
+    lost_sectors: usize,
+}
+
+impl<'a> Run<'a> {
+    /// `BILLET_SEED` picks other points.
+    fn new(lab: &'a Lab) -> Result<Self> {
+        let seed = std::env::var("BILLET_SEED").map_or(Ok(1), |seed| seed.parse()).context("BILLET_SEED")?;
+        Ok(Self { lab, random: fastrand::Rng::with_seed(seed), cuts: 0, lost_sectors: 0 })
+    }
+
+    /// Boots and cuts until the machine gets through the stretch, and returns the fingerprint. So every cut but
+    /// the first also hits the recovery from the one before.
+    fn chain(&mut self, machine: &Machine, stretch: &Stretch<'_>) -> Result<String> {
+        let mut shown: Option<String> = None;
+        for round in 1.. {
+            let disk = FragileDisk::serve(&machine.disk, self.random.u64(..))?;
+            let flush = self.random.u32(1 + (round - 1) * stretch.stride / 2..=round * stretch.stride);
+            let vm = Machine { nbd_port: Some(disk.port), ..machine.clone() }.start(self.lab)?;
+            vm.expect(stretch.from)?;
+            disk.cut_at(if self.cuts < CUTS { flush } else { 0 });
+            // The cut may have fallen between the note of a restart and its end, which costs one boot from memory.
+            let has_ended = || disk.has_stopped() || vm.find(stretch.to).or(vm.find("led back here")).is_some();
+            wait_for("the cut or the end", 300, || vm.check().map(|()| has_ended().then_some(())))?;
+            disk.cut_at(0);
+            let (console, is_through) = (vm.console(), vm.find(stretch.to).is_some());
+            drop(vm);
+            for text in console.iter().map(|line| &line.text) {
+                let is_trouble = ["PROBLEM", "cannot boot", "restarting it"].iter().any(|sign| text.contains(sign));
+                ensure!(!is_trouble || text.contains("led back here"), "after cut {}: {text}", self.cuts);
+                if let Some(now) = text.strip_prefix("billet: fingerprint ") {
+                    ensure!(
+                        shown.get_or_insert_with(|| now.into()) == now,
+                        "cut {} changed the fingerprint",
+                        self.cuts
+                    );
+                }
+            }
+            match disk.finish()? {
+                Some(lost) => (self.cuts, self.lost_sectors) = (self.cuts + 1, self.lost_sectors + lost),
+                None if is_through => break,
+                None => {}
+            }
+        }
+        shown.context("no fingerprint was shown")
+    }
+
+    fn finish(self) -> Result<()> {
+        println!("  {} cuts lost {} sectors that were not flushed", self.cuts, self.lost_sectors);
+        ensure!(self.lost_sectors > 0, "the cuts lost nothing");
+        Ok(())
+    }
+}
+
+fn record_on(machine: &Machine) -> Result<Record> {
+    Ok(Record::parse(esp::RECORD, &Esp::open(&machine.open_disk()?)?.read(esp::RECORD)?)?)
+}
+
+const PUBLISHED: &str = "the record is on the ESP";
+
+/// Laying out the disk, making the key, formatting DATA and writing the record.
+pub fn first_boot(kit: &Kit, lab: &Lab) -> Result<()> {
+    let (_dnsmasq, image, mut run) = (bare_network(lab)?, build(kit, lab, "disk", None)?, Run::new(lab)?);
+    while run.cuts < CUTS {
+        let machine = Machine::flashed(lab, 1, &image)?;
+        let fingerprint = run
+            .chain(&machine, &Stretch { from: "billet: version", to: "billet: phase awaiting-approval", stride: 4 })?;
+        assert_eq!(record_on(&machine)?.fingerprint().to_string(), fingerprint);
+    }
+    run.finish()
+}
+
+/// From a disk with another system's data, through the install, to the first boot from it.
+pub fn install(kit: &Kit, lab: &Lab) -> Result<()> {
+    let iso = build(kit, lab, "iso", Some("version = 1\ninstall = { disk.path = '/dev/vda', wipe = true }"))?;
+    let (_dnsmasq, mut run) = (bare_network(lab)?, Run::new(lab)?);
+    while run.cuts < CUTS {
+        let mut machine = Machine::blank(lab, 1)?;
+        std::fs::write(&machine.disk, b"XFSB".repeat(1 << 20))?;
+        machine.open_disk()?.set_len(8 << 30)?;
+        machine.attach(&iso, CD);
+        let fingerprint = run.chain(&machine, &Stretch { from: "billet: version", to: PUBLISHED, stride: 4 })?;
+        assert_eq!(record_on(&machine)?.fingerprint().to_string(), fingerprint);
+    }
+    run.finish()
+}
+
+/// An approved host stores its lease, its config and its credentials, and is Ready in the end.
+pub fn enrolment(kit: &Kit, lab: &Lab) -> Result<()> {
+    let (site, mut run) = (Site::start(kit, lab)?, Run::new(lab)?);
+    let original = site.machine(2, "")?;
+    let mut host = Host::boot(lab, &original)?;
+    host.listed(&site)?;
+    host.vm.power_off()?;
+    host.approve(&site)?;
+    let mut machine = original.clone();
+    while run.cuts < CUTS {
+        machine = Machine::flashed(lab, 1, &original.disk)?;
+        let stretch = Stretch { from: "billet: phase network", to: "billet: phase kubelet", stride: 6 };
+        assert_eq!(run.chain(&machine, &stretch)?, host.fingerprint);
+    }
+    let last = Host { name: host.name, ..Host::boot(lab, &machine)? };
+    last.ready(&site)?;
+    last.untroubled().and(run.finish())
+}

@@ -1,0 +1,55 @@
+//! What a site adds to its image.
+
+use anyhow::Result;
+use billet_qemu::Lab;
+use billet_qemu::vm::Machine;
+
+use super::build;
+use crate::support::{Host, Kit, Site, pods, refused};
+
+/// It needs two libraries that the root lacks.
+pub const PACKAGE: &str = "jq";
+
+/// Modules, firmware, files, sysctls, kernel arguments and a package; and hardware that lacks firmware or a driver (PXE-4).
+pub fn site(kit: &Kit, lab: &Lab) -> Result<()> {
+    let site = Site::start(kit, lab)?;
+    let mut missing = kit.image_command(&lab.path("refused"));
+    missing.args(["--config", &lab.write("qlogic.toml", "version = 1\nimage.modules = ['qla2xxx']")?]);
+    refused(&mut missing, "the module qla2xxx needs the firmware ql")?;
+
+    lab.write("own.fw", "own firmware")?;
+    let additions = format!(
+        "[image]\nmodules = ['8139cp', 'e100', 'nbd']\nwithout_firmware = ['e100']\npackages = ['{PACKAGE}']\n\
+         kernel_arguments = ['nbd.nbds_max=3']\nfiles = [{{ path = '/lib/firmware/own.fw', source = 'own.fw' }}, \
+         {{ path = '/etc/motd', text = 'hello' }}]\n[sysctls]\nvm.max_map_count = 262145\n\
+         'fs.inotify.max_user_instances' = 999\nnet.netfilter.nf_conntrack_acct = true"
+    );
+    let image = build(kit, lab, "disk", Some(&format!("{}\n{additions}", site.config)))?;
+    let mut machine = Machine { nics: vec!["rtl8139", "pcnet"], ..Machine::flashed(lab, 1, &image)? };
+    machine.extra = ["-device", "VGA", "-device", "qemu-xhci", "-device", "usb-kbd"].map(String::from).into();
+    let host = Host::join(&site, &machine)?;
+    let facts = &host.listed(&site)?["facts"];
+    assert_eq!(facts["nics"][0]["driver"], "8139cp");
+    assert_eq!(facts["devicesWithoutDriver"].as_array().map(Vec::len), Some(1), "{facts}");
+    assert!(site.billet(&["host", "show", &host.name])?.contains("1022:2000  network"));
+
+    site.run(&pods::probe("probe"))?;
+    for (script, expected) in [
+        ("cat /host/etc/motd /host/lib/firmware/own.fw", "helloown firmware"),
+        ("chroot /host /usr/bin/jq -n '\"abc\" | test(\"b+\")'", "true"),
+        (
+            "cd /proc/sys; cat vm/max_map_count fs/inotify/max_user_instances net/netfilter/nf_conntrack_acct",
+            "262145\n999\n1",
+        ),
+        ("chroot /host /usr/bin/modprobe nbd; ls -d /sys/block/nbd* | wc -l", "3"),
+        ("grep -c 'QEMU USB Keyboard' /proc/bus/input/devices; cat /proc/fb", "1\n0 EFI VGA"),
+        ("tr -s ' ' < /host/dev/vcs1 | grep -o 'billet: phase kubelet'", "billet: phase kubelet"),
+        ("touch /host/usr/x 2>/dev/null || echo read-only", "read-only"),
+    ] {
+        assert_eq!(site.exec("probe", script)?, expected, "{script}");
+    }
+    host.untroubled()?;
+
+    // The kernel's own test driver asks for any firmware that it is told to.
+    Ok(())
+}

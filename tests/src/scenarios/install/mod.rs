@@ -1,0 +1,58 @@
+//! Onto real machines: flashing, netboot, the ISO, install, review of many hosts, and power cuts.
+
+pub mod cuts;
+pub mod extras;
+pub mod media;
+pub mod netboot;
+pub mod own_server;
+pub mod recovery;
+pub mod review;
+
+use std::path::PathBuf;
+use std::process::Command;
+
+use anyhow::Result;
+use billet_api::record::Record;
+use billet_qemu::network::{self, DHCP4, DHCP6};
+use billet_qemu::{Lab, Process, output};
+
+use crate::support::{Host, Kit, get};
+
+/// Builds one format, with a config in it or without, and returns its file or folder.
+pub fn build(kit: &Kit, lab: &Lab, format: &str, config: Option<&str>) -> Result<PathBuf> {
+    let mut command = kit.build_command(&lab.path(format));
+    if let Some(config) = config {
+        command.args(["--config", &lab.write("built-in.toml", config)?]);
+    }
+    output(command.args(["--format", format]))?;
+    Ok(lab.path(format).join(format.parse::<billet_image::Format>().map_err(anyhow::Error::msg)?.name()))
+}
+
+/// A network with no cluster on it.
+fn bare_network(lab: &Lab) -> Result<Process> {
+    network::create_bridge()?;
+    network::dnsmasq(lab, &[DHCP4, DHCP6])
+}
+
+fn billet(kit: &Kit, arguments: &[&str]) -> Command {
+    let mut command = Command::new(&kit.billet);
+    command.args(arguments);
+    command
+}
+
+/// The record, from where the console says that it is.
+fn record(host: &Host) -> Result<Record> {
+    let line = host.vm.expect("the record is at http")?.text;
+    Ok(Record::parse("host.yaml", get(line.rsplit(' ').next().unwrap_or_default())?.as_bytes())?)
+}
+
+/// Waits for the restart that `announcement` tells of, and checks that the disk boots with the same key.
+fn comes_back_from_disk(host: &Host, announcement: &str) -> Result<()> {
+    host.vm.expect(announcement)?;
+    host.vm.expect("billet: rebooting")?;
+    host.vm.forget();
+    assert_eq!(Host::read_fingerprint(&host.vm)?, host.fingerprint);
+    assert!(host.vm.expect("BdsDxe: starting")?.text.contains("\"Billet\""));
+    assert!(host.vm.find("the root").is_none());
+    Ok(())
+}
