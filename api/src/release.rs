@@ -53,6 +53,23 @@ pub struct Blob {
     pub size: u64,
 }
 
+impl Blob {
+    /// How the names of a root and of a disk's UKI start and end.
+    pub const ROOT: [&str; 2] = ["root-", ".erofs"];
+    pub const DISK_UKI: [&str; 2] = ["disk-", ".efi"];
+
+    pub fn new([start, end]: [&str; 2], sha256: String, size: u64) -> Self {
+        Self { name: format!("{start}{sha256}{end}"), sha256, size }
+    }
+
+    /// The hash in the name of a file, if that is a blob's.
+    pub fn hash_in(name: &str) -> Option<&str> {
+        let inner = |[start, end]: [&str; 2]| name.strip_prefix(start)?.strip_suffix(end);
+        let hash = inner(Self::ROOT).or_else(|| inner(Self::DISK_UKI))?;
+        (hash.len() == 64 && hash.bytes().all(|byte| byte.is_ascii_hexdigit())).then_some(hash)
+    }
+}
+
 /// Bytes of the verified root device that lie behind its file system.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Extent {

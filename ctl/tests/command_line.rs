@@ -1,11 +1,11 @@
 //! The contract of `billet`, as far as it needs no cluster: exit statuses, streams, and files of version 1.
 
-use std::io::Write;
-use std::process::{Command, Stdio};
+mod common;
 
 use billet_api::identity::HostKey;
 use billet_api::record::Record;
 use billet_api::statement::{Facts, Statement};
+use common::billet;
 use serde_json::Value;
 
 const RECORD: &str = "../tests/fixtures/v1/host.yaml";
@@ -13,19 +13,6 @@ const CONFIG: &str = "../tests/fixtures/v1/billet.toml";
 /// As the console of the host that wrote the record showed it.
 const FINGERPRINT: &str = "XSDS-RV64-QAMD-37XR-C1CK-FNAH-XZ65-SE02";
 const OTHER: &str = "0000-0000-0000-0000-0000-0000-0000-0000";
-
-fn billet(arguments: &[&str], input: &[u8]) -> (i32, String, String) {
-    let mut command = Command::new(env!("CARGO_BIN_EXE_billet"));
-    command.args(arguments).env_clear().env("HOME", "/nonexistent");
-    let mut child = command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap();
-    child.stdin.take().unwrap().write_all(input).unwrap();
-    let output = child.wait_with_output().unwrap();
-    (
-        output.status.code().unwrap(),
-        String::from_utf8(output.stdout).unwrap(),
-        String::from_utf8(output.stderr).unwrap(),
-    )
-}
 
 #[test]
 fn a_record_of_version_1_verifies_from_a_file_or_standard_input() {
@@ -100,4 +87,52 @@ fn a_hosts_text_cannot_drive_the_terminal() {
     let (_, shown, _) = billet(&["host", "verify", "-"], record.to_yaml().as_bytes());
     assert!(shown.contains("\\u{1b}[2J\\nFingerprint") && !shown.contains('\x1b'), "{shown}");
     assert_eq!(shown.lines().filter(|line| line.starts_with("Fingerprint")).count(), 1);
+}
+
+#[test]
+fn a_list_is_collected_and_approved_with_no_cluster() {
+    let folder = tempfile::tempdir().unwrap();
+    let facts = Facts { serial: "=HYPERLINK(\"a\",1)".into(), ..Facts::default() };
+    let other = Record::from(Statement::sign(&HostKey::from_seed(&[1; 32]), &"b".parse().unwrap(), &facts).unwrap());
+    std::fs::create_dir(folder.path().join("esp")).unwrap();
+    std::fs::write(folder.path().join("esp/HOST.YAML"), other.to_yaml()).unwrap();
+    let top = folder.path().to_str().unwrap();
+
+    let (status, list, _) = billet(&["host", "collect", RECORD, top, RECORD, "--group", "edge"], b"");
+    let first = format!("\"'=HYPERLINK(\"\"a\"\",1)\",{},b,edge", other.fingerprint());
+    assert_eq!(list, format!("serial,fingerprint,name,group\n{first}\nLAB-1,{FINGERPRINT},billet-xsdsrv64,edge\n"));
+    assert_eq!((status, billet(&["host", "collect", RECORD, CONFIG], b"").0), (0, 1));
+
+    let approve = |list: &str| {
+        billet(&["host", "approve", "-", "--records", top, "--records", RECORD, "-o", "yaml"], list.as_bytes())
+    };
+    let (status, yaml, _) = approve(&list.replace("billet-xsdsrv64", "a"));
+    let hosts: Vec<Record> = yaml.split("\n---\n").map(|host| Record::parse("", host.as_bytes()).unwrap()).collect();
+    assert_eq!(
+        (status, hosts.len(), hosts[1].name.as_str(), hosts[0].instance_group.as_deref()),
+        (0, 2, "a", Some("edge"))
+    );
+    for (from, to, cause) in
+        [(FINGERPRINT, OTHER, ":3: fingerprint: no host has it"), ("LAB-1", "LAB-2", ":3: serial: ")]
+    {
+        let (status, yaml, errors) = approve(&list.replace(from, to));
+        assert!((status, &*yaml) == (1, "") && errors.contains(cause), "{errors}");
+    }
+}
+
+#[test]
+fn disk_explain_prints_the_disk_or_exits_with_1() {
+    let disk = |name: &str| serde_json::json!({ "name": name, "type": "disk", "size": 1_u64 << 40, "fstype": null, "model": "a\u{1b}[2J" });
+    let list = serde_json::json!({ "blockdevices": [disk("sda"), disk("sdb")] }).to_string();
+    let explain = |more: &[&str]| billet(&[&["disk", "explain", "--lsblk", "-"], more].concat(), list.as_bytes());
+    for (more, status, chosen) in
+        [(&["--json"][..], 1, Value::Null), (&["--json", "--boot-medium=/dev/sda"], 0, "/dev/sdb".into())]
+    {
+        let (found, json, _) = explain(more);
+        assert_eq!((found, &serde_json::from_str::<Value>(&json).unwrap()["disk"]), (status, &chosen));
+    }
+    let (_, table, errors) = explain(&[]);
+    assert!(
+        table.contains("/dev/sdb (1099.5 GB, a\\u{1b}[2J; blank): it fits") && errors.contains("several disks fit")
+    );
 }

@@ -76,14 +76,13 @@ impl<'a> Parts<'a> {
         if formats.contains(&Format::Disk) {
             out.fill(Format::Disk.name(), |disk| self.write_disk(disk))?;
         }
-        let mut blob = |name: &str, bytes: &[u8], (start, end): (&str, &str)| -> Result<Blob> {
-            let sha256 = out.file(name, bytes, 0o644)?;
-            Ok(Blob { name: format!("{start}-{sha256}.{end}"), sha256, size: bytes.len() as u64 })
+        let mut blob = |name: &str, bytes: &[u8], kind: [&str; 2]| {
+            out.file(name, bytes, 0o644).map(|sha256| Blob::new(kind, sha256, bytes.len() as u64))
         };
         let medium = Medium {
             is_iso: false,
-            disk_uki: blob("billet.efi", &self.disk_uki, ("disk", "efi"))?,
-            root: blob("root.erofs", root, ("root", "erofs"))?,
+            disk_uki: blob("billet.efi", &self.disk_uki, Blob::DISK_UKI)?,
+            root: blob("root.erofs", root, Blob::ROOT)?,
         };
         let blobs: [(&str, &[u8]); 2] = [(&medium.root.name, root), (&medium.disk_uki.name, &self.disk_uki)];
         let command_line = format!("{} {LIVE_ARGUMENTS}", self.command_line);
@@ -184,11 +183,8 @@ impl Out {
     fn prune(&self) {
         for entry in fs::read_dir(self.folder.join(Format::Netboot.name())).into_iter().flatten().flatten() {
             let name = entry.file_name().to_string_lossy().into_owned();
-            let hash = [("root-", ".erofs"), ("disk-", ".efi")]
-                .iter()
-                .find_map(|(start, end)| name.strip_prefix(start)?.strip_suffix(end));
-            let is_used = |hash: &&str| self.earlier.contains(hash) || self.files.iter().any(|(_, sum, _)| sum == hash);
-            if hash.is_some_and(|hash| hash.len() == 64 && !is_used(&hash)) {
+            let is_used = |hash: &str| self.earlier.contains(hash) || self.files.iter().any(|(_, sum, _)| sum == hash);
+            if Blob::hash_in(&name).is_some_and(|hash| !is_used(hash)) {
                 let _ = fs::remove_file(entry.path());
             }
         }

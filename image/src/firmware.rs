@@ -18,7 +18,7 @@ pub struct Firmware {
 }
 
 impl Firmware {
-    /// The firmware in unpacked packages, and the modules that may lack theirs.
+    /// The firmware in unpacked packages, and the modules that are to do without.
     pub fn of(packages: impl IntoIterator<Item = PathBuf>, excused: &[String]) -> Self {
         let folders = packages.into_iter().flat_map(|package| [package.join("lib/firmware"), package.join(FOLDER)]);
         let list = |folder: PathBuf| {
@@ -35,10 +35,13 @@ impl Firmware {
     }
 
     pub fn install(&self, module: &str, pattern: &str, tree: &Tree) -> Result<()> {
+        if self.excused.iter().any(|excused| excused == module) {
+            return Ok(());
+        }
         let matcher = WildMatch::new(pattern);
         let found: Vec<&(String, PathBuf)> = self.files.iter().filter(|(name, _)| matcher.matches(name)).collect();
         ensure!(
-            !found.is_empty() || self.excused.iter().any(|excused| excused == module),
+            !found.is_empty(),
             "the module {module} needs the firmware {pattern}; name its Debian package in image.firmware, put it in \
              image.files as /lib/firmware/{pattern}, or list the module in image.without_firmware"
         );
@@ -60,7 +63,7 @@ mod tests {
         let firmware = Firmware::of([package.path().into()], &["other-nic".into()]);
 
         firmware.install("nic", "nic/a.fw", &root).unwrap();
-        firmware.install("other_nic", "nic/a-8.fw", &root).unwrap();
+        firmware.install("other_nic", "nic/a-7.fw", &root).unwrap();
         assert_eq!(tree::files_below(root.path()).unwrap(), ["usr/lib/firmware/nic/a.fw"]);
         assert_eq!(read_file(&root.path().join("usr/lib/firmware/nic/a.fw")).unwrap(), b"7");
         for name in ["nic/a-8.fw", "nic/b.fw"] {

@@ -124,6 +124,10 @@ impl Machine {
             _ => &[],
         };
         flags.extend(off.iter().map(|name| ("-fw_cfg", format!("name=opt/org.tianocore/{name},string=n"))));
+        if self.netboot == Some(Netboot::Http6) {
+            // With nothing to try before it, some releases ask before they have a link-local address, and give up.
+            flags.push(("-boot", "menu=on,splash-time=4000".into()));
+        }
         if let Some((drive, adapters)) = self.controller.split_last() {
             let source = match self.nbd_port {
                 Some(port) => format!("cache=writeback,file=nbd://127.0.0.1:{port}"),

@@ -70,7 +70,7 @@ fn run(list: bool, all: bool, names: &[String]) -> Result<()> {
     }
     let kit = Kit::prepare()?;
     if chosen.iter().any(|scenario| scenario.name == "install-extras") {
-        kit.fetch_package(scenarios::PACKAGE)?;
+        kit.fetch_package(scenarios::install::extras::PACKAGE)?;
     }
     println!("Running {} scenarios under {}", chosen.len(), billet_qemu::vm::accelerator());
     let mut failed = Vec::new();

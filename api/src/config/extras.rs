@@ -20,7 +20,7 @@ pub struct Image {
     pub modules: Vec<String>,
     /// Debian packages in which to look for the firmware that modules ask for.
     pub firmware: Vec<String>,
-    /// Modules that may lack firmware which they ask for.
+    /// Added modules whose firmware is left out.
     pub without_firmware: Vec<String>,
     pub packages: Vec<String>,
     pub kernel_arguments: Vec<String>,

@@ -45,7 +45,7 @@ pub fn folder_of(url: &str) -> Option<String> {
 /// What asks for something to boot.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Client {
-    /// The PXE ROM of a BIOS, or an iPXE in it that is too old for the script.
+    /// The PXE ROM of a BIOS, or an iPXE in it that lacks what the script needs.
     Bios,
     UefiPxe,
     UefiHttp,
@@ -74,7 +74,7 @@ impl Client {
         Some(match architecture.unwrap_or(0) {
             16 if user.ends_with(AGENT_CLASS) => Self::Agent,
             16 => Self::UefiHttp,
-            0 if is_able_ipxe => Self::Ipxe,
+            0 if is_able_ipxe && user.ends_with(b"iPXE") => Self::Ipxe,
             0 => Self::Bios,
             // iPXE would start the UKI with a command line of its own, in place of the one inside.
             7 | 9 if user.ends_with(b"iPXE") => Self::Ipxe,

@@ -15,10 +15,10 @@ const BOOT_FILE: u8 = 67;
 const USER_CLASS: u8 = 77;
 const ARCHITECTURE: u8 = 93;
 const MACHINE_ID: u8 = 97;
-/// iPXE's own options, and two of those inside.
+/// iPXE's own options, and the two features among them that the script needs.
 const IPXE: u8 = 175;
 const IPXE_HTTP: u8 = 19;
-const IPXE_VERSION: u8 = 235;
+const IPXE_BZIMAGE: u8 = 24;
 
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Request {
@@ -51,7 +51,7 @@ impl Request {
             return None;
         }
         let ipxe = Options::within(options.get(IPXE));
-        let is_able = !ipxe.get(IPXE_HTTP).is_empty() && ipxe.get(IPXE_VERSION) >= &[1, 20][..];
+        let is_able = [IPXE_HTTP, IPXE_BZIMAGE].iter().all(|feature| !ipxe.get(*feature).is_empty());
         let [vendor, architecture, user] = [VENDOR_CLASS, ARCHITECTURE, USER_CLASS].map(|code| options.get(code));
         Some(Self {
             client: Client::classify(vendor, architecture, user, is_able)?,

@@ -62,7 +62,7 @@ impl Request {
         };
         let (vendor, user) = (first(VENDOR_CLASS).get(6..)?, first(USER_CLASS));
         Some(Self {
-            client: Client::classify(vendor, first(ARCHITECTURE), user, user.ends_with(b"iPXE"))?,
+            client: Client::classify(vendor, first(ARCHITECTURE), user, true)?,
             mac: mac_in(source).or(in_duid),
             is_discovery: kind == SOLICIT,
             xid: [a, b, c],

@@ -9,11 +9,14 @@ use std::sync::Arc;
 use anyhow::{Context, Result, ensure};
 use billet_api::config::{Mac, Source};
 use billet_api::netboot::{HOSTS, INITRAMFS, IPXE_BIOS, IPXE_UEFI, KERNEL, SCRIPT, SITE_CONFIG, UKI};
+use billet_api::release::Blob;
 use serde_json::Value;
 
 use super::Site;
 
 const FIXED: [&str; 7] = [UKI, KERNEL, INITRAMFS, SCRIPT, IPXE_BIOS, IPXE_UEFI, SITE_CONFIG];
+/// Firmware opens a file just to learn its size. Such a start is not worth a line.
+const GLANCE: u64 = 256 * 1024;
 const WIPES: &str = "sets install.wipe, so any machine that netboots here could lose a disk; name the machines with \
                      --allow, or give --allow-all";
 
@@ -21,12 +24,6 @@ pub struct Folder {
     path: PathBuf,
     /// Whether someone has said which machines may boot.
     may_wipe: bool,
-}
-
-fn is_blob(name: &str) -> bool {
-    let ends = [("root-", ".erofs"), ("disk-", ".efi")];
-    let hash = ends.iter().find_map(|(start, end)| name.strip_prefix(start)?.strip_suffix(end));
-    hash.is_some_and(|hash| hash.bytes().all(|byte| byte.is_ascii_hexdigit()))
 }
 
 /// The machine that a config is for, however its address is spelt.
@@ -40,7 +37,7 @@ impl Folder {
         let inner = path.join("netboot");
         let folder = Self { path: if inner.is_dir() { inner } else { path.into() }, may_wipe };
         let names = names(&folder.path).with_context(|| folder.name())?;
-        let has_root = names.iter().any(|name| name.starts_with("root-") && is_blob(name));
+        let has_root = names.iter().any(|name| name.starts_with(Blob::ROOT[0]) && Blob::hash_in(name).is_some());
         ensure!(has_root, "{}: this is not a netboot folder; `billet image` makes one", folder.name());
         for name in FIXED.iter().filter(|name| **name != SITE_CONFIG && !names.contains(&(**name).into())) {
             crate::io::remark("warning", &format!("{} has no {name}, so some machines cannot boot", folder.name()));
@@ -92,8 +89,7 @@ pub struct Transfer {
     file: File,
     pub size: u64,
     position: u64,
-    /// Nothing is noted of one that was only asked about.
-    has_begun: bool,
+    sent: u64,
     name: String,
     machine: String,
     site: Arc<Site>,
@@ -121,7 +117,7 @@ impl Transfer {
             .and_then(|mac| names(&top.join(HOSTS)).ok()?.into_iter().find(|name| owner(name) == Some(mac)));
         let path = match &own {
             Some(own) => top.join(HOSTS).join(own),
-            None if FIXED.contains(&name) || is_blob(name) => top.join(name),
+            None if FIXED.contains(&name) || Blob::hash_in(name).is_some() => top.join(name),
             None => return Err(Refusal::Missing),
         };
         let attempt = || -> Result<(File, u64)> {
@@ -135,7 +131,7 @@ impl Transfer {
         };
         match attempt() {
             Ok((file, size)) => {
-                Ok(Self { file, size, position: 0, has_begun: false, name: name.into(), machine, site: site.clone() })
+                Ok(Self { file, size, position: 0, sent: 0, name: name.into(), machine, site: site.clone() })
             }
             Err(_) if name == SITE_CONFIG && !path.exists() => Err(Refusal::Missing),
             Err(error) => {
@@ -164,18 +160,22 @@ fn short(name: &str) -> &str {
 
 impl Read for Transfer {
     fn read(&mut self, bytes: &mut [u8]) -> io::Result<usize> {
-        if !std::mem::replace(&mut self.has_begun, true) && self.size > 4 << 20 {
-            let verb = if self.position == 0 { "fetches".into() } else { format!("goes on at {}% with", self.share()) };
+        let (length, is_resumed) = (self.file.read(bytes)?, self.position > self.sent);
+        let before = self.sent;
+        (self.position, self.sent) = (self.position + length as u64, before + length as u64);
+        if (before..self.sent).contains(&GLANCE) {
+            let verb = if is_resumed { format!("goes on at {}% with", self.share()) } else { "fetches".into() };
             self.site.journal.note(&self.machine, &format!("{verb} {}", short(&self.name)));
         }
-        self.file.read(bytes).inspect(|length| self.position += *length as u64)
+        Ok(length)
     }
 }
 
 impl Drop for Transfer {
     fn drop(&mut self) {
-        let verb = if self.position < self.size { format!("stopped at {}% of", self.share()) } else { "has".into() };
-        if self.has_begun {
+        let is_whole = self.position == self.size;
+        let verb = if is_whole { "has".into() } else { format!("stopped at {}% of", self.share()) };
+        if is_whole || self.sent > GLANCE {
             self.site.journal.note(&self.machine, &format!("{verb} {}", short(&self.name)));
         }
     }

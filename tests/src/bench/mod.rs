@@ -2,6 +2,7 @@
 
 mod carrier;
 mod floor;
+mod rollout;
 
 use std::path::Path;
 use std::time::{Duration, Instant};
@@ -52,6 +53,8 @@ pub fn run(kit: &Kit, json: Option<&Path>) -> Result<()> {
     measures.extend(memory);
     eprintln!("Plugging cables into Billet and into systemd-networkd");
     measures.extend(Lab::run(&kit.labs, "bench", |lab| carrier::run(kit, lab))?);
+    eprintln!("Flashing beside dd, serving a crowd, and netbooting");
+    measures.extend(Lab::run(&kit.labs, "bench", |lab| rollout::run(kit, lab))?);
 
     let report = table(&measures) + &timeline_table(&timelines);
     for (boot, timeline) in BOOTS.iter().zip(timelines) {
@@ -122,23 +125,21 @@ fn boots(kit: &Kit, lab: &Lab) -> Result<(Vec<Measure>, [Timeline; 3])> {
         }
         Ok(total / 1024.0)
     };
-    let node = site.get("node", &host.name)?;
-    let seen =
-        node["status"]["capacity"]["memory"].as_str().and_then(|text| text.strip_suffix("Ki")?.parse::<f64>().ok());
     let memory = vec![
         measure("agent_resident", resident(&["/init", "/usr/bin/billet-agent node"])?, "MiB", Some(12.0)),
         measure("kubelet_resident", resident(&["/usr/bin/kubelet"])?, "MiB", None),
-        measure(
-            "ready_node_memory",
-            seen.context("the Node shows no memory")? / 1024.0,
-            "MiB",
-            Some(MEMORY_MIB.into()),
-        ),
+        measure("ready_node_memory", capacity(&site.get("node", &host.name)?)?, "MiB", Some(MEMORY_MIB.into())),
     ];
     drop(vm);
 
     let vm = Machine { memory_mib: MEMORY_MIB, ..floor::machine(&site, 2)? }.start(lab)?;
     Ok((memory, [first, later, timeline(&site, &vm, floor::NAME)?]))
+}
+
+/// A Node's memory, in MiB.
+fn capacity(node: &Value) -> Result<f64> {
+    let kib = node["status"]["capacity"]["memory"].as_str().and_then(|text| text.strip_suffix("Ki"));
+    Ok(kib.context("the Node shows no memory")?.parse::<f64>()? / 1024.0)
 }
 
 fn timeline(site: &Site, vm: &Vm, node: &str) -> Result<Timeline> {

@@ -1,7 +1,7 @@
 //! The scenarios, a file per theme. Each has a lab of its own, and boots the image as it is shipped.
 
 mod enrol;
-mod install;
+pub mod install;
 mod main_job;
 mod net;
 mod ops;
@@ -10,7 +10,6 @@ mod tools;
 use anyhow::Result;
 use billet_qemu::Lab;
 
-pub use self::install::extras::PACKAGE;
 use crate::support::Kit;
 
 pub struct Scenario {
@@ -57,6 +56,7 @@ pub const SCENARIOS: &[Scenario] = &[
     long("net-own-plugin", net::pod_networks::own_plugin),
     long("net-config", net::config::layers),
     default("net-closed", net::closed::site),
+    default("install-server", install::server::files),
     default("install-pxe", install::netboot::pxe),
     default("install-http6", install::netboot::http6),
     default("install-bios", install::netboot::bios),

@@ -10,11 +10,12 @@ use billet_image::inputs::{Inputs, Options, Unpacked};
 use billet_qemu::control_plane::Programs;
 
 /// How the names of the inputs that labs run begin.
-const TOOLS: [&str; 12] = [
+const TOOLS: [&str; 13] = [
     "busybox",
     "chrony",
     "docker-registry",
     "etcd",
+    "ipxe",
     "kea",
     "kubernetes-client",
     "kubernetes-server",

@@ -94,7 +94,7 @@ mod tests {
         every_case(|situation, contents, plan| {
             assert!(!(plan.claims && matches!(contents, Contents::Identity | Contents::Installed)));
             if *contents == Contents::Installed {
-                assert!(!plan.installs && !(plan.restarts && situation.came_back));
+                assert_eq!((plan.installs, plan.restarts && situation.came_back), (false, false));
             }
         });
     }

@@ -25,11 +25,11 @@ pub fn site(kit: &Kit, lab: &Lab) -> Result<()> {
          'fs.inotify.max_user_instances' = 999\nnet.netfilter.nf_conntrack_acct = true"
     );
     let image = build(kit, lab, "disk", Some(&format!("{}\n{additions}", site.config)))?;
-    let mut machine = Machine { nics: vec!["rtl8139", "pcnet"], ..Machine::flashed(lab, 1, &image)? };
+    let mut machine = Machine { nics: vec!["rtl8139", "pcnet", "i82551"], ..Machine::flashed(lab, 1, &image)? };
     machine.extra = ["-device", "VGA", "-device", "qemu-xhci", "-device", "usb-kbd"].map(String::from).into();
     let host = Host::join(&site, &machine)?;
     let facts = &host.listed(&site)?["facts"];
-    assert_eq!(facts["nics"][0]["driver"], "8139cp");
+    assert!(facts["nics"].to_string().contains("8139cp"), "{facts}");
     assert_eq!(facts["devicesWithoutDriver"].as_array().map(Vec::len), Some(1), "{facts}");
     assert!(site.billet(&["host", "show", &host.name])?.contains("1022:2000  network"));
 
@@ -48,8 +48,5 @@ pub fn site(kit: &Kit, lab: &Lab) -> Result<()> {
     ] {
         assert_eq!(site.exec("probe", script)?, expected, "{script}");
     }
-    host.untroubled()?;
-
-    // The kernel's own test driver asks for any firmware that it is told to.
-    Ok(())
+    host.vm.expect("PROBLEM: the firmware e100/d102e_ucode.bin is missing").map(drop)
 }

@@ -7,6 +7,7 @@ pub mod netboot;
 pub mod own_server;
 pub mod recovery;
 pub mod review;
+pub mod server;
 
 use std::path::PathBuf;
 use std::process::Command;

@@ -89,7 +89,7 @@ pub fn bios(kit: &Kit, lab: &Lab) -> Result<()> {
     let folder = folder(&site)?;
     let server = serve(kit, lab, &folder, &[])?;
     let host = Host::join(&site, &Machine { controller: &[], ..machine(lab, 1, Netboot::Bios)? })?;
-    ["asks by BIOS PXE", "has undionly.kpxe", "has boot.ipxe"].iter().try_for_each(|step| says(&server, step))?;
+    says(&server, "52:54:00:00:00:01  has boot.ipxe")?;
     host.vm.expect("the key lasts only until the next boot")?;
     assert!(site.billet(&["host", "show", &host.name])?.contains("in memory only"));
     site.run(&pods::web("web"))?;
@@ -97,7 +97,14 @@ pub fn bios(kit: &Kit, lab: &Lab) -> Result<()> {
     drop(host);
 
     fs::write(folder.join("billet.toml"), "version = 1\ninstall.mode = 'disk'")?;
-    let host = Host::boot(lab, &machine(lab, 2, Netboot::Bios)?)?;
+    // QEMU's only ROM is iPXE. Under another name, one stands in for a maker's plain PXE ROM.
+    let (mut plain, rom) = (machine(lab, 2, Netboot::Bios)?, kit.tools.path("ipxe").join("usr/lib/ipxe/ipxe.lkrn"));
+    plain.extra =
+        ["-kernel", &rom.to_string_lossy(), "-append", "set user-class plain && autoboot"].map(String::from).into();
+    let host = Host::boot(lab, &plain)?;
+    for step in ["asks by BIOS PXE", "has undionly.kpxe", "has boot.ipxe"] {
+        says(&server, &format!("52:54:00:00:00:02  {step}"))?;
+    }
     host.vm.expect("keep netbooting this BIOS machine")?;
     host.vm.reset()?;
     assert_eq!(Host::read_fingerprint(&host.vm)?, host.fingerprint);
