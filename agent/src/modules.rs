@@ -43,6 +43,15 @@ fn fits(pattern: &str, request: &str) -> bool {
     unsafe { nix::libc::fnmatch(pattern.as_ptr(), request.as_ptr(), 0) == 0 }
 }
 
+/// The kernel applies a `module.option=value` of its command line only to what is built in. The rest is up to us.
+fn options(module: &str, command_line: &str) -> String {
+    // Left to themselves, these make a link that takes the name which a config is likeliest to give its own.
+    let defaults = ["bonding.max_bonds=0", "dummy.numdummies=0"];
+    let words = defaults.into_iter().chain(command_line.split_whitespace().take_while(|word| *word != "--"));
+    let own = words.filter_map(|word| word.split_once('.')).filter(|(name, _)| same_name(name, module));
+    own.map(|(_, option)| option).collect::<Vec<&str>>().join(" ")
+}
+
 impl Index {
     pub fn open() -> Result<Self> {
         let folder = format!("/usr/lib/modules/{}", crate::files::attribute("/proc/sys/kernel/osrelease"));
@@ -109,13 +118,8 @@ impl Index {
             return Ok(());
         }
         let file = File::open(Path::new(&self.folder).join(path)).with_context(|| format!("cannot open {path}"))?;
-        // Left to themselves, these make a link that takes the name which a config is likeliest to give its own.
-        let options = match &*name {
-            "bonding" => c"max_bonds=0",
-            "dummy" => c"numdummies=0",
-            _ => c"",
-        };
-        match finit_module(&file, options, if path.ends_with(".ko") { ModuleInitFlags::empty() } else { COMPRESSED }) {
+        let options = CString::new(options(&name, &crate::files::attribute("/proc/cmdline")))?;
+        match finit_module(&file, &options, if path.ends_with(".ko") { ModuleInitFlags::empty() } else { COMPRESSED }) {
             Ok(()) | Err(Errno::EEXIST) => Ok(()),
             Err(error) => Err(error).with_context(|| format!("cannot load {name}")),
         }
@@ -125,6 +129,14 @@ impl Index {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_module_gets_its_options_from_the_command_line() {
+        let line =
+            "quiet usb-storage.delay_use=5 a=usb_storage.b bonding.max_bonds=2 usb_storage.x=1.5 -- usb_storage.y";
+        assert_eq!(options("usb_storage", line), "delay_use=5 x=1.5");
+        assert_eq!([options("bonding", line), options("usb", line)], ["max_bonds=0 max_bonds=2", ""]);
+    }
 
     #[test]
     fn modules_are_found_by_name_or_alias_and_follow_what_they_need() {

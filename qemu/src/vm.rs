@@ -135,7 +135,7 @@ impl Machine {
             };
             flags.extend(adapters.iter().map(|adapter| ("-device", (*adapter).to_owned())));
             flags.push(("-drive", format!("if=none,id=disk,format=raw,{source}")));
-            flags.push(("-device", format!("{drive},drive=disk,bootindex=1,serial=DISK-{}", self.number)));
+            flags.push(("-device", format!("{drive},drive=disk,bootindex=2,serial=DISK-{}", self.number)));
         }
         Ok(flags)
     }
@@ -168,8 +168,8 @@ impl Machine {
             network::ip(&format!("link set {tap} master {BRIDGE} up"))?;
             qemu.args(["-netdev", &format!("tap,id=net{nic},ifname={tap},script=no,downscript=no")]);
             let boot = match self.netboot.filter(|_| nic == 0) {
-                Some(Netboot::Bios) => "bootindex=0",
-                Some(_) => "bootindex=0,romfile=",
+                Some(Netboot::Bios) => "bootindex=1",
+                Some(_) => "bootindex=1,romfile=",
                 None => "romfile=",
             };
             qemu.args(["-device", &format!("{model},id=nic{nic},netdev=net{nic},mac={},{boot}", self.mac(nic))]);

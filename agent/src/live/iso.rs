@@ -9,6 +9,7 @@ use billet_api::input::MAX_FILE;
 use billet_api::release::{Blob, Medium};
 use billet_disk::contents::{ISO_LABEL, iso_label};
 use billet_disk::esp::{CONFIG, Esp};
+use billet_disk::layout;
 use nix::mount::{MsFlags, umount};
 
 use super::{Live, ROOT, Source};
@@ -45,6 +46,10 @@ pub async fn load(medium: Medium) -> Live {
 
 /// What `billet flash --config` has put on the ISO's own ESP.
 fn config(drive: &File) -> Result<Vec<(String, Vec<u8>)>> {
+    // A copy that was made as a CD may end before it.
+    if layout::find_esp(drive).is_err() {
+        return Ok(Vec::new());
+    }
     let bytes = Esp::open(drive)?.read_up_to(MAX_FILE, CONFIG)?;
     Ok(Vec::from_iter(bytes.map(|bytes| (format!("{CONFIG} on the ISO"), bytes))))
 }

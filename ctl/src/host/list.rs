@@ -43,23 +43,22 @@ pub fn write(records: &[Record]) -> Result<String> {
 /// Whether a file is a list, as opposed to a record.
 pub fn is_list(file: &str, bytes: &[u8]) -> bool {
     let text = input::decode_up_to(MAX_SIZE, file, bytes).unwrap_or_else(|_| String::from_utf8_lossy(bytes).into());
-    let head = text.lines().find(|line| !is_blank(line) && !line.contains("sep=")).unwrap_or_default();
-    let is_named = [".csv", ".tsv"].iter().any(|end| file.to_lowercase().ends_with(end));
-    is_named || head.split([',', ';', '\t']).any(|cell| cell.trim_matches([' ', '"']).eq_ignore_ascii_case(COLUMNS[1]))
+    [".csv", ".tsv"].iter().any(|end| file.to_lowercase().ends_with(end)) || text.lines().any(is_head)
 }
 
-fn is_blank(line: &str) -> bool {
-    line.trim_matches([' ', '\t', ',', ';', '"']).is_empty()
+fn is_head(line: &str) -> bool {
+    line.split([',', ';', '\t']).any(|cell| cell.trim().trim_matches('"').trim().eq_ignore_ascii_case(COLUMNS[1]))
 }
 
-/// Reads it as spreadsheets save it. Columns may come in any order, and others beside them.
+/// Reads it as spreadsheets save it. Columns may come in any order, with others beside them and a title above.
 pub fn read(file: &str, bytes: &[u8]) -> Result<Vec<Row>, InputError> {
     // A note in some Windows code page is no reason to refuse the list.
     let is_wide = bytes.starts_with(b"\xff\xfe") || bytes.starts_with(b"\xfe\xff");
     let mended = String::from_utf8_lossy(bytes);
     let text = input::decode_up_to(MAX_SIZE, file, if is_wide { bytes } else { mended.as_bytes() })?;
-    let is_preamble = |line: &str| is_blank(line) || line.trim_start_matches('"').starts_with("sep=");
-    let head = text.lines().find(|line| !is_preamble(line)).unwrap_or_default();
+    let missing =
+        || InputError::new(file, COLUMNS[1], format!("no column has this title; start with {}", COLUMNS.join(",")));
+    let head = text.lines().find(|line| is_head(line)).ok_or_else(missing)?;
     let delimiter = [b'\t', b';', b','].into_iter().max_by_key(|mark| head.bytes().filter(|byte| byte == mark).count());
     let mut reader = csv::ReaderBuilder::new();
     reader.has_headers(false).flexible(true).delimiter(delimiter.unwrap_or(b','));
@@ -75,8 +74,10 @@ pub fn read(file: &str, bytes: &[u8]) -> Result<Vec<Row>, InputError> {
         let fail = |field: &str, cause: &str| InputError { line: Some(line), ..InputError::new(file, field, cause) };
         let cells: Vec<&str> = cells.iter().map(|cell| cell.trim().trim_matches('"').trim()).collect();
         let Some(places) = columns else {
-            if !is_preamble(&cells.concat()) {
-                columns = Some(find_columns(&cells).map_err(|(field, cause)| fail(field, &cause))?);
+            if cells.iter().any(|cell| is_head(cell)) {
+                columns = Some(find_columns(&cells).map_err(|field| fail(field, "there are two such columns"))?);
+            } else if cells.iter().any(|cell| cell.matches('-').count() == 7 && cell.parse::<Fingerprint>().is_ok()) {
+                return Err(fail("", "this host is above the titles; the list may have been sorted with them"));
             }
             continue;
         };
@@ -114,7 +115,8 @@ pub fn read(file: &str, bytes: &[u8]) -> Result<Vec<Row>, InputError> {
     if rows.is_empty() { Err(InputError::new(file, "", "the list has no host")) } else { Ok(rows) }
 }
 
-fn find_columns(head: &[&str]) -> Result<[Option<usize>; 4], (&'static str, String)> {
+/// An error names a column that is there twice.
+fn find_columns(head: &[&str]) -> Result<[Option<usize>; 4], &'static str> {
     let titles: Vec<String> = head.iter().map(|title| title.to_lowercase().replace([' ', '_', '-'], "")).collect();
     let mut places = [None; 4];
     for (index, title) in titles.iter().enumerate() {
@@ -127,11 +129,10 @@ fn find_columns(head: &[&str]) -> Result<[Option<usize>; 4], (&'static str, Stri
         if let Some(column) = COLUMNS.iter().position(|known| *known == title)
             && places[column].replace(index).is_some()
         {
-            return Err((COLUMNS[column], "there are two such columns".into()));
+            return Err(COLUMNS[column]);
         }
     }
-    let missing = || (COLUMNS[1], format!("there is no such column; the first line must be {}", COLUMNS.join(",")));
-    places[1].map(|_| places).ok_or_else(missing)
+    Ok(places)
 }
 
 /// Whether a list's serial number is a record's, allowing for a spreadsheet that took it for a number.
@@ -161,7 +162,7 @@ mod tests {
         };
         for saved in [
             format!("\u{feff}{}", plain.replace('\n', "\r\n")).into_bytes(),
-            format!("sep=;\n{}", plain.replace(',', ";")).into_bytes(),
+            format!("sep=;\nRack 7, as delivered\n{}", plain.replace(',', ";")).into_bytes(),
             wide(plain.replace(',', "\t")),
             format!("\n,,,\n{plain},,,\n\n").to_lowercase().replace("s 1", "S 1").into_bytes(),
             format!(
@@ -177,7 +178,8 @@ mod tests {
     #[test]
     fn a_fault_is_reported_with_its_line_and_column() {
         for (text, error) in [
-            ("serial,name\nx,a".into(), "list:1: fingerprint: there is no such column"),
+            ("serial,name\nx,a".into(), "list: fingerprint: no column has this title"),
+            (format!("{A}\nfingerprint\n{B}"), "list:1: this host is above the titles"),
             ("fingerprint,name,Host name".into(), "list:1: name: there are two such columns"),
             ("fingerprint\n".into(), "list: the list has no host"),
             (format!("fingerprint,name\n\n\n{A},a\n,b"), "list:5: fingerprint: a fingerprint has 32"),
