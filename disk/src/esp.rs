@@ -46,9 +46,29 @@ impl<'a> Esp<'a> {
     }
 
     pub fn open(disk: &'a File) -> io::Result<Self> {
-        let extent = layout::find_esp(disk).map_err(io::Error::other)?;
+        Self::open_at(disk, layout::find_esp(disk).map_err(io::Error::other)?)
+    }
+
+    fn open_at(disk: &'a File, extent: Range<u64>) -> io::Result<Self> {
         let window = Window { disk, extent, position: 0, notes: Rc::default() };
         Ok(Self { files: FileSystem::new(window.clone(), FsOptions::new())?, window })
+    }
+
+    /// Creates or overwrites a small file on the device of an ESP, so that a power cut can tear only its text.
+    ///
+    /// FAT has no journal. But each sector is synced before the next is touched, clusters are taken before an entry
+    /// names them, and none is ever freed: shorter text is filled up with blank lines.
+    pub fn rewrite(mut partition: &'a File, name: &str, text: &str) -> io::Result<()> {
+        let size = partition.seek(SeekFrom::End(0))?;
+        let esp = Self::open_at(partition, 0..size)?;
+        esp.window.notes.borrow_mut().keeps_order = true;
+        let mut file = esp.files.root_dir().create_file(name)?;
+        let old = file.seek(SeekFrom::End(0))?;
+        file.rewind()?;
+        io::copy(&mut text.as_bytes().chain(io::repeat(b'\n')).take(old.max(text.len() as u64)), &mut file)?;
+        file.flush()?;
+        drop(file);
+        esp.close()
     }
 
     /// Puts the boot loader there, with a first UKI for it to start.
@@ -149,6 +169,7 @@ struct Notes {
     writes: Vec<u64>,
     /// That of a new file system, while it is held back.
     boot_sector: Vec<u8>,
+    keeps_order: bool,
 }
 
 impl Window<'_> {
@@ -184,6 +205,9 @@ impl Read for Window<'_> {
 impl Write for Window<'_> {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
         let ((length, offset), mut notes) = (self.next(bytes.len()), self.notes.borrow_mut());
+        if notes.keeps_order && notes.writes.last().is_some_and(|last| last / 512 != offset / 512) {
+            self.disk.sync_data()?;
+        }
         notes.writes.push(offset);
         let done = match notes.held_from(self.position) {
             Some(mut held) => held.write(bytes)?,

@@ -61,9 +61,12 @@ fn sgdisk_and_fsck_find_no_fault_in_a_disk() {
     assert!(report.contains("No problems found") && report.contains("BILLET-DATA"), "{report}");
 
     (&disk).seek(SeekFrom::Start(Part::Esp.start())).unwrap();
-    let mut copy = File::create(&part).unwrap();
+    let mut copy = File::create_new(&part).unwrap();
     std::io::copy(&mut (&disk).take(8 << 20), &mut copy).unwrap();
     copy.set_len(512 << 20).unwrap();
+    for text in ["short".into(), "long".repeat(5000), "shorter".into()] {
+        Esp::rewrite(&copy, "host.yaml", &text).unwrap();
+    }
     let (clean, report) = run("dosfstools", "fsck.fat", &["-n", part.to_str().unwrap()]);
     assert!(clean, "{report}");
 }

@@ -1,10 +1,12 @@
-//! Files on the ESP. It is mounted only for the moment of each access, because FAT has no journal.
+//! Files on the ESP. It is never mounted for writing, because the kernel's FAT keeps no order among its writes.
 
 use std::fs::File;
 use std::io::{self, Read};
+use std::os::unix::fs::OpenOptionsExt;
 
 use anyhow::{Context, Result};
 use billet_api::input::MAX_FILE;
+use billet_disk::esp::Esp;
 use billet_disk::layout::Part;
 use nix::mount::{MsFlags, umount};
 
@@ -14,33 +16,33 @@ use crate::modules::Index;
 
 const FOLDER: &str = "/run/billet/esp";
 
-fn with_mounted<T>(disk: &str, access: MsFlags, work: impl FnOnce() -> Result<T>) -> Result<T> {
+fn device(disk: &str) -> Result<String> {
+    partition_device(disk, Part::Esp).context("the disk has no ESP")
+}
+
+/// Reads a file, if it is there, to just past the size limit.
+pub fn read(disk: &str, name: &str) -> Result<Option<Vec<u8>>> {
     // An earlier child may have died with it mounted.
     if files::is_mount_point(FOLDER) {
         umount(FOLDER)?;
     }
     let modules = Index::open()?;
     ["vfat", "nls_cp437", "nls_ascii"].iter().try_for_each(|name| modules.require(name))?;
-    let device = partition_device(disk, Part::Esp).context("the disk has no ESP")?;
-    files::mount(&device, FOLDER, "vfat", access | MsFlags::MS_NOEXEC | MsFlags::MS_NOATIME, "iocharset=ascii,utf8=0")?;
-    let result = work();
+    files::mount(&device(disk)?, FOLDER, "vfat", MsFlags::MS_RDONLY | MsFlags::MS_NOEXEC, "iocharset=ascii,utf8=0")?;
+    let mut bytes = Vec::new();
+    let read =
+        File::open(format!("{FOLDER}/{name}")).and_then(|file| file.take(MAX_FILE as u64 + 1).read_to_end(&mut bytes));
     umount(FOLDER).context("cannot unmount the ESP")?;
-    result
-}
-
-/// Reads a file, if it is there, to just past the size limit.
-pub fn read(disk: &str, name: &str) -> Result<Option<Vec<u8>>> {
-    with_mounted(disk, MsFlags::MS_RDONLY, || {
-        let mut bytes = Vec::new();
-        match File::open(format!("{FOLDER}/{name}"))
-            .and_then(|file| file.take(MAX_FILE as u64 + 1).read_to_end(&mut bytes))
-        {
-            Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(None),
-            result => result.map(|_| Some(bytes)).with_context(|| format!("cannot read {name} on the ESP")),
-        }
-    })
+    match read {
+        Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(None),
+        result => result.map(|_| Some(bytes)).with_context(|| format!("cannot read {name} on the ESP")),
+    }
 }
 
 pub fn write(disk: &str, name: &str, text: &str) -> Result<()> {
-    with_mounted(disk, MsFlags::empty(), || files::write(format!("{FOLDER}/{name}"), text, files::PUBLIC))
+    // This fails while a pod has it mounted.
+    let partition = File::options().read(true).write(true).custom_flags(nix::libc::O_EXCL).open(device(disk)?);
+    partition
+        .and_then(|file| Esp::rewrite(&file, name, text))
+        .with_context(|| format!("cannot write {name} on the ESP"))
 }

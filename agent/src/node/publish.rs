@@ -5,9 +5,10 @@ use std::net::{Ipv6Addr, SocketAddr};
 use std::time::Duration;
 
 use anyhow::{Result, anyhow};
+use billet_api::identity::Fingerprint;
 use billet_api::name::HostName;
-use billet_api::record::{PORT, Record};
-use billet_api::statement::{Facts, Statement};
+use billet_api::record::{PORT, Record, SIGNATURE_ANNOTATION, STATEMENT_ANNOTATION};
+use billet_api::statement::{Facts, Signed, Statement};
 use billet_disk::esp::RECORD;
 use tokio::task::spawn_blocking;
 
@@ -56,18 +57,26 @@ fn record(statement: Option<&Statement>) -> Option<String> {
     statement.map(|statement| Record::from(statement.clone()).to_yaml())
 }
 
-/// Every write to FAT is a risk to the boot files beside it. So the record is written at once where it is missing,
-/// kept current only until enrolment, and at ever longer intervals.
+/// Whose record this is, if it is whole and as a host writes it. A YAML parser would not fit in the agent.
+fn author(file: &[u8]) -> Option<Fingerprint> {
+    let text = str::from_utf8(file).ok()?;
+    let signature = text.split_once(SIGNATURE_ANNOTATION)?.1.lines().next()?.trim_matches([':', ' ', '"']).into();
+    let block = text.split_once(STATEMENT_ANNOTATION)?.1.lines().skip(1).map_while(|line| line.strip_prefix("      "));
+    let statement = Signed { statement: block.collect::<Vec<&str>>().join("\n"), signature }.verify().ok()?;
+    (record(Some(&statement))?.trim_end() == text.trim_end()).then_some(statement.fingerprint)
+}
+
+/// The boot files are beside it. So the record is written at once where it is missing or torn, kept
+/// current only until enrolment, and at ever longer intervals.
 pub async fn to_esp(node: &Node) -> Result<Infallible> {
     let (mut statements, mut pause) = (node.statement.subscribe(), Duration::from_secs(2));
     let Start::Disk(disk) = &node.boot.start else { return std::future::pending().await };
     let to_read = disk.clone();
     let mut on_esp = spawn_blocking(move || esp::read(&to_read, RECORD)).await??.unwrap_or_default();
     loop {
-        let key = node.key.signing().public().to_string();
-        let keep = node.enrolment.borrow().is_some() && String::from_utf8_lossy(&on_esp).contains(&key);
+        let keep = node.enrolment.borrow().is_some() && author(&on_esp) == Some(node.key.fingerprint());
         let text = record(statements.borrow_and_update().as_ref());
-        if let Some(text) = text.filter(|text| !keep && text.as_bytes() != on_esp) {
+        if let Some(text) = text.filter(|text| !keep && text.trim_end().as_bytes() != on_esp.trim_ascii_end()) {
             let disk = disk.clone();
             on_esp = spawn_blocking(move || esp::write(&disk, RECORD, &text).map(|()| text.into_bytes())).await??;
             status::fine("esp", format!("the record is on the ESP as {RECORD}"));
@@ -91,4 +100,26 @@ pub async fn over_http(node: &Node) -> Result<Infallible> {
 pub fn url(node: &Node) -> Option<String> {
     let ip = node.network.borrow().reachable().min()?;
     Some(format!("http://{}/host.yaml", SocketAddr::new(ip, PORT)))
+}
+
+#[cfg(test)]
+mod tests {
+    use billet_api::identity::HostKey;
+
+    use super::*;
+
+    #[test]
+    fn a_record_with_a_sector_of_another_has_no_author() {
+        for seed in 0..20 {
+            let key = HostKey::from_seed(&[seed; 32]);
+            let [old, new] = ["a", "longer"].map(|name| {
+                let statement = Statement::sign(&key, &name.parse().unwrap(), &Facts::default()).unwrap();
+                record(Some(&statement)).unwrap().into_bytes()
+            });
+            assert_eq!(author(&[&old[..], b"\n\n"].concat()), Some(key.fingerprint()));
+            for border in (512..old.len()).step_by(512) {
+                assert_eq!([author(&[&new[..border], &old[border..]].concat()), author(&new[..border])], [None, None]);
+            }
+        }
+    }
 }

@@ -47,10 +47,13 @@ impl<'a> Run<'a> {
             vm.expect(stretch.from)?;
             disk.cut_at(if self.cuts < CUTS { flush } else { 0 });
             // The cut may have fallen between the note of a restart and its end, which costs one boot from memory.
-            let has_ended = || disk.has_stopped() || vm.find(stretch.to).or(vm.find("led back here")).is_some();
-            wait_for("the cut or the end", 300, || vm.check().map(|()| has_ended().then_some(())))?;
+            let published = wait_for("the cut, or the end and a whole record on the ESP", 300, || {
+                let record = vm.find(stretch.to).and_then(|_| record_on(machine).ok());
+                let has_ended = record.is_some() || disk.has_stopped() || vm.find("led back here").is_some();
+                vm.check().map(|()| has_ended.then(|| record.map(|record| record.fingerprint().to_string())))
+            })?;
             disk.cut_at(0);
-            let (console, is_through) = (vm.console(), vm.find(stretch.to).is_some());
+            let console = vm.console();
             drop(vm);
             for text in console.iter().map(|line| &line.text) {
                 let is_trouble = ["PROBLEM", "cannot boot", "restarting it"].iter().any(|sign| text.contains(sign));
@@ -65,7 +68,10 @@ impl<'a> Run<'a> {
             }
             match disk.finish()? {
                 Some(lost) => (self.cuts, self.lost_sectors) = (self.cuts + 1, self.lost_sectors + lost),
-                None if is_through => break,
+                None if published.is_some() => {
+                    ensure!(published == shown, "the record on the ESP is of another key");
+                    break;
+                }
                 None => {}
             }
         }
@@ -83,8 +89,6 @@ fn record_on(machine: &Machine) -> Result<Record> {
     Ok(Record::parse(esp::RECORD, &Esp::open(&machine.open_disk()?)?.read(esp::RECORD)?)?)
 }
 
-const PUBLISHED: &str = "the record is on the ESP";
-
 /// Laying out the disk, making the key, formatting DATA and writing the record.
 pub fn first_boot(kit: &Kit, lab: &Lab) -> Result<()> {
     let (_dnsmasq, image, mut run) = (bare_network(lab)?, build(kit, lab, "disk", None)?, Run::new(lab)?);
@@ -92,7 +96,6 @@ pub fn first_boot(kit: &Kit, lab: &Lab) -> Result<()> {
         let machine = Machine::flashed(lab, 1, &image)?;
         let fingerprint = run
             .chain(&machine, &Stretch { from: "billet: version", to: "billet: phase awaiting-approval", stride: 4 })?;
-        assert_eq!(record_on(&machine)?.fingerprint().to_string(), fingerprint);
     }
     run.finish()
 }
@@ -106,8 +109,7 @@ pub fn install(kit: &Kit, lab: &Lab) -> Result<()> {
         std::fs::write(&machine.disk, b"XFSB".repeat(1 << 20))?;
         machine.open_disk()?.set_len(8 << 30)?;
         machine.attach(&iso, CD);
-        let fingerprint = run.chain(&machine, &Stretch { from: "billet: version", to: PUBLISHED, stride: 4 })?;
-        assert_eq!(record_on(&machine)?.fingerprint().to_string(), fingerprint);
+        run.chain(&machine, &Stretch { from: "billet: version", to: "the record is on the ESP", stride: 4 })?;
     }
     run.finish()
 }
