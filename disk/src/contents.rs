@@ -107,6 +107,7 @@ pub fn erase(mut disk: &File) -> io::Result<()> {
 mod tests {
     use super::*;
     use crate::esp::Esp;
+    use crate::layout::tests::counter;
 
     const SIZE: u64 = 8 << 30;
 
@@ -142,8 +143,8 @@ mod tests {
     fn a_claim_that_is_cut_short_leaves_a_blank_disk_or_ours() {
         for (sector, seed) in [512, 4096].into_iter().flat_map(|sector| (0..40_u64).map(move |seed| (sector, seed))) {
             let disk = disk(&[]);
-            let mut table = Table::for_image(&disk, sector, || [1; 16]).unwrap();
-            table.complete(|| [2; 16]).unwrap();
+            let mut table = Table::for_image(&disk, sector, counter(0)).unwrap();
+            table.complete(counter(100)).unwrap();
             let [backup, primary] = table.copies().unwrap();
             let (whole, (offset, torn)) = if seed % 2 == 0 { (None, backup) } else { (Some(backup), primary) };
             whole.iter().for_each(|(offset, bytes)| disk.write_all_at(bytes, *offset).unwrap());
@@ -160,10 +161,10 @@ mod tests {
     #[test]
     fn a_disk_is_bootable_only_once_its_esp_is_closed() {
         let disk = disk(&[]);
-        let mut table = Table::for_image(&disk, 4096, || [1; 16]).unwrap();
+        let mut table = Table::for_image(&disk, 4096, counter(0)).unwrap();
         table.write(&disk).unwrap();
         assert_eq!(examine(&disk).unwrap(), Found::Image);
-        table.complete(|| [2; 16]).unwrap();
+        table.complete(counter(100)).unwrap();
         table.write(&disk).unwrap();
         let esp = Esp::format(&disk, 4096, 1).unwrap();
         esp.write("EFI/a", b"a").unwrap();

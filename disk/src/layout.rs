@@ -284,12 +284,12 @@ impl Seek for Ends {
 }
 
 #[cfg(test)]
-mod tests {
+pub(crate) mod tests {
     use super::*;
 
     const GIB: u64 = 1024 * MIB;
 
-    fn counter(mut next: u8) -> impl FnMut() -> [u8; 16] {
+    pub fn counter(mut next: u8) -> impl FnMut() -> [u8; 16] {
         move || {
             next += 1;
             [next; 16]

@@ -18,6 +18,8 @@ use crate::{system_command, vm};
 
 /// A file by which a VM's console says that its kernel has panicked.
 pub(crate) const PANIC_NOTE: &str = "panicked";
+/// What that file, and the error of a lab that then fails, says if the panic was the emulator's fault.
+pub const STALE_CODE: &str = "the emulator ran code that the kernel had already patched";
 
 /// The folders of the labs that are up.
 fn folders() -> MutexGuard<'static, Vec<PathBuf>> {
@@ -83,8 +85,8 @@ impl Lab {
         let result =
             std::thread::scope(|scope| scope.spawn(inside).join()).unwrap_or_else(|_| Err(anyhow!("a check failed")));
         folders().retain(|folder| *folder != lab.folder);
-        let has_panicked = lab.path(PANIC_NOTE).exists();
-        if result.is_ok() && !has_panicked {
+        let panic = fs::read_to_string(lab.path(PANIC_NOTE)).ok();
+        if result.is_ok() && panic.is_none() {
             fs::remove_dir_all(&lab.folder)?;
             return result;
         }
@@ -93,10 +95,11 @@ impl Lab {
                 fs::remove_file(&path).or_else(|_| fs::remove_dir_all(&path))?;
             }
         }
-        if has_panicked {
+        if panic.is_some() {
             eprintln!("warning: a kernel panicked; the logs are in {}", lab.folder.display());
         }
-        result.map_err(|error| anyhow!("{error:#}\nThe logs are in {}", lab.folder.display()))
+        let cause = panic.filter(|cause| !cause.is_empty()).map(|cause| format!(", after {cause}")).unwrap_or_default();
+        result.map_err(|error| anyhow!("{error:#}{cause}\nThe logs are in {}", lab.folder.display()))
     }
 
     pub fn path(&self, name: &str) -> PathBuf {

@@ -11,5 +11,5 @@ pub mod power_cut;
 mod process;
 pub mod vm;
 
-pub use lab::{Lab, prepare, wait_for};
+pub use lab::{Lab, STALE_CODE, prepare, wait_for};
 pub use process::{Process, output, system_command};

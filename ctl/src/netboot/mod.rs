@@ -107,6 +107,8 @@ fn bind(kind: Type, address: SocketAddr, device: Option<&str>) -> Result<Socket>
     // What is sent to everyone reaches every socket, so a DHCP server on this machine can share those ports.
     socket.set_reuse_address(kind == Type::STREAM || matches!(address.port(), 67 | 547))?;
     if address.is_ipv6() {
+        // An address that has just been given is still being checked for duplicates.
+        socket.set_freebind_v6(true)?;
         socket.set_only_v6(!address.ip().is_unspecified())?;
     } else if kind == Type::DGRAM {
         socket.set_broadcast(true)?;
@@ -131,14 +133,14 @@ fn allow_list(entries: &[String]) -> Result<BTreeSet<Mac>> {
             continue;
         }
         let (name, bytes) = io::read(Path::new(entry)).context("--allow takes a MAC address or a file")?;
-        let (text, before) = (input::decode(&name, &bytes)?, allowed.len());
+        let text = input::decode(&name, &bytes)?;
         for (index, line) in text.lines().enumerate() {
             // What follows the address is the operator's note.
             let word = line.trim().split([' ', '\t', ',', ';', '#']).next().unwrap_or_default().trim_matches('"');
             let fail = |cause: String| InputError { line: Some(index + 1), ..InputError::new(&name, "", cause) };
             allowed.extend((!word.is_empty()).then(|| word.parse::<Mac>().map_err(fail)).transpose()?);
         }
-        ensure!(!allowed.is_empty() || before > 0, "{name}: it has no MAC address, so no machine could boot");
+        ensure!(!allowed.is_empty(), "{name}: it has no MAC address, so no machine could boot");
     }
     Ok(allowed)
 }

@@ -94,8 +94,7 @@ pub fn first_boot(kit: &Kit, lab: &Lab) -> Result<()> {
     let (_dnsmasq, image, mut run) = (bare_network(lab)?, build(kit, lab, "disk", None)?, Run::new(lab)?);
     while run.cuts < CUTS {
         let machine = Machine::flashed(lab, 1, &image)?;
-        let fingerprint = run
-            .chain(&machine, &Stretch { from: "billet: version", to: "billet: phase awaiting-approval", stride: 4 })?;
+        run.chain(&machine, &Stretch { from: "billet: version", to: "billet: phase awaiting-approval", stride: 4 })?;
     }
     run.finish()
 }
