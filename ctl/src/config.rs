@@ -71,6 +71,11 @@ pub fn load(path: &Path) -> Result<(Vec<u8>, Source)> {
     Ok((bytes, source))
 }
 
+/// The config in a file, or the defaults if none is given.
+pub fn load_or_default(path: Option<&Path>) -> Result<config::Config> {
+    path.map_or_else(|| Ok(config::Config::default()), |path| Ok(load(path)?.1.config().clone()))
+}
+
 fn check(name: &str, bytes: &[u8]) -> Result<Source> {
     let source = Source::parse(name, bytes)?;
     source.config().warnings().iter().for_each(|warning| io::remark("warning", &format!("{name}: {warning}")));

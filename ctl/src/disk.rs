@@ -1,9 +1,9 @@
 //! `billet disk`
 
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 use anyhow::{Context, Result, ensure};
-use billet_api::config::{Install, InstallMode};
+use billet_api::config::InstallMode;
 use billet_api::disk::{self, Choice, Drive, lsblk};
 use billet_api::input::MAX_DUMP;
 use billet_api::text;
@@ -34,12 +34,8 @@ pub struct Explain {
 }
 
 pub fn run(Command::Explain(args): Command) -> Result<()> {
-    let piped = args.config.iter().chain([&args.lsblk]).filter(|path| *path == Path::new("-"));
-    ensure!(piped.count() <= 1, "only one file can be read from standard input");
-    let install = match &args.config {
-        Some(path) => crate::config::load(path)?.1.config().install.clone(),
-        None => Install::default(),
-    };
+    io::uses_standard_input(args.config.iter().chain([&args.lsblk]))?;
+    let install = crate::config::load_or_default(args.config.as_deref())?.install;
     let (name, bytes) = io::read_up_to(MAX_DUMP, &args.lsblk)?;
     let mut drives = lsblk::drives(&name, &bytes)?;
     if let Some(medium) = &args.boot_medium {

@@ -2,9 +2,9 @@
 
 use std::fs::File;
 use std::io::{self, ErrorKind, Read, Write};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use billet_api::input::MAX_FILE;
 use billet_api::text;
 
@@ -21,6 +21,13 @@ pub fn read_up_to(limit: usize, path: &Path) -> Result<(String, Vec<u8>)> {
         if piped { Ok(Box::new(io::stdin())) } else { File::open(path).map(|file| Box::new(file) as _) };
     source.and_then(|source| source.take(limit as u64 + 1).read_to_end(&mut bytes)).with_context(|| name.clone())?;
     Ok((name, bytes))
+}
+
+/// Whether one of a command's files is standard input. It is an error if several are.
+pub fn uses_standard_input<'a>(paths: impl Iterator<Item = &'a PathBuf>) -> Result<bool> {
+    let piped = paths.filter(|path| *path == Path::new("-")).count();
+    ensure!(piped <= 1, "only one file can be read from standard input");
+    Ok(piped == 1)
 }
 
 pub fn print(text: &str) {

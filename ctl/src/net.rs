@@ -1,9 +1,8 @@
 //! `billet net`
 
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 use anyhow::{Result, ensure};
-use billet_api::config::Config;
 use billet_api::input::MAX_DUMP;
 use billet_api::node_ip::{self, Network, iproute};
 use billet_api::text;
@@ -34,12 +33,8 @@ pub struct Explain {
 }
 
 pub fn run(Command::Explain(args): Command) -> Result<()> {
-    let piped = args.route.iter().chain([&args.addr]).chain(&args.config).filter(|path| *path == Path::new("-"));
-    ensure!(piped.count() <= 1, "only one file can be read from standard input");
-    let config = match &args.config {
-        Some(path) => crate::config::load(path)?.1.config().clone(),
-        None => Config::default(),
-    };
+    io::uses_standard_input(args.route.iter().chain([&args.addr]).chain(&args.config))?;
+    let config = crate::config::load_or_default(args.config.as_deref())?;
     let mut network = Network::default();
     for path in &args.route {
         let (name, bytes) = io::read_up_to(MAX_DUMP, path)?;

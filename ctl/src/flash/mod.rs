@@ -42,8 +42,7 @@ pub struct Args {
 }
 
 pub fn run(args: Args) -> Result<()> {
-    let piped = args.config.iter().chain([&args.image]).filter(|path| *path == Path::new("-")).count();
-    ensure!(piped <= 1, "only one file can be read from standard input");
+    let piped = io::uses_standard_input(args.config.iter().chain([&args.image]))?;
     let config = args.config.as_deref().map(site_config).transpose()?;
     let name = args.target.display().to_string();
     // All that can be refused is refused before the first write.
@@ -55,7 +54,7 @@ pub fn run(args: Args) -> Result<()> {
     image.adapt(sector, config.as_deref())?;
     if let Some(description) = target.describe()? {
         eprintln!("{}", text::plain(&format!("{name}: {description}")));
-        ensure!(args.yes || is_agreed(piped > 0)?, "{name} is left as it was; answer yes, or give --yes");
+        ensure!(args.yes || is_agreed(piped)?, "{name} is left as it was; answer yes, or give --yes");
     }
 
     let (file, ranges) = (target.into_file(image.size).with_context(|| name.clone())?, image.needed());

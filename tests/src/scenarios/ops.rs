@@ -3,13 +3,12 @@
 use std::os::unix::fs::FileExt;
 
 use anyhow::Result;
-use billet_api::record::Record;
 use billet_disk::layout::{Part, Table};
 use billet_qemu::network::{self, DHCP4, SLAAC};
 use billet_qemu::vm::Machine;
 use billet_qemu::{Lab, output};
 
-use crate::support::{Host, Kit, Site, get, pods};
+use crate::support::{Host, Kit, Site, pods};
 
 /// Whether an ext4 file system was closed, going by its superblock's "needs recovery" flag.
 fn is_clean(machine: &Machine, part: Part) -> Result<bool> {
@@ -68,8 +67,7 @@ pub fn hardware(kit: &Kit, lab: &Lab) -> Result<()> {
     ] {
         let machine = Machine { controller, nics: vec![nic], ..Machine::flashed(lab, number, &image)? };
         let host = Host::boot(lab, &machine)?;
-        let line = host.vm.expect("the record is at ")?.text;
-        let record = Record::parse("host.yaml", get(line.rsplit(' ').next().unwrap_or_default())?.as_bytes())?;
+        let record = host.record()?;
         let facts = &record.statement.facts;
         assert_eq!(record.fingerprint().to_string(), host.fingerprint);
         assert_eq!((facts.disks[0].name.as_str(), facts.nics[0].driver.as_str()), (disk_name, driver));

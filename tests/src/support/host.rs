@@ -3,11 +3,12 @@
 use std::net::IpAddr;
 
 use anyhow::{Context, Result, ensure};
+use billet_api::record::Record;
 use billet_qemu::vm::{Line, Machine, Vm};
 use billet_qemu::{Lab, wait_for};
 use serde_json::Value;
 
-use super::Site;
+use super::{Site, get};
 
 pub struct Host {
     pub vm: Vm,
@@ -31,6 +32,12 @@ impl Host {
     pub fn read_fingerprint(vm: &Vm) -> Result<String> {
         let line = vm.expect("billet: fingerprint ")?.text;
         Ok(line.strip_prefix("billet: fingerprint ").context("the fingerprint is not on a line of its own")?.into())
+    }
+
+    /// The record, from where the console says that it is.
+    pub fn record(&self) -> Result<Record> {
+        let line = self.vm.expect("the record is at http")?.text;
+        Ok(Record::parse("host.yaml", get(line.rsplit(' ').next().unwrap_or_default())?.as_bytes())?)
     }
 
     /// What a camera would read from the QR code on the console, where a character is two squares high.

@@ -13,11 +13,10 @@ use std::path::PathBuf;
 use std::process::Command;
 
 use anyhow::Result;
-use billet_api::record::Record;
 use billet_qemu::network::{self, DHCP4, DHCP6};
 use billet_qemu::{Lab, Process, output};
 
-use crate::support::{Host, Kit, get};
+use crate::support::{Host, Kit};
 
 /// Builds one format, with a config in it or without, and returns its file or folder.
 pub fn build(kit: &Kit, lab: &Lab, format: &str, config: Option<&str>) -> Result<PathBuf> {
@@ -39,12 +38,6 @@ fn billet(kit: &Kit, arguments: &[&str]) -> Command {
     let mut command = Command::new(&kit.billet);
     command.args(arguments);
     command
-}
-
-/// The record, from where the console says that it is.
-fn record(host: &Host) -> Result<Record> {
-    let line = host.vm.expect("the record is at http")?.text;
-    Ok(Record::parse("host.yaml", get(line.rsplit(' ').next().unwrap_or_default())?.as_bytes())?)
 }
 
 /// Waits for the restart that `announcement` tells of, and checks that the disk boots with the same key.

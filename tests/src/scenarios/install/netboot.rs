@@ -10,7 +10,7 @@ use billet_qemu::network::{DHCP6, Neighbour};
 use billet_qemu::vm::{Machine, Netboot};
 use billet_qemu::{Lab, Process, wait_for};
 
-use super::{bare_network, billet, build, comes_back_from_disk, record};
+use super::{bare_network, billet, build, comes_back_from_disk};
 use crate::support::{Host, Kit, Plan, Site, pods};
 
 /// What a netbooted host must get Ready in.
@@ -121,7 +121,7 @@ pub fn firmware(kit: &Kit, lab: &Lab) -> Result<()> {
         let machine = machine(lab, number, netboot)?;
         let host = Host::boot(lab, &machine)?;
         says(&server, &format!("52:54:00:00:00:0{number}  asks by UEFI {how}"))?;
-        assert!(record(&host)?.statement.facts.volatile_key);
+        assert!(host.record()?.statement.facts.volatile_key);
         assert_eq!(std::os::unix::fs::MetadataExt::blocks(&machine.disk.metadata()?), 0);
     }
     let stranger = machine(lab, 3, Netboot::Pxe4)?.start(lab)?;

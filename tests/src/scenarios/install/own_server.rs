@@ -8,8 +8,8 @@ use billet_qemu::network::{self, DHCP4, IPV4};
 use billet_qemu::vm::{Machine, Netboot};
 use billet_qemu::{Lab, wait_for};
 
+use super::build;
 use super::netboot::machine;
-use super::{build, record};
 use crate::support::{Host, Kit};
 
 const GUIDE: &str = include_str!("../../../../docs/netboot.md");
@@ -30,7 +30,7 @@ pub fn dnsmasq(kit: &Kit, lab: &Lab) -> Result<()> {
         |number: u8, netboot: Netboot| anyhow::Ok(Machine { controller: &[], ..machine(lab, number, netboot)? });
     fs::create_dir(folder.join("hosts"))?;
     fs::write(folder.join("hosts/52-54-00-00-00-01.toml"), "version = 1\nnode.name = 'first'")?;
-    assert_eq!(record(&Host::boot(lab, &diskless(1, Netboot::Bios)?)?)?.name.as_str(), "first");
+    assert_eq!(Host::boot(lab, &diskless(1, Netboot::Bios)?)?.record()?.name.as_str(), "first");
 
     let is_root = |path: &std::path::PathBuf| path.extension().is_some_and(|end| end == "erofs");
     let root = fs::read_dir(&folder)?.flatten().map(|entry| entry.path()).find(is_root).context("no root")?;
