@@ -64,7 +64,7 @@ spec:
                 signature: {type: string, maxLength: 128}
                 source: {type: string, description: The address that the machine connected from.}
                 lastSeen: {type: integer, format: int64, description: "Unix seconds, refreshed every ten minutes."}
-                rejected: {type: boolean, description: Set by `billet host reject`.}
+                rejected: {type: boolean, description: "Set by `billet host reject`, `revoke` and `replace`."}
                 config:
                   description: The host's own config sources, and what it has made of its HostConfigs.
                   type: object
@@ -105,6 +105,36 @@ spec:
                   maxItems: 16
                   items: {type: string, maxLength: 253, pattern: "^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$"}
 ---
+apiVersion: apiextensions.k8s.io/v1
+kind: CustomResourceDefinition
+metadata:
+  name: podpools.billet.dev
+spec:
+  group: billet.dev
+  scope: Namespaced
+  names: {kind: PodPool, listKind: PodPoolList, plural: podpools, singular: podpool}
+  versions:
+    - name: v1
+      served: true
+      storage: true
+      additionalPrinterColumns:
+        - {name: CIDR, type: string, jsonPath: .spec.cidr}
+        - {name: Length, type: integer, jsonPath: .spec.prefixLength}
+        - {name: Group, type: string, jsonPath: .spec.instanceGroup}
+      schema:
+        openAPIV3Schema:
+          description: A range from which `billet host approve` gives each host a part for its pods.
+          type: object
+          required: [spec]
+          properties:
+            spec:
+              type: object
+              required: [cidr]
+              properties:
+                cidr: {type: string, format: cidr}
+                prefixLength: {type: integer, minimum: 8, maximum: 126, description: The length of each part.}
+                instanceGroup: {type: string, minLength: 1, maxLength: 253}
+---
 # The identity of `billet serve`. It may read Hosts, but not write them.
 apiVersion: v1
 kind: ServiceAccount
@@ -129,8 +159,13 @@ rules:
   - {apiGroups: [kops.k8s.io], resources: [hosts], verbs: [get, list, watch]}
   - {apiGroups: [billet.dev], resources: [hostconfigs], verbs: [list, watch]}
   - {apiGroups: [billet.dev], resources: [hostreports], verbs: [list, watch, create, patch, delete]}
-  - {apiGroups: [""], resources: [secrets], resourceNames: [billet-server-key], verbs: [get]}
-  - {apiGroups: [""], resources: [secrets], verbs: [create]}
+  - {apiGroups: [""], resources: [secrets], resourceNames: [billet-server-key], verbs: [get, list, watch]}
+  - {apiGroups: [""], resources: [configmaps], resourceNames: [billet-nodes], verbs: [get, update]}
+  - {apiGroups: [coordination.k8s.io], resources: [leases], resourceNames: [billet-server], verbs: [get, patch]}
+  # For those three, if they are missing. A right to create cannot be narrowed by name.
+  - {apiGroups: [""], resources: [configmaps, secrets], verbs: [create]}
+  - {apiGroups: [coordination.k8s.io], resources: [leases], verbs: [create]}
+  - {apiGroups: [events.k8s.io], resources: [events], verbs: [create, patch]}
   - {apiGroups: [""], resources: [serviceaccounts/token], resourceNames: [billet-node], verbs: [create]}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
@@ -155,14 +190,15 @@ metadata:
   name: billet-server
 rules:
   # To have kubelet certificates signed.
-  - {apiGroups: [certificates.k8s.io], resources: [certificatesigningrequests], verbs: [create, get, delete]}
+  - {apiGroups: [certificates.k8s.io], resources: [certificatesigningrequests], verbs: [create, watch, delete]}
   - {apiGroups: [certificates.k8s.io], resources: [certificatesigningrequests/approval], verbs: [patch]}
   - apiGroups: [certificates.k8s.io]
     resources: [signers]
     resourceNames: [kubernetes.io/kube-apiserver-client-kubelet, kubernetes.io/kubelet-serving]
     verbs: [approve]
-  # To know which names and addresses are taken, and to tell hosts where the cluster is.
-  - {apiGroups: [""], resources: [nodes], verbs: [list, watch]}
+  # To know which names and addresses are taken, and to give Nodes their Hosts' labels, taints and pod ranges.
+  - {apiGroups: [""], resources: [nodes], verbs: [list, watch, patch]}
+  # To tell hosts where the cluster is.
   - {apiGroups: [networking.k8s.io], resources: [servicecidrs], verbs: [list]}
   - {apiGroups: [discovery.k8s.io], resources: [endpointslices], resourceNames: [kubernetes], verbs: [get]}
   - {apiGroups: [""], resources: [services], resourceNames: [kube-dns, coredns, rke2-coredns-rke2-coredns], verbs: [get]}

@@ -7,7 +7,7 @@ use std::sync::LazyLock;
 use data_encoding::{BASE64, Encoding, Specification};
 use ed25519_dalek::{Signature, Signer, SigningKey, VerifyingKey};
 use hkdf::Hkdf;
-use p256::pkcs8::{DecodePublicKey, EncodePublicKey, LineEnding};
+use p256::pkcs8::{DecodePublicKey, EncodePrivateKey, EncodePublicKey, LineEnding};
 use sha2::{Digest, Sha256};
 
 use crate::text::serde_as_text;
@@ -110,6 +110,11 @@ impl HostKey {
 
     pub fn kops(&self) -> KopsKey {
         KopsKey(self.kops.public_key())
+    }
+
+    /// The private half of [`Self::kops`].
+    pub fn kops_pkcs8(&self) -> Vec<u8> {
+        self.kops.to_pkcs8_der().expect("a P-256 key always encodes").as_bytes().into()
     }
 
     pub fn fingerprint(&self) -> Fingerprint {

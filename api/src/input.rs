@@ -2,6 +2,8 @@
 
 use std::fmt;
 
+use serde_json::Value;
+
 use crate::text;
 
 /// The largest config or record that is read, in bytes.
@@ -104,6 +106,24 @@ pub(crate) fn yaml<T: serde::de::DeserializeOwned>(file: &str, text: &str) -> Re
         let cause = error.render_with_formatter(&serde_saphyr::UserMessageFormatter);
         InputError::new(file, "", format!("not valid YAML: {cause}"))
     })
+}
+
+/// Reads the `spec` of an object.
+pub(crate) fn spec<T: serde::de::DeserializeOwned>(file: &str, spec: &Value) -> Result<T, InputError> {
+    serde_path_to_error::deserialize(spec).map_err(|error| {
+        let error = InputError::from_serde(file, error.path(), &error.inner().to_string());
+        InputError { field: format!("spec.{}", error.field).trim_end_matches('.').into(), ..error }
+    })
+}
+
+/// The objects in a manifest: its documents, or the items of a list.
+pub fn manifest(file: &str, bytes: &[u8]) -> Result<Vec<Value>, InputError> {
+    let unpack = |mut document: Value| match document.get_mut("items").map(Value::take) {
+        Some(Value::Array(items)) => items,
+        _ => vec![document],
+    };
+    let documents = yaml::<Value>(file, &decode_up_to(MAX_DUMP, file, bytes)?)?;
+    Ok(documents.into_iter().flat_map(unpack).filter(|object| !object.is_null()).collect())
 }
 
 /// The number of the line that holds a byte offset, counted from 1.

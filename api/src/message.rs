@@ -9,15 +9,22 @@ use ipnet::IpNet;
 use serde::{Deserialize, Serialize};
 
 use crate::config::{Certificates, Cluster, Endpoint, Layer};
+use crate::marks::Taint;
 use crate::name::HostName;
 use crate::statement::Signed;
+use crate::succession::Succession;
 
 /// Takes an [`Announce`], gives a [`Welcome`].
 pub const ANNOUNCE: &str = "/v1/announce";
-/// Takes a [`CertificateRequest`], gives an [`Issued`].
+/// Takes a [`CertificateRequest`], gives an [`Issued`]. Status 202 means that others come first: ask again.
 pub const CERTIFICATE: &str = "/v1/certificate";
 /// Takes a [`ConfigReport`], gives a [`Provision`]. Only for approved hosts.
 pub const CONFIG: &str = "/v1/config";
+/// Takes nothing, and answers once there is news for the host since its last [`Announce`], or after [`HOLD`] seconds.
+pub const WAIT: &str = "/v1/wait";
+pub const HOLD: u64 = 70;
+/// Takes nothing, gives [`Keys`]. A host asks for these before it trusts a server whose key is new to it.
+pub const KEYS: &str = "/v1/keys";
 /// The largest request body, in bytes, and the largest [`ConfigReport`].
 pub const MAX_REQUEST: usize = 48 * 1024;
 pub const MAX_CONFIG_REPORT: usize = 512 * 1024;
@@ -43,6 +50,9 @@ pub enum Standing {
     Approved {
         name: HostName,
         cluster: Box<ClusterInfo>,
+        /// For its Node to be made with.
+        #[serde(default)]
+        taints: Vec<Taint>,
     },
     Pending,
     Rejected,
@@ -52,6 +62,11 @@ pub enum Standing {
     /// A state from a newer server. It grants nothing.
     #[serde(other)]
     Unknown,
+}
+
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
+pub struct Keys {
+    pub successions: Vec<Succession>,
 }
 
 /// What the server knows of its cluster. It fills the gaps in a host's `[cluster]` config.
@@ -103,9 +118,19 @@ pub struct Issued {
     /// When certificate and token are both valid, in Unix seconds, so that a host needs no X.509 parser.
     pub not_before: u64,
     pub not_after: u64,
+    /// When to ask for the next. Halfway, if this is absent.
+    #[serde(default)]
+    pub renew_at: Option<u64>,
     /// kube-proxy's ServiceAccount token. It comes with a client certificate.
     #[serde(default)]
     pub token: Option<String>,
+}
+
+impl Issued {
+    /// Whether it needs no replacing yet. One that is not valid yet does.
+    pub fn is_fresh(&self, now: u64) -> bool {
+        (self.not_before..self.renew_at.unwrap_or(self.not_before.midpoint(self.not_after))).contains(&now)
+    }
 }
 
 /// What a host has made of its config, for `billet config show`.

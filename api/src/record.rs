@@ -9,7 +9,9 @@ use serde_json::Value;
 
 use crate::identity::{Fingerprint, KopsKey};
 use crate::input::{self, InputError};
+use crate::marks::{self, Taint};
 use crate::name::HostName;
+use crate::pod_ranges;
 use crate::statement::{Signed, Statement, StatementError};
 
 pub const API_VERSION: &str = "kops.k8s.io/v1alpha2";
@@ -20,6 +22,10 @@ pub const PORT: u16 = 7480;
 pub const NAMESPACE: &str = "kops-system";
 pub const STATEMENT_ANNOTATION: &str = "billet.dev/statement";
 pub const SIGNATURE_ANNOTATION: &str = "billet.dev/signature";
+/// Taints for the Node, with commas between them.
+pub const TAINTS_ANNOTATION: &str = "billet.dev/taints";
+/// The fingerprint of an earlier key, whose Node this Host takes over.
+pub const REPLACES_ANNOTATION: &str = "billet.dev/replaces";
 /// kubelet puts the host's fingerprint on its Node under this label, which tells the server whose Node it is.
 pub const FINGERPRINT_LABEL: &str = "billet.dev/fingerprint";
 
@@ -87,9 +93,22 @@ impl Record {
     pub fn parse(file: &str, bytes: &[u8]) -> Result<Self, InputError> {
         let documents: Vec<Value> = input::yaml(file, &input::decode(file, bytes)?)?;
         match &documents[..] {
-            [value] => Self::from_value(file, value),
+            [value] => Self::from_file(file, value),
             _ => Err(InputError::new(file, "", format!("expected one record, found {}", documents.len()))),
         }
+    }
+
+    /// Like [`Self::from_value`], but what the operator sets must be sound too. In a cluster, a slip there must not
+    /// cost a host its approval.
+    pub fn from_file(file: &str, value: &Value) -> Result<Self, InputError> {
+        let record = Self::from_value(file, value)?;
+        let fail = |field: String| move |cause: String| InputError::new(file, &field, cause);
+        for (key, value) in &record.labels {
+            marks::check_label(key, value).map_err(fail(format!("metadata.labels[{key}]")))?;
+        }
+        record.taints().map_err(fail(format!("metadata.annotations[{TAINTS_ANNOTATION}]")))?;
+        pod_ranges::check_shape(&record.pod_cidrs).map_err(fail("spec.podCIDRs".into()))?;
+        Ok(record)
     }
 
     /// Verifies a Host object. `file` names its origin in errors.
@@ -131,6 +150,16 @@ impl Record {
 
     pub fn fingerprint(&self) -> Fingerprint {
         self.statement.fingerprint
+    }
+
+    pub fn taints(&self) -> Result<Vec<Taint>, String> {
+        let words = self.annotations.get(TAINTS_ANNOTATION).into_iter().flat_map(|list| list.split([',', ' ', '\n']));
+        let all = words.filter(|word| !word.is_empty()).map(str::parse).collect::<Result<Vec<Taint>, String>>()?;
+        Ok(marks::merge_taints(&all))
+    }
+
+    pub fn replaces(&self) -> Option<Fingerprint> {
+        self.annotations.get(REPLACES_ANNOTATION)?.parse().ok()
     }
 
     pub fn to_value(&self) -> Value {

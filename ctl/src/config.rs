@@ -1,13 +1,14 @@
 //! `billet config`
 
 use std::io::Write;
-use std::net::UdpSocket;
+use std::net::{IpAddr, UdpSocket};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
-use billet_api::config::{self, ENROL_PORT, Endpoint, Enrol, Peer, Source, host_config};
+use billet_api::config::{self, ENROL_PORT, Endpoint, Enrol, Kops, Peer, Source, host_config};
 use billet_api::identity::PublicKey;
 use billet_api::input::{self, MAX_DUMP};
+use billet_api::name::DnsName;
 use billet_server::{discover, key};
 use serde::Serialize;
 
@@ -39,6 +40,12 @@ pub struct Init {
     /// Where hosts reach the API server [default: what the cluster says]
     #[arg(long, value_name = "URL")]
     api_server: Option<Endpoint>,
+    /// Join through kops-controller: the name of the kOps cluster. `billet serve` is then used only with --server
+    #[arg(long, value_name = "CLUSTER")]
+    kops: Option<DnsName>,
+    /// Where hosts reach kOps's control plane [default: the API server's addresses]
+    #[arg(long, value_name = "ADDRESS", requires = "kops")]
+    kops_address: Vec<IpAddr>,
     /// Write to this new file instead of standard output
     #[arg(long, value_name = "FILE")]
     out: Option<PathBuf>,
@@ -86,22 +93,36 @@ fn init(cluster: &ClusterArgs, args: Init) -> Result<()> {
     #[derive(Serialize)]
     struct File {
         version: u32,
-        enrol: Enrol,
+        enrol: Option<Enrol>,
+        kops: Option<Kops>,
         cluster: config::Cluster,
     }
 
     let mut enrol = Enrol { servers: args.server, server_keys: args.server_key };
+    let mut kops = args.kops.map(|name| Kops { cluster: Some(name), addresses: args.kops_address });
+    let is_native = kops.is_none() || !enrol.servers.is_empty();
     let (mut cluster, mut remarks) = cluster.with(async |cluster| {
-        if enrol.server_keys.is_empty() {
-            enrol.server_keys.extend(key::read(cluster).await?.map(|key| key.public()));
+        if is_native && enrol.server_keys.is_empty() {
+            enrol.server_keys.extend(key::read(cluster).await?.iter().flat_map(key::Keyring::public));
+        }
+        if let Some(kops) = &mut kops {
+            let found =
+                discover::kops_addresses(cluster, &kops.api_server().context("--kops: the name is too long")?.host())
+                    .await?;
+            kops.addresses = if kops.addresses.is_empty() { found } else { kops.addresses.clone() };
         }
         discover::site_config(cluster).await
     })?;
-    cluster.api_server = args.api_server.or(cluster.api_server);
-    if enrol.server_keys.is_empty() {
+    cluster.api_server = args.api_server.or(kops.as_ref().and_then(Kops::api_server)).or(cluster.api_server);
+    if is_native && enrol.server_keys.is_empty() {
         remarks.push("the cluster has no server key yet; run `billet install`, then this command again".into());
     }
-    if enrol.servers.is_empty() {
+    if !is_native {
+        remarks.push(
+            "kOps knows a host only by the name that it proposes: approve it with --instance-group, and without --name"
+                .into(),
+        );
+    } else if enrol.servers.is_empty() {
         enrol.servers.extend(cluster.api_server.as_ref().and_then(this_machine));
         remarks.push(match enrol.servers.first() {
             Some(server) => {
@@ -112,7 +133,7 @@ fn init(cluster: &ClusterArgs, args: Init) -> Result<()> {
     }
     remarks.iter().for_each(|remark| io::remark("note", remark));
 
-    let body = toml::to_string(&File { version: config::VERSION, enrol, cluster })?;
+    let body = toml::to_string(&File { version: config::VERSION, enrol: is_native.then_some(enrol), kops, cluster })?;
     let text = format!("# Billet site config. It holds no secret.\n{body}");
     check("the derived config", text.as_bytes())?;
     match args.out.filter(|path| path != Path::new("-")) {

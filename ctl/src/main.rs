@@ -12,6 +12,7 @@ mod flash;
 mod host;
 mod image;
 mod io;
+mod key;
 mod net;
 mod netboot;
 mod serve;
@@ -48,14 +49,15 @@ struct ClusterArgs {
 
 #[derive(Subcommand)]
 enum Command {
-    /// Install the CRDs, the namespace, the RBAC and the server's key into a cluster
-    Install {
-        /// Print the manifests instead, and touch no cluster
-        #[arg(long)]
-        print: bool,
-    },
+    /// Install the CRDs, the namespace, the RBAC, the admission policies and the server's key into a cluster
+    Install(serve::Install),
     /// Run the enrolment server
     Serve(serve::Args),
+    /// Pack this program as a container image, for `billet install --image`
+    ServerImage(serve::Pack),
+    /// Show, rotate or recover the server's key
+    #[command(subcommand)]
+    Key(key::Command),
     /// Derive or check a site config, or show a host's
     #[command(subcommand)]
     Config(config::Command),
@@ -65,7 +67,7 @@ enum Command {
     Flash(flash::Args),
     /// Boot machines from the network: proxyDHCP, TFTP and HTTP
     Netboot(netboot::Args),
-    /// Review, approve and reject hosts
+    /// Review, approve, replace and revoke hosts
     #[command(subcommand)]
     Host(host::Command),
     /// Explain the choice of node IPs
@@ -103,7 +105,9 @@ fn runtime() -> std::io::Result<tokio::runtime::Runtime> {
 fn main() -> ExitCode {
     let Cli { cluster, command } = Cli::parse();
     let result = match command {
-        Command::Install { print } => serve::install(&cluster, print),
+        Command::Install(args) => serve::install(&cluster, args),
+        Command::ServerImage(args) => serve::pack(args),
+        Command::Key(command) => key::run(&cluster, command),
         Command::Serve(args) => serve::run(&cluster, args),
         Command::Config(command) => config::run(&cluster, command),
         Command::Image(args) => image::run(args),

@@ -1,25 +1,56 @@
-//! `billet install` and `billet serve`
+//! `billet install`, `billet serve` and `billet server-image`
 
 use std::net::{Ipv6Addr, SocketAddr};
+use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
 use billet_api::config::ENROL_PORT;
-use billet_server::serve::{Server, Settings};
-use billet_server::{install, key};
+use billet_image::inputs::{Inputs, Options};
+use billet_server::serve::{OPEN_FILES, Server, Settings};
+use billet_server::{deployment, install, key};
 use ipnet::IpNet;
+use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use tokio::signal::unix::{SignalKind, signal};
 
-use crate::ClusterArgs;
+use crate::{ClusterArgs, io};
+
+const DAY: Duration = Duration::from_secs(86_400);
+
+#[derive(clap::Args)]
+pub struct Install {
+    /// Print the manifests instead, and touch no cluster
+    #[arg(long)]
+    print: bool,
+    /// Also let kops-controller read Hosts
+    #[arg(long)]
+    kops: bool,
+    /// Also run two replicas of `billet serve` on the control plane, from this image
+    #[arg(long, value_name = "NAME:TAG", value_parser = clap::builder::NonEmptyStringValueParser::new())]
+    image: Option<String>,
+}
+
+#[derive(clap::Args)]
+pub struct Pack {
+    /// The OCI archive to write
+    #[arg(long, value_name = "FILE", default_value = "billet-server.tar")]
+    out: PathBuf,
+    /// Use only what the cache holds
+    #[arg(long)]
+    offline: bool,
+}
 
 #[derive(clap::Args)]
 pub struct Args {
     /// Where to listen for hosts
     #[arg(long, value_name = "ADDRESS:PORT", default_value_t = (Ipv6Addr::UNSPECIFIED, ENROL_PORT).into())]
     listen: SocketAddr,
-    /// How long certificates last, from 10m to 365d. Hosts renew them halfway
-    #[arg(long, value_name = "TIME", default_value = "30d", value_parser = lifetime)]
-    certificate_lifetime: Duration,
+    /// Where to answer /healthz and /readyz, over plain HTTP
+    #[arg(long, value_name = "ADDRESS:PORT")]
+    health: Option<SocketAddr>,
+    /// How long certificates last, from 10m to 365d [default: 3d for client ones, 30d for serving ones]
+    #[arg(long, value_name = "TIME", value_parser = lifetime)]
+    certificate_lifetime: Option<Duration>,
     /// A range that no serving certificate may name, beside the cluster's own
     #[arg(long, value_name = "CIDR")]
     reserve: Vec<IpNet>,
@@ -33,33 +64,67 @@ fn lifetime(text: &str) -> Result<Duration, String> {
     seconds.map(Duration::from_secs).ok_or_else(|| "expected a time from 10m to 365d, such as 12h".into())
 }
 
-pub fn install(cluster: &ClusterArgs, print: bool) -> Result<()> {
-    if print {
-        crate::io::print(install::MANIFESTS);
+pub fn install(cluster: &ClusterArgs, args: Install) -> Result<()> {
+    let manifests = install::manifests(args.kops, args.image.as_deref());
+    if args.print {
+        io::print(&manifests);
         return Ok(());
     }
     cluster.with(async |cluster| {
-        install::apply(cluster, |line| say!("{line}")).await?;
-        say!("server key {}", key::ensure(cluster).await?.public());
+        install::apply(cluster, &manifests, |line| say!("{line}")).await?;
+        crate::key::print(&key::ensure(cluster).await?);
+        if args.image.is_some() {
+            io::remark(
+                "note",
+                &format!("hosts reach the server on port {} of the control plane's nodes", deployment::NODE_PORT),
+            );
+        }
         Ok(())
     })
 }
 
+pub fn pack(args: Pack) -> Result<()> {
+    let mut inputs = Inputs::pinned(&Options { offline: args.offline, ..Options::default() })?;
+    let name = concat!("billet-server:", env!("CARGO_PKG_VERSION"));
+    let archive = billet_image::container::server(&mut inputs, &std::env::current_exe()?, name)?;
+    std::fs::write(&args.out, &archive).with_context(|| format!("cannot write {}", args.out.display()))?;
+    say!("{:.1} MB  {}", archive.len() as f64 / 1e6, args.out.display());
+    Ok(())
+}
+
 pub fn run(cluster: &ClusterArgs, args: Args) -> Result<()> {
     tracing_subscriber::fmt().with_writer(std::io::stderr).with_target(false).init();
+    let (_, most) = getrlimit(Resource::RLIMIT_NOFILE)?;
+    setrlimit(Resource::RLIMIT_NOFILE, most, most)?;
+    if most < OPEN_FILES {
+        io::remark(
+            "warning",
+            &format!("each host keeps a connection open, and this process may have only {most} files"),
+        );
+    }
+    let settings = Settings {
+        listen: args.listen,
+        health: args.health,
+        client_lifetime: args.certificate_lifetime.unwrap_or(3 * DAY),
+        serving_lifetime: args.certificate_lifetime.unwrap_or(30 * DAY),
+        reserved: args.reserve,
+    };
     crate::runtime()?.block_on(async {
-        let settings = Settings { listen: args.listen, lifetime: args.certificate_lifetime, reserved: args.reserve };
+        let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
+        let mut stop = std::pin::pin!(async {
+            tokio::select! {
+                _ = terminate.recv() => {}
+                _ = interrupt.recv() => {}
+            }
+        });
         let starting =
             tokio::time::timeout(Duration::from_secs(120), Server::start(cluster.connect().await?, settings));
-        let server = starting.await.context("the API server did not answer within 120 s")??;
-        let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
+        let server = tokio::select! {
+            started = starting => started.context("the API server did not answer within 120 s")??,
+            () = &mut stop => return Ok(()),
+        };
         say!("server key {}", server.key());
         say!("listening on {}", server.address()?);
-        tokio::select! {
-            () = server.run() => {}
-            _ = terminate.recv() => {}
-            _ = interrupt.recv() => {}
-        }
-        Ok(())
+        server.run_until(stop).await
     })
 }

@@ -1,10 +1,13 @@
 //! Hosts as tables and as JSON. Every cell passes through `text::plain`, because hosts choose what is in them.
 
+use std::collections::BTreeMap;
+
 use anyhow::Result;
 use billet_api::record::Record;
 use billet_api::statement::Facts;
 use billet_api::text;
-use billet_server::review::Entry;
+use billet_server::review::{Entry, State};
+use ipnet::IpNet;
 use serde_json::{Value, json};
 
 #[derive(Clone, Copy, PartialEq, Eq, clap::ValueEnum)]
@@ -36,6 +39,10 @@ pub fn entry(entry: &Entry, json: bool) {
     rows.extend([row("Node", node(entry)), row("Seen", seen(entry))]);
     rows.extend(entry.source.map(|source| row("From", source)));
     rows.extend(entry.record.iter().flat_map(record_rows));
+    if let Some(host) = &entry.unverified {
+        rows.extend(setting_rows(host.instance_group.as_deref(), &host.pod_cidrs, &host.labels));
+    }
+    rows.retain(|row| !row[1].is_empty());
     table(&rows);
 }
 
@@ -68,6 +75,10 @@ pub fn list(entries: &[Entry], format: ListFormat) -> Result<()> {
                 row.iter_mut().filter(|cell| cell.is_empty()).for_each(|cell| cell.push('-'));
             }
             table(&rows);
+            let faults = entries.iter().filter(|entry| entry.state == State::Approved);
+            faults
+                .filter_map(|entry| Some(format!("{}: {}", entry.name, entry.cause.as_ref()?)))
+                .for_each(|fault| crate::io::remark("warning", &fault));
         }
     }
     Ok(())
@@ -77,6 +88,7 @@ fn cells(entry: &Entry) -> Vec<String> {
     let fingerprint = entry.record.as_ref().map(|record| record.fingerprint().to_string()).unwrap_or_default();
     let source = entry.source.map(|source| source.to_string()).unwrap_or_default();
     let mut cells = vec![entry.name.clone(), state(entry), node(entry).into(), fingerprint, source, seen(entry)];
+    cells.extend(entry.unverified.as_ref().and_then(|host| host.instance_group.clone()));
     if let Some(record) = &entry.record {
         let facts = &record.statement.facts;
         cells.extend([
@@ -99,12 +111,18 @@ fn record_json(record: &Record) -> Value {
         "fingerprint": record.fingerprint(),
         "instanceGroup": record.instance_group,
         "podCIDRs": record.pod_cidrs,
+        "labels": record.labels,
+        "taints": record.taints().unwrap_or_default(),
         "facts": record.statement.facts,
     })
 }
 
 fn entry_json(entry: &Entry) -> Value {
     let mut value = entry.record.as_ref().map_or_else(|| json!({ "name": entry.name }), record_json);
+    if let Some(host) = &entry.unverified {
+        (value["instanceGroup"], value["podCIDRs"]) = (json!(host.instance_group), json!(host.pod_cidrs));
+        value["labels"] = json!(host.labels);
+    }
     value["state"] = json!(entry.state);
     value["cause"] = json!(entry.cause);
     value["ready"] = json!(entry.ready);
@@ -139,15 +157,18 @@ fn record_rows(record: &Record) -> Vec<Vec<String>> {
             if *volatile_key { "in memory only: the next boot makes another, which needs a new review" } else { "" },
         ),
         row("Proposed name", if record.statement.name == record.name { "" } else { record.statement.name.as_str() }),
-        row("Instance group", record.instance_group.as_deref().unwrap_or_default()),
-        row("Pod ranges", text::list(&record.pod_cidrs)),
+    ];
+    rows.extend(setting_rows(record.instance_group.as_deref(), &record.pod_cidrs, &record.labels));
+    rows.extend([
+        row("Taints", text::list(record.taints().unwrap_or_default())),
+        row("Replaces", text::list(record.replaces())),
         row("Machine", words(&[vendor, product])),
         row("Serial", serial),
         row("Board serial", board_serial),
         row("UUID", uuid),
         row("CPU", format!("{cpus} x {cpu} ({architecture})")),
         row("Memory", format!("{} MiB", memory_bytes >> 20)),
-    ];
+    ]);
     let size = |bytes: u64| format!("{:.1} GB", bytes as f64 / 1e9);
     rows.extend(disks.iter().map(|d| row("Disk", words(&[&d.name, &size(d.size_bytes), &d.model, &d.serial]))));
     rows.extend(nics.iter().map(|n| row("NIC", words(&[&n.name, &n.mac, &n.driver, &text::list(&n.addresses)]))));
@@ -156,6 +177,14 @@ fn record_rows(record: &Record) -> Vec<Vec<String>> {
     rows.push(row("Root hash", &image.root_hash));
     rows.retain(|row| !row[1].is_empty());
     rows
+}
+
+fn setting_rows(group: Option<&str>, ranges: &[IpNet], labels: &BTreeMap<String, String>) -> [Vec<String>; 3] {
+    [
+        row("Instance group", group.unwrap_or_default()),
+        row("Pod ranges", text::list(ranges)),
+        row("Labels", text::list(labels.iter().map(|(key, value)| format!("{key}={value}")))),
+    ]
 }
 
 fn row(title: &str, value: impl ToString) -> Vec<String> {

@@ -2,6 +2,7 @@
 
 mod artefacts;
 mod base;
+pub mod container;
 mod elf;
 mod extras;
 mod firmware;

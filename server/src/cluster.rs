@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, bail};
 use billet_api::config::host_config;
+use billet_api::pod_ranges::POOL_KIND;
 use billet_api::record::{self, NAMESPACE};
 use k8s_openapi::api::core::v1::{Node, Secret};
 use kube::api::{Api, ApiResource, DynamicObject, GroupVersionKind};
@@ -47,6 +48,10 @@ impl Cluster {
 
     pub(crate) fn host_configs(&self) -> Api<DynamicObject> {
         self.custom(&ApiResource::from_gvk(&GroupVersionKind::gvk("billet.dev", "v1", host_config::KIND)))
+    }
+
+    pub(crate) fn pod_pools(&self) -> Api<DynamicObject> {
+        self.custom(&ApiResource::from_gvk(&GroupVersionKind::gvk("billet.dev", "v1", POOL_KIND)))
     }
 
     pub(crate) fn secrets(&self) -> Api<Secret> {

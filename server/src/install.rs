@@ -1,4 +1,4 @@
-//! The namespaces, the CRDs and the least RBAC that the server needs.
+//! The namespaces, the CRDs, the admission policies and the least RBAC that the server needs.
 
 use std::time::Duration;
 
@@ -6,20 +6,26 @@ use anyhow::{Context, Result};
 use kube::ResourceExt;
 use kube::api::{Api, ApiResource, DynamicObject, GroupVersionKind, ListParams, Patch, PatchParams};
 
-use crate::Cluster;
+use crate::{Cluster, deployment};
 
-pub const MANIFESTS: &str = include_str!("../install.yaml");
 /// Someone else may own this one.
 const KOPS_CRD: &str = "hosts.kops.k8s.io";
 
-fn objects() -> Result<Vec<DynamicObject>> {
-    MANIFESTS.split("\n---\n").map(|document| serde_saphyr::from_str(document).context("install.yaml")).collect()
+/// With `kops`, kops-controller may read Hosts. With an `image`, the cluster runs `billet serve`.
+pub fn manifests(kops: bool, image: Option<&str>) -> String {
+    let always = [include_str!("../install.yaml"), include_str!("../policies.yaml")];
+    let texts = always.into_iter().chain(kops.then_some(include_str!("../kops.yaml"))).map(String::from);
+    texts.chain(image.map(deployment::manifests)).collect::<Vec<String>>().join("---\n")
+}
+
+pub(crate) fn objects(manifests: &str) -> Result<Vec<DynamicObject>> {
+    manifests.split("\n---\n").map(|document| serde_saphyr::from_str(document).context("a manifest")).collect()
 }
 
 /// Applies every manifest, telling `report` of each, and waits until the new kinds can be used.
-pub async fn apply(cluster: &Cluster, mut report: impl FnMut(&str)) -> Result<()> {
-    for object in objects()? {
-        let kind = GroupVersionKind::try_from(object.types.as_ref().context("install.yaml: a kind is missing")?)?;
+pub async fn apply(cluster: &Cluster, manifests: &str, mut report: impl FnMut(&str)) -> Result<()> {
+    for object in objects(manifests)? {
+        let kind = GroupVersionKind::try_from(object.types.as_ref().context("a manifest has no kind")?)?;
         let (resource, client, name) = (ApiResource::from_gvk(&kind), cluster.client.clone(), object.name_any());
         let api: Api<DynamicObject> = match &object.metadata.namespace {
             Some(namespace) => Api::namespaced_with(client, namespace, &resource),
@@ -31,11 +37,16 @@ pub async fn apply(cluster: &Cluster, mut report: impl FnMut(&str)) -> Result<()
             continue;
         }
         let params = PatchParams::apply("billet-install").force();
-        api.patch(&name, &params, &Patch::Apply(&object)).await.map_err(cluster.failed(&what))?;
-        report(&format!("{} {name} applied", kind.kind));
+        let outcome = match api.patch(&name, &params, &Patch::Apply(&object)).await {
+            Err(kube::Error::Api(status)) if status.code == 404 && kind.kind.starts_with("ValidatingAdmission") => {
+                "is left out, because it needs Kubernetes 1.30"
+            }
+            result => result.map(|_| "applied").map_err(cluster.failed(&what))?,
+        };
+        report(&format!("{} {name} {outcome}", kind.kind));
     }
     let usable = async {
-        for api in [cluster.hosts(), cluster.reports(), cluster.host_configs()] {
+        for api in [cluster.hosts(), cluster.reports(), cluster.host_configs(), cluster.pod_pools()] {
             while api.list(&ListParams::default().limit(1)).await.is_err() {
                 tokio::time::sleep(Duration::from_millis(100)).await;
             }
@@ -47,13 +58,14 @@ pub async fn apply(cluster: &Cluster, mut report: impl FnMut(&str)) -> Result<()
 #[cfg(test)]
 mod tests {
     #[test]
-    fn the_server_may_not_write_hosts_or_nodes() {
-        let objects = super::objects().unwrap();
-        let rules = objects.iter().flat_map(|object| object.data["rules"].as_array()).flatten();
-        let guarded: Vec<_> =
-            rules.filter(|rule| ["hosts", "nodes"].contains(&rule["resources"][0].as_str().unwrap())).collect();
-        assert_eq!(guarded.len(), 2);
-        let mut verbs = guarded.iter().flat_map(|rule| rule["verbs"].as_array().unwrap());
-        assert!(verbs.all(|verb| ["get", "list", "watch"].contains(&verb.as_str().unwrap())));
+    fn nobody_may_write_hosts_or_make_or_delete_nodes() {
+        let objects = super::objects(&super::manifests(true, Some("a"))).unwrap();
+        let verbs = |resource: &str| {
+            let rules = objects.iter().flat_map(|object| object.data["rules"].as_array()).flatten();
+            let rules = rules.filter(|rule| rule["resources"].as_array().unwrap().contains(&resource.into()));
+            let verbs = rules.flat_map(|rule| rule["verbs"].as_array().unwrap()).filter_map(|verb| verb.as_str());
+            billet_api::text::list(verbs.collect::<std::collections::BTreeSet<&str>>())
+        };
+        assert_eq!([verbs("hosts"), verbs("nodes"), verbs("*")], ["get, list, watch", "list, patch, watch", ""]);
     }
 }

@@ -1,16 +1,21 @@
 //! The enrolment service, and everything else that Billet does with a Kubernetes API.
 
+pub mod assign;
 mod cluster;
+pub mod deployment;
 pub mod discover;
 pub mod install;
 pub mod key;
 mod objects;
 pub mod provision;
+mod register;
 pub mod review;
+pub mod revoke;
 mod rules;
 pub mod serve;
 
 pub use cluster::Cluster;
+pub use objects::Unverified;
 
 /// The present, in Unix seconds.
 pub fn now() -> u64 {

@@ -6,19 +6,31 @@ use std::net::IpAddr;
 use billet_api::identity::Fingerprint;
 use billet_api::input::InputError;
 use billet_api::message::ConfigReport;
-use billet_api::record::{self, FINGERPRINT_LABEL, Record};
+use billet_api::record::{self, FINGERPRINT_LABEL, Record, SIGNATURE_ANNOTATION, STATEMENT_ANNOTATION};
 use billet_api::statement::{Signed, Statement};
+use ipnet::IpNet;
 use k8s_openapi::api::core::v1::Node;
 use kube::ResourceExt;
 use kube::api::DynamicObject;
 use serde::{Deserialize, Serialize};
-use serde_json::json;
+use serde_json::{Value, json};
+
+use crate::rules::node::{APPLIED_ANNOTATION, Applied};
 
 /// Objects of one kind, by name.
 pub type ByName<T> = BTreeMap<String, T>;
 
-/// A Host that does not verify approves nobody, but its name is taken.
-pub type Host = Result<Record, InputError>;
+/// A Host that does not verify approves nobody, but its name and its pod ranges are taken.
+pub type Host = Result<Record, Unverified>;
+
+/// A Host that kOps wrote, or that was edited.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Unverified {
+    pub cause: String,
+    pub labels: ByName<String>,
+    pub instance_group: Option<String>,
+    pub pod_cidrs: Vec<IpNet>,
+}
 
 pub fn host(object: &DynamicObject) -> Host {
     let value = json!({
@@ -27,7 +39,30 @@ pub fn host(object: &DynamicObject) -> Host {
         "metadata": { "name": object.name_any(), "labels": object.labels(), "annotations": object.annotations() },
         "spec": object.data["spec"],
     });
-    Record::from_value(&format!("Host {}", object.name_any()), &value)
+    Record::from_value(&format!("Host {}", object.name_any()), &value).map_err(|error| Unverified::of(&value, &error))
+}
+
+impl Unverified {
+    pub fn of(host: &Value, error: &InputError) -> Self {
+        let ranges = host["spec"]["podCIDRs"].as_array().into_iter().flatten();
+        Self {
+            cause: match Self::is_unsigned(host) {
+                true => "it has no signed statement, like any Host that kOps writes".into(),
+                false => error.to_string(),
+            },
+            labels: ByName::deserialize(&host["metadata"]["labels"]).unwrap_or_default(),
+            instance_group: host["spec"]["instanceGroup"].as_str().map(String::from),
+            pod_cidrs: ranges.filter_map(|range| range.as_str()?.parse().ok()).collect(),
+        }
+    }
+
+    pub fn is_unsigned(host: &Value) -> bool {
+        [STATEMENT_ANNOTATION, SIGNATURE_ANNOTATION].iter().all(|key| host["metadata"]["annotations"][key].is_null())
+    }
+}
+
+pub fn ranges(host: &Host) -> &[IpNet] {
+    host.as_ref().map_or_else(|unverified| &unverified.pod_cidrs, |record| &record.pod_cidrs)
 }
 
 /// The fields of a HostReport that the server writes.
@@ -80,14 +115,26 @@ pub struct NodeFacts {
     /// Addresses and names, as its kubelet reports them.
     pub addresses: Vec<String>,
     pub ready: bool,
+    pub pod_cidrs: Vec<IpNet>,
+    pub labels: ByName<String>,
+    pub taints: Vec<Value>,
+    pub applied: Applied,
+    pub version: Option<String>,
 }
 
 pub fn node(node: &Node) -> NodeFacts {
-    let status = node.status.iter();
+    let (spec, status) = (node.spec.iter(), node.status.iter());
+    let ranges = spec.clone().flat_map(|spec| spec.pod_cidrs.iter().flatten());
+    let applied = node.annotations().get(APPLIED_ANNOTATION);
     let mut conditions = status.clone().flat_map(|status| status.conditions.iter().flatten());
     NodeFacts {
         owner: node.labels().get(FINGERPRINT_LABEL).and_then(|label| label.parse().ok()),
         addresses: status.flat_map(|status| status.addresses.iter().flatten()).map(|a| a.address.clone()).collect(),
         ready: conditions.any(|condition| condition.type_ == "Ready" && condition.status == "True"),
+        pod_cidrs: ranges.filter_map(|range| range.parse().ok()).collect(),
+        labels: node.labels().clone(),
+        taints: spec.flat_map(|spec| spec.taints.iter().flatten()).map(|taint| json!(taint)).collect(),
+        applied: applied.and_then(|text| serde_json::from_str(text).ok()).unwrap_or_default(),
+        version: node.resource_version(),
     }
 }

@@ -1,18 +1,13 @@
 //! What a host is sent beside its certificates: the HostConfigs that apply to it, and the Secrets that they name.
 
-use std::collections::BTreeMap;
-
 use anyhow::Result;
 use billet_api::config::{HostConfig, Layer};
 use billet_api::input::InputError;
 use billet_api::message::{ConfigReport, Login, MAX_RESPONSE, Provision};
 use billet_api::record::Record;
-use billet_api::release::DEFAULT_REGISTRY;
-use data_encoding::BASE64;
 use k8s_openapi::api::core::v1::Secret;
 use kube::ResourceExt;
 use kube::api::{DynamicObject, ListParams};
-use serde::Deserialize;
 
 use crate::objects::{self, ByName};
 use crate::{Cluster, cluster};
@@ -26,18 +21,6 @@ pub(crate) fn host_config(object: &DynamicObject) -> Result<HostConfig, InputErr
 }
 
 pub(crate) fn logins(secret: &Secret) -> Logins {
-    #[derive(Deserialize)]
-    struct File {
-        auths: BTreeMap<String, Entry>,
-    }
-    #[derive(Default, Deserialize)]
-    #[serde(default)]
-    struct Entry {
-        username: String,
-        password: String,
-        auth: String,
-    }
-
     let value = |key: &str| {
         String::from_utf8_lossy(secret.data.as_ref().and_then(|data| data.get(key)).map_or(&[], |bytes| &bytes.0))
     };
@@ -50,29 +33,11 @@ pub(crate) fn logins(secret: &Secret) -> Logins {
             provision.proxy_login = Some(Login { username, password });
         }
         Some("kubernetes.io/dockerconfigjson") => {
-            let file: File = serde_json::from_str(&value(".dockerconfigjson")).map_err(|_| "it has no `auths`")?;
-            for (address, Entry { username, password, auth }) in file.auths {
-                let joined = BASE64.decode(auth.as_bytes()).ok().and_then(|bytes| String::from_utf8(bytes).ok());
-                let (username, password) =
-                    joined.as_ref().and_then(|both| both.split_once(':')).unwrap_or((&username, &password));
-                if username.is_empty() {
-                    return Err("an entry in it has no user name");
-                }
-                provision
-                    .registry_logins
-                    .insert(host_of(&address), Login { username: username.into(), password: password.into() });
-            }
+            provision.registry_logins = billet_api::logins::from_docker_config(value(".dockerconfigjson").as_bytes())?;
         }
         _ => return Err("its type is neither kubernetes.io/dockerconfigjson nor kubernetes.io/basic-auth"),
     }
     Ok(provision)
-}
-
-/// The host that containerd talks to, from any of the ways in which login tools write a registry.
-fn host_of(address: &str) -> String {
-    let host =
-        address.rsplit("://").next().and_then(|rest| rest.split('/').next()).unwrap_or_default().to_ascii_lowercase();
-    if host.trim_start_matches("index.") == DEFAULT_REGISTRY.0 { DEFAULT_REGISTRY.1.into() } else { host }
 }
 
 fn select<'a>(configs: &'a ByName<Result<HostConfig, InputError>>, host: &Record) -> Vec<&'a HostConfig> {
@@ -134,6 +99,8 @@ pub async fn sources(cluster: &Cluster, host: &Record) -> Result<Sources> {
 
 #[cfg(test)]
 mod tests {
+    use billet_api::release::DEFAULT_REGISTRY;
+    use data_encoding::BASE64;
     use serde_json::{Value, json};
 
     use super::*;

@@ -4,16 +4,19 @@ use std::net::IpAddr;
 
 use anyhow::{Result, bail};
 use billet_api::identity::Fingerprint;
+use billet_api::name::HostName;
+use billet_api::pod_ranges::check_unchanged;
 use billet_api::record::Record;
+use ipnet::IpNet;
 use kube::api::{Api, DeleteParams, DynamicObject, ListParams, Patch, PatchParams, PostParams};
 use kube::{Resource, ResourceExt};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use serde_json::json;
 
-use crate::Cluster;
-use crate::objects::{self, ByName, Host, NodeFacts, Report};
+use crate::objects::{self, ByName, Host, NodeFacts, Report, Unverified};
 use crate::rules::names::Names;
+use crate::{Cluster, discover};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "kebab-case")]
@@ -37,6 +40,8 @@ pub struct Entry {
     pub has_host: bool,
     /// With the newest statement that the machine has made.
     pub record: Option<Record>,
+    /// What there is of a Host that has no record.
+    pub unverified: Option<Unverified>,
     pub source: Option<IpAddr>,
     pub last_seen: Option<u64>,
     /// Whether its Node is Ready, if it has one.
@@ -45,12 +50,13 @@ pub struct Entry {
 
 /// One reading of a cluster's Hosts, reports and Nodes.
 pub struct Review<'a> {
-    cluster: &'a Cluster,
+    pub(crate) cluster: &'a Cluster,
     hosts: ByName<Host>,
     /// The resource version of each Host, so that a replacement cannot overwrite a change that it has not seen.
     versions: ByName<Option<String>>,
     reports: ByName<Option<Report>>,
     nodes: ByName<NodeFacts>,
+    services: Vec<IpNet>,
 }
 
 async fn list<K>(cluster: &Cluster, api: Api<K>, what: &str) -> Result<Vec<K>>
@@ -58,6 +64,27 @@ where
     K: Resource + Clone + DeserializeOwned + std::fmt::Debug,
 {
     Ok(api.list(&ListParams::default()).await.map_err(cluster.failed(what))?.items)
+}
+
+/// For Billet's own kinds, which a kOps cluster can do without.
+pub(crate) async fn list_if_defined(
+    cluster: &Cluster,
+    api: Api<DynamicObject>,
+    what: &str,
+) -> Result<Vec<DynamicObject>> {
+    match api.list(&ListParams::default()).await {
+        Err(kube::Error::Api(status)) if status.code == 404 => Ok(Vec::new()),
+        result => Ok(result.map_err(cluster.failed(what))?.items),
+    }
+}
+
+/// A host with no report, or a cluster with no such kind, has nothing to mark.
+pub async fn mark_rejected(cluster: &Cluster, fingerprint: Fingerprint, rejected: bool) -> Result<()> {
+    let patch = Patch::Merge(json!({ "spec": { "rejected": rejected } }));
+    match cluster.reports().patch(&fingerprint.label(), &PatchParams::default(), &patch).await {
+        Err(kube::Error::Api(status)) if status.code == 404 => Ok(()),
+        result => result.map(drop).map_err(cluster.failed("update the HostReport")),
+    }
 }
 
 fn by_name<K: Resource, T>(objects: &[K], read: impl Fn(&K) -> T) -> ByName<T> {
@@ -71,12 +98,14 @@ impl<'a> Review<'a> {
             cluster,
             versions: by_name(&hosts, DynamicObject::resource_version),
             hosts: by_name(&hosts, objects::host),
-            reports: by_name(&list(cluster, cluster.reports(), "list HostReports").await?, objects::report),
+            reports: by_name(&list_if_defined(cluster, cluster.reports(), "list HostReports").await?, objects::report),
             nodes: by_name(&list(cluster, cluster.nodes(), "list Nodes").await?, objects::node),
+            // They only add to what is said of a Host, and a reviewer may lack the right to read them.
+            services: discover::service_ranges(cluster).await.unwrap_or_default(),
         })
     }
 
-    fn names(&self) -> Names<'_> {
+    pub(crate) fn names(&self) -> Names<'_> {
         Names { hosts: &self.hosts, nodes: &self.nodes }
     }
 
@@ -90,10 +119,11 @@ impl<'a> Review<'a> {
     }
 
     fn hosted(&self, name: &str, host: &Host) -> Entry {
+        let fault = |record: &Record| self.names().check_ranges(record, &self.services).and(record.taints()).err();
         let (state, cause) = match host.as_ref().map(|record| self.names().approval(record.statement.key)) {
-            Ok(Ok(_)) => (State::Approved, None),
+            Ok(Ok(record)) => (State::Approved, record.and_then(fault)),
             Ok(Err(cause)) => (State::Conflict, Some(cause)),
-            Err(error) => (State::Unverified, Some(error.to_string())),
+            Err(unverified) => (State::Unverified, Some(unverified.cause.clone())),
         };
         let mut record = host.clone().ok();
         let report = record.as_ref().and_then(|record| self.reports.get(&record.fingerprint().label())?.as_ref());
@@ -106,6 +136,7 @@ impl<'a> Review<'a> {
             cause,
             has_host: true,
             record,
+            unverified: host.clone().err(),
             source: report.map(|report| report.source),
             last_seen: report.map(|report| report.last_seen),
             ready: self.nodes.get(name).filter(|_| state != State::Conflict).map(|node| node.ready),
@@ -125,30 +156,67 @@ impl<'a> Review<'a> {
             cause,
             has_host: false,
             record: Some(statement.clone().into()),
+            unverified: None,
             source: Some(report.source),
             last_seen: Some(report.last_seen),
             ready: None,
         }
     }
 
+    pub(crate) fn host_ranges(&self, name: &HostName) -> &[IpNet] {
+        self.hosts.get(name.as_str()).map_or(&[], objects::ranges)
+    }
+
+    /// The ranges that a record's name has, and would go on having if the record were approved.
+    pub(crate) fn set_ranges(&self, record: &Record) -> &[IpNet] {
+        match (self.host_ranges(&record.name), self.kept_node(record)) {
+            ([], Some(node)) => &node.pod_cidrs,
+            (ranges, _) => ranges,
+        }
+    }
+
+    fn kept_node(&self, record: &Record) -> Option<&NodeFacts> {
+        let is_own = |owner: Fingerprint| owner == record.fingerprint() || Some(owner) == record.replaces();
+        self.nodes.get(record.name.as_str()).filter(|node| node.owner.is_some_and(is_own))
+    }
+
+    /// The key that registered the Node of this name.
+    pub fn node_owner(&self, name: &str) -> Option<Fingerprint> {
+        self.nodes.get(name)?.owner
+    }
+
+    /// Whether [`Self::approve`] would write a Host. It is an error if it would refuse.
+    pub(crate) fn admits(&self, record: &Record, replace: bool) -> Result<bool> {
+        let (name, mut own) = (&record.name, self.names().hosts_of(record.statement.key));
+        if replace {
+            return Ok(true);
+        } else if let Some(cause) = self.names().taken(name, record.fingerprint()) {
+            bail!("{cause}; choose another name with --name, or take it over with `billet host replace`");
+        }
+        let Some(held) = own.next() else { return Ok(true) };
+        if let Some(other) = own.chain([held]).find(|host| host.name != *name) {
+            bail!("this key is already approved as {}; --replace renames it", other.name);
+        }
+        let lacks = |given: &ByName<String>, held: &ByName<String>| given.iter().any(|(k, v)| held.get(k) != Some(v));
+        if record.instance_group.is_some() && record.instance_group != held.instance_group {
+            bail!("{name} is already approved in another instance group; --replace moves it");
+        } else if !record.pod_cidrs.is_empty() {
+            check_unchanged(name.as_str(), &held.pod_cidrs, &record.pod_cidrs).map_err(anyhow::Error::msg)?;
+        }
+        let gains_ranges = record.pod_cidrs.len() > held.pod_cidrs.len();
+        if gains_ranges || lacks(&record.labels, &held.labels) || lacks(&record.annotations, &held.annotations) {
+            bail!("{name} is already approved with other labels, taints or pod ranges; --replace changes them");
+        }
+        Ok(false)
+    }
+
     /// Creates the Host, and returns false if it was already there. With `replace`, it takes the name from whatever
     /// holds it, and the key from any other name.
     pub async fn approve(&self, record: &Record, replace: bool) -> Result<bool> {
         let (cluster, name, fingerprint) = (self.cluster, record.name.as_str(), record.fingerprint());
-        let hosts = self.names().hosts_of(record.statement.key);
-        let (same, others): (Vec<&Record>, Vec<&Record>) = hosts.partition(|host| host.name == record.name);
-        if !replace {
-            if let Some(cause) = self.names().taken(&record.name, fingerprint) {
-                bail!("{cause}; choose another name with --name, or take it over with --replace");
-            } else if let Some(other) = others.first() {
-                bail!("this key is already approved as {}; --replace renames it", other.name);
-            } else if let Some(same) = same.first() {
-                let differs = record.instance_group.is_some() && record.instance_group != same.instance_group;
-                anyhow::ensure!(!differs, "{name} is already approved in another instance group; --replace moves it");
-                return Ok(false);
-            }
+        if !self.admits(record, replace)? {
+            return Ok(false);
         }
-
         let mut object: DynamicObject = serde_json::from_value(record.to_value())?;
         let written = match self.versions.get(name) {
             Some(version) => {
@@ -160,8 +228,10 @@ impl<'a> Review<'a> {
         written.map_err(cluster.failed("write the Host"))?;
 
         let delete = DeleteParams::default();
-        let mut stale_nodes = Vec::from_iter(self.names().foreign_node(&record.name, fingerprint).then_some(name));
-        for other in others.iter().map(|other| other.name.as_str()) {
+        let is_foreign = self.nodes.contains_key(name) && self.kept_node(record).is_none();
+        let mut stale_nodes = Vec::from_iter(is_foreign.then_some(name));
+        let others = self.names().hosts_of(record.statement.key).map(|other| other.name.as_str());
+        for other in others.filter(|other| *other != name) {
             cluster.hosts().delete(other, &delete).await.map_err(cluster.failed("delete the old Host"))?;
             stale_nodes.extend(self.nodes.get(other).filter(|node| node.owner == Some(fingerprint)).map(|_| other));
         }
@@ -169,14 +239,14 @@ impl<'a> Review<'a> {
             cluster.nodes().delete(node, &delete).await.map_err(cluster.failed("delete the old Node"))?;
         }
         if self.reports.get(&fingerprint.label()).is_some_and(|report| report.as_ref().is_some_and(|r| r.rejected)) {
-            self.mark_rejected(fingerprint, false).await?;
+            mark_rejected(cluster, fingerprint, false).await?;
+        }
+        // The key that had the name still has a certificate for it. This tells its machine to stand down.
+        if let Some(Ok(old)) = self.hosts.get(name)
+            && old.fingerprint() != fingerprint
+        {
+            mark_rejected(cluster, old.fingerprint(), true).await?;
         }
         Ok(true)
-    }
-
-    pub async fn mark_rejected(&self, fingerprint: Fingerprint, rejected: bool) -> Result<()> {
-        let patch = Patch::Merge(json!({ "spec": { "rejected": rejected } }));
-        let written = self.cluster.reports().patch(&fingerprint.label(), &PatchParams::default(), &patch).await;
-        written.map(drop).map_err(self.cluster.failed("update the HostReport"))
     }
 }

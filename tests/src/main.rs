@@ -42,6 +42,9 @@ enum Verb {
         /// Also write the figures as JSON (`-` for standard output)
         #[arg(long, value_name = "FILE")]
         json: Option<PathBuf>,
+        /// Measure only these parts
+        #[arg(long, value_name = "PART", value_delimiter = ',')]
+        only: Vec<bench::Part>,
     },
 }
 
@@ -49,7 +52,7 @@ fn main() -> ExitCode {
     let result = match Verb::parse() {
         Verb::Run { list, all, names } => run(list, all, &names),
         Verb::Demo { exit } => Kit::prepare().and_then(|kit| demo::run(&kit, exit)),
-        Verb::Bench { json } => Kit::prepare().and_then(|kit| bench::run(&kit, json.as_deref())),
+        Verb::Bench { json, only } => Kit::prepare().and_then(|kit| bench::run(&kit, json.as_deref(), &only)),
     };
     result.inspect_err(|error| eprintln!("error: {error:#}")).map_or(ExitCode::FAILURE, |()| ExitCode::SUCCESS)
 }

@@ -1,30 +1,30 @@
-//! Reads from the Kubernetes API with a token: a list, or a watch, which is a line per event.
+//! Reads from the Kubernetes API: a list, or a watch, which is a line per event.
 
-use std::sync::Arc;
 use std::time::Duration;
 
 use billet_api::config::{Certificates, Endpoint};
 use billet_api::text;
-use http_body_util::{BodyExt, Empty};
-use hyper::body::{Bytes, Incoming};
-use hyper::client::conn::http1::{self, SendRequest};
-use hyper::header::{AUTHORIZATION, HOST};
-use hyper_util::rt::TokioIo;
-use tokio::net::TcpStream;
-use tokio::task::JoinSet;
-use tokio_rustls::TlsConnector;
+use http_body_util::BodyExt;
+use hyper::body::Incoming;
+use hyper::header::AUTHORIZATION;
 
-use crate::client::{CONNECT_DEADLINE, within};
-use crate::{LinkError, tls};
+use crate::link::{CONNECT_DEADLINE, Link, within};
+use crate::{LinkError, authority};
 
 /// The longest line: a page of a list, or one event.
 const MAX_LINE: usize = 16 << 20;
 
+/// How a reader says who it is.
+#[derive(Clone, PartialEq, Eq)]
+pub enum Proof {
+    Token(String),
+    /// With its key, in PEM.
+    Certificate(String),
+}
+
 pub struct ApiServer {
-    sender: SendRequest<Empty<Bytes>>,
-    authority: String,
-    /// The connection's task, which ends with this.
-    _task: JoinSet<hyper::Result<()>>,
+    link: Link,
+    proof: Proof,
 }
 
 pub struct Lines {
@@ -33,27 +33,18 @@ pub struct Lines {
 }
 
 impl ApiServer {
-    pub async fn connect(server: &Endpoint, authorities: &Certificates) -> Result<Self, LinkError> {
-        within(CONNECT_DEADLINE, async {
-            let stream = TcpStream::connect((server.host(), server.port)).await?;
-            let connector = TlsConnector::from(Arc::new(tls::verifying(authorities)?));
-            let stream = connector.connect(server.host().try_into()?, stream).await?;
-            let ((sender, connection), mut task) = (http1::handshake(TokioIo::new(stream)).await?, JoinSet::new());
-            task.spawn(connection);
-            Ok(Self { sender, authority: server.to_string().replace("https://", ""), _task: task })
-        })
-        .await
+    pub async fn connect(server: &Endpoint, authorities: &Certificates, proof: &Proof) -> Result<Self, LinkError> {
+        let own = if let Proof::Certificate(pem) = proof { Some(pem.as_str()) } else { None };
+        let link = Link::open(server, None, authority::client(authorities, own)?).await?;
+        Ok(Self { link, proof: proof.clone() })
     }
 
-    pub async fn get(&mut self, path: &str, token: &str) -> Result<Lines, LinkError> {
-        let response = within(Duration::from_secs(60), async {
-            let request = hyper::Request::get(path)
-                .header(HOST, &self.authority)
-                .header(AUTHORIZATION, format!("Bearer {token}"));
-            self.sender.ready().await?;
-            Ok(self.sender.send_request(request.body(Empty::new())?).await?)
-        });
-        let (head, body) = response.await?.into_parts();
+    pub async fn get(&mut self, path: &str) -> Result<Lines, LinkError> {
+        let mut request = hyper::Request::get(path);
+        if let Proof::Token(token) = &self.proof {
+            request = request.header(AUTHORIZATION, format!("Bearer {token}"));
+        }
+        let (head, body) = within(Duration::from_secs(60), self.link.send(request, Vec::new())).await?.into_parts();
         let mut lines = Lines { body, buffer: Vec::new() };
         if head.status.is_success() {
             return Ok(lines);

@@ -1,12 +1,18 @@
-//! The links from a host to its enrolment server and to the API server. Simulated hosts use them as the agent does.
+//! The links from a host to its enrolment server, to kops-controller and to the API server.
+//!
+//! Simulated hosts use them as the agent does.
 
 mod api_server;
+mod authority;
 mod client;
 mod csr;
 mod document;
+pub mod kops;
+mod link;
 pub mod tls;
 
-pub use api_server::{ApiServer, Lines};
-pub use client::{Client, LinkError};
+pub use api_server::{ApiServer, Lines, Proof};
+pub use client::Client;
 pub use csr::Request;
 pub use document::Document;
+pub use link::LinkError;

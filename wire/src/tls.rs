@@ -2,7 +2,6 @@
 
 use std::sync::Arc;
 
-use billet_api::config::Certificates;
 use billet_api::identity::{PublicKey, SecretKey};
 use rustls::client::danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier};
 use rustls::client::{AlwaysResolvesClientRawPublicKeys, Resumption};
@@ -12,8 +11,8 @@ use rustls::server::danger::{ClientCertVerified, ClientCertVerifier};
 use rustls::server::{AlwaysResolvesServerRawPublicKeys, NoServerSessionStorage};
 use rustls::sign::CertifiedKey;
 use rustls::{
-    CertificateError, ClientConfig, CommonState, DigitallySignedStruct, DistinguishedName, Error, PeerIncompatible,
-    RootCertStore, ServerConfig, SignatureScheme,
+    CertificateError, ClientConfig, CommonState, ConfigBuilder, DigitallySignedStruct, DistinguishedName, Error,
+    PeerIncompatible, ServerConfig, SignatureScheme, WantsVerifier,
 };
 
 /// The cryptography behind every TLS connection that Billet makes.
@@ -22,24 +21,18 @@ pub fn provider() -> CryptoProvider {
     rustls::crypto::ring::default_provider()
 }
 
-/// For a host, which talks only to a server that holds one of the `pinned` keys.
-pub fn client(key: &SecretKey, pinned: &[PublicKey]) -> Result<ClientConfig, Error> {
-    let mut config = ClientConfig::builder_with_provider(provider().into())
-        .with_protocol_versions(&[&rustls::version::TLS13])?
+/// For a host. The server proves a key, and [`crate::Client::connect`] decides whether that is one to trust.
+pub(crate) fn client(key: &SecretKey) -> Result<ClientConfig, Error> {
+    let mut config = builder()?
         .dangerous()
-        .with_custom_certificate_verifier(Arc::new(Pinned(pinned.into())))
+        .with_custom_certificate_verifier(Arc::new(AnyKey))
         .with_client_cert_resolver(Arc::new(AlwaysResolvesClientRawPublicKeys::new(certified(key)?)));
     config.resumption = Resumption::disabled();
     Ok(config)
 }
 
-/// For a host that talks to its API server, which has an ordinary certificate.
-pub fn verifying(authorities: &Certificates) -> Result<ClientConfig, Error> {
-    let mut roots = RootCertStore::empty();
-    roots.add_parsable_certificates(authorities.der().iter().cloned());
-    let builder =
-        ClientConfig::builder_with_provider(provider().into()).with_protocol_versions(&[&rustls::version::TLS13])?;
-    Ok(builder.with_root_certificates(roots).with_no_client_auth())
+pub(crate) fn builder() -> Result<ConfigBuilder<ClientConfig, WantsVerifier>, Error> {
+    ClientConfig::builder_with_provider(provider().into()).with_protocol_versions(&[&rustls::version::TLS13])
 }
 
 /// For the server, which talks to anyone who proves a key. What that key may do is decided later.
@@ -100,9 +93,9 @@ macro_rules! raw_ed25519_only {
 }
 
 #[derive(Debug)]
-struct Pinned(Vec<PublicKey>);
+struct AnyKey;
 
-impl ServerCertVerifier for Pinned {
+impl ServerCertVerifier for AnyKey {
     raw_ed25519_only!();
 
     fn verify_server_cert(
@@ -113,15 +106,9 @@ impl ServerCertVerifier for Pinned {
         _: &[u8],
         _: UnixTime,
     ) -> Result<ServerCertVerified, Error> {
-        match presented(spki)? {
-            key if self.0.contains(&key) => Ok(ServerCertVerified::assertion()),
-            key => Err(Error::General(format!("the server's key {key} is not one that this host trusts"))),
-        }
+        presented(spki).map(|_| ServerCertVerified::assertion())
     }
 }
-
-#[derive(Debug)]
-struct AnyKey;
 
 impl ClientCertVerifier for AnyKey {
     raw_ed25519_only!();
@@ -172,17 +159,10 @@ mod tests {
     }
 
     #[test]
-    fn a_host_talks_only_to_a_pinned_server() {
-        let [host, ours, other] = keys();
-        let pinned = |keys: &[PublicKey]| handshake(client(&host, keys).unwrap(), server(&ours).unwrap());
-        assert_eq!(pinned(&[other.public(), ours.public()]), Ok(Some(host.public())));
-        assert!(pinned(&[other.public()]).unwrap_err().to_string().contains("not one that this host trusts"));
-    }
-
-    #[test]
     fn neither_end_can_show_a_key_that_it_does_not_hold() {
         let [host, ours, thief] = keys();
-        let (mut host_end, mut server_end) = (client(&host, &[ours.public()]).unwrap(), server(&ours).unwrap());
+        let (mut host_end, mut server_end) = (client(&host).unwrap(), server(&ours).unwrap());
+        assert_eq!(handshake(host_end.clone(), server_end.clone()), Ok(Some(host.public())));
         let forged = Err(CertificateError::BadSignature.into());
         server_end.cert_resolver = Arc::new(AlwaysResolvesServerRawPublicKeys::new(borrowed(&ours, &thief)));
         assert_eq!(handshake(host_end.clone(), server_end), forged);

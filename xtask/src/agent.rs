@@ -6,7 +6,7 @@ use std::{env, fs};
 
 use anyhow::{Context, Result};
 
-use crate::cargo::{Workspace, output, run};
+use crate::cargo::{Workspace, hide_paths, output, run};
 
 const TARGET: &str = "x86_64-unknown-linux-musl";
 
@@ -14,17 +14,18 @@ pub fn build(workspace: &Workspace) -> Result<PathBuf> {
     let mut cargo = workspace.cargo();
     cargo.args(["build", "--locked", "--package", "billet-agent", "--profile", "agent", "--target", TARGET]);
     cargo.env("CC_x86_64_unknown_linux_musl", "musl-gcc");
-    // Source paths end up in panic messages, and must not tell where the agent was built.
-    let cargo_home = env::var_os("CARGO_HOME").map(PathBuf::from).or_else(|| Some(env::home_dir()?.join(".cargo")));
-    let mut flags = Vec::from_iter(cargo_home.map(|home| format!("--remap-path-prefix={}=cargo", home.display())));
+    let mut flags = Vec::from_iter(hide_paths());
 
     if env::var_os("BILLET_BUILD_STD").is_some() || !(has_target()? || add_target()) {
         let source = standard_library_source(workspace)?;
         flags.push(format!("-Lnative={}", c_runtime(workspace, &source)?.display()));
         flags.push(format!("--remap-path-prefix={}=rust", source.display()));
-        cargo.arg("-Zbuild-std=std,panic_unwind").env("RUSTC_BOOTSTRAP", "1");
+        cargo.args(["-Zbuild-std=std,panic_unwind", "-Zbuild-std-features=panic-unwind"]).env("RUSTC_BOOTSTRAP", "1");
         // The only way to name the source without writing into the toolchain.
         cargo.env("__CARGO_TESTS_ONLY_SRC_ROOT", source.join("library"));
+    } else {
+        // This needs musl 1.2.4, which rustup's target has and a system may not.
+        flags.push("-Clink-arg=-Wl,-z,pack-relative-relocs".into());
     }
     run(cargo.env("CARGO_ENCODED_RUSTFLAGS", flags.join("\x1f")))?;
     Ok(workspace.target.join(TARGET).join("agent/billet-agent"))

@@ -36,9 +36,23 @@ impl Workspace {
         run(self.cargo().args(["build", "--workspace", "--locked"]).args(tools))
     }
 
+    /// `billet`, optimised, and with no path of the machine that built it.
+    pub fn build_release(&self) -> Result<PathBuf> {
+        let mut cargo = self.cargo();
+        cargo.args(["build", "--locked", "--release", "--package", "billet"]);
+        run(cargo.env("CARGO_ENCODED_RUSTFLAGS", hide_paths().unwrap_or_default()))?;
+        Ok(self.target.join("release/billet"))
+    }
+
     pub fn tool(&self, name: &str) -> PathBuf {
         self.target.join("debug").join(name)
     }
+}
+
+/// Source paths end up in panic messages, and must not tell where a program was built.
+pub fn hide_paths() -> Option<String> {
+    let home = env::var_os("CARGO_HOME").map(PathBuf::from).or_else(|| Some(env::home_dir()?.join(".cargo")))?;
+    Some(format!("--remap-path-prefix={}=cargo", home.display()))
 }
 
 fn describe(command: &Command) -> String {

@@ -6,6 +6,7 @@ mod packages;
 
 use std::ffi::OsString;
 use std::os::unix::process::CommandExt;
+use std::path::PathBuf;
 use std::process::{Command, ExitCode};
 
 use anyhow::Result;
@@ -23,9 +24,11 @@ enum Verb {
     Test,
     /// Build the image [--config FILE] [--out DIR]
     Image(Passed),
+    /// Build the container image of `billet serve` [--out FILE]
+    ServerImage(Passed),
     /// Run VM scenarios [--list] [--all] [NAME...]
     QemuE2e(Passed),
-    /// Measure sizes, memory and boot against their budgets [--json FILE]
+    /// Measure sizes, memory and boot against their budgets [--json FILE] [--only PART]
     Bench(Passed),
     /// Pin the newest version of every input
     Lock,
@@ -42,6 +45,11 @@ struct Passed {
 impl Passed {
     fn has(&self, flags: &[&str]) -> bool {
         self.arguments.iter().any(|argument| flags.iter().any(|flag| argument == flag))
+    }
+
+    fn out_unless_given(&self, path: PathBuf) -> Vec<OsString> {
+        let is_given = self.arguments.iter().any(|argument| argument.to_string_lossy().starts_with("--out"));
+        if is_given { Vec::new() } else { vec!["--out".into(), path.into()] }
     }
 
     /// Whether the program will only print something, and so needs no agent and no packages.
@@ -74,10 +82,13 @@ fn perform(verb: Verb) -> Result<()> {
         Verb::Image(passed) => {
             let mut billet = prepare(&workspace, "billet", BUILD, &passed)?;
             billet.arg("image").args(&passed.arguments);
-            if !passed.arguments.iter().any(|argument| argument.to_string_lossy().starts_with("--out")) {
-                billet.arg("--out").arg(workspace.target.join("image"));
-            }
-            Err(billet.exec().into())
+            Err(billet.args(passed.out_unless_given(workspace.target.join("image"))).exec().into())
+        }
+        Verb::ServerImage(passed) => {
+            packages::ensure(BUILD)?;
+            let mut billet = Command::new(workspace.build_release()?);
+            billet.arg("server-image").args(&passed.arguments);
+            Err(billet.args(passed.out_unless_given(workspace.target.join("billet-server.tar"))).exec().into())
         }
         Verb::Lock => {
             workspace.build_tools()?;

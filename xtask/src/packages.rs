@@ -23,6 +23,7 @@ pub const LAB: &[Package] = &[
     ("ipxe-qemu", &["/usr/lib/ipxe/qemu", "/usr/share/ipxe/qemu", "/usr/share/qemu/efi-virtio.rom"]),
     ("dnsmasq-base", &["dnsmasq"]),
     ("iproute2", &["ip"]),
+    ("openssl", &["openssl"]),
 ];
 pub const TESTS: &[Package] =
     &[("cryptsetup-bin", &["veritysetup"]), ("dosfstools", &["fsck.fat"]), ("gdisk", &["sgdisk"])];

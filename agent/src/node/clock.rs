@@ -58,11 +58,14 @@ impl Clock {
         clock
     }
 
-    pub fn heard_from_server(&self, time: u64) {
+    /// Takes a trusted server's time if it is better than ours, and says whether it was.
+    pub fn heard(&self, time: u64, server: &str) -> bool {
         let offset = i128::from(time) * SECOND - nanoseconds();
-        if heeds_server(offset, self.last_ntp.get().map(|at| at.elapsed())) {
-            self.step(offset, "the enrolment server");
+        let is_heeded = heeds_server(offset, self.last_ntp.get().map(|at| at.elapsed()));
+        if is_heeded {
+            self.step(offset, server);
         }
+        is_heeded
     }
 
     fn step(&self, offset: i128, source: &str) {

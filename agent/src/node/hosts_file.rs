@@ -1,4 +1,4 @@
-//! `/etc/hosts`: the config's static hosts, and the node's own name, which kubelet would otherwise ask DNS for.
+//! `/etc/hosts`: the config's static hosts, kOps's two names, and the node's own name, which kubelet would otherwise ask DNS for.
 
 use std::convert::Infallible;
 
@@ -12,7 +12,11 @@ pub fn write(node: &Node) -> Result<()> {
     if let Some(enrolment) = &*node.enrolment.borrow() {
         text.extend(node.node_ips.borrow().iter().map(|ip| format!("{ip} {}\n", enrolment.name)));
     }
-    for (name, addresses) in &node.site_config.borrow().network.hosts {
+    let config = node.site_config.borrow();
+    for server in config.kops.api_server().into_iter().chain(config.kops.controller()) {
+        text.extend(config.kops.addresses.iter().map(|ip| format!("{ip} {}\n", server.peer)));
+    }
+    for (name, addresses) in &config.network.hosts {
         text.extend(addresses.iter().map(|ip| format!("{ip} {name}\n")));
     }
     files::write("/etc/hosts", text, files::PUBLIC)

@@ -3,6 +3,7 @@
 //! It may die at any moment and start again: each part looks at what is there and adds what is missing.
 
 mod clock;
+mod credentials;
 mod enrol;
 mod esp;
 mod facts;
@@ -35,8 +36,9 @@ use billet_api::message::Provision;
 use billet_api::statement::Statement;
 use tokio::sync::watch::Sender;
 
+use self::credentials::Enrolment;
 use self::provision::Keeper;
-use self::state::{Enrolment, State};
+use self::state::{KopsConfig, State};
 use self::status::Phase;
 use crate::drivers::{self, Drivers};
 use crate::init::{Boot, Start};
@@ -63,6 +65,8 @@ pub struct Node {
     network: Sender<net::View>,
     statement: Sender<Option<Statement>>,
     enrolment: Sender<Option<Enrolment>>,
+    /// Whether kubelet must be stopped for now.
+    kubelet_paused: Sender<bool>,
     node_ips: Sender<Vec<std::net::IpAddr>>,
     /// The cluster's Nodes, if they are needed and known.
     nodes: Sender<Option<kube::Nodes>>,
@@ -75,7 +79,7 @@ impl Node {
     fn config(&self) -> Config {
         let mut config = self.site_config.borrow().clone();
         if let Some(enrolment) = &*self.enrolment.borrow() {
-            enrolment.cluster.fill(&mut config.cluster);
+            enrolment.fill(&mut config.cluster);
         }
         config
     }
@@ -104,14 +108,15 @@ pub fn run() -> Result<()> {
     let state = State::at(Path::new(files::STATE));
     let home = persist("disk", || install::find_home(&boot, &state));
     let clock = clock::Clock::start(boot.release.built, &state);
-    let (keeper, data) = (Keeper::new(settings::load(&boot, &state), state.recall()), Sender::new(false));
+    let keeper = Keeper::new(settings::load(&boot, &state), state.recall::<KopsConfig>().provision, state.recall());
+    let data = Sender::new(false);
     // A host that runs from memory may be about to restart into its disk.
     if matches!(boot.start, Start::Disk(_)) {
         mount_data(home.clone(), &state, &data);
     }
 
     let (key, enrolment) = (persist("identity", || state.host_key()), state.enrolment());
-    status::identify(key.fingerprint(), enrolment.is_some());
+    status::identify(key.fingerprint(), enrolment.as_ref().is_some_and(|held| !held.more.revoked));
     status::enter(Phase::Identity);
     let node = Node {
         enrolment: Sender::new(enrolment),
@@ -119,6 +124,7 @@ pub fn run() -> Result<()> {
         scanned,
         network: Sender::default(),
         statement: Sender::default(),
+        kubelet_paused: Sender::default(),
         node_ips: Sender::default(),
         boot,
         state,

@@ -23,8 +23,13 @@ struct Resolved {
     config: Config,
 }
 
+#[derive(Default)]
 pub struct Keeper {
     local: Local,
+    /// It lies between the local sources and the HostConfigs.
+    kops: Provision,
+    /// Why the last one from kOps is not in force.
+    kops_fault: Option<String>,
     good: Resolved,
     trial: Option<(Resolved, Instant)>,
     /// Not tried again until they change, or the agent starts anew.
@@ -37,10 +42,10 @@ pub struct Keeper {
 }
 
 impl Keeper {
-    pub fn new(local: Local, stored: Provision) -> Self {
+    pub fn new(local: Local, kops: Provision, stored: Provision) -> Self {
         let good = Resolved { layers: Vec::new(), config: local.config() };
-        let mut keeper =
-            Self { local, good, trial: None, refused: None, latest: stored.clone(), withheld: None, reported: None };
+        let mut keeper = Self { local, good, latest: stored.clone(), ..Self::default() };
+        keeper.set_kops(kops);
         match keeper.resolve(&stored.layers) {
             Ok(resolved) => keeper.good = resolved,
             Err(error) => keeper.refused = Some((stored.layers, error.to_string())),
@@ -48,9 +53,19 @@ impl Keeper {
         keeper
     }
 
+    pub fn set_kops(&mut self, offered: Provision) {
+        let earlier = std::mem::replace(&mut self.kops, offered);
+        let trial = self.trial.as_ref().map(|(trial, began)| self.resolve(&trial.layers).map(|trial| (trial, *began)));
+        match self.resolve(&self.good.layers).and_then(|good| Ok((good, trial.transpose()?))) {
+            Ok(resolved) => ((self.good, self.trial), self.kops_fault) = (resolved, None),
+            Err(error) => (self.kops, self.kops_fault) = (earlier, Some(format!("{error}; going on without it"))),
+        }
+    }
+
     fn resolve(&self, layers: &[Layer]) -> Result<Resolved, InputError> {
-        let sources = layers.iter().map(Layer::parse_remote).collect::<Result<Vec<Source>, InputError>>()?;
-        let all = self.local.with(&layers.iter().map(|layer| &*layer.origin).zip(&sources).collect::<Vec<_>>())?;
+        let remote = self.kops.layers.iter().chain(layers);
+        let sources = remote.clone().map(Layer::parse_remote).collect::<Result<Vec<Source>, InputError>>()?;
+        let all = self.local.with(&remote.map(|layer| &*layer.origin).zip(&sources).collect::<Vec<_>>())?;
         Ok(Resolved { layers: layers.into(), config: all.config().clone() })
     }
 
@@ -67,23 +82,31 @@ impl Keeper {
     }
 
     pub fn logins(&self) -> Provision {
-        Provision { layers: Vec::new(), omissions: Vec::new(), ..self.latest.clone() }
+        let mut logins = Provision { proxy_login: self.latest.proxy_login.clone(), ..Provision::default() };
+        logins
+            .registry_logins
+            .extend(self.kops.registry_logins.clone().into_iter().chain(self.latest.registry_logins.clone()));
+        logins
     }
 
     /// What a reboot may start from: never a config that is on trial.
     fn lasting(&self) -> Provision {
-        Provision { layers: self.good.layers.clone(), ..self.logins() }
+        Provision { layers: self.good.layers.clone(), omissions: Vec::new(), ..self.latest.clone() }
     }
 
     fn fault(&self) -> Option<String> {
         let refused = self.refused.iter().map(|(_, cause)| format!("{cause}; the last good config stays in force"));
-        let all: Vec<String> =
-            refused.chain(self.withheld.clone()).chain(self.latest.omissions.iter().cloned()).collect();
+        let all: Vec<String> = refused
+            .chain(self.kops_fault.clone())
+            .chain(self.withheld.clone())
+            .chain(self.latest.omissions.iter().cloned())
+            .collect();
         (!all.is_empty()).then(|| all.join("; "))
     }
 
     pub fn report(&self) -> ConfigReport {
-        ConfigReport { local: self.local.layers(), in_force: self.lasting().digest(), fault: self.fault() }
+        let local = [self.local.layers(), self.kops.layers.clone()].concat();
+        ConfigReport { local, in_force: self.lasting().digest(), fault: self.fault() }
     }
 
     pub fn is_unreported(&self) -> bool {
@@ -162,6 +185,10 @@ mod tests {
         }
     }
 
+    fn keeper(stored: Provision) -> Keeper {
+        Keeper::new(Local::default(), Provision::default(), stored)
+    }
+
     fn offer(keeper: &mut Keeper, body: &str, now: Instant) {
         keeper.reached(now);
         keeper.offer(provision(body), keeper.report(), now);
@@ -169,20 +196,20 @@ mod tests {
 
     #[test]
     fn new_network_settings_last_only_once_the_server_is_reached_by_them() {
-        let (mut keeper, start) = (Keeper::new(Local::default(), Provision::default()), Instant::now());
+        let (mut keeper, start) = (keeper(Provision::default()), Instant::now());
         offer(&mut keeper, MOVED, start);
         offer(&mut keeper, MOVED, start + SETTLING / 2);
         assert_eq!((keeper.config().network.links.len(), keeper.lasting().layers.len()), (1, 0));
         offer(&mut keeper, MOVED, start + SETTLING);
         keeper.expire(start + DEADLINE);
         assert_eq!((keeper.config().network.links.len(), keeper.report().in_force), (1, provision(MOVED).digest()));
-        assert_eq!(Keeper::new(Local::default(), keeper.lasting()).config(), keeper.config());
+        assert_eq!(self::keeper(keeper.lasting()).config(), keeper.config());
         assert!(!keeper.is_unreported());
     }
 
     #[test]
     fn settings_that_cut_the_host_off_are_undone_and_not_tried_again() {
-        let (mut keeper, start) = (Keeper::new(Local::default(), provision("time.servers = ['a']")), Instant::now());
+        let (mut keeper, start) = (keeper(provision("time.servers = ['a']")), Instant::now());
         let before = keeper.config().clone();
         offer(&mut keeper, MOVED, start);
         keeper.expire(start + DEADLINE);
@@ -194,6 +221,15 @@ mod tests {
     }
 
     #[test]
+    fn host_configs_lie_over_kops_and_a_kops_config_that_does_not_fit_is_passed_over() {
+        let mut keeper = keeper(provision("kubelet.maxPods = 1\ncluster.pod_cidrs = ['10.1.0.0/16']"));
+        keeper.set_kops(provision("kubelet = { maxPods = 2, podPidsLimit = 3 }"));
+        keeper.set_kops(provision("cluster.service_cidrs = ['10.0.0.0/8']"));
+        assert_eq!(serde_json::to_string(&keeper.config().kubelet).unwrap(), r#"{"maxPods":1,"podPidsLimit":3}"#);
+        assert!(keeper.fault().unwrap().contains("overlaps pod range"));
+    }
+
+    #[test]
     fn a_broken_or_overreaching_layer_leaves_the_last_good_config() {
         for (body, cause) in [
             ("tiem.servers = []", "HostConfig a:2: tiem: unknown key"),
@@ -201,7 +237,7 @@ mod tests {
             ("node.name = 'other'", "has the name of its Host"),
             ("enrol.server_keys = ['ed25519:11qYAYKxCrfVS/7TyWQHOg7hcvPapiMlrwIaaPcHURo=']", "keeps the keys"),
         ] {
-            let mut keeper = Keeper::new(Local::default(), provision("time.servers = ['a']"));
+            let mut keeper = keeper(provision("time.servers = ['a']"));
             offer(&mut keeper, body, Instant::now());
             assert!(keeper.fault().unwrap().contains(cause), "{:?}", keeper.fault());
             assert_eq!((keeper.config().time.servers.len(), keeper.is_unreported()), (1, true));

@@ -5,14 +5,13 @@ use std::path::{Path, PathBuf};
 use std::{fs, io};
 
 use anyhow::{Context, Result, bail, ensure};
-use billet_api::config::Endpoint;
-use billet_api::identity::{Fingerprint, HostKey, PublicKey, Seed};
-use billet_api::message::{ClusterInfo, Issued, Provision};
-use billet_api::name::HostName;
+use billet_api::identity::{Fingerprint, HostKey, Seed};
+use billet_api::message::Provision;
 use data_encoding::BASE64;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
+use super::credentials::Enrolment;
 use super::status;
 use crate::files;
 use crate::net::Leases;
@@ -43,27 +42,10 @@ struct Identity {
     fingerprint: Fingerprint,
 }
 
-#[derive(Clone, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "camelCase")]
-pub struct Enrolment {
-    pub name: HostName,
-    /// Latched: from now on no config can make the host trust another server.
-    pub server_keys: Vec<PublicKey>,
-    /// Used if the config stops naming any.
-    pub servers: Vec<Endpoint>,
-    pub cluster: ClusterInfo,
-    pub client: Credential,
-    pub serving: Option<Credential>,
-}
-
-#[derive(Clone, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Credential {
-    #[serde(flatten)]
-    pub issued: Issued,
-    pub key: String,
-    /// The addresses that a serving certificate names.
-    #[serde(default)]
-    pub ips: Vec<IpAddr>,
+/// kOps's node config, translated.
+#[derive(Default, Serialize, Deserialize)]
+pub struct KopsConfig {
+    pub provision: Provision,
 }
 
 #[derive(Default, Serialize, Deserialize)]
@@ -99,6 +81,7 @@ stored!(
     SavedTime = "clock.json",
     Data = "data.json",
     HandOver = "hand-over.json",
+    KopsConfig = "kops.json",
     Leases = "leases.json",
     Provision = "provision.json"
 );

@@ -2,10 +2,9 @@
 
 use std::net::IpAddr;
 
-use ipnet::IpNet;
-
 use super::{Cni, Config, Declared, InstallMode, Pods};
 use crate::node_ip::{self, Family};
+use crate::pod_ranges::overlap;
 
 /// The field at fault, and the cause.
 pub(super) type Fault = (String, String);
@@ -21,16 +20,13 @@ pub(super) fn within_limit(field: &str, count: usize, limit: usize) -> Result<()
     require(count <= limit, field, || format!("{count} entries are more than the limit of {limit}"))
 }
 
-fn overlap(a: &IpNet, b: &IpNet) -> bool {
-    a.contains(b) || b.contains(a)
-}
-
 impl Config {
     pub(super) fn check(&self) -> Result<(), Fault> {
         self.check_ranges()?;
         self.check_node_ips()?;
         self.check_subnets()?;
         self.check_network()?;
+        self.check_kubernetes()?;
         within_limit("enrol.servers", self.enrol.servers.len(), MAX_SERVERS)?;
         within_limit("enrol.server_keys", self.enrol.server_keys.len(), MAX_SERVERS)?;
         within_limit("time.servers", self.time.servers.len(), MAX_SERVERS)?;
@@ -105,6 +101,11 @@ impl Config {
         let mut warnings = Vec::new();
         if !self.enrol.servers.is_empty() && self.enrol.server_keys.is_empty() {
             warnings.push("enrol.server_keys is not set, so hosts will trust none of enrol.servers".into());
+        }
+        if self.kops.cluster.is_some() && self.cluster.ca.is_none() && self.enrol.servers.is_empty() {
+            warnings.push("cluster.ca is not set, so hosts cannot trust kops-controller".into());
+        } else if self.kops.cluster.is_none() && !self.kops.addresses.is_empty() {
+            warnings.push("kops.addresses has no effect, because kops.cluster is not set".into());
         }
         let api = self.cluster.api_server.iter().map(|server| ("cluster.api_server", server));
         for (field, server) in api.chain(self.enrol.servers.iter().map(|server| ("enrol.servers", server))) {

@@ -50,11 +50,7 @@ struct Spec {
 impl HostConfig {
     /// Reads the `spec` of an object. `file` names it in errors.
     pub fn from_spec(file: &str, name: &str, spec: &Value) -> Result<Self, InputError> {
-        let Spec { instance_group, host, config, secrets } =
-            serde_path_to_error::deserialize(spec).map_err(|error| {
-                let error = InputError::from_serde(file, error.path(), &error.inner().to_string());
-                InputError { field: format!("spec.{}", error.field).trim_end_matches('.').into(), ..error }
-            })?;
+        let Spec { instance_group, host, config, secrets } = input::spec(file, spec)?;
         let scope = match (instance_group, host) {
             (None, None) => Scope::Site,
             (Some(group), None) if !group.is_empty() => Scope::InstanceGroup(group),

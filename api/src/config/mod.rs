@@ -6,6 +6,7 @@ mod extras;
 pub mod host_config;
 mod install;
 pub mod kernel_arguments;
+mod kubernetes;
 mod network;
 mod source;
 mod value;
@@ -19,6 +20,7 @@ use serde::{Deserialize, Serialize};
 pub use self::extras::{Image, ImageFile, RootPath, Sysctls};
 pub use self::host_config::{HostConfig, Layer};
 pub use self::install::{DiskSelector, Install, InstallMode, Netboot};
+pub use self::kubernetes::{Fields, Kops, overlay};
 pub use self::network::{
     BondMode, Declared, Hardware, HashPolicy, Kind, LacpRate, Link, LinkName, LinkRef, LinkSelector, Network, PciPath,
     Route,
@@ -27,6 +29,7 @@ pub use self::source::{Setting, Source};
 use self::value::cidrs;
 pub use self::value::{Bypass, Certificates, Endpoint, Mac, Mirror, Peer, Registry, Size, Subnet};
 use crate::identity::PublicKey;
+use crate::marks::Taint;
 use crate::name::{DnsName, HostName};
 
 /// The one format version so far.
@@ -40,7 +43,10 @@ pub struct Config {
     pub version: u32,
     pub cluster: Cluster,
     pub enrol: Enrol,
+    pub kops: Kops,
     pub node: Node,
+    pub kubelet: Fields,
+    pub kube_proxy: Fields,
     pub network: Network,
     pub pods: Pods,
     pub time: Time,
@@ -95,6 +101,8 @@ pub struct Node {
     pub ip_families: Option<IpFamilies>,
     pub ip_subnets: Vec<Subnet>,
     pub ips: Vec<IpAddr>,
+    pub labels: BTreeMap<String, String>,
+    pub taints: Vec<Taint>,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Deserialize)]

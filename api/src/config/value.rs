@@ -193,6 +193,17 @@ impl Certificates {
         &self.0
     }
 
+    /// Each certificate of these bundles once, but for those in `except`.
+    pub fn join(bundles: &[Option<&Self>], except: &[Option<&Self>]) -> Option<Self> {
+        let mut all = Vec::new();
+        for der in bundles.iter().flatten().flat_map(|bundle| &bundle.0) {
+            if !all.contains(der) && !except.iter().flatten().any(|bundle| bundle.0.contains(der)) {
+                all.push(der.clone());
+            }
+        }
+        (!all.is_empty()).then_some(Self(all))
+    }
+
     pub fn from_der(all: Vec<Vec<u8>>) -> Option<Self> {
         (!all.is_empty() && all.iter().all(|der| is_whole(der)))
             .then(|| Self(all.into_iter().map(Into::into).collect()))

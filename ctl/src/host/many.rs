@@ -1,15 +1,13 @@
 //! `billet host collect`, and `billet host approve` with a list.
 
-use std::time::Duration;
-
 use anyhow::{Context, Result, bail, ensure};
 use billet_api::name::HostName;
 use billet_api::record::Record;
-use billet_server::review::{Review, State};
-use serde_json::{Value, json};
+use billet_server::review::State;
 
+use super::approve::Approve;
 use super::list::{self, Row};
-use super::{Approve, Format, collect, entries};
+use super::{collect, entries};
 use crate::{ClusterArgs, io};
 
 #[derive(clap::Args)]
@@ -52,6 +50,14 @@ pub fn approve(cluster: &ClusterArgs, args: &Approve, file: &str, bytes: &[u8]) 
     let rows = list::read(file, bytes)?;
     let (mut known, faults) = collect::gather(&args.records);
     faults.into_iter().try_for_each(Err)?;
+    // Nobody reads these files, so a machine must not give itself a role or a range in its own.
+    for record in &mut known {
+        *record = Record {
+            name: record.name.clone(),
+            instance_group: record.instance_group.take(),
+            ..record.statement.clone().into()
+        };
+    }
     if args.records.is_empty() {
         known.extend(entries(cluster)?.into_iter().filter_map(|entry| entry.record));
     }
@@ -61,7 +67,7 @@ pub fn approve(cluster: &ClusterArgs, args: &Approve, file: &str, bytes: &[u8]) 
         failed += 1;
     };
     for row in &rows {
-        match resolve(row, &known, args.instance_group.as_ref()) {
+        match resolve(row, &known, args) {
             Ok(record) => match records.iter().find(|(_, other)| other.name == record.name) {
                 Some((line, _)) => bail!("{file}:{}: name: line {line} comes to {} too", row.line, record.name),
                 None => records.push((row.line, record)),
@@ -69,38 +75,23 @@ pub fn approve(cluster: &ClusterArgs, args: &Approve, file: &str, bytes: &[u8]) 
             Err(error) => fail(row.line, error),
         }
     }
-    match args.output {
+    let (lines, records): (Vec<usize>, Vec<Record>) = records.into_iter().unzip();
+    if let Some(format) = args.output {
+        let placed = lines.iter().zip(args.on_paper(&records)?);
+        let records: Vec<Record> =
+            placed.filter_map(|(line, record)| record.map_err(|error| fail(*line, error)).ok()).collect();
         // Half a manifest could be applied unnoticed.
-        Some(_) if records.len() < rows.len() => {}
-        Some(Format::Yaml) => {
-            io::print(&records.iter().map(|(_, record)| record.to_yaml()).collect::<Vec<_>>().join("---\n"))
+        if records.len() == rows.len() {
+            format.print(&records, true);
         }
-        Some(Format::Json) => {
-            let items: Value = records.iter().map(|(_, record)| record.to_value()).collect();
-            say!("{:#}", json!({ "apiVersion": "v1", "kind": "List", "items": items }));
-        }
-        None => cluster.within(Duration::from_secs(60 + rows.len() as u64), async |cluster| {
-            let mut review = Review::read(cluster).await?;
-            for (line, record) in &records {
-                match review.approve(record, args.replace).await {
-                    Ok(created) => {
-                        say!("{} {}", record.name, if created { "approved" } else { "was already approved" })
-                    }
-                    Err(error) => fail(*line, error),
-                }
-                // A replacement frees names that the next row may want.
-                if args.replace {
-                    review = Review::read(cluster).await?;
-                }
-            }
-            Ok(())
-        })?,
+    } else {
+        args.write(cluster, &records, |index, error| fail(lines[index], error))?;
     }
     ensure!(failed == 0, "{failed} of {} hosts are not approved; the same list can be given again", rows.len());
     Ok(())
 }
 
-fn resolve(row: &Row, known: &[Record], group: Option<&HostName>) -> Result<Record> {
+fn resolve(row: &Row, known: &[Record], args: &Approve) -> Result<Record> {
     let record = known.iter().find(|record| record.fingerprint() == row.fingerprint);
     let mut record = record
         .cloned()
@@ -114,6 +105,8 @@ fn resolve(row: &Row, known: &[Record], group: Option<&HostName>) -> Result<Reco
         row.serial
     );
     record.name = row.name.clone().unwrap_or(record.name);
-    record.instance_group = row.group.as_ref().or(group).map(ToString::to_string).or(record.instance_group);
+    record.instance_group =
+        row.group.as_ref().or(args.instance_group.as_ref()).map(ToString::to_string).or(record.instance_group);
+    args.mark(&mut record)?;
     Ok(record)
 }

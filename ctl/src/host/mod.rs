@@ -1,6 +1,8 @@
 //! `billet host`
 
+mod approve;
 mod collect;
+mod files;
 mod list;
 mod many;
 
@@ -8,11 +10,9 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Result, bail, ensure};
 use billet_api::identity::Fingerprint;
-use billet_api::name::HostName;
 use billet_api::record::Record;
-use billet_server::review::{Entry, Review};
+use billet_server::review::{self, Entry, Review};
 use clap::builder::NonEmptyStringValueParser;
-use clap::error::ErrorKind;
 
 use crate::show::ListFormat;
 use crate::{ClusterArgs, io, show};
@@ -28,6 +28,15 @@ pub enum Command {
         fingerprint: Option<String>,
         #[arg(long)]
         json: bool,
+    },
+    /// Check files of Hosts together, offline: signatures, names, keys and pod ranges
+    Check {
+        /// A manifest, or a folder of them (`-` reads standard input)
+        #[arg(value_name = "PATH", required = true)]
+        paths: Vec<PathBuf>,
+        /// Let Hosts pass that have no signed statement, such as those that kOps wrote
+        #[arg(long)]
+        allow_unsigned: bool,
     },
     /// List the hosts that are approved or await review
     List {
@@ -47,9 +56,13 @@ pub enum Command {
     /// Print a list for review, as CSV: serial, fingerprint, name and group
     Collect(many::Collect),
     /// Let a host join, if its fingerprint is the one that the machine itself shows; or every host on a list
-    Approve(Approve),
+    Approve(Box<approve::Approve>),
+    /// Give a host that has a new disk, and so a new key, its old name, labels, pod ranges and config
+    Replace(approve::Replace),
     /// Turn down a host that awaits review. It can still be approved later
     Reject(Selector),
+    /// Take a host out of the cluster: delete its Host and its Node, and have it stop its pods. Its disk is left alone
+    Revoke(Selector),
 }
 
 #[derive(clap::Args)]
@@ -59,37 +72,6 @@ pub struct Selector {
     /// Which machine, if several claim the name
     #[arg(long, value_name = "FP")]
     fingerprint: Option<String>,
-}
-
-#[derive(clap::Args)]
-pub struct Approve {
-    /// A name from `billet host list`, a record file, or a list as `billet host collect` prints it (`-` reads standard input)
-    #[arg(value_name = "NAME-or-FILE", value_parser = NonEmptyStringValueParser::new())]
-    host: String,
-    /// The fingerprint, from the machine's console or another channel that you trust. A list has its own
-    #[arg(long, value_name = "FP")]
-    fingerprint: Option<String>,
-    /// For a list: take the records from here, as `billet host collect` would, and not from the cluster
-    #[arg(long, value_name = "SOURCE", conflicts_with = "fingerprint")]
-    records: Vec<String>,
-    /// The name to give it [default: the one in the record]
-    #[arg(long, requires = "fingerprint")]
-    name: Option<HostName>,
-    /// Its kOps instance group
-    #[arg(long, value_name = "NAME")]
-    instance_group: Option<HostName>,
-    /// Take the name from the Host or Node that has it, and delete that Node
-    #[arg(long, conflicts_with = "output")]
-    replace: bool,
-    /// Print the Host for `kubectl apply` or a pull request, and change nothing
-    #[arg(short, long, value_name = "FORMAT")]
-    output: Option<Format>,
-}
-
-#[derive(Clone, Copy, clap::ValueEnum)]
-enum Format {
-    Yaml,
-    Json,
 }
 
 const MISMATCH: &str = "check what you typed; if it is right, this record is another machine's";
@@ -103,17 +85,43 @@ pub fn run(cluster: &ClusterArgs, command: Command) -> Result<()> {
         Command::List { output, json } => show::list(&entries(cluster)?, if json { ListFormat::Json } else { output })?,
         Command::Show { host, json } => show::entry(&host.one_of(entries(cluster)?, |entry| entry.has_host)?, json),
         Command::Collect(args) => many::collect(cluster, args)?,
-        Command::Approve(args) => approve(cluster, args)?,
+        Command::Check { paths, allow_unsigned } => files::check(&paths, allow_unsigned)?,
+        Command::Approve(args) => approve::approve(cluster, *args)?,
+        Command::Replace(args) => approve::replace(cluster, args)?,
+        Command::Revoke(host) => revoke(cluster, &host)?,
         Command::Reject(host) => cluster.with(async |cluster| {
             let review = Review::read(cluster).await?;
             let Entry { name, has_host, record, .. } = host.one_of(review.entries(), |entry| !entry.has_host)?;
             let Some(record) = record.filter(|_| !has_host) else {
-                bail!("{name} is approved; to revoke it, run `kubectl delete host -n kops-system {name}`");
+                bail!("{name} is approved; to revoke it, run `billet host revoke {name}`");
             };
-            review.mark_rejected(record.fingerprint(), true).await?;
+            review::mark_rejected(cluster, record.fingerprint(), true).await?;
             say!("{name} rejected");
             Ok(())
         })?,
+    }
+    Ok(())
+}
+
+fn revoke(cluster: &ClusterArgs, host: &Selector) -> Result<()> {
+    let (name, revoked) = (
+        &host.name,
+        cluster.with(async |cluster| {
+            let review = Review::read(cluster).await?;
+            if host.fingerprint.is_some() {
+                let entry = host.one_of(review.entries(), |entry| entry.has_host)?;
+                ensure!(entry.has_host, "the machine with this fingerprint is not approved; see `billet host reject`");
+            }
+            review.revoke(&host.name).await
+        })?,
+    );
+    say!("{name} revoked{}", if revoked.had_node { ", and its Node deleted" } else { "" });
+    if let Some(left) = revoked.usable_until.and_then(|until| until.checked_sub(billet_server::now())) {
+        let left =
+            if left > 7200 { format!("{} hours", left.div_ceil(3600)) } else { format!("{} min", left.div_ceil(60)) };
+        io::remark("note", &format!("its client certificate cannot be renewed, and expires within {left}"));
+    } else if revoked.had_node {
+        io::remark("note", "if it has certificates from kops-controller, they last up to 485 days; wipe the machine");
     }
     Ok(())
 }
@@ -152,40 +160,4 @@ impl Selector {
         ensure!(entries.len() == 1, "{} machines claim the name {name}; say which with --fingerprint", entries.len());
         Ok(entries.remove(0))
     }
-}
-
-fn approve(cluster: &ClusterArgs, args: Approve) -> Result<()> {
-    let path = Path::new(&args.host);
-    let Some(typed) = &args.fingerprint else {
-        let list = match io::read_up_to(list::MAX_SIZE, path) {
-            Err(error) if list::is_list(&args.host, b"") => return Err(error),
-            read => read.ok().filter(|(file, bytes)| list::is_list(file, bytes)),
-        };
-        let usage = "--fingerprint <FP> is required, unless a list with a column of fingerprints is given\n";
-        let Some((file, bytes)) = list else { clap::Error::raw(ErrorKind::MissingRequiredArgument, usage).exit() };
-        return many::approve(cluster, &args, &file, &bytes);
-    };
-    let fingerprint = parse_fingerprint(typed)?;
-    let looks_like_file = path.extension().is_some_and(|end| ["yaml", "yml", "json"].iter().any(|known| end == *known));
-    let mut record = if args.host.parse::<HostName>().is_err() || looks_like_file || path.is_file() {
-        read_record(path, Some(fingerprint))?
-    } else {
-        let selector = Selector { name: args.host.clone(), fingerprint: args.fingerprint };
-        let Some(record) = selector.one_of(entries(cluster)?, |entry| entry.has_host)?.record else {
-            bail!("{} has no verified record", args.host);
-        };
-        record
-    };
-    record.name = args.name.unwrap_or(record.name);
-    record.instance_group = args.instance_group.map(|group| group.to_string()).or(record.instance_group);
-    match args.output {
-        Some(Format::Yaml) => io::print(&record.to_yaml()),
-        Some(Format::Json) => say!("{:#}", record.to_value()),
-        None => {
-            let created =
-                cluster.with(async |cluster| Review::read(cluster).await?.approve(&record, args.replace).await)?;
-            say!("{} {}", record.name, if created { "approved" } else { "was already approved" });
-        }
-    }
-    Ok(())
 }

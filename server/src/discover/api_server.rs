@@ -4,7 +4,7 @@ use std::net::IpAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, bail};
 use billet_api::config::{Endpoint, Peer};
 use ipnet::IpNet;
 use k8s_openapi::api::discovery::v1::EndpointSlice;
@@ -45,6 +45,26 @@ pub async fn for_nodes(cluster: &Cluster, service_ranges: &[IpNet]) -> Result<Op
         in_range || Some(endpoint.host()) == in_cluster || endpoint.host().starts_with("kubernetes.default")
     };
     Ok(endpoints(cluster).await?.into_iter().find(|endpoint| !endpoint.is_local() && !is_service(endpoint)))
+}
+
+/// Where kOps's two internal names lead, once it is seen that the cluster has this name.
+pub async fn kops_addresses(cluster: &Cluster, api_name: &str) -> Result<Vec<IpAddr>> {
+    // Only the certificate tells, and a proxy on the way hides it.
+    if cluster.config.proxy_url.is_none() {
+        let names = reserved(cluster).await?.api_names;
+        let found = names.iter().find_map(|name| name.strip_prefix("api.internal."));
+        match found {
+            _ if names.iter().any(|name| name == api_name) => {}
+            Some(other) => bail!("the API server's certificate says that this kOps cluster is called {other}"),
+            None => bail!("the API server's certificate does not name {api_name}; is this a kOps cluster?"),
+        }
+    }
+    let reachable = |endpoint: &Endpoint| endpoint.ip().filter(|_| !endpoint.is_local());
+    let mut addresses: Vec<IpAddr> = Vec::new();
+    for ip in endpoints(cluster).await?.iter().filter_map(reachable) {
+        addresses.extend(Some(ip).filter(|ip| !addresses.contains(ip)));
+    }
+    Ok(addresses)
 }
 
 /// What no kubelet may be certified as.

@@ -14,6 +14,7 @@ use kube::ResourceExt;
 use kube::api::{Api, ListParams};
 use serde_json::Value;
 
+pub use self::api_server::kops_addresses;
 pub(crate) use self::api_server::reserved;
 use crate::Cluster;
 
@@ -30,8 +31,7 @@ pub async fn site_config(cluster: &Cluster) -> Result<(config::Cluster, Vec<Stri
 
     let kubeadm = yaml(config_map(cluster, "kube-system", "kubeadm-config", "ClusterConfiguration").await?);
     let proxy = yaml(config_map(cluster, "kube-system", "kube-proxy", "config.conf").await?);
-    let pods = Api::<Pod>::namespaced(cluster.client.clone(), "kube-system").list(&ListParams::default()).await;
-    let pods = pods.map_err(cluster.failed("list the pods of kube-system"))?.items;
+    let pods = system_pods(cluster, "").await?;
     let networking = &kubeadm["networking"];
     let first =
         |sources: &[Option<&str>]| sources.iter().flatten().map(|list| ranges(list)).find(|all| !all.is_empty());
@@ -65,6 +65,24 @@ pub async fn site_config(cluster: &Cluster) -> Result<(config::Cluster, Vec<Stri
     Ok((settings, remarks.into_iter().flatten().collect()))
 }
 
+async fn system_pods(cluster: &Cluster, labels: &str) -> Result<Vec<Pod>> {
+    let pods = Api::<Pod>::namespaced(cluster.client.clone(), "kube-system");
+    let pods = pods.list(&ListParams::default().labels(labels)).await;
+    Ok(pods.map_err(cluster.failed("list the pods of kube-system"))?.items)
+}
+
+/// Whether kube-controller-manager can be seen to give Nodes their pod ranges.
+pub(crate) async fn allocates_pod_ranges(cluster: &Cluster) -> bool {
+    // As kubeadm and kOps label it.
+    for labels in ["component=kube-controller-manager", "k8s-app=kube-controller-manager"] {
+        let pods = system_pods(cluster, labels).await.unwrap_or_default();
+        if add_ons::flag(&pods, "--allocate-node-cidrs") == Some("true") {
+            return true;
+        }
+    }
+    false
+}
+
 /// What the server's own narrow role can read.
 pub(crate) async fn info(cluster: &Cluster) -> Result<ClusterInfo> {
     let certificates = |pem: Option<String>| pem.and_then(|pem| pem.parse::<Certificates>().ok());
@@ -90,7 +108,7 @@ pub(crate) async fn info(cluster: &Cluster) -> Result<ClusterInfo> {
 }
 
 /// The default ranges first. Clusters before 1.33 do not publish any.
-async fn service_ranges(cluster: &Cluster) -> Result<Vec<IpNet>> {
+pub(crate) async fn service_ranges(cluster: &Cluster) -> Result<Vec<IpNet>> {
     let mut all = match Api::<ServiceCIDR>::all(cluster.client.clone()).list(&ListParams::default()).await {
         Err(kube::Error::Api(status)) if status.code == 404 => Vec::new(),
         result => result.map_err(cluster.failed("list ServiceCIDRs"))?.items,

@@ -68,6 +68,12 @@ pub fn check_issued(pem: &str, usage: Usage, name: &HostName, ips: &[IpAddr]) ->
     Ok((seconds(certificate.validity().not_before), seconds(certificate.validity().not_after)))
 }
 
+/// When a host should ask again. A client certificate is replaced early, so that it can be short and still outlast an
+/// outage of the server. A serving one is replaced late, because that restarts kubelet.
+pub fn renewal(usage: Usage, now: u64, not_after: u64) -> u64 {
+    now + not_after.saturating_sub(now) / if usage == Usage::Client { 6 } else { 2 }
+}
+
 fn check_identity(
     subject: &X509Name<'_>,
     alternatives: Vec<&GeneralName<'_>>,

@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 
 use crate::objects::Report;
 
-pub const MAX_PENDING: usize = 512;
+pub const MAX_PENDING: usize = 1024;
 pub const MAX_PENDING_PER_SOURCE: usize = 64;
 /// How often a host that is still there has its `lastSeen` written, in seconds.
 pub const REFRESH: u64 = 600;
@@ -86,7 +86,7 @@ mod tests {
         assert_eq!(make_room(&all[..63], source(0), 1000), Ok(None));
         assert!(make_room(&all[..64], source(0), 1000).unwrap_err().starts_with("64 hosts from 192.0.2.0 already"));
         assert_eq!(make_room(&all[..64], source(1), 1000), Ok(None));
-        assert!(make_room(&all, source(99), 1000 + STALE).unwrap_err().starts_with("512 hosts already"));
+        assert!(make_room(&all, source(99), 1000 + STALE).unwrap_err().starts_with("1024 hosts already"));
         assert_eq!(make_room(&all, source(99), 1001 + STALE), Ok(Some(all[0])));
         assert_eq!(make_room(&all, source(1), 9000), Ok(Some(all[64])));
     }

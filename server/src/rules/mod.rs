@@ -1,8 +1,10 @@
 //! The server's decisions, as pure functions.
 
+pub mod certified;
 pub mod csr;
 pub mod limits;
 pub mod names;
+pub mod node;
 
 #[cfg(test)]
 pub(crate) fn statement(seed: u16, name: &str) -> billet_api::statement::Statement {

@@ -3,9 +3,10 @@
 use billet_api::identity::{Fingerprint, PublicKey};
 use billet_api::name::HostName;
 use billet_api::record::Record;
-use billet_api::text;
+use billet_api::{pod_ranges, text};
+use ipnet::IpNet;
 
-use crate::objects::{ByName, Host, NodeFacts};
+use crate::objects::{self, ByName, Host, NodeFacts};
 
 /// The Hosts and Nodes of a cluster.
 #[derive(Clone, Copy)]
@@ -38,21 +39,44 @@ impl<'a> Names<'a> {
             Some(Ok(record)) if record.fingerprint() != fingerprint => {
                 Some(format!("the name {name} is already approved for another key"))
             }
-            Some(Err(error)) => Some(format!("the name {name} is held by a Host that does not verify ({error})")),
+            Some(Err(host)) => Some(format!("the name {name} is held by a Host that does not verify ({})", host.cause)),
             _ => self.foreign_node(name, fingerprint).then(|| format!("the Node {name} belongs to another machine")),
         }
     }
 
+    /// Whether the name's Node is neither this key's, nor left to it by the key that its Host replaces.
     pub fn foreign_node(self, name: &HostName, fingerprint: Fingerprint) -> bool {
-        self.nodes.get(name.as_str()).is_some_and(|node| node.owner != Some(fingerprint))
+        let own = self.hosts.get(name.as_str()).into_iter().flatten().find(|host| host.fingerprint() == fingerprint);
+        let is_ours = |owner: Fingerprint| owner == fingerprint || own.and_then(Record::replaces) == Some(owner);
+        self.nodes.get(name.as_str()).is_some_and(|node| !node.owner.is_some_and(is_ours))
+    }
+
+    /// Every pod range that a Host or a Node has, with its name.
+    pub fn claims(self) -> impl Iterator<Item = (&'a str, &'a IpNet)> + Clone {
+        let hosts = self.hosts.iter().map(|(name, host)| (name, objects::ranges(host)));
+        let nodes = self.nodes.iter().map(|(name, node)| (name, &node.pod_cidrs[..]));
+        hosts.chain(nodes).flat_map(|(name, ranges)| ranges.iter().map(move |range| (name.as_str(), range)))
+    }
+
+    /// Why a Host's ranges cannot go to its Node. Of two that overlap, only one whose Node has them already is sound.
+    pub fn check_ranges(self, host: &Record, services: &[IpNet]) -> Result<(), String> {
+        let name = host.name.as_str();
+        match self.nodes.get(name).map_or(&[][..], |node| &node.pod_cidrs) {
+            _ if host.pod_cidrs.is_empty() => Ok(()),
+            [] => pod_ranges::check(name, &host.pod_cidrs, services, self.claims()),
+            set => pod_ranges::check_unchanged(&format!("the Node {name}"), set, &host.pod_cidrs),
+        }
     }
 }
 
 #[cfg(test)]
 mod tests {
     use billet_api::input::InputError;
+    use billet_api::record::REPLACES_ANNOTATION;
+    use serde_json::json;
 
     use super::*;
+    use crate::objects::Unverified;
     use crate::rules::statement;
 
     #[test]
@@ -60,7 +84,11 @@ mod tests {
         let (ours, theirs) = (statement(1, "a"), statement(2, "a"));
         let named = |name: &str| (name.to_owned(), Ok(Record { name: name.parse().unwrap(), ..ours.clone().into() }));
         let node = |owner| ("a".to_owned(), NodeFacts { owner, ..NodeFacts::default() });
+        let annotations = [(REPLACES_ANNOTATION.into(), theirs.fingerprint.to_string())].into();
+        let heir = ("a".to_owned(), Ok(Record { annotations, ..ours.clone().into() }));
         for (hosts, nodes, expected) in [
+            (vec![heir.clone()], vec![node(Some(theirs.fingerprint))], Ok(Some("a"))),
+            (vec![heir], vec![node(None)], Err("the Node a belongs")),
             (vec![], vec![], Ok(None)),
             (vec![("a".into(), Ok(theirs.clone().into()))], vec![], Ok(None)),
             (vec![named("b")], vec![node(None)], Ok(Some("b"))),
@@ -79,13 +107,36 @@ mod tests {
     }
 
     #[test]
+    fn of_two_hosts_that_overlap_only_one_whose_node_has_the_range_keeps_it() {
+        let ranges = |text: &str| Vec::from_iter(text.parse().ok());
+        let host = |seed, name| Record { pod_cidrs: ranges("10.1.0.0/24"), ..statement(seed, name).into() };
+        let hosts = [("a".into(), Ok(host(1, "a"))), ("b".into(), Ok(host(2, "b")))].into();
+        for (on_node, fault) in [
+            ("", Some("the pod range 10.1.0.0/24 of a overlaps 10.1.0.0/24 of b")),
+            ("10.1.0.0/24", None),
+            (
+                "10.2.0.0/24",
+                Some("the pod ranges of the Node a are set to 10.2.0.0/24, and cannot change to 10.1.0.0/24"),
+            ),
+        ] {
+            let nodes = [("a".into(), NodeFacts { pod_cidrs: ranges(on_node), ..NodeFacts::default() })].into();
+            let names = Names { hosts: &hosts, nodes: &nodes };
+            assert_eq!(names.check_ranges(&host(1, "a"), &[]).err().as_deref(), fault);
+            assert!(names.check_ranges(&host(2, "b"), &[]).is_err());
+        }
+    }
+
+    #[test]
     fn any_other_host_takes_the_name_even_one_that_does_not_verify() {
         let ours = statement(1, "a");
         for (host, cause) in [
             (Ok(ours.clone().into()), None),
             (Ok(statement(2, "a").into()), Some("the name a is already approved for another key")),
             (
-                Err(InputError::new("Host a", "", "x")),
+                Err(Unverified::of(
+                    &json!({ "metadata": { "annotations": { "billet.dev/statement": "" } } }),
+                    &InputError::new("Host a", "", "x"),
+                )),
                 Some("the name a is held by a Host that does not verify (Host a: x)"),
             ),
         ] {

@@ -16,9 +16,9 @@ use tokio::io::{AsyncRead, AsyncWrite};
 
 use super::service::{Caller, Refused, Service};
 
-pub async fn serve(service: &Service, stream: impl AsyncRead + AsyncWrite + Unpin, caller: Caller) {
+pub async fn serve(service: &Service, stream: impl AsyncRead + AsyncWrite + Unpin, caller: &Caller) {
     let handler = service_fn(|request| async move {
-        let (status, body) = match route(service, caller, request).await {
+        let (status, body) = match Box::pin(route(service, caller, request)).await {
             Ok(body) => (StatusCode::OK, body),
             Err(Refused(status, cause)) => (status, serde_json::to_vec(&Refusal { cause })),
         };
@@ -35,7 +35,7 @@ pub async fn serve(service: &Service, stream: impl AsyncRead + AsyncWrite + Unpi
 
 async fn route(
     service: &Service,
-    caller: Caller,
+    caller: &Caller,
     request: Request<Incoming>,
 ) -> Result<serde_json::Result<Vec<u8>>, Refused> {
     Ok(match (request.method(), request.uri().path()) {
@@ -45,8 +45,17 @@ async fn route(
         (&Method::POST, message::CERTIFICATE) => {
             serde_json::to_vec(&service.certify(caller, body(request, MAX_REQUEST).await?).await?)
         }
+        (&Method::POST, message::WAIT) => {
+            body::<()>(request, MAX_REQUEST).await?;
+            service.wait(caller).await;
+            serde_json::to_vec(&())
+        }
+        (&Method::POST, message::KEYS) => {
+            body::<()>(request, MAX_REQUEST).await?;
+            Ok(service.view.face.borrow().successions.clone())
+        }
         (&Method::POST, message::CONFIG) => {
-            let limit = if service.knows(caller.key) { MAX_CONFIG_REPORT } else { MAX_REQUEST };
+            let limit = if service.view.knows(caller.key) { MAX_CONFIG_REPORT } else { MAX_REQUEST };
             serde_json::to_vec(&service.provide(caller, body(request, limit).await?).await?)
         }
         _ => {

@@ -1,13 +1,20 @@
-//! `billet serve`: takes hosts' announcements, and has the cluster sign certificates for the approved ones.
+//! `billet serve`: takes hosts' announcements, has the cluster sign certificates for the approved ones, and keeps
+//! their Nodes in step with their Hosts.
 
+mod certify;
+mod controller;
 mod gate;
+mod health;
 mod http;
 mod mirror;
+mod news;
 mod service;
 mod signer;
+mod view;
 
 use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use anyhow::{Context, Result};
@@ -15,99 +22,133 @@ use billet_api::identity::PublicKey;
 use ipnet::IpNet;
 use tokio::net::{TcpListener, TcpStream};
 use tokio::time::timeout;
-use tokio_rustls::TlsAcceptor;
 
+use self::controller::Controller;
 use self::gate::{Gate, Pass};
-use self::service::Service;
-use crate::{Cluster, key};
+use self::service::{Caller, Service};
+use crate::Cluster;
+use crate::rules::limits::MAX_PENDING;
 
-/// Connections that have not proved an approved key, and those that have. Together they fit in 1,024 open files.
-const MAX_STRANGERS: usize = 256;
-const MAX_MEMBERS: usize = 640;
+/// Connections that have not proved an approved key, and those that have. Each host keeps one open.
+const MAX_STRANGERS: usize = MAX_PENDING + 256;
+const MAX_MEMBERS: usize = 10_000;
+/// The open files that the server can come to need.
+pub const OPEN_FILES: u64 = (MAX_STRANGERS + MAX_MEMBERS + 256) as u64;
 const HANDSHAKE_DEADLINE: Duration = Duration::from_secs(10);
-const CONNECTION_DEADLINE: Duration = Duration::from_secs(120);
+const CONNECTION_DEADLINE: Duration = Duration::from_secs(1200);
 
 pub struct Settings {
     pub listen: SocketAddr,
-    /// How long certificates and tokens last, if the cluster's signer allows that long.
-    pub lifetime: Duration,
+    /// Where to answer probes.
+    pub health: Option<SocketAddr>,
+    /// How long a client certificate and its token last, if the cluster's signer allows that long.
+    pub client_lifetime: Duration,
+    pub serving_lifetime: Duration,
     /// Further ranges that no serving certificate may name.
     pub reserved: Vec<IpNet>,
 }
 
 pub struct Server {
     listener: TcpListener,
-    key: PublicKey,
     shared: Arc<Shared>,
 }
 
 struct Shared {
-    acceptor: TlsAcceptor,
     service: Service,
     strangers: Gate<IpAddr>,
     members: Gate<PublicKey>,
 }
 
+async fn listen(address: SocketAddr) -> Result<TcpListener> {
+    let listener = match TcpListener::bind(address).await {
+        // A machine with IPv6 switched off.
+        Err(error) if address.ip().is_unspecified() && error.kind() != std::io::ErrorKind::AddrInUse => {
+            TcpListener::bind(("0.0.0.0", address.port())).await
+        }
+        result => result,
+    };
+    listener.with_context(|| format!("cannot listen on {address}"))
+}
+
+async fn accept(listener: &TcpListener) -> (TcpStream, IpAddr) {
+    loop {
+        // Whoever the last one pushed out must close before the next is let in.
+        tokio::task::yield_now().await;
+        match listener.accept().await {
+            Ok((stream, peer)) => return (stream, peer.ip().to_canonical()),
+            Err(error) => tracing::warn!("cannot accept a connection: {error}"),
+        }
+        tokio::time::sleep(Duration::from_millis(100)).await;
+    }
+}
+
 impl Server {
     /// Reads the cluster and starts to listen.
     pub async fn start(cluster: Cluster, settings: Settings) -> Result<Self> {
-        let key = key::ensure(&cluster).await?;
-        let listen = settings.listen;
-        let shared = Shared {
-            acceptor: Arc::new(billet_wire::tls::server(&key)?).into(),
-            service: Service::start(cluster, settings).await?,
-            strangers: Gate::new(MAX_STRANGERS),
-            members: Gate::new(MAX_MEMBERS),
-        };
-        let listener = match TcpListener::bind(listen).await {
-            // A machine with IPv6 switched off.
-            Err(error) if listen.ip().is_unspecified() && error.kind() != std::io::ErrorKind::AddrInUse => {
-                TcpListener::bind(("0.0.0.0", listen.port())).await
-            }
-            result => result,
-        };
-        let listener = listener.with_context(|| format!("cannot listen on {listen}"))?;
-        Ok(Self { listener, key: key.public(), shared: shared.into() })
+        let (address, ready) = (settings.listen, Arc::new(AtomicBool::new(false)));
+        if let Some(address) = settings.health {
+            tokio::spawn(health::serve(listen(address).await?, ready.clone()));
+        }
+        let service = Service::start(cluster, settings).await?;
+        let shared = Shared { service, strangers: Gate::new(MAX_STRANGERS), members: Gate::new(MAX_MEMBERS) };
+        let listener = listen(address).await?;
+        ready.store(true, Ordering::Relaxed);
+        Ok(Self { listener, shared: shared.into() })
     }
 
     pub fn key(&self) -> PublicKey {
-        self.key
+        self.shared.service.view.face.borrow().key
     }
 
     pub fn address(&self) -> std::io::Result<SocketAddr> {
         self.listener.local_addr()
     }
 
-    pub async fn run(self) {
-        loop {
-            match self.listener.accept().await {
-                Ok((stream, peer)) => {
-                    let source = peer.ip().to_canonical();
-                    let (shared, pass) = (self.shared.clone(), self.shared.strangers.enter(source));
-                    tokio::spawn(timeout(
-                        CONNECTION_DEADLINE,
-                        async move { shared.converse(stream, source, pass).await },
-                    ));
-                    // Whoever that pushed out must close before the next is let in.
-                    tokio::task::yield_now().await;
-                }
-                Err(error) => {
-                    tracing::warn!("cannot accept a connection: {error}");
-                    tokio::time::sleep(Duration::from_millis(100)).await;
-                }
+    pub async fn run_until(self, stop: impl Future<Output = ()>) -> Result<()> {
+        let controller = Controller::new(&self.shared.service.cluster, &self.shared.service.view)?;
+        let admit = async {
+            loop {
+                let (stream, source) = accept(&self.listener).await;
+                let (shared, pass) = (self.shared.clone(), self.shared.strangers.enter(source));
+                tokio::spawn(timeout(CONNECTION_DEADLINE, async move { shared.converse(stream, source, pass).await }));
             }
+        };
+        tokio::select! {
+            () = admit => {}
+            () = controller.run() => {}
+            () = stop => {}
         }
+        drop(self.listener);
+        controller.resign().await;
+        Ok(())
     }
 }
 
 impl Shared {
+    /// A connection ends when its Host goes, and when the server's key changes, so that the host learns the new one.
     async fn converse(&self, stream: TcpStream, source: IpAddr, mut pass: Pass) -> Option<()> {
         stream.set_nodelay(true).ok()?;
-        let stream = pass.guard(timeout(HANDSHAKE_DEADLINE, self.acceptor.accept(stream))).await?.ok()?.ok()?;
+        let (view, mut faces) = (&self.service.view, self.service.view.face.subscribe());
+        let face = faces.borrow_and_update().clone();
+        // Boxed, so that neither takes up room in a task that is busy with the other.
+        let handshake = Box::pin(timeout(HANDSHAKE_DEADLINE, face.acceptor.accept(stream)));
+        let stream = pass.guard(handshake).await?.ok()?.ok()?;
         let key = billet_wire::tls::peer_key(stream.get_ref().1)?;
-        if self.service.knows(key) {
-            pass = self.members.enter(key);
+        let mut news = view.news.subscribe(key);
+        let caller = Caller { key, source, news: news.clone().into() };
+        let (mut talk, mut is_member) = (Box::pin(http::serve(&self.service, stream, &caller)), false);
+        loop {
+            match (is_member, view.knows(key)) {
+                (false, true) => (pass, is_member) = (self.members.enter(key), true),
+                (true, false) => return None,
+                _ => {}
+            }
+            tokio::select! {
+                biased;
+                changed = news.changed() => changed.ok()?,
+                _ = faces.changed() => return None,
+                ended = pass.guard(&mut talk) => return ended,
+            }
         }
-        pass.guard(http::serve(&self.service, stream, service::Caller { key, source })).await
     }
 }

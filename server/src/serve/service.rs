@@ -6,44 +6,42 @@ use std::sync::{Mutex, PoisonError};
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
-use billet_api::config::HostConfig;
 use billet_api::identity::{Fingerprint, PublicKey};
-use billet_api::input::InputError;
-use billet_api::message::{
-    Announce, CertificateRequest, ClusterInfo, ConfigReport, Issued, Provision, Standing, Usage, Welcome,
-};
-use billet_api::name::HostName;
+use billet_api::message::{self, Announce, ConfigReport, Provision, Standing, Welcome};
 use billet_api::record::Record;
 use billet_api::statement::Statement;
 use billet_api::text;
 use hyper::StatusCode;
 use kube::api::{DeleteParams, Patch, PatchParams};
+use tokio::sync::watch::Receiver;
 
+use super::Settings;
+use super::certify::Desk;
 use super::mirror::Mirror;
-use super::{Settings, signer};
-use crate::objects::{self, Host, NodeFacts, Report};
-use crate::provision::{self, Logins};
-use crate::rules::csr;
+use super::view::View;
+use crate::objects::Report;
+use crate::register::{CERTIFIED, Register};
 use crate::rules::limits::{self, Rate};
-use crate::rules::names::Names;
-use crate::{Cluster, discover, now};
+use crate::{Cluster, now, provision};
 
 /// Reports written for all strangers together.
-const STRANGER_WRITES: Rate = Rate::new(Duration::from_millis(100), 50);
+const STRANGER_WRITES: Rate = Rate::new(Duration::from_millis(40), 100);
 /// Reports written and certificates signed for one approved host.
 const MEMBER_WRITES: Rate = Rate::new(Duration::from_secs(10), 20);
-const INFO_LIFETIME: Duration = Duration::from_secs(60);
+const WRITE_DEADLINE: Duration = Duration::from_secs(20);
 
-#[derive(Clone, Copy)]
+/// The other end of one connection.
 pub struct Caller {
     pub key: PublicKey,
     pub source: IpAddr,
+    /// Changed if there is anything that its last announcement did not tell it.
+    pub news: tokio::sync::Mutex<Receiver<()>>,
 }
 
 /// A status and its cause, for the host to show.
 pub struct Refused(pub StatusCode, pub String);
 
-fn not_approved() -> Refused {
+pub fn not_approved() -> Refused {
     Refused(StatusCode::FORBIDDEN, "no Host approves this key".into())
 }
 
@@ -56,63 +54,37 @@ impl From<anyhow::Error> for Refused {
 }
 
 pub struct Service {
-    cluster: Cluster,
-    settings: Settings,
-    // Where several are locked at once, it is in this order.
-    hosts: Mirror<Host>,
-    nodes: Mirror<NodeFacts>,
-    reports: Mirror<Option<Report>>,
-    configs: Mirror<Result<HostConfig, InputError>>,
-    secrets: Mirror<Logins>,
+    pub cluster: Cluster,
+    pub settings: Settings,
+    pub view: View,
+    pub desk: Desk,
     /// The key of an approved host, or `None` for all strangers.
     rates: Mutex<HashMap<Option<PublicKey>, Rate>>,
-    info: tokio::sync::Mutex<(Instant, ClusterInfo)>,
 }
 
 impl Service {
     pub async fn start(cluster: Cluster, settings: Settings) -> Result<Self> {
-        let info = discover::info(&cluster).await?;
-        if info.service_cidrs.is_empty() && settings.reserved.is_empty() {
+        let view = View::start(&cluster).await?;
+        // A missing right is better found now than at the first renewal.
+        Register::read(&cluster, CERTIFIED).await?;
+        if view.info.borrow().service_cidrs.is_empty() && settings.reserved.is_empty() {
             tracing::warn!("this cluster does not publish its service ranges; give them with --reserve");
         }
-        Ok(Self {
-            hosts: Mirror::start(&cluster, cluster.hosts(), "Hosts", objects::host).await?,
-            nodes: Mirror::start(&cluster, cluster.nodes(), "Nodes", objects::node).await?,
-            reports: Mirror::start(&cluster, cluster.reports(), "HostReports", objects::report).await?,
-            configs: Mirror::start(&cluster, cluster.host_configs(), "HostConfigs", provision::host_config).await?,
-            secrets: Mirror::start(&cluster, cluster.secrets(), "Secrets for hosts", provision::logins).await?,
-            rates: Mutex::default(),
-            info: (Instant::now(), info).into(),
-            cluster,
-            settings,
-        })
-    }
-
-    fn with_names<T>(&self, read: impl FnOnce(Names<'_>) -> T) -> T {
-        read(Names { hosts: &self.hosts.lock(), nodes: &self.nodes.lock() })
-    }
-
-    /// Whether any Host holds this key.
-    pub fn knows(&self, key: PublicKey) -> bool {
-        self.with_names(|names| names.hosts_of(key).next().is_some())
+        Ok(Self { cluster, settings, view, desk: Desk::default(), rates: Mutex::default() })
     }
 
     fn approved_fingerprints(&self) -> HashSet<Fingerprint> {
-        self.hosts.lock().values().flatten().map(Record::fingerprint).collect()
+        self.view.hosts.lock().values().flatten().map(Record::fingerprint).collect()
     }
 
-    fn approved_name(&self, key: PublicKey) -> Result<Option<HostName>, String> {
-        self.with_names(|names| Ok(names.approval(key)?.map(|record| record.name.clone())))
-    }
-
-    fn spend(&self, member: Option<PublicKey>) -> Result<(), Refused> {
+    pub fn spend(&self, member: Option<PublicKey>) -> Result<(), Refused> {
         let mut rates = self.rates.lock().unwrap_or_else(PoisonError::into_inner);
         let rate = rates.entry(member).or_insert(if member.is_some() { MEMBER_WRITES } else { STRANGER_WRITES });
         let busy = || Refused(StatusCode::TOO_MANY_REQUESTS, "too many requests; try again later".into());
         rate.allow(Instant::now()).then_some(()).ok_or_else(busy)
     }
 
-    pub async fn announce(&self, caller: Caller, announce: Announce) -> Result<Welcome, Refused> {
+    pub async fn announce(&self, caller: &Caller, announce: Announce) -> Result<Welcome, Refused> {
         let statement =
             announce.record.verify().map_err(|error| Refused(StatusCode::BAD_REQUEST, error.to_string()))?;
         if statement.key != caller.key {
@@ -121,25 +93,35 @@ impl Service {
                 "this record is signed by another key than the caller's".into(),
             ));
         }
-        let known = self.reports.lock().get(&statement.fingerprint.label()).cloned().flatten();
-        let standing = match self.approved_name(caller.key) {
-            Ok(Some(name)) => Standing::Approved { name, cluster: self.cluster_info().await.into() },
+        caller.news.lock().await.mark_unchanged();
+        let known = self.view.reports.lock().get(&statement.fingerprint.label()).cloned().flatten();
+        let standing = self.view.with_names(|names| match names.approval(caller.key) {
+            Ok(Some(host)) => Standing::Approved {
+                name: host.name.clone(),
+                cluster: self.view.info.borrow().clone().into(),
+                taints: host.taints().unwrap_or_default(),
+            },
             Err(cause) => Standing::Conflict { cause },
             Ok(None) if known.as_ref().is_some_and(|report| report.rejected) => Standing::Rejected,
-            Ok(None) => match self.with_names(|names| names.taken(&statement.name, statement.fingerprint)) {
+            Ok(None) => match names.taken(&statement.name, statement.fingerprint) {
                 Some(cause) => Standing::Conflict { cause },
                 None => Standing::Pending,
             },
-        };
+        });
         // Only a newcomer depends on its report: without one, nobody could review it.
-        let needs_report = known.is_none() && !self.knows(caller.key);
-        match self.file_report(caller, statement, known).await {
+        let needs_report = known.is_none() && !self.view.knows(caller.key);
+        let away =
+            |_| Err(anyhow::anyhow!("the API server did not answer within {} s", WRITE_DEADLINE.as_secs()).into());
+        match tokio::time::timeout(WRITE_DEADLINE, self.file_report(caller, statement, known))
+            .await
+            .unwrap_or_else(away)
+        {
             Err(refused) if needs_report => Err(refused),
             _ => Ok(Welcome { time: now(), standing }),
         }
     }
 
-    async fn file_report(&self, caller: Caller, statement: Statement, known: Option<Report>) -> Result<(), Refused> {
+    async fn file_report(&self, caller: &Caller, statement: Statement, known: Option<Report>) -> Result<(), Refused> {
         let rejected = known.as_ref().is_some_and(|known| known.rejected);
         let report = Report { statement, source: caller.source, last_seen: now(), rejected, config: None };
         let is_current = |known: &Report| {
@@ -148,12 +130,11 @@ impl Service {
         if known.as_ref().is_some_and(is_current) {
             return Ok(());
         }
-        let approved = self.approved_fingerprints();
-        let member = approved.contains(&report.statement.fingerprint);
-        let mut reservation = Reservation { reports: &self.reports, name: None };
+        let member = self.view.knows(caller.key);
+        let mut reservation = Reservation { reports: &self.view.reports, name: None };
         let mut stale = None;
         if known.is_none() && !member {
-            stale = self.reserve_place(&report, &approved)?;
+            stale = self.reserve_place(&report, &self.approved_fingerprints())?;
             reservation.name = Some(report.name());
         } else {
             self.spend(member.then_some(caller.key))?;
@@ -179,7 +160,7 @@ impl Service {
     /// Counts a new pending record at once, so that requests side by side cannot overshoot the bound.
     /// Returns the name of a stale record that must go.
     fn reserve_place(&self, report: &Report, approved: &HashSet<Fingerprint>) -> Result<Option<String>, Refused> {
-        let mut reports = self.reports.lock();
+        let mut reports = self.view.reports.lock();
         let is_pending = |other: &&Report| !other.rejected && !approved.contains(&other.statement.fingerprint);
         let pending: Vec<&Report> = reports.values().flatten().filter(is_pending).collect();
         let stale = limits::make_room(&pending, report.source, report.last_seen);
@@ -190,27 +171,20 @@ impl Service {
         Ok(stale)
     }
 
-    /// The last reading stands in while the API server is away.
-    async fn cluster_info(&self) -> ClusterInfo {
-        let mut info = self.info.lock().await;
-        if info.0.elapsed() > INFO_LIFETIME {
-            info.0 = Instant::now();
-            if let Ok(Ok(fresh)) = tokio::time::timeout(Duration::from_secs(10), discover::info(&self.cluster)).await {
-                info.1 = fresh;
-            }
-        }
-        info.1.clone()
+    pub async fn wait(&self, caller: &Caller) {
+        let _ = tokio::time::timeout(Duration::from_secs(message::HOLD), caller.news.lock().await.changed()).await;
     }
 
-    fn approved_host(&self, key: PublicKey) -> Result<Record, Refused> {
-        let approval = self.with_names(|names| names.approval(key).map(|record| record.cloned()));
+    pub fn approved_host(&self, key: PublicKey) -> Result<Record, Refused> {
+        let approval = self.view.with_names(|names| names.approval(key).map(|record| record.cloned()));
         approval.map_err(|cause| Refused(StatusCode::CONFLICT, cause))?.ok_or_else(not_approved)
     }
 
-    pub async fn provide(&self, caller: Caller, report: ConfigReport) -> Result<Provision, Refused> {
+    pub async fn provide(&self, caller: &Caller, report: ConfigReport) -> Result<Provision, Refused> {
         let host = self.approved_host(caller.key)?;
         let label = host.fingerprint().label();
         let is_news = self
+            .view
             .reports
             .lock()
             .get(&label)
@@ -223,39 +197,8 @@ impl Service {
                 tracing::warn!("cannot note the config of {}: {error}", host.name);
             }
         }
-        provision::assemble(&self.configs.lock(), &self.secrets.lock(), &host)
+        provision::assemble(&self.view.configs.lock(), &self.view.secrets.lock(), &host)
             .map_err(|cause| Refused(StatusCode::CONFLICT, cause))
-    }
-
-    pub async fn certify(&self, caller: Caller, request: CertificateRequest) -> Result<Issued, Refused> {
-        let name = self.approved_host(caller.key)?.name;
-        self.spend(Some(caller.key))?;
-        // The mirror may lag, and a revocation must not.
-        let host = self.cluster.hosts().get_opt(name.as_str()).await.map_err(self.cluster.failed("read the Host"))?;
-        if !host.is_some_and(|host| objects::host(&host).is_ok_and(|record| record.statement.key == caller.key)) {
-            return Err(not_approved());
-        }
-
-        let kind = if request.usage == Usage::Client { "client" } else { "serving" };
-        let forbid = |cause: String| {
-            tracing::warn!("refused {name} a {kind} certificate: {}", text::plain(&cause));
-            Refused(StatusCode::FORBIDDEN, cause)
-        };
-        let ips = csr::check_request(&request.csr, request.usage, &name).map_err(forbid)?;
-        if request.usage == Usage::Serving {
-            let mut reserved = discover::reserved(&self.cluster).await?;
-            reserved.other_ranges.clone_from(&self.settings.reserved);
-            csr::check_serving(&name, &ips, &reserved, &self.nodes.lock()).map_err(forbid)?;
-        }
-        let certificate = signer::sign(&self.cluster, &name, &request, self.settings.lifetime).await?;
-        let (not_before, not_after) = csr::check_issued(&certificate, request.usage, &name, &ips).map_err(forbid)?;
-        let mut issued = Issued { certificate, not_before, not_after, token: None };
-        if request.usage == Usage::Client {
-            let (token, expires) = signer::node_token(&self.cluster, self.settings.lifetime).await?;
-            (issued.token, issued.not_after) = (Some(token), not_after.min(expires));
-        }
-        tracing::info!("issued {name} a {kind} certificate");
-        Ok(issued)
     }
 }
 

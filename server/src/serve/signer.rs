@@ -6,13 +6,14 @@ use anyhow::{Context, Result, bail};
 use billet_api::message::{CertificateRequest, Usage};
 use billet_api::name::HostName;
 use billet_api::record::NAMESPACE;
+use futures_util::TryStreamExt;
 use k8s_openapi::ByteString;
 use k8s_openapi::api::authentication::v1::TokenRequest;
 use k8s_openapi::api::certificates::v1::{CertificateSigningRequest, CertificateSigningRequestSpec};
 use k8s_openapi::api::core::v1::ServiceAccount;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 use kube::ResourceExt;
-use kube::api::{Api, DeleteParams, ObjectMeta, Patch, PatchParams, PostParams};
+use kube::api::{Api, DeleteParams, ObjectMeta, Patch, PatchParams, PostParams, WatchEvent, WatchParams};
 use serde_json::json;
 
 use crate::Cluster;
@@ -55,12 +56,13 @@ async fn approve(cluster: &Cluster, api: &Api<CertificateSigningRequest>, id: &s
     let message = format!("the key of Host {NAMESPACE}/{name} asked for this");
     let condition = json!({ "type": "Approved", "status": "True", "reason": "BilletHost", "message": message });
     let patch = Patch::Merge(json!({ "status": { "conditions": [condition] } }));
-    api.patch_approval(id, &PatchParams::default(), &patch).await.map_err(cluster.failed("approve a CSR"))?;
-    let mut pause = Duration::from_millis(20);
-    loop {
-        tokio::time::sleep(pause).await;
-        pause = (pause * 2).min(Duration::from_secs(1));
-        let status = api.get(id).await.map_err(cluster.failed("read a CSR"))?.status.unwrap_or_default();
+    let approved =
+        api.patch_approval(id, &PatchParams::default(), &patch).await.map_err(cluster.failed("approve a CSR"))?;
+    let (only, version) = (WatchParams::default().fields(&format!("metadata.name={id}")), approved.resource_version());
+    let events = api.watch(&only, &version.unwrap_or_default()).await.map_err(cluster.failed("watch a CSR"))?;
+    let mut events = std::pin::pin!(events);
+    while let Some(event) = events.try_next().await.map_err(cluster.failed("watch a CSR"))? {
+        let WatchEvent::Modified(CertificateSigningRequest { status: Some(status), .. }) = event else { continue };
         if let Some(certificate) = status.certificate {
             return Ok(String::from_utf8(certificate.0)?);
         }
@@ -68,6 +70,7 @@ async fn approve(cluster: &Cluster, api: &Api<CertificateSigningRequest>, id: &s
             bail!("the cluster's signer said {}: {}", failure.type_, failure.message.as_deref().unwrap_or_default());
         }
     }
+    bail!("the API server ended the watch on a CSR")
 }
 
 /// A token for kube-proxy, which must read more than a kubelet may, and when it expires.

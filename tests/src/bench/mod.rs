@@ -3,13 +3,14 @@
 mod carrier;
 mod floor;
 mod rollout;
+mod scale;
 
 use std::path::Path;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
 use billet_qemu::vm::{self, Machine, Vm};
-use billet_qemu::{Lab, output};
+use billet_qemu::{Lab, Process, output};
 use serde_json::{Value, json};
 
 use crate::support::{Host, Kit, Site, pods};
@@ -45,19 +46,39 @@ fn measure(name: &str, value: f64, unit: &'static str, limit: Option<f64>) -> Me
     Measure { name: name.into(), value: (value * 1000.0).round() / 1000.0, unit, limit }
 }
 
-pub fn run(kit: &Kit, json: Option<&Path>) -> Result<()> {
-    eprintln!("Building from an empty cache, and again with a config");
-    let mut measures = Lab::run(&kit.labs, "bench", |lab| builds(kit, lab))?;
-    eprintln!("Booting Billet twice and the floor once, in {MEMORY_MIB} MiB");
-    let (memory, timelines) = Lab::run(&kit.labs, "bench", |lab| boots(kit, lab))?;
-    measures.extend(memory);
-    eprintln!("Plugging cables into Billet and into systemd-networkd");
-    measures.extend(Lab::run(&kit.labs, "bench", |lab| carrier::run(kit, lab))?);
-    eprintln!("Flashing beside dd, serving a crowd, and netbooting");
-    measures.extend(Lab::run(&kit.labs, "bench", |lab| rollout::run(kit, lab))?);
+#[derive(Clone, Copy, PartialEq, Eq, clap::ValueEnum)]
+pub enum Part {
+    Builds,
+    Boots,
+    Carrier,
+    Rollout,
+    Scale,
+}
 
-    let report = table(&measures) + &timeline_table(&timelines);
-    for (boot, timeline) in BOOTS.iter().zip(timelines) {
+/// Measures the parts in `only`, or all.
+pub fn run(kit: &Kit, json: Option<&Path>, only: &[Part]) -> Result<()> {
+    let (mut measures, mut timelines) = (Vec::new(), None);
+    let mut run = |part: Part, title: &str, story: &mut (dyn FnMut(&Lab) -> Result<Vec<Measure>> + Send)| {
+        if only.is_empty() || only.contains(&part) {
+            eprintln!("{title}");
+            measures.extend(Lab::run(&kit.labs, "bench", story)?);
+        }
+        anyhow::Ok(())
+    };
+    run(Part::Builds, "Building from an empty cache, and again with a config", &mut |lab| builds(kit, lab))?;
+    run(Part::Boots, &format!("Booting Billet twice and the floor once, in {MEMORY_MIB} MiB"), &mut |lab| {
+        let (memory, times) = boots(kit, lab)?;
+        timelines = Some(times);
+        Ok(memory)
+    })?;
+    run(Part::Carrier, "Plugging cables into Billet and into systemd-networkd", &mut |lab| carrier::run(kit, lab))?;
+    run(Part::Rollout, "Flashing beside dd, serving a crowd, and netbooting", &mut |lab| rollout::run(kit, lab))?;
+    let mut baseline = 0.0;
+    run(Part::Scale, "Enrolling 100 simulated hosts", &mut |lab| scale::few(kit, lab, &mut baseline))?;
+    run(Part::Scale, "Enrolling 1,000", &mut |lab| scale::many(kit, lab, baseline))?;
+
+    let report = table(&measures) + &timelines.as_ref().map(timeline_table).unwrap_or_default();
+    for (boot, timeline) in BOOTS.iter().zip(timelines.into_iter().flatten()) {
         let reached = STEPS.iter().zip(timeline).filter_map(|((step, _), time)| Some((step, time?)));
         measures.extend(reached.map(|(step, time)| measure(&format!("{boot}_{step}"), time, "s", None)));
     }
@@ -134,6 +155,13 @@ fn boots(kit: &Kit, lab: &Lab) -> Result<(Vec<Measure>, [Timeline; 3])> {
 
     let vm = Machine { memory_mib: MEMORY_MIB, ..floor::machine(&site, 2)? }.start(lab)?;
     Ok((memory, [first, later, timeline(&site, &vm, floor::NAME)?]))
+}
+
+/// The most that a process has held resident, in MiB.
+fn peak(process: &Process) -> Result<f64> {
+    let status = std::fs::read_to_string(format!("/proc/{}/status", process.id()))?;
+    let kib = status.lines().find_map(|line| line.strip_prefix("VmHWM:")?.trim().strip_suffix(" kB"));
+    Ok(kib.context("no VmHWM")?.parse::<f64>()? / 1024.0)
 }
 
 /// A Node's memory, in MiB.

@@ -16,7 +16,7 @@ use billet_qemu::network::Neighbour;
 use billet_qemu::vm::{Machine, Netboot};
 use billet_qemu::{Lab, output, system_command};
 
-use super::{Measure, capacity, measure};
+use super::{Measure, capacity, measure, peak};
 use crate::scenarios::install::{build, netboot};
 use crate::support::{Host, Kit, Site, pods};
 
@@ -30,12 +30,10 @@ pub fn run(kit: &Kit, lab: &Lab) -> Result<Vec<Measure>> {
 
     let start = Instant::now();
     let failures = crowd(&folder)?;
-    let status = fs::read_to_string(format!("/proc/{}/status", server.id()))?;
-    let peak = status.lines().find_map(|line| line.strip_prefix("VmHWM:")?.trim().strip_suffix(" kB"));
     measures.extend([
         measure("netboot_crowd_time", start.elapsed().as_secs_f64(), "s", None),
         measure("netboot_crowd_failures", failures as f64, "count", Some(0.0)),
-        measure("netboot_server_peak", peak.context("no VmHWM")?.parse::<f64>()? / 1024.0, "MiB", Some(64.0)),
+        measure("netboot_server_peak", peak(&server)?, "MiB", Some(64.0)),
     ]);
 
     let host = Host::join(&site, &Machine { controller: &[], ..netboot::machine(lab, 1, Netboot::Http4)? })?;

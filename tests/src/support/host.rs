@@ -10,6 +10,9 @@ use serde_json::Value;
 
 use super::{Site, get};
 
+/// The one taint that scenarios give on purpose.
+const OWN_TAINT: &str = "lab.test/own";
+
 pub struct Host {
     pub vm: Vm,
     /// As the console shows it.
@@ -72,7 +75,15 @@ impl Host {
         site.billet(&["host", "approve", &self.name, "--fingerprint", &self.fingerprint]).map(drop)
     }
 
-    /// The Node, once it is Ready and has no taint.
+    /// Boots the machine of a host that is approved, and waits until it is Ready.
+    pub fn wake(site: &Site, machine: &Machine, name: &str) -> Result<Self> {
+        let earlier = site.get("node", name)?;
+        let host = Self { name: name.into(), ..Self::boot(site.lab, machine)? };
+        host.ready_after(site, &earlier)?;
+        Ok(host)
+    }
+
+    /// The Node, once it is Ready and has no taint but the lab's own.
     pub fn ready(&self, site: &Site) -> Result<Value> {
         self.ready_after(site, &Value::Null)
     }
@@ -83,7 +94,8 @@ impl Host {
         let boot = |node: &Value| node["status"]["nodeInfo"]["bootID"].clone();
         wait_for(&format!("the Node {} to be Ready and untainted", self.name), 300, || {
             let node = site.get("node", &self.name)?;
-            Ok((is_ready(&node) && node["spec"]["taints"].is_null() && boot(&node) != boot(earlier)).then_some(node))
+            let is_open = items(&node["spec"]["taints"]).all(|taint| taint["key"] == OWN_TAINT);
+            Ok((is_ready(&node) && is_open && boot(&node) != boot(earlier)).then_some(node))
         })
     }
 

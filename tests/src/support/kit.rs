@@ -8,17 +8,19 @@ use std::process::{Command, Stdio};
 use anyhow::{Context, Result, ensure};
 use billet_image::inputs::{Inputs, Options, Unpacked};
 use billet_qemu::control_plane::Programs;
+use nix::sys::resource::{Resource, getrlimit, setrlimit};
 
 /// How the names of the inputs that labs run begin.
-const TOOLS: [&str; 13] = [
+const TOOLS: [&str; 14] = [
     "busybox",
     "chrony",
     "docker-registry",
     "etcd",
+    "gcc",
+    "iptables",
     "ipxe",
     "kea",
-    "kubernetes-client",
-    "kubernetes-server",
+    "kubernetes",
     "lib",
     "networkd",
     "nftables",
@@ -37,6 +39,9 @@ pub struct Kit {
 impl Kit {
     pub fn prepare() -> Result<Self> {
         billet_qemu::prepare()?;
+        // Simulated hosts keep a connection each.
+        let (_, most) = getrlimit(Resource::RLIMIT_NOFILE)?;
+        setrlimit(Resource::RLIMIT_NOFILE, most, most)?;
         ensure!(env::var_os("BILLET_AGENT").is_some(), "BILLET_AGENT is not set; run this through `cargo xtask`");
         let program = env::current_exe()?;
         let target = program.ancestors().nth(2).context("cannot find the target folder")?;
@@ -78,12 +83,10 @@ impl Kit {
     }
 
     pub fn control_plane(&self) -> Result<Programs> {
-        let server = |name: &str| self.tools.program("kubernetes-server", name);
         Ok(Programs {
             etcd: self.tools.command("etcd", "etcd")?,
-            api_server: server("kube-apiserver")?,
-            controller_manager: server("kube-controller-manager")?,
-            scheduler: server("kube-scheduler")?,
+            servers: self.tools.path("kubernetes-server").join("bin"),
+            kubeadm: self.tools.program("kubernetes-node", "kubeadm")?,
             kubectl: self.tools.program("kubernetes-client", "kubectl")?,
         })
     }

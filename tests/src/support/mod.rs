@@ -2,6 +2,7 @@
 
 mod host;
 mod kit;
+pub mod kops_controller;
 pub mod pods;
 pub mod scripted;
 pub mod servers;
@@ -12,7 +13,7 @@ use std::process::Command;
 
 use anyhow::{Result, ensure};
 
-pub use self::host::Host;
+pub use self::host::{Host, is_ready};
 pub use self::kit::Kit;
 pub use self::simulated::Simulated;
 pub use self::site::{Plan, Site};
@@ -28,6 +29,11 @@ pub fn refused(command: &mut Command, cause: &str) -> Result<()> {
         output.status
     );
     Ok(())
+}
+
+/// The words of a command line that has no quoting.
+pub fn words(line: &str) -> Vec<&str> {
+    line.split_whitespace().collect()
 }
 
 /// An HTTP client that ignores proxy settings, which mean nothing inside a lab.

@@ -29,14 +29,21 @@ pub fn registry(kit: &Kit, lab: &Lab) -> Result<Process> {
     let process = lab.spawn("registry", command)?;
     wait_for("the registry", 60, || process.check().map(|()| get(&format!("{REGISTRY}/")).ok()))?;
 
-    let image = busybox(kit, &[])?;
+    push("busybox", "1", &busybox(kit, &[])?)?;
+    Ok(process)
+}
+
+pub fn push(name: &str, tag: &str, image: &Image) -> Result<()> {
     for blob in [&image.layer, &image.config] {
-        let upload = http().post(format!("{REGISTRY}/busybox/blobs/uploads/")).send_empty()?;
+        let upload = http().post(format!("{REGISTRY}/{name}/blobs/uploads/")).send_empty()?;
         let location = upload.headers().get("location").context("the registry gave no location")?.to_str()?;
         http().put(format!("{location}&digest={}", oci::digest(blob))).send(&blob[..])?;
     }
-    http().put(format!("{REGISTRY}/busybox/manifests/1")).content_type(oci::MANIFEST_TYPE).send(&image.manifest[..])?;
-    Ok(process)
+    http()
+        .put(format!("{REGISTRY}/{name}/manifests/{tag}"))
+        .content_type(oci::MANIFEST_TYPE)
+        .send(&image.manifest[..])?;
+    Ok(())
 }
 
 /// The part of a site config that leads hosts to the registry, by a name that they must resolve.
@@ -74,6 +81,20 @@ impl Site<'_> {
     pub fn run(&self, pod: &Value) -> Result<Value> {
         self.apply(pod)?;
         self.running(pod["metadata"]["name"].as_str().context("the pod has no name")?)
+    }
+
+    /// Puts a Service before a new pod, and reaches it from the pod `from`. That takes kubelet's client and serving
+    /// certificates and kube-proxy's credential. `last` ends the Service's address.
+    pub fn serves(&self, from: &str, name: &str, last: u8) -> Result<()> {
+        self.run(&web(name))?;
+        self.kubectl(&["expose", "pod", name, &format!("--port={PORT}"), &format!("--cluster-ip=10.96.0.{last}")])?;
+        assert_eq!(self.eventually(from, &format!("timeout 5 wget -qO- http://10.96.0.{last}:{PORT}"))?, name);
+        Ok(())
+    }
+
+    /// How often a pod's container has been started again.
+    pub fn restarts(&self, pod: &str) -> Result<Value> {
+        Ok(self.running(pod)?["status"]["containerStatuses"][0]["restartCount"].take())
     }
 
     pub fn running(&self, name: &str) -> Result<Value> {

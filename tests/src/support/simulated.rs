@@ -1,18 +1,23 @@
 //! A host without a VM. It speaks through the agent's own code, but can be made to ask for anything.
 
-use anyhow::Result;
-use billet_api::config::{Enrol, Source};
-use billet_api::identity::HostKey;
-use billet_api::message::{ConfigReport, Issued, Provision, Standing};
-use billet_api::record::Record;
-use billet_api::statement::{Facts, Statement};
-use billet_qemu::wait_for;
-use billet_wire::{Client, LinkError, Request};
+use std::process::Command;
+use std::time::Duration;
 
-use super::Site;
+use anyhow::{Context, Result};
+use billet_api::config::{Enrol, Source};
+use billet_api::identity::{HostKey, PublicKey};
+use billet_api::message::{ConfigReport, HOLD, Issued, Provision, Standing};
+use billet_api::record::{FINGERPRINT_LABEL, Record};
+use billet_api::statement::{Facts, Statement};
+use billet_qemu::{output, wait_for};
+use billet_wire::{Client, LinkError, Request};
+use serde_json::{Value, json};
+use tokio::time::timeout;
+
+use super::{Site, words};
 
 pub struct Simulated {
-    key: HostKey,
+    pub key: HostKey,
     pub statement: Statement,
     pub enrol: Enrol,
 }
@@ -23,7 +28,11 @@ impl Simulated {
         getrandom::fill(&mut seed)?;
         let key = HostKey::from_seed(&seed);
         let statement = Statement::sign(&key, &name.parse().map_err(anyhow::Error::msg)?, &Facts::default())?;
-        Ok(Self { key, statement, enrol: Source::parse("site", site.config.as_bytes())?.config().enrol.clone() })
+        let enrol = match &*site.config {
+            "" => Enrol::default(),
+            config => Source::parse("site", config.as_bytes())?.config().enrol.clone(),
+        };
+        Ok(Self { key, statement, enrol })
     }
 
     pub fn fingerprint(&self) -> String {
@@ -41,6 +50,43 @@ impl Simulated {
         self.talk(async |mut client| Ok(client.announce(&self.statement).await?.standing))
     }
 
+    /// Announces, does `meanwhile`, and waits on the same connection for less time than the server would hold it.
+    pub fn listen(&self, meanwhile: impl FnOnce() -> Result<String>) -> Result<Result<(), LinkError>> {
+        self.talk(async |mut client| {
+            client.announce(&self.statement).await?;
+            if let Err(error) = meanwhile() {
+                return Ok(Err(error));
+            }
+            Ok(timeout(Duration::from_secs(HOLD / 2), client.wait()).await.context("no news came"))
+        })?
+    }
+
+    /// The keys that the host would pin after a call.
+    pub fn trusted(&self) -> Result<Vec<PublicKey>, LinkError> {
+        self.talk(async |client| Ok(client.trusted().into()))
+    }
+
+    /// Writes its record, and returns the path.
+    pub fn file(&self, site: &Site) -> Result<String> {
+        site.lab.write(
+            &format!("{}.yaml", self.statement.fingerprint.label()),
+            Record::from(self.statement.clone()).to_yaml(),
+        )
+    }
+
+    /// `billet host approve` with its file and further `options`.
+    pub fn approval(&self, site: &Site, options: &str) -> Result<Command> {
+        let mut command = site.command(&["host", "approve", &self.file(site)?, "--fingerprint", &self.fingerprint()]);
+        command.args(words(options));
+        Ok(command)
+    }
+
+    /// The Node that its kubelet would register.
+    pub fn node(&self) -> Value {
+        let labels = json!({ FINGERPRINT_LABEL: self.statement.fingerprint.label() });
+        json!({ "apiVersion": "v1", "kind": "Node", "metadata": { "name": self.statement.name, "labels": labels } })
+    }
+
     pub fn ask(&self, request: &Request) -> Result<Issued, LinkError> {
         self.talk(async |mut client| client.certificate(&request.message).await)
     }
@@ -56,8 +102,7 @@ impl Simulated {
 
     /// Has the host approved from its file, and waits until the server knows.
     pub fn approve(&self, site: &Site) -> Result<()> {
-        let file = site.lab.write("simulated.yaml", Record::from(self.statement.clone()).to_yaml())?;
-        site.billet(&["host", "approve", &file, "--fingerprint", &self.fingerprint()])?;
+        output(&mut self.approval(site, "")?)?;
         self.until(|standing| matches!(standing, Standing::Approved { .. })).map(drop)
     }
 

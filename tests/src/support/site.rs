@@ -5,24 +5,28 @@ use std::process::Command;
 
 use anyhow::{Context, Result};
 use billet_disk::esp::{self, Esp};
-use billet_qemu::control_plane::{ControlPlane, POD_RANGES, SERVICE_RANGES};
+use billet_qemu::control_plane::{ControlPlane, Flavour, KOPS_CLUSTER, Layout, POD_RANGES, SERVICE_RANGES};
 use billet_qemu::network::{self, DHCP4, IPV6, SLAAC};
 use billet_qemu::vm::Machine;
-use billet_qemu::{Lab, Process, output};
+use billet_qemu::{Lab, Process, output, wait_for};
 use serde_json::{Value, json};
 
 use super::{Kit, pods};
 
 /// The cluster's ranges, and what dnsmasq does beside resolving.
 pub struct Plan {
+    /// Empty if only Hosts give pod ranges.
     pub pods: &'static str,
     pub services: &'static str,
+    pub flavour: Flavour,
     pub dnsmasq: &'static [&'static str],
 }
 
 impl Plan {
     /// A dual-stack cluster, on a network with DHCP and SLAAC.
-    pub const DUAL: Self = Self { pods: POD_RANGES, services: SERVICE_RANGES, dnsmasq: &[DHCP4, SLAAC] };
+    pub const DUAL: Self =
+        Self { pods: POD_RANGES, services: SERVICE_RANGES, flavour: Flavour::Plain, dnsmasq: &[DHCP4, SLAAC] };
+    pub const IPV4: Self = Self { pods: "10.244.0.0/16", services: "10.96.0.0/12", dnsmasq: &[DHCP4], ..Self::DUAL };
 }
 
 pub struct Site<'a> {
@@ -41,17 +45,23 @@ impl<'a> Site<'a> {
         Self::with(kit, lab, &Plan::DUAL)
     }
 
-    pub fn with(kit: &'a Kit, lab: &'a Lab, plan: &Plan) -> Result<Self> {
+    /// A cluster that has nothing of Billet's.
+    pub fn bare(kit: &'a Kit, lab: &'a Lab, plan: &Plan) -> Result<Self> {
         network::create_bridge()?;
-        let mut site = Self {
+        let Plan { pods, services, flavour, .. } = *plan;
+        Ok(Self {
             kit,
             lab,
             config: String::new(),
             server: None,
             dnsmasq: Some(network::dnsmasq(lab, plan.dnsmasq)?),
             _registry: pods::registry(kit, lab)?,
-            cluster: ControlPlane::start(lab, kit.control_plane()?, plan.pods, plan.services)?,
-        };
+            cluster: ControlPlane::start(lab, kit.control_plane()?, Layout { pods, services, flavour })?,
+        })
+    }
+
+    pub fn with(kit: &'a Kit, lab: &'a Lab, plan: &Plan) -> Result<Self> {
+        let mut site = Self::bare(kit, lab, plan)?;
         site.billet(&["install"])?;
         site.serve(&[])?;
         let by_ipv6 = [format!("--server=https://[{IPV6}]:7443"), format!("--api-server=https://[{IPV6}]:6443")];
@@ -64,11 +74,26 @@ impl<'a> Site<'a> {
     /// Starts `billet serve` afresh, with no more rights than `billet install` gave it.
     pub fn serve(&mut self, arguments: &[&str]) -> Result<()> {
         self.server = None;
+        self.server = Some(self.replica("billet-serve", arguments)?);
+        Ok(())
+    }
+
+    /// Starts one more, with its log in `NAME.log`.
+    pub fn replica(&self, name: &str, arguments: &[&str]) -> Result<Process> {
         let kubeconfig = self.cluster.kubeconfig_for_account("kops-system", "billet-server")?;
         let mut command = self.command(&["serve", "--kubeconfig", &kubeconfig]);
         command.args(arguments);
-        self.server = Some(self.until_it_says("billet-serve", command, "listening on")?);
-        Ok(())
+        self.until_it_says(name, command, "listening on")
+    }
+
+    /// The config for hosts that join through kOps, with further arguments for `billet config init`.
+    pub fn kops_config(&self, arguments: &[&str]) -> Result<String> {
+        Ok(self.billet(&[&["config", "init", "--kops", KOPS_CLUSTER], arguments].concat())? + &pods::registry_config())
+    }
+
+    /// Waits until the Node of this name is as `expected`, and returns it.
+    pub fn node_when(&self, name: &str, what: &str, expected: impl Fn(&Value) -> bool) -> Result<Value> {
+        wait_for(&format!("the Node {name} {what}"), 180, || Ok(Some(self.get("node", name)?).filter(&expected)))
     }
 
     /// Leaves all else about the cluster for the server to tell.

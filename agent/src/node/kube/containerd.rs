@@ -59,5 +59,6 @@ fn service(config: &Config, logins: &Provision, store: &Store) -> Result<Service
             (AUTHORITIES.into(), config.trust.ca.as_ref().map(ToString::to_string).unwrap_or_default()),
         ],
         reloaded: registries::files(config, &store.registries())?,
+        ..Service::default()
     })
 }

@@ -1,12 +1,13 @@
 //! kubelet's settings.
 
 use anyhow::{Context, Result};
+use billet_api::config::overlay;
+use billet_api::marks::{self, Taint};
 use billet_api::node_ip;
 use billet_api::record::FINGERPRINT_LABEL;
-use serde_json::json;
+use serde_json::{Value, json};
 
 use super::{CA_FILE, Inputs, Service, containerd, kubeconfig};
-use crate::node::state::Credential;
 
 const SETTINGS: &str = "/etc/kubernetes/kubelet.json";
 const KUBECONFIG: &str = "/etc/kubernetes/kubelet.conf";
@@ -40,32 +41,36 @@ pub fn service(inputs: &Inputs<'_>) -> Result<Service> {
             "imagefs.inodesFree": "5%",
         },
     });
-    let pem = |credential: &Credential| format!("{}{}", credential.issued.certificate, credential.key);
+    overlay(&mut settings, &config.kubelet.clone().into());
     let mut files = vec![
         (KUBECONFIG.into(), kubeconfig(cluster, json!({ "client-certificate": CLIENT, "client-key": CLIENT }))?),
         (CA_FILE.into(), ca.to_string()),
         (CLIENT_CA.into(), cluster.client_ca.as_ref().unwrap_or(ca).to_string()),
     ];
     // Without one for these very addresses, kubelet signs its own.
-    let serving = enrolment.serving.as_ref().filter(|serving| serving.ips == *ips);
-    if let (Some(serving), Some(fields)) = (serving, settings.as_object_mut()) {
-        fields.extend(["tlsCertFile", "tlsPrivateKeyFile"].map(|field| (field.into(), SERVING.into())));
+    if let Some(serving) = enrolment.serving_for(ips) {
+        overlay(&mut settings, &json!({ "tlsCertFile": SERVING, "tlsPrivateKeyFile": SERVING }));
         // A running kubelet goes on showing the old one to the API server, so a renewal must restart it.
-        files.push((SERVING.into(), pem(serving)));
+        files.push((SERVING.into(), serving.pem()));
     }
-    files.push((SETTINGS.into(), format!("{settings:#}")));
+    // Taints count only when the Node is made, so new ones are no reason for a restart.
+    let occasion = format!("{} {settings}", enrolment.more.restarts);
+    let taints = marks::merge_taints(config.node.taints.iter().chain(&enrolment.more.taints));
+    overlay(&mut settings, &json!({ "registerWithTaints": taints.iter().map(Taint::to_value).collect::<Value>() }));
+    let labels: String = config.node.labels.iter().map(|(key, value)| format!(",{key}={value}")).collect();
     let command = [
         "/usr/bin/kubelet".into(),
         format!("--config={SETTINGS}"),
         format!("--kubeconfig={KUBECONFIG}"),
         format!("--hostname-override={}", enrolment.name),
-        format!("--node-labels={FINGERPRINT_LABEL}={}", inputs.fingerprint.label()),
+        format!("--node-labels={FINGERPRINT_LABEL}={}{labels}", inputs.fingerprint.label()),
         "--runtime-cgroups=/system/containerd".into(),
     ];
     Ok(Service {
         command: command.into_iter().chain(node_ip::kubelet_flags(config, ips)).collect(),
         environment: Vec::new(),
         settings: files,
-        reloaded: vec![(CLIENT.into(), pem(&enrolment.client))],
+        reloaded: vec![(CLIENT.into(), enrolment.client.pem()), (SETTINGS.into(), format!("{settings:#}"))],
+        occasion,
     })
 }

@@ -22,7 +22,7 @@ use sha2::{Digest, Sha256};
 use tokio::net::UnixStream;
 
 pub use self::nodes::Nodes;
-use super::state::Enrolment;
+use super::credentials::Enrolment;
 use super::status::{self, Phase};
 use super::{Node, facts, hosts_file};
 use crate::files;
@@ -51,6 +51,8 @@ struct Service {
     settings: Vec<(String, String)>,
     /// Read again while it runs.
     reloaded: Vec<(String, String)>,
+    /// A change to this restarts it too.
+    occasion: String,
 }
 
 impl Service {
@@ -63,7 +65,8 @@ impl Service {
     }
 
     fn spec(&self) -> Result<Spec> {
-        let stamp = data_encoding::HEXLOWER.encode(&Sha256::digest(serde_json::to_vec(&self.settings)?));
+        let stamp =
+            data_encoding::HEXLOWER.encode(&Sha256::digest(serde_json::to_vec(&(&self.settings, &self.occasion))?));
         Ok(Spec { command: self.command.clone(), environment: self.environment.clone(), stamp })
     }
 }
@@ -87,16 +90,19 @@ pub async fn run(node: &Node) -> Result<Infallible> {
     let (mut configs, mut logins) = (node.site_config.subscribe(), node.logins.subscribe());
     let (memory_bytes, store) = (facts::gather(&node.boot.release)?.memory_bytes, images::Store::open(&node.boot)?);
     node.data.subscribe().wait_for(|mounted| *mounted).await?;
-    let mut waiting_since = None;
+    let (mut waiting_since, mut pauses) = (None, node.kubelet_paused.subscribe());
     loop {
         configs.mark_unchanged();
+        let is_paused = *pauses.borrow_and_update();
         let (enrolment, ips) = (enrolments.borrow_and_update().clone(), node_ips.borrow_and_update().clone());
         let (config, fingerprint) = (&node.config(), node.key.fingerprint());
         // containerd needs only DATA, so it starts long before the rest.
         containerd::declare(&node.site_config.borrow(), &logins.borrow_and_update(), &store)?;
         let mut left = Duration::ZERO;
-        if let Some(enrolment) = enrolment.filter(|_| !ips.is_empty()) {
-            if enrolment.serving.as_ref().is_some_and(|serving| serving.ips == ips) {
+        if is_paused {
+            services::declare("kubelet", None)?;
+        } else if let Some(enrolment) = enrolment.filter(|held| !ips.is_empty() && !held.more.revoked) {
+            if enrolment.serving_for(&ips).is_some() {
                 waiting_since = None;
             } else {
                 left = SERVING_PATIENCE.saturating_sub(waiting_since.get_or_insert_with(Instant::now).elapsed());
@@ -114,6 +120,7 @@ pub async fn run(node: &Node) -> Result<Infallible> {
             changed = node_ips.changed() => changed?,
             changed = configs.changed() => changed?,
             changed = logins.changed() => changed?,
+            changed = pauses.changed() => changed?,
             () = tokio::time::sleep(left), if !left.is_zero() => {}
         }
     }

@@ -1,4 +1,4 @@
-//! Follows the cluster's Nodes, with kube-proxy's token: kubelet's own identity may read only its own Node.
+//! Follows the cluster's Nodes, as kube-proxy: kubelet's own identity may read only its own Node.
 
 use std::collections::BTreeMap;
 use std::convert::Infallible;
@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
 use billet_api::config::{Certificates, Cni, Endpoint};
-use billet_wire::ApiServer;
+use billet_wire::{ApiServer, Proof};
 use ipnet::IpNet;
 use serde::Deserialize;
 
@@ -93,7 +93,7 @@ impl Object {
 struct Access {
     server: Endpoint,
     ca: Certificates,
-    token: String,
+    proof: Proof,
     /// Narrows the list to the host's own Node, where the built-in network does not need the others.
     filter: String,
     ips: Vec<IpAddr>,
@@ -101,13 +101,16 @@ struct Access {
 
 fn access(node: &Node) -> Option<Access> {
     let (cluster, enrolment) = (node.config().cluster, node.enrolment.borrow().clone()?);
-    let filter = if cluster.cni == Cni::Builtin {
+    let of_proxy = enrolment.more.proxy.map(|own| Proof::Certificate(own.pem()));
+    let of_proxy = of_proxy.or(enrolment.client.issued.token.clone().map(Proof::Token));
+    let filter = if cluster.cni == Cni::Builtin && of_proxy.is_some() {
         String::new()
     } else {
         format!("&fieldSelector=metadata.name%3D{}", enrolment.name)
     };
-    let ips = Some(node.node_ips.borrow().clone()).filter(|ips| !ips.is_empty())?;
-    Some(Access { server: cluster.api_server?, ca: cluster.ca?, token: enrolment.client.issued.token?, filter, ips })
+    let proof = of_proxy.unwrap_or_else(|| Proof::Certificate(enrolment.client.pem()));
+    let ips = Some(node.node_ips.borrow().clone()).filter(|ips| !ips.is_empty() && !enrolment.more.revoked)?;
+    Some(Access { server: cluster.api_server?, ca: cluster.ca?, proof, filter, ips })
 }
 
 pub async fn run(node: &Node) -> Result<Infallible> {
@@ -144,9 +147,8 @@ async fn persevere(node: &Node, access: Option<&Access>) {
 
 /// Returns when the watch has fallen too far behind.
 async fn follow(node: &Node, access: &Access, last_heard: &mut Instant) -> Result<()> {
-    let mut server = ApiServer::connect(&access.server, &access.ca).await?;
-    let mut get =
-        async |query: String| server.get(&format!("/api/v1/nodes?{query}{}", access.filter), &access.token).await;
+    let mut server = ApiServer::connect(&access.server, &access.ca, &access.proof).await?;
+    let mut get = async |query: String| server.get(&format!("/api/v1/nodes?{query}{}", access.filter)).await;
     let (mut all, mut page) = (Nodes::new(), Metadata::default());
     while page.resource_version.is_empty() || (!page.r#continue.is_empty() && all.len() < MAX_NODES) {
         let line = get(format!("limit=50&continue={}", page.r#continue)).await?.next(WATCH).await?;

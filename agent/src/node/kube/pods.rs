@@ -43,7 +43,7 @@ pub async fn run(node: &Node) -> Result<Infallible> {
             match all.get(&name).map(|own| &own.pod_ranges[..]) {
                 Some([]) => status::waiting(
                     "pod network",
-                    "waiting for the Node's podCIDRs; kube-controller-manager gives them with --allocate-node-cidrs",
+                    "waiting for the Node's podCIDRs, from its Host or from kube-controller-manager's --allocate-node-cidrs",
                 ),
                 Some(ranges) => {
                     files::write(PLUGINS, format!("{:#}", cni::plugins(ranges, mtu)), files::PUBLIC)?;

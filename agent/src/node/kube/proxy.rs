@@ -1,14 +1,15 @@
 //! kube-proxy's settings.
 
 use anyhow::{Context, Result};
-use billet_api::config::Cni;
+use billet_api::config::{Cni, overlay};
 use serde_json::json;
 
 use super::{CA_FILE, Inputs, Service, cni, kubeconfig};
 
 const SETTINGS: &str = "/etc/kubernetes/kube-proxy.json";
 const KUBECONFIG: &str = "/etc/kubernetes/kube-proxy.conf";
-const TOKEN: &str = "/run/billet/pki/kube-proxy.token";
+/// A token, or a certificate and its key.
+const CREDENTIAL: &str = "/run/billet/pki/kube-proxy";
 
 /// `None` if the cluster routes Services by itself.
 pub fn service(inputs: &Inputs<'_>) -> Result<Option<Service>> {
@@ -20,7 +21,7 @@ pub fn service(inputs: &Inputs<'_>) -> Result<Option<Service>> {
     let first_of_family = |ipv4: bool| cluster.pod_cidrs.iter().find(|range| range.addr().is_ipv4() == ipv4);
     let ranges: Vec<String> =
         ips.iter().filter_map(|ip| first_of_family(ip.is_ipv4())).map(ToString::to_string).collect();
-    let settings = json!({
+    let mut settings = json!({
         "apiVersion": "kubeproxy.config.k8s.io/v1alpha1",
         "kind": "KubeProxyConfiguration",
         "mode": "nftables",
@@ -31,17 +32,20 @@ pub fn service(inputs: &Inputs<'_>) -> Result<Option<Service>> {
         "detectLocalMode": if cluster.cni == Cni::Builtin { "BridgeInterface" } else { "ClusterCIDR" },
         "detectLocal": { "bridgeInterface": cni::BRIDGE },
     });
+    overlay(&mut settings, &config.kube_proxy.clone().into());
+    let (user, credential) = match &enrolment.more.proxy {
+        Some(own) => (json!({ "client-certificate": CREDENTIAL, "client-key": CREDENTIAL }), Some(own.pem())),
+        None => (json!({ "tokenFile": CREDENTIAL }), enrolment.client.issued.token.clone()),
+    };
     Ok(Some(Service {
         command: vec!["/usr/bin/kube-proxy".into(), format!("--config={SETTINGS}")],
         environment: Vec::new(),
         settings: vec![
             (SETTINGS.into(), format!("{settings:#}")),
-            (KUBECONFIG.into(), kubeconfig(cluster, json!({ "tokenFile": TOKEN }))?),
+            (KUBECONFIG.into(), kubeconfig(cluster, user)?),
             (CA_FILE.into(), cluster.ca.as_ref().map(ToString::to_string).unwrap_or_default()),
         ],
-        reloaded: vec![(
-            TOKEN.into(),
-            enrolment.client.issued.token.clone().context("the server gave no token for kube-proxy")?,
-        )],
+        reloaded: vec![(CREDENTIAL.into(), credential.context("the host was given no credential for kube-proxy")?)],
+        occasion: enrolment.more.restarts.to_string(),
     }))
 }

@@ -72,8 +72,11 @@ pub fn pxe(kit: &Kit, lab: &Lab) -> Result<()> {
 
 /// With no IPv4 at all, a host runs from memory and keeps its key on its blank disk.
 pub fn http6(kit: &Kit, lab: &Lab) -> Result<()> {
-    let site =
-        Site::with(kit, lab, &Plan { pods: "fd00:10:244::/48", services: "fd00:10:96::/108", dnsmasq: &[DHCP6] })?;
+    let site = Site::with(
+        kit,
+        lab,
+        &Plan { pods: "fd00:10:244::/48", services: "fd00:10:96::/108", dnsmasq: &[DHCP6], ..Plan::DUAL },
+    )?;
     let server = serve(kit, lab, &folder(&site)?, &[])?;
     let host = Host::join(&site, &machine(lab, 1, Netboot::Http6)?)?;
     says(&server, "52:54:00:00:00:01  asks by UEFI HTTP over IPv6")?;

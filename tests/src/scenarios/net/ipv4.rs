@@ -7,7 +7,7 @@ use serde_json::json;
 
 use crate::support::{Host, Kit, Plan, Site, pods};
 
-const PLAN: Plan = Plan { pods: "10.244.0.0/16", services: "10.96.0.0/12", dnsmasq: &[] };
+const PLAN: Plan = Plan { dnsmasq: &[], ..Plan::IPV4 };
 
 /// Every option that a lease can bring, and a first address that another machine already has.
 pub fn only(kit: &Kit, lab: &Lab) -> Result<()> {

@@ -7,7 +7,7 @@ use serde_json::json;
 
 use crate::support::{Host, Kit, Plan, Site, pods};
 
-const ONLY: Plan = Plan { pods: "fd00:10:244::/48", services: "fd00:10:96::/108", dnsmasq: &[] };
+const ONLY: Plan = Plan { pods: "fd00:10:244::/48", services: "fd00:10:96::/108", dnsmasq: &[], ..Plan::DUAL };
 /// What machine 1 forms in the lab's prefix.
 const FORMED: &str = "2001:db8:0:1:5054:ff:fe00:1";
 
@@ -72,8 +72,12 @@ pub fn dhcp(kit: &Kit, lab: &Lab) -> Result<()> {
 
 /// In a cluster whose first family is IPv6, IPv4 alone makes no Node.
 pub fn primary(kit: &Kit, lab: &Lab) -> Result<()> {
-    let plan =
-        Plan { pods: "fd00:10:244::/48,10.244.0.0/16", services: "fd00:10:96::/108,10.96.0.0/12", dnsmasq: &[DHCP4] };
+    let plan = Plan {
+        pods: "fd00:10:244::/48,10.244.0.0/16",
+        services: "fd00:10:96::/108,10.96.0.0/12",
+        dnsmasq: &[DHCP4],
+        ..Plan::DUAL
+    };
     let site = Site::with(kit, lab, &plan)?;
     let mut host = Host::boot(lab, &site.machine(1, "[node]\nip_families = 'ipv6-primary'")?)?;
     host.approve(&site)?;

@@ -1,8 +1,14 @@
 //! The server and the operator's commands, against a real API server.
 
+pub mod clusters;
+pub mod kops;
+pub mod lifetime;
+pub mod ranges;
+pub mod replicas;
+
 use std::net::TcpStream;
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use billet_api::config::{Cni, Source};
 use billet_api::identity::SecretKey;
 use billet_api::message::Standing;
@@ -13,7 +19,7 @@ use billet_qemu::{Lab, output, wait_for};
 use billet_wire::{LinkError, Request};
 use serde_json::{Value, json};
 
-use crate::support::{Host, Kit, Simulated, Site, pods, refused};
+use crate::support::{Kit, Simulated, Site, pods, refused};
 
 /// `config init` reads what a cluster has, and `billet` finds that cluster as kubectl does.
 pub fn config(kit: &Kit, lab: &Lab) -> Result<()> {
@@ -98,7 +104,8 @@ pub fn review(kit: &Kit, lab: &Lab) -> Result<()> {
     // The credentials are one node's and kube-proxy's, and no more.
     let request = Request::client(&old.statement.name)?;
     let issued = old.ask(&request)?;
-    assert!((30 * 86_400..31 * 86_400).contains(&(issued.not_after - issued.not_before)));
+    assert!((3 * 86_400..3 * 86_400 + 600).contains(&(issued.not_after - issued.not_before)));
+    assert!((59 * 3600..61 * 3600).contains(&(issued.not_after - issued.renew_at.unwrap_or_default())));
     let pem = lab.write("a.pem", issued.certificate + &request.key)?;
     let user = site.kubectl(&[
         "auth",
@@ -164,31 +171,11 @@ pub fn flood(kit: &Kit, lab: &Lab) -> Result<()> {
     huge.message.csr = " ".repeat(50_000);
     member.refused(&huge, "at most 48 KiB");
 
-    let idle = (0..600).map(|_| TcpStream::connect((IPV4, 7443))).collect::<Result<Vec<TcpStream>, _>>()?;
+    let idle = (0..1500).map(|_| TcpStream::connect((IPV4, 7443))).collect::<Result<Vec<TcpStream>, _>>()?;
     member.ask(&Request::client(&member.statement.name)?)?;
     // A newcomer from another address still finds room, and one from the flood's is approved from its file.
     assert_eq!(patient.until(|_| true)?, Standing::Pending);
     Simulated::new(&site, "late")?.approve(&site)?;
     drop(idle);
     Ok(())
-}
-
-/// A node outlives its first certificates, and its pods never notice.
-pub fn renew(kit: &Kit, lab: &Lab) -> Result<()> {
-    let mut site = Site::start(kit, lab)?;
-    site.serve(&["--certificate-lifetime", "10m"])?;
-    let host = Host::join(&site, &site.machine(1, "")?)?;
-    site.run(&pods::probe("probe"))?;
-    let first: Value = serde_json::from_str(&site.exec("probe", "cat /host/state/enrolment.json")?)?;
-    let expiry = first["serving"]["notAfter"].as_u64().context("no serving certificate")?;
-    wait_for("the first certificates to expire", 900, || {
-        Ok((std::time::UNIX_EPOCH.elapsed()?.as_secs() > expiry + 70).then_some(()))
-    })?;
-
-    // A new pod needs kubelet's client certificate, exec its serving one, and a new Service kube-proxy's token.
-    site.run(&pods::web("web"))?;
-    site.kubectl(&["expose", "pod", "web", "--port=8080", "--cluster-ip=10.96.0.80"])?;
-    assert_eq!(site.eventually("probe", "timeout 5 wget -qO- http://10.96.0.80:8080")?, "web");
-    assert_eq!(site.running("probe")?["status"]["containerStatuses"][0]["restartCount"], 0);
-    host.untroubled()
 }

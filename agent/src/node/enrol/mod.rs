@@ -1,0 +1,178 @@
+//! Gets the host admitted, and keeps kubelet's credentials fresh. It never gives up.
+//!
+//! There are two back ends. Where a site has both, `billet serve` gives the credentials, and kOps gives its node config
+//! and stands in while the host has nothing else to run by.
+
+mod kops;
+mod native;
+
+use std::convert::Infallible;
+use std::time::{Duration, Instant};
+
+use anyhow::Result;
+use billet_api::config::Enrol;
+use billet_api::statement::Statement;
+use billet_wire::Client;
+use tokio::time::sleep;
+
+use super::credentials::Enrolment;
+use super::status::{self, Phase};
+use super::{Node, clock, provision, publish, update};
+use crate::files;
+
+const PART: &str = "enrolment";
+/// A server that has news without end gets no more calls than this allows.
+const LEAST_PAUSE: Duration = Duration::from_millis(250);
+
+/// How a round ended, which sets the pause before the next.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+enum Round {
+    Current,
+    AwaitingReview,
+    TurnedDown,
+    Failed,
+}
+
+/// `streak` counts the rounds before this one that ended alike.
+fn pause(round: Round, streak: u32, jitter: u8) -> Duration {
+    let seconds = match round {
+        Round::Current => 60,
+        // Someone is likely to be watching in the first minutes.
+        Round::AwaitingReview => (2 + streak / 60).min(10),
+        Round::TurnedDown => (5 + streak).min(30),
+        Round::Failed => 2_u32.saturating_pow(streak).min(30),
+    };
+    // From 80 to 100 %, so that a rack that was switched on together drifts apart.
+    Duration::from_secs(seconds.into()) * (1024 + u32::from(jitter)) / 1280
+}
+
+/// Whom to call and whom to believe. Once keys are latched, they count whatever the config says.
+fn trusted(config: &Enrol, enrolment: Option<&Enrolment>) -> Enrol {
+    let Some(held) = enrolment.filter(|held| !held.server_keys.is_empty()) else { return config.clone() };
+    let servers = if config.servers.is_empty() { &held.servers } else { &config.servers };
+    Enrol { servers: servers.clone(), server_keys: held.server_keys.clone() }
+}
+
+pub async fn run(node: &Node) -> Result<Infallible> {
+    let (mut statements, mut node_ips) = (node.statement.subscribe(), node.node_ips.subscribe());
+    let (mut last, mut streak, mut kops) = (Round::Current, 0, kops::Backend::default());
+    update(&node.kubelet_paused, false);
+    if node.enrolment.borrow().as_ref().is_some_and(|held| !held.more.revoked) {
+        status::enter(Phase::Enrolled);
+    }
+    loop {
+        node_ips.mark_unchanged();
+        node.provision.borrow_mut().expire(Instant::now());
+        provision::publish(node);
+        let statement = statements.borrow_and_update().clone().filter(|_| node.network.borrow().is_online());
+        let earliest = tokio::time::Instant::now() + LEAST_PAUSE;
+        let (round, link) = match statement {
+            Some(statement) => round(node, &statement, &mut kops).await,
+            None => (Round::Failed, None),
+        };
+        streak = if round == last { streak + 1 } else { 0 };
+        last = round;
+        // With the server away, the record can still be reviewed from the ESP or over HTTP.
+        if round != Round::Failed || (streak >= 4 && node.network.borrow().is_online()) {
+            status::enter(Phase::AwaitingApproval);
+        }
+        let [jitter] = files::random()?;
+        let has_news = round == Round::Current && link.is_some() && node.provision.borrow().is_unreported();
+        let is_busy = has_news || *node.on_trial.borrow() || kops.is_pausing(node);
+        // A server that will tell of any change need not be asked for it.
+        let expected = if link.is_some() && round != Round::Failed { Round::Current } else { round };
+        tokio::select! {
+            () = sleep(pause(expected, streak, jitter).min(if is_busy { provision::PACE } else { Duration::MAX })) => {}
+            () = news(link, pause(round, streak, jitter), jitter) => tokio::time::sleep_until(earliest).await,
+            changed = statements.changed() => changed?,
+            changed = node_ips.changed() => changed?,
+        }
+    }
+}
+
+/// Returns when it is worth calling the server again. One that cannot tell is called after `otherwise`.
+async fn news(link: Option<Client>, otherwise: Duration, jitter: u8) {
+    let Some(mut client) = link else { return std::future::pending().await };
+    match client.wait().await {
+        Ok(()) => {}
+        Err(billet_wire::LinkError::Refused { .. }) => sleep(otherwise).await,
+        // A replica that stops lets go of all its hosts at once.
+        Err(_) => sleep(Duration::from_millis(8) * jitter.into()).await,
+    }
+}
+
+/// Also returns the connection to `billet serve`, if there is one.
+async fn round(node: &Node, statement: &Statement, kops: &mut kops::Backend) -> (Round, Option<Client>) {
+    let trust = trusted(&node.site_config.borrow().enrol, node.enrolment.borrow().as_ref());
+    let has_kops = node.site_config.borrow().kops.cluster.is_some();
+    if (trust.servers.is_empty() || trust.server_keys.is_empty()) && !has_kops {
+        let key = if trust.servers.is_empty() { "servers" } else { "server_keys" };
+        let url = publish::url(node).unwrap_or_default();
+        status::waiting(PART, format!("no enrol.{key} in the site config yet; the record is at {url}"));
+        return (Round::Current, None);
+    }
+    let mut faults = Vec::new();
+    for server in &trust.servers {
+        match native::visit(node, statement, server, &trust, kops).await {
+            Ok((round, client)) => return (round, Some(client)),
+            Err(error) => faults.push(format!("{server}: {error:#}")),
+        }
+    }
+    let held = node.enrolment.borrow().clone();
+    let is_valid = held.as_ref().map(|held| held.client.issued.not_after > clock::now());
+    if !faults.is_empty() {
+        let stakes = match is_valid {
+            Some(true) => "; the node runs on until its certificate expires",
+            Some(false) => "; the node's certificate has expired",
+            None => "",
+        };
+        status::problem(PART, format!("{}{stakes}", faults.join("; ")));
+    }
+    let runs_natively = held.is_some_and(|held| !held.more.from_kops && is_valid == Some(true));
+    match has_kops && !runs_natively {
+        true => match kops.enrol(node, statement, &trust).await {
+            Round::Current if !faults.is_empty() => (Round::Failed, None),
+            round => (round, None),
+        },
+        false => (Round::Failed, None),
+    }
+}
+
+fn store(node: &Node, enrolment: Enrolment) {
+    let enrolment = enrolment.after(node.enrolment.borrow().as_ref(), clock::now());
+    node.state.remember(&enrolment);
+    update(&node.enrolment, Some(enrolment));
+}
+
+#[cfg(test)]
+mod tests {
+    use billet_api::identity::SecretKey;
+
+    use super::super::credentials::tests::enrolment;
+    use super::*;
+
+    #[test]
+    fn pauses_grow_but_stay_short() {
+        let seconds = |round, streak| pause(round, streak, u8::MAX).as_secs_f32().round();
+        assert_eq!(
+            [0, 1, 4, 5, u32::MAX - 9].map(|streak| seconds(Round::Failed, streak)),
+            [1.0, 2.0, 16.0, 30.0, 30.0]
+        );
+        assert_eq!([0, 60, u32::MAX].map(|streak| seconds(Round::AwaitingReview, streak)), [2.0, 3.0, 10.0]);
+        assert_eq!(pause(Round::Current, 0, 0), Duration::from_secs(48));
+    }
+
+    #[test]
+    fn after_enrolment_the_config_can_move_the_server_but_not_replace_its_key() {
+        let enrol = |n: u8| Enrol {
+            servers: vec![format!("https://192.0.2.{n}").parse().unwrap()],
+            server_keys: vec![SecretKey::for_server(&[n; 32]).public()],
+        };
+        let Enrol { servers, server_keys } = enrol(1);
+        let held = Enrolment { server_keys, servers, ..enrolment(0, &[]) };
+        assert_eq!(trusted(&enrol(2), None), enrol(2));
+        assert_eq!(trusted(&enrol(2), Some(&enrolment(0, &[]))), enrol(2));
+        assert_eq!(trusted(&enrol(2), Some(&held)), Enrol { servers: enrol(2).servers, ..enrol(1) });
+        assert_eq!(trusted(&Enrol::default(), Some(&held)), enrol(1));
+    }
+}

@@ -1,0 +1,135 @@
+//! One call on `billet serve`.
+
+use std::net::IpAddr;
+use std::time::Instant;
+
+use anyhow::Result;
+use billet_api::config::{Endpoint, Enrol};
+use billet_api::marks::Taint;
+use billet_api::message::{ClusterInfo, Standing};
+use billet_api::name::HostName;
+use billet_api::statement::Statement;
+use billet_wire::{Client, LinkError, Request};
+
+use super::{PART, Round, kops, store};
+use crate::node::credentials::{Credential, Enrolment, More};
+use crate::node::status::{self, Phase};
+use crate::node::{Node, clock, provision, publish};
+use crate::services;
+
+pub async fn visit(
+    node: &Node,
+    statement: &Statement,
+    server: &Endpoint,
+    trust: &Enrol,
+    kops: &mut kops::Backend,
+) -> Result<(Round, Client)> {
+    let dialled = Instant::now();
+    let mut client = Client::connect(server, node.key.signing(), &trust.server_keys).await?;
+    let held = node.enrolment.borrow().clone();
+    if let Some(held) = held.clone().filter(|held| held.server_keys != client.trusted()) {
+        status::fine("server key", format!("now trusting {}", billet_api::text::list(client.trusted())));
+        store(node, Enrolment { server_keys: client.trusted().into(), ..held });
+    }
+    let welcome = client.announce(statement).await?;
+    node.clock.heard(welcome.time, "the enrolment server");
+    let cause = match (welcome.standing, &held) {
+        (Standing::Approved { name, cluster, taints }, _) => {
+            // Both come before the first credentials, so that a Node is created with the config that is meant for it.
+            kops.configure(node, &name, cluster.ca.as_ref()).await;
+            fetch_config(node, &mut client, dialled).await?;
+            return Ok((renew(node, &mut client, name, *cluster, taints, trust).await?, client));
+        }
+        (Standing::Pending, None) => {
+            let (name, url) = (&statement.name, publish::url(node).unwrap_or_default());
+            status::waiting(PART, format!("waiting for `billet host approve {name}`; the record is at {url}"));
+            return Ok((Round::AwaitingReview, client));
+        }
+        (Standing::Pending, Some(_)) => "its Host was deleted, so its certificates will not be renewed".into(),
+        (Standing::Rejected, None) => "an operator rejected it; `billet host approve` can still admit it".into(),
+        (Standing::Rejected, Some(_)) => {
+            stand_down(node)?;
+            "an operator revoked it; `billet host approve` can admit it again".into()
+        }
+        (Standing::Conflict { cause }, _) => format!("{cause}; approve it with --name, or see `billet host replace`"),
+        (Standing::Unknown, _) => "the server's answer needs a later release of Billet".into(),
+    };
+    status::problem(PART, format!("this host is refused: {cause}"));
+    Ok((Round::TurnedDown, client))
+}
+
+/// The cluster will run the host's pods elsewhere. A restart ends them here, and they do not start again.
+fn stand_down(node: &Node) -> Result<()> {
+    let Some(mut held) = node.enrolment.borrow().clone().filter(|held| !held.more.revoked) else { return Ok(()) };
+    held.more.revoked = true;
+    // If this cannot be stored, a restart would be one of many.
+    node.state.save(&held)?;
+    store(node, held);
+    status::problem(PART, "an operator revoked this host; restarting, to end its pods");
+    services::tell_init(services::REBOOT)
+}
+
+async fn fetch_config(node: &Node, client: &mut Client, dialled: Instant) -> Result<()> {
+    let report = node.provision.borrow().report();
+    node.provision.borrow_mut().reached(dialled);
+    match client.config(&report).await {
+        Ok(offered) => node.provision.borrow_mut().offer(offered, report, Instant::now()),
+        // A server from before there were HostConfigs.
+        Err(LinkError::Refused { status: 404, .. }) => {}
+        Err(error @ LinkError::Unreachable(_)) if node.enrolment.borrow().is_none() => return Err(error.into()),
+        Err(error) => node.provision.borrow_mut().withheld(error.to_string(), report),
+    }
+    provision::publish(node);
+    Ok(())
+}
+
+async fn renew(
+    node: &Node,
+    client: &mut Client,
+    name: HostName,
+    cluster: ClusterInfo,
+    taints: Vec<Taint>,
+    trust: &Enrol,
+) -> Result<Round> {
+    // Credentials for another name are of no use, and those from before a change of authority may soon be of none.
+    let is_kept = |held: &Enrolment| {
+        (&held.name, &held.cluster.ca, &held.cluster.client_ca) == (&name, &cluster.ca, &cluster.client_ca)
+            && !(held.more.from_kops || held.more.revoked)
+    };
+    let (old, serving) =
+        node.enrolment.borrow().clone().filter(is_kept).map(|held| (held.client, held.serving)).unzip();
+    let credential = match old.filter(|old| old.is_current(&[], clock::now())) {
+        Some(current) => current,
+        None => obtain(client, Request::client(&name)?, Vec::new()).await?,
+    };
+    let mut enrolment = Enrolment {
+        name,
+        server_keys: client.trusted().into(),
+        servers: trust.servers.clone(),
+        cluster,
+        client: credential,
+        serving: serving.flatten(),
+        more: More { taints, ..More::default() },
+    };
+    store(node, enrolment.clone());
+    status::fine(PART, format!("approved as {}", enrolment.name));
+    status::enter(Phase::Enrolled);
+
+    let ips = node.node_ips.borrow().clone();
+    if !ips.is_empty() && !enrolment.serving.as_ref().is_some_and(|held| held.is_current(&ips, clock::now())) {
+        match obtain(client, Request::serving(&enrolment.name, &ips)?, ips).await {
+            Ok(serving) => enrolment.serving = Some(serving),
+            Err(error) => {
+                status::problem("serving certificate", format!("{error:#}; `kubectl logs` and `exec` may fail"));
+                return Ok(Round::Failed);
+            }
+        }
+        store(node, enrolment);
+    }
+    status::clear("serving certificate");
+    Ok(Round::Current)
+}
+
+async fn obtain(client: &mut Client, request: Request, ips: Vec<IpAddr>) -> Result<Credential> {
+    Ok(Credential { issued: client.certificate(&request.message).await?, key: request.key, ips })
+}

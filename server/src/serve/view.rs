@@ -1,0 +1,171 @@
+//! What the server knows of its cluster, kept current, and whom each change concerns.
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Result, anyhow};
+use billet_api::config::HostConfig;
+use billet_api::config::host_config::Scope;
+use billet_api::identity::PublicKey;
+use billet_api::input::InputError;
+use billet_api::message::{ClusterInfo, Keys};
+use tokio::sync::watch::Sender;
+use tokio_rustls::TlsAcceptor;
+
+use super::mirror::{Mirror, Source};
+use super::news::News;
+use crate::key::{self, Keyring};
+use crate::objects::{self, Host, NodeFacts, Report};
+use crate::provision::{self, Logins};
+use crate::rules::names::Names;
+use crate::{Cluster, discover};
+
+/// How often the cluster's address, authorities and ranges are read.
+const INFO_INTERVAL: Duration = Duration::from_secs(15);
+
+/// What the server shows to hosts.
+pub struct Face {
+    pub key: PublicKey,
+    pub acceptor: TlsAcceptor,
+    /// [`Keys`], as JSON.
+    pub successions: Vec<u8>,
+}
+
+pub struct View {
+    // Where several are locked at once, it is in this order.
+    pub hosts: Mirror<Host>,
+    pub nodes: Mirror<NodeFacts>,
+    pub reports: Mirror<Option<Report>>,
+    pub configs: Mirror<Result<HostConfig, InputError>>,
+    pub secrets: Mirror<Logins>,
+    pub info: Sender<ClusterInfo>,
+    pub face: Sender<Arc<Face>>,
+    pub news: News,
+    /// The names whose Host or Node has changed since the controller last looked.
+    pub changed: Sender<BTreeSet<String>>,
+}
+
+impl Face {
+    fn of(keyring: &Keyring) -> Result<Arc<Self>> {
+        Ok(Arc::new(Self {
+            key: keyring.key().public(),
+            acceptor: Arc::new(billet_wire::tls::server(&keyring.key())?).into(),
+            successions: serde_json::to_vec(&Keys { successions: keyring.successions.clone() })?,
+        }))
+    }
+}
+
+impl View {
+    pub async fn start(cluster: &Cluster) -> Result<Self> {
+        let (news, changed) = (News::default(), Sender::<BTreeSet<String>>::default());
+        let (face, info) = (follow_key(cluster).await?, follow_info(cluster, news.clone()).await?);
+        let note = {
+            let changed = changed.clone();
+            move |name: &str| _ = changed.send_if_modified(|names| names.insert(name.into()))
+        };
+
+        let (bell, note_host) = (news.clone(), note.clone());
+        let source = Source { api: cluster.hosts(), kind: "Hosts", only: None, read: objects::host };
+        let hosts = Mirror::start(cluster, source, move |name, old, new| {
+            old.into_iter().chain(new).flatten().for_each(|record| bell.tell(record.statement.key));
+            note_host(name);
+        })
+        .await?;
+        let tell_name = {
+            let (hosts, bell) = (hosts.clone(), news.clone());
+            move |name: &str| {
+                hosts.lock().get(name).into_iter().flatten().for_each(|host| bell.tell(host.statement.key))
+            }
+        };
+
+        let tell = tell_name.clone();
+        let source = Source { api: cluster.nodes(), kind: "Nodes", only: None, read: objects::node };
+        let nodes = Mirror::start(cluster, source, move |name, old, new| {
+            // A Node that comes into being changes nothing for a host that has just registered it.
+            if old.is_some_and(|old| Some(old.owner) != new.map(|new| new.owner)) {
+                tell(name);
+            }
+            note(name);
+        })
+        .await?;
+
+        let bell = news.clone();
+        let source = Source { api: cluster.reports(), kind: "HostReports", only: None, read: objects::report };
+        let reports = Mirror::start(cluster, source, move |_, old, new| {
+            if let (Some(Some(old)), Some(Some(new))) = (old, new)
+                && old.rejected != new.rejected
+            {
+                bell.tell(new.statement.key);
+            }
+        })
+        .await?;
+
+        let bell = news.clone();
+        let source =
+            Source { api: cluster.host_configs(), kind: "HostConfigs", only: None, read: provision::host_config };
+        let configs = Mirror::start(cluster, source, move |_, old, new| {
+            for config in old.into_iter().chain(new) {
+                match config.as_ref().map(|config| &config.scope) {
+                    Ok(Scope::Host(name)) => tell_name(name),
+                    _ => bell.tell_all(),
+                }
+            }
+        })
+        .await?;
+
+        let bell = news.clone();
+        let source = Source { api: cluster.secrets(), kind: "Secrets for hosts", only: None, read: provision::logins };
+        let secrets = Mirror::start(cluster, source, move |_, _, _| bell.tell_all()).await?;
+        Ok(Self { hosts, nodes, reports, configs, secrets, info, face, news, changed })
+    }
+
+    pub fn with_names<T>(&self, read: impl FnOnce(Names<'_>) -> T) -> T {
+        read(Names { hosts: &self.hosts.lock(), nodes: &self.nodes.lock() })
+    }
+
+    /// Whether any Host holds this key.
+    pub fn knows(&self, key: PublicKey) -> bool {
+        self.with_names(|names| names.hosts_of(key).next().is_some())
+    }
+}
+
+/// If the Secret is lost or damaged, the key in memory goes on serving.
+async fn follow_key(cluster: &Cluster) -> Result<Sender<Arc<Face>>> {
+    let face = Sender::new(Face::of(&key::ensure(cluster).await?)?);
+    let (shown, api) = (face.clone(), key::secrets(cluster));
+    let source = Source { api, kind: "the server's key", only: Some(key::NAME), read: Keyring::decode };
+    Mirror::start(cluster, source, move |_, _, new| {
+        let keyring = new.cloned().unwrap_or_else(|| Err(format!("the Secret {} is gone", key::NAME)));
+        match keyring.map_err(|cause| anyhow!(cause)).and_then(|keyring| Face::of(&keyring)) {
+            Ok(face) if face.key == shown.borrow().key => {}
+            Ok(face) => {
+                tracing::info!("the server's key is now {}", face.key);
+                shown.send_replace(face);
+            }
+            Err(error) => tracing::warn!("{error:#}; the last key serves until this process ends"),
+        }
+    })
+    .await?;
+    Ok(face)
+}
+
+/// The last reading stands in while the API server is away, or while it writes an authority anew.
+async fn follow_info(cluster: &Cluster, news: News) -> Result<Sender<ClusterInfo>> {
+    let info = Sender::new(discover::info(cluster).await?);
+    let (cluster, known) = (cluster.clone(), info.clone());
+    tokio::spawn(async move {
+        loop {
+            tokio::time::sleep(INFO_INTERVAL).await;
+            let Ok(Ok(mut fresh)) = tokio::time::timeout(INFO_INTERVAL, discover::info(&cluster)).await else {
+                continue;
+            };
+            fresh.client_ca = fresh.client_ca.or_else(|| known.borrow().client_ca.clone());
+            fresh.api_server = fresh.api_server.or_else(|| known.borrow().api_server.clone());
+            if known.send_replace(fresh.clone()) != fresh {
+                news.tell_all();
+            }
+        }
+    });
+    Ok(info)
+}
