@@ -14,10 +14,14 @@ spec:
   # A fault here must not stop the cluster's other nodes.
   failurePolicy: Ignore
   paramKind: {apiVersion: v1, kind: ConfigMap}
+  # The defaults are spelt out, or a second applier would be in conflict with the first.
   matchConstraints:
+    matchPolicy: Equivalent
+    namespaceSelector: {}
+    objectSelector: {}
     resourceRules:
-      - {apiGroups: [certificates.k8s.io], apiVersions: ["*"], operations: [CREATE], resources: [certificatesigningrequests]}
-      - {apiGroups: [""], apiVersions: ["*"], operations: [CREATE], resources: [nodes]}
+      - {apiGroups: [certificates.k8s.io], apiVersions: ["*"], operations: [CREATE], resources: [certificatesigningrequests], scope: "*"}
+      - {apiGroups: [""], apiVersions: ["*"], operations: [CREATE], resources: [nodes], scope: "*"}
   matchConditions:
     - {name: by-a-node, expression: "request.userInfo.username.startsWith('system:node:')"}
   variables:
@@ -48,8 +52,11 @@ metadata:
 spec:
   failurePolicy: Ignore
   matchConstraints:
+    matchPolicy: Equivalent
+    namespaceSelector: {}
+    objectSelector: {}
     resourceRules:
-      - {apiGroups: [kops.k8s.io], apiVersions: ["*"], operations: [UPDATE], resources: [hosts]}
+      - {apiGroups: [kops.k8s.io], apiVersions: ["*"], operations: [UPDATE], resources: [hosts], scope: "*"}
   matchConditions:
     - {name: of-billet, expression: "has(oldObject.metadata.annotations) && 'billet.dev/statement' in oldObject.metadata.annotations"}
   variables:

@@ -47,7 +47,7 @@ pub fn run(cluster: &ClusterArgs, host: &str, as_json: bool) -> Result<()> {
     match (&report, complaint) {
         (None, _) => io::remark("note", "the host has not called since its approval, so its own sources are not shown"),
         (_, Some(complaint)) => io::remark("warning", &format!("the host says: {complaint}")),
-        (_, None) if !in_force => io::remark("note", "the host has not taken this up yet; it asks once a minute"),
+        (_, None) if !in_force => io::remark("note", "the host has not taken this up yet"),
         _ => {}
     }
     ensure!(faults.is_empty(), "{}", faults.join("; "));
