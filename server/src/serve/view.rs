@@ -79,14 +79,16 @@ impl View {
             }
         };
 
-        let tell = tell_name.clone();
+        let (tell, approved) = (tell_name.clone(), hosts.clone());
         let source = Source { api: cluster.nodes(), kind: "Nodes", only: None, read: objects::node };
         let nodes = Mirror::start(cluster, source, move |name, old, new| {
             // A Node that comes into being changes nothing for a host that has just registered it.
             if old.is_some_and(|old| Some(old.owner) != new.map(|new| new.owner)) {
                 tell(name);
             }
-            note(name);
+            if approved.lock().contains_key(name) {
+                note(name);
+            }
         })
         .await?;
 

@@ -94,6 +94,9 @@ fn address_message(handle: &Handle, address: &Address) -> AddressMessage {
     // In IPv6 it is for the router to say what is on the link (RFC 5942).
     if address.net.addr().is_ipv6() && address.origin != Origin::Static {
         message.attributes.push(AddressAttribute::Flags(AddressFlags::Noprefixroute));
+    } else if address.net.addr().is_ipv6() {
+        // Just behind the kernel's own metric, so that the pods' bridge wins where the prefix is the node's pod range.
+        message.attributes.push(AddressAttribute::RoutePriority(257));
     }
     message
 }

@@ -112,8 +112,11 @@ impl Wanted {
             })
         };
         let routes: Vec<Route> = peers.iter().filter_map(route).collect();
-        self.routes.extend(&routes);
-        peers.len() - routes.len()
+        self.routes.extend(routes);
+        // A node may announce its range instead.
+        let mut routed = BTreeSet::new();
+        routed.extend(self.routes.iter().map(|route| route.to));
+        peers.iter().filter(|(range, _)| !routed.contains(range)).count()
     }
 
     /// Touches only what is wanted and missing, or the agent's own and no longer wanted.

@@ -26,8 +26,9 @@ const BETWEEN_PAUSES: Duration = Duration::from_secs(6 * 3600);
 
 #[derive(Default)]
 pub struct Backend {
-    /// Whether this child has had the node config, or has been told that it cannot have it now.
+    /// Whether this child has had its answer, or has seen that the Node stays Ready without it.
     configured: bool,
+    first_conflict: Option<Instant>,
     /// When kubelet was last stopped for a renewal.
     paused_at: Option<Instant>,
     /// How far the host's clock is ahead of the controller's, in seconds.
@@ -91,10 +92,15 @@ impl Backend {
         let name = held.as_ref().map_or(&statement.name, |held| &held.name);
         let is_due =
             !held.as_ref().is_some_and(|held| held.more.from_kops && held.client.issued.is_fresh(clock::now()));
+        // The clock may have been put right since the pause began.
+        if !is_due {
+            update(&node.kubelet_paused, false);
+        }
         if self.configured && !is_due {
             return Round::Current;
         }
-        let outcome = self.call(node, name, None, is_due).await.map(|credentials| {
+        // New certificates are taken whenever they can be had, so a boot mends any that no longer fit the cluster.
+        let outcome = self.call(node, name, None, true).await.map(|credentials| {
             let mut credentials = credentials.into_iter();
             let Some(client) = credentials.next() else { return };
             let given = held.as_ref().map(|held| held.cluster.clone()).unwrap_or_default();
@@ -118,7 +124,7 @@ impl Backend {
                 return Round::Current;
             }
             Err(Ok(LinkError::Refused { status: 409, .. })) if !is_due => {
-                self.configured = true;
+                self.configured = self.first_conflict.get_or_insert_with(Instant::now).elapsed() > LONGEST_PAUSE;
                 status::fine(PART, "409: the Node is still Ready, so the host goes by what it has stored");
                 return Round::Current;
             }

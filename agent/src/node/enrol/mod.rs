@@ -78,7 +78,7 @@ pub async fn run(node: &Node) -> Result<Infallible> {
         }
         let [jitter] = files::random()?;
         let has_news = round == Round::Current && link.is_some() && node.provision.borrow().is_unreported();
-        let is_busy = has_news || *node.on_trial.borrow() || kops.is_pausing(node);
+        let is_busy = kops.is_pausing(node) || has_news || *node.on_trial.borrow();
         // A server that will tell of any change need not be asked for it.
         let expected = if link.is_some() && round != Round::Failed { Round::Current } else { round };
         tokio::select! {
