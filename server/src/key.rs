@@ -208,6 +208,22 @@ mod tests {
     }
 
     #[test]
+    fn a_secret_and_a_spare_of_version_1_open_whole() {
+        let read = |name: &str| std::fs::read(format!("../tests/fixtures/v1/server-key/{name}")).unwrap();
+        let first = ["ed25519:TmTVEO67z4qv2gcgdxg+9leTMI6T40SAVZkFZEzJyUU=".parse().unwrap()];
+        let mut secret: Secret = serde_json::from_slice(&read("secret.json")).unwrap();
+        let (keyring, spare) = (Keyring::decode(&secret).unwrap(), Spare::parse("f", &read("spare.json")).unwrap());
+        assert_eq!((follow(&first, &keyring.successions), keyring.spare), (&keyring.public()[..], Some(spare.key)));
+        let mut fresh = Keyring::new().unwrap();
+        fresh.recover(&spare).unwrap();
+        assert_eq!(follow(&first, &fresh.successions), fresh.public());
+
+        // One that was never rotated may have the seed alone.
+        secret.data.as_mut().unwrap().retain(|entry, _| entry == SEED);
+        assert_eq!(Keyring::decode(&secret).unwrap().public(), [keyring.key().public()]);
+    }
+
+    #[test]
     fn a_damaged_spare_is_refused_without_being_quoted() {
         let spare = Keyring::new().unwrap().make_spare().unwrap();
         let good = serde_json::to_string_pretty(&spare).unwrap();

@@ -216,6 +216,16 @@ mod tests {
     }
 
     #[test]
+    fn what_kops_gave_in_version_1_opens_whole() {
+        let state = State::at(&Path::new(env!("CARGO_MANIFEST_DIR")).join("../tests/fixtures/v1/kops"));
+        let enrolment = state.load::<Enrolment>().unwrap().unwrap();
+        assert!(enrolment.serving_for(&["192.0.2.9".parse().unwrap()]).is_some() && enrolment.more.proxy.is_some());
+        assert!(enrolment.client.issued.renew_at.is_some() && enrolment.server_keys.is_empty());
+        let source = state.load::<KopsConfig>().unwrap().unwrap().provision.layers[0].parse_remote().unwrap();
+        assert_eq!((source.config().kubelet["maxPods"].as_u64(), source.config().node.taints.len()), (Some(42), 1));
+    }
+
+    #[test]
     fn state_of_version_1_opens_whole() {
         let fixtures = Path::new(env!("CARGO_MANIFEST_DIR")).join("../tests/fixtures/v1");
         let state = State::at(&fixtures.join("state"));

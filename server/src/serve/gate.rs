@@ -9,6 +9,8 @@ use crate::rules::limits;
 
 pub struct Gate<Owner> {
     capacity: usize,
+    /// The most for one owner.
+    each: usize,
     /// Oldest first. Dropping a sender ends its connection.
     inside: Mutex<Vec<(Owner, oneshot::Sender<()>)>>,
 }
@@ -17,14 +19,17 @@ pub struct Gate<Owner> {
 pub struct Pass(oneshot::Receiver<()>);
 
 impl<Owner: Eq + Hash> Gate<Owner> {
-    pub fn new(capacity: usize) -> Self {
-        Self { capacity, inside: Mutex::default() }
+    pub fn new(capacity: usize, each: usize) -> Self {
+        Self { capacity, each, inside: Mutex::default() }
     }
 
     pub fn enter(&self, owner: Owner) -> Pass {
         let mut inside = self.inside.lock().unwrap_or_else(PoisonError::into_inner);
         inside.retain(|(_, sender)| !sender.is_closed());
-        if inside.len() >= self.capacity
+        let mut own = inside.iter().enumerate().rev().filter(|(_, (other, _))| *other == owner);
+        if let Some((oldest, _)) = own.nth(self.each - 1) {
+            inside.remove(oldest);
+        } else if inside.len() >= self.capacity
             && let Some(victim) = limits::victim(&inside.iter().map(|(owner, _)| owner).collect::<Vec<&Owner>>())
         {
             inside.remove(victim);
@@ -51,8 +56,17 @@ mod tests {
     use super::*;
 
     #[tokio::test]
+    async fn one_owner_cannot_fill_the_pool() {
+        let gate = Gate::new(100, 2);
+        let mut passes = ["a", "b", "a", "a"].map(|owner| gate.enter(owner));
+        for (pass, is_open) in passes.iter_mut().zip([false, true, true, true]) {
+            assert_eq!(pass.guard(async {}).await.is_some(), is_open);
+        }
+    }
+
+    #[tokio::test]
     async fn a_flood_closes_its_own_connections() {
-        let gate = Gate::new(3);
+        let gate = Gate::new(3, 3);
         let mut honest = gate.enter("honest");
         let mut flood: Vec<Pass> = (0..10).map(|_| gate.enter("flood")).collect();
         assert_eq!(honest.guard(async {}).await, Some(()));

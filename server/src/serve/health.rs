@@ -20,7 +20,7 @@ const MAX_CONNECTIONS: usize = 16;
 const DEADLINE: Duration = Duration::from_secs(10);
 
 pub async fn serve(listener: TcpListener, ready: Arc<AtomicBool>) {
-    let gate = Gate::new(MAX_CONNECTIONS);
+    let gate = Gate::new(MAX_CONNECTIONS, MAX_CONNECTIONS);
     loop {
         let (stream, source) = super::accept(&listener).await;
         let (mut pass, is_ready) = (gate.enter(source), ready.load(Ordering::Relaxed));

@@ -32,6 +32,7 @@ use crate::rules::limits::MAX_PENDING;
 /// Connections that have not proved an approved key, and those that have. Each host keeps one open.
 const MAX_STRANGERS: usize = MAX_PENDING + 256;
 const MAX_MEMBERS: usize = 10_000;
+const MAX_PER_MEMBER: usize = 4;
 /// The open files that the server can come to need.
 pub const OPEN_FILES: u64 = (MAX_STRANGERS + MAX_MEMBERS + 256) as u64;
 const HANDSHAKE_DEADLINE: Duration = Duration::from_secs(10);
@@ -90,7 +91,11 @@ impl Server {
             tokio::spawn(health::serve(listen(address).await?, ready.clone()));
         }
         let service = Service::start(cluster, settings).await?;
-        let shared = Shared { service, strangers: Gate::new(MAX_STRANGERS), members: Gate::new(MAX_MEMBERS) };
+        let shared = Shared {
+            service,
+            strangers: Gate::new(MAX_STRANGERS, MAX_STRANGERS),
+            members: Gate::new(MAX_MEMBERS, MAX_PER_MEMBER),
+        };
         let listener = listen(address).await?;
         ready.store(true, Ordering::Relaxed);
         Ok(Self { listener, shared: shared.into() })

@@ -23,7 +23,7 @@ const LATECOMERS: u16 = 21;
 enum Event {
     Pending,
     Enrolled(Instant),
-    Failed,
+    Failed(String),
 }
 
 struct Crowd<'a> {
@@ -61,8 +61,7 @@ async fn live(host: Simulated, number: u16, tell: Sender<Event>) {
     };
     loop {
         if let Err(error) = round().await {
-            eprintln!("host {number}: {error:#}");
-            let _ = tell.send(Event::Failed);
+            let _ = tell.send(Event::Failed(format!("host {number}: {error:#}")));
             tokio::time::sleep(Duration::from_secs(1)).await;
         }
     }
@@ -81,7 +80,10 @@ impl<'a> Crowd<'a> {
     fn next(&mut self) -> Result<Event> {
         loop {
             match self.events.recv_timeout(Duration::from_secs(120)).context("the hosts have come to a halt")? {
-                Event::Failed => self.errors += 1,
+                Event::Failed(cause) => {
+                    eprintln!("{cause}");
+                    self.errors += 1;
+                }
                 event => return Ok(event),
             }
             ensure!(self.errors < 1000, "the hosts keep failing");

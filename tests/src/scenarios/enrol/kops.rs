@@ -1,5 +1,6 @@
 //! Clusters as kOps lays them out, with a stand-in for its controller.
 
+use std::net::Ipv6Addr;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
@@ -172,7 +173,11 @@ pub fn ipv6(kit: &Kit, lab: &Lab) -> Result<()> {
     for ((client, source), (server, target)) in [(&joined[0], &joined[1]), (&joined[1], &joined[0])] {
         let fetch = format!("timeout 5 wget -qO- http://[{target}]:{}", pods::PORT);
         assert_eq!(site.eventually(&client.name, &fetch)?, server.name);
-        assert!(site.exec(&server.name, "netstat -tnW")?.contains(&format!("{source}:")));
+        // The kernel lists a peer's address in little-endian words.
+        let octets = source.parse::<Ipv6Addr>()?.octets();
+        let peer: String =
+            octets.chunks(4).flat_map(|word| word.iter().rev()).map(|byte| format!("{byte:02X}")).collect();
+        assert!(site.exec(&server.name, "cat /proc/net/tcp6")?.contains(&peer), "the pod's address was rewritten");
     }
     joined.iter().try_for_each(|(host, _)| host.untroubled())
 }
