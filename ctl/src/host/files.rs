@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
+use billet_api::config::host_config;
 use billet_api::identity::Fingerprint;
 use billet_api::input::{self, InputError, MAX_DUMP};
 use billet_api::pod_ranges::{POOL_KIND, Pool, Space};
@@ -75,11 +76,14 @@ impl Reviewed {
         if self.faults.is_empty() { Ok(self) } else { Err(self.faults.remove(0)) }
     }
 
-    /// Other kinds may share the folder, but a Host with a mistake in its kind must not pass for one of them.
+    /// Other kinds may share the folder, but a Host or a pool with a mistake in its kind must not pass for one of them.
     fn add(&mut self, file: &str, object: &Value, allow_unsigned: bool) -> Result<()> {
         if object["kind"] == POOL_KIND {
             self.pools.push(Pool::from_spec(file, &object["spec"])?);
             return Ok(());
+        } else if object["apiVersion"] == host_config::API_VERSION && object["kind"] != host_config::KIND {
+            let cause = format!("expected {POOL_KIND} or {}, found {}", host_config::KIND, object["kind"]);
+            bail!(InputError::new(file, "kind", cause));
         } else if object["kind"] != record::KIND
             && object["spec"]["publicKey"].is_null()
             && Unverified::is_unsigned(object)

@@ -5,7 +5,7 @@
 
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, anyhow, bail};
 use billet_api::config::{Certificates, Enrol};
 use billet_api::message::ClusterInfo;
 use billet_api::name::HostName;
@@ -22,6 +22,8 @@ use crate::node::{Node, clock, provision, publish, update};
 const PART: &str = "kops";
 /// A Node stops being Ready after 50 s of silence, and its pods are evicted 300 s after that.
 const LONGEST_PAUSE: Duration = Duration::from_secs(150);
+/// How long a call on `billet serve` may be kept waiting, which ends a connection that is idle for 20 s.
+const ASIDE: Duration = Duration::from_secs(10);
 const BETWEEN_PAUSES: Duration = Duration::from_secs(6 * 3600);
 
 #[derive(Default)]
@@ -31,6 +33,8 @@ pub struct Backend {
     first_conflict: Option<Instant>,
     /// When kubelet was last stopped for a renewal.
     paused_at: Option<Instant>,
+    /// Counts through the addresses, so that one that hangs is not the first again.
+    next_address: usize,
     /// How far the host's clock is ahead of the controller's, in seconds.
     skew: Option<i128>,
 }
@@ -82,7 +86,8 @@ impl Backend {
     pub async fn configure(&mut self, node: &Node, name: &HostName, given: Option<&Certificates>) {
         update(&node.kubelet_paused, false);
         if !self.configured && node.site_config.borrow().kops.cluster.is_some() {
-            let outcome = self.call(node, name, given, false).await;
+            let late = |_| Err(anyhow!("kops-controller gave no node config within {} s", ASIDE.as_secs()));
+            let outcome = tokio::time::timeout(ASIDE, self.call(node, name, given, false)).await.unwrap_or_else(late);
             self.conclude(node, name, outcome.map(drop), false);
         }
     }
@@ -170,10 +175,12 @@ impl Backend {
         let server = config.kops.controller().context("kops.cluster is not set")?;
         let ca = Certificates::join(&[config.cluster.ca.as_ref(), given], &[]);
         let ca = ca.context("cluster.ca is not set, so kops-controller cannot be trusted")?;
-        let mut addresses: Vec<_> = config.kops.addresses.iter().copied().map(Some).collect();
-        addresses.resize(addresses.len().max(1), None);
+        let count = config.kops.addresses.len().max(1);
         let (mut faults, mut refusal) = (Vec::new(), None);
-        for address in addresses {
+        for _ in 0..count {
+            let place = self.next_address % count;
+            let address = config.kops.addresses.get(place).copied();
+            self.next_address = place + 1;
             let attempt = async {
                 let mut controller = Controller::connect(&server, address, &ca, &node.key, name).await?;
                 self.converse(node, &mut controller, certify).await
@@ -184,7 +191,10 @@ impl Backend {
                     faults
                         .push(format!("{}: {cause}", address.map_or_else(|| server.to_string(), |ip| ip.to_string())));
                 }
-                result => return Ok(result?),
+                result => {
+                    self.next_address = place;
+                    return Ok(result?);
+                }
             }
         }
         match refusal {

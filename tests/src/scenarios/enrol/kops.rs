@@ -146,7 +146,9 @@ pub fn ipv6(kit: &Kit, lab: &Lab) -> Result<()> {
 
     let mut joined = Vec::new();
     for (number, name, options) in [(1, "a", String::new()), (2, "b", format!("--server https://{IPV4}:7443"))] {
-        site.config = site.kops_config(&words(&options))?;
+        // Nothing answers at the first address.
+        site.config =
+            site.kops_config(&words(&format!("{options} --kops-address 192.0.2.99 --kops-address {IPV4}")))?;
         let own = format!(
             "[node]\nname = '{name}'\n[pods]\nannounce = true\n[[network.links]]\nmatch.name = 'eth0'\n\
              addresses = ['{PREFIX}:{name}::/96']\nroutes = [{{ to = '{PREFIX}:0::/96' }}]\ngateways = ['{PREFIX}:0::']"
