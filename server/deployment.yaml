@@ -30,7 +30,7 @@ spec:
       containers:
         - name: billet
           image: IMAGE
-          args: [serve, "--health=[::]:7444"]
+          args: [serve, "--health=[::]:7444", "--review=127.0.0.1:7445"]
           ports: [{name: enrol, containerPort: 7443}, {name: health, containerPort: 7444}]
           readinessProbe: {httpGet: {path: /readyz, port: health}, periodSeconds: 5, timeoutSeconds: 5}
           livenessProbe: {httpGet: {path: /healthz, port: health}, timeoutSeconds: 5, failureThreshold: 6}

@@ -65,6 +65,10 @@ spec:
                 source: {type: string, description: The address that the machine connected from.}
                 lastSeen: {type: integer, format: int64, description: "Unix seconds, refreshed every ten minutes."}
                 rejected: {type: boolean, description: "Set by `billet host reject`, `revoke` and `replace`."}
+                via:
+                  description: The address by which the machine reached the server, and the server's public key.
+                  type: object
+                  properties: {server: {type: string}, key: {type: string}}
                 config:
                   description: The host's own config sources, and what it has made of its HostConfigs.
                   type: object
@@ -159,6 +163,7 @@ rules:
   - {apiGroups: [kops.k8s.io], resources: [hosts], verbs: [get, list, watch]}
   - {apiGroups: [billet.dev], resources: [hostconfigs], verbs: [list, watch]}
   - {apiGroups: [billet.dev], resources: [hostreports], verbs: [list, watch, create, patch, delete]}
+  - {apiGroups: [billet.dev], resources: [hostqueries, hostactions], verbs: [list, watch, delete]}
   - {apiGroups: [""], resources: [secrets], resourceNames: [billet-server-key], verbs: [get, list, watch]}
   - {apiGroups: [""], resources: [configmaps], resourceNames: [billet-nodes], verbs: [get, update]}
   - {apiGroups: [coordination.k8s.io], resources: [leases], resourceNames: [billet-server], verbs: [get, patch]}

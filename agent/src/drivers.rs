@@ -2,8 +2,6 @@
 
 use std::collections::HashSet;
 use std::convert::Infallible;
-use std::fs::File;
-use std::io::{ErrorKind, Read};
 use std::os::fd::AsRawFd;
 
 use anyhow::Result;
@@ -12,7 +10,6 @@ use nix::errno::Errno;
 use nix::sys::socket::{self, AddressFamily, MsgFlags, NetlinkAddr, SockFlag, SockProtocol, SockType};
 
 use crate::modules::Index;
-use crate::node::status;
 use crate::{console, files};
 
 /// The modaliases that have been dealt with.
@@ -40,7 +37,7 @@ impl Drivers {
         }
     }
 
-    /// Covers the devices that are there, then those that come. `changed` is called after each event about input.
+    /// Covers the devices that are there, then those that come. `changed` is called after each event about input or a disk.
     pub fn follow(mut self, mut changed: impl FnMut()) -> Result<Infallible> {
         let protocol = SockProtocol::NetlinkKObjectUEvent;
         let events = socket::socket(AddressFamily::Netlink, SockType::Datagram, SockFlag::SOCK_CLOEXEC, protocol)?;
@@ -56,7 +53,7 @@ impl Drivers {
                     if let Some(alias) = event.split('\0').find_map(|field| field.strip_prefix("MODALIAS=")) {
                         self.offer(&index, alias);
                     }
-                    if event.contains("\0SUBSYSTEM=input\0") {
+                    if event.contains("\0SUBSYSTEM=input\0") || event.contains("\0SUBSYSTEM=block\0") {
                         changed();
                     }
                 }
@@ -68,23 +65,6 @@ impl Drivers {
                 Err(Errno::EINTR) => {}
                 Err(error) => return Err(error.into()),
             }
-        }
-    }
-}
-
-/// Follows the kernel's log, and names each firmware file that a driver asks for in vain.
-pub fn report_missing_firmware() -> std::io::Result<()> {
-    let (mut log, mut record) = (File::open("/dev/kmsg")?, vec![0; 8192]);
-    loop {
-        let length = match log.read(&mut record) {
-            // Records were overwritten before they were read.
-            Err(error) if error.kind() == ErrorKind::BrokenPipe => continue,
-            result => result?,
-        };
-        let record = String::from_utf8_lossy(record.get(..length).unwrap_or_default());
-        let message = record.split_once(';').and_then(|(_, text)| text.split_once(": Direct firmware load for "));
-        if let Some((device, file)) = message.and_then(|(device, rest)| Some((device, rest.split(' ').next()?))) {
-            status::problem(device, format!("the firmware {file} is missing; add it with image.firmware"));
         }
     }
 }

@@ -4,18 +4,33 @@
 #![warn(clippy::expect_used, clippy::indexing_slicing, clippy::panic, clippy::unwrap_used)]
 
 mod console;
+mod disk_links;
 mod disks;
 mod drivers;
 mod files;
 mod init;
+mod kernel_log;
 mod live;
+mod logs;
 mod modules;
 mod net;
 mod node;
 mod services;
 mod tools;
+mod workloads;
 
 use std::process::ExitCode;
+use std::time::{Duration, UNIX_EPOCH};
+
+/// The present, in Unix seconds.
+fn now() -> u64 {
+    UNIX_EPOCH.elapsed().map_or(0, |elapsed| elapsed.as_secs())
+}
+
+/// Time since boot, which means the same to every process.
+fn uptime() -> Duration {
+    nix::time::ClockId::CLOCK_MONOTONIC.now().map(Duration::from).unwrap_or_default()
+}
 
 fn main() -> ExitCode {
     if std::process::id() == 1 {

@@ -64,6 +64,11 @@ impl SecretKey {
         Self(SigningKey::from_bytes(&derive(seed, "server ed25519")))
     }
 
+    /// The key by which an operator calls on a server.
+    pub fn for_operator(seed: &Seed) -> Self {
+        Self(SigningKey::from_bytes(&derive(seed, "operator ed25519")))
+    }
+
     pub fn public(&self) -> PublicKey {
         PublicKey(self.0.verifying_key())
     }

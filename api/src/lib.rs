@@ -12,6 +12,7 @@ pub mod name;
 pub mod netboot;
 pub mod node_ip;
 pub mod nodeup;
+pub mod ops;
 pub mod pod_ranges;
 pub mod record;
 pub mod release;

@@ -21,6 +21,7 @@ pub const CERTIFICATE: &str = "/v1/certificate";
 /// Takes a [`ConfigReport`], gives a [`Provision`]. Only for approved hosts.
 pub const CONFIG: &str = "/v1/config";
 /// Takes nothing, and answers once there is news for the host since its last [`Announce`], or after [`HOLD`] seconds.
+/// The answer is `null`, or an operator's [`crate::ops::Delivery`].
 pub const WAIT: &str = "/v1/wait";
 pub const HOLD: u64 = 70;
 /// Takes nothing, gives [`Keys`]. A host asks for these before it trusts a server whose key is new to it.

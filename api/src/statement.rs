@@ -34,6 +34,31 @@ pub struct Facts {
 }
 
 impl Facts {
+    /// For a person to read, each with its title. A value may be empty, and is as the host chose it.
+    pub fn rows(&self) -> Vec<(&'static str, String)> {
+        let words =
+            |parts: &[&str]| parts.iter().copied().filter(|part| !part.is_empty()).collect::<Vec<&str>>().join("  ");
+        let volatile = "in memory only: the next boot makes another, which needs a new review";
+        let mut rows = vec![
+            ("Key", if self.volatile_key { volatile.into() } else { String::new() }),
+            ("Machine", words(&[&self.vendor, &self.product])),
+            ("Serial", self.serial.clone()),
+            ("Board serial", self.board_serial.clone()),
+            ("UUID", self.uuid.clone()),
+            ("CPU", format!("{} x {} ({})", self.cpus, self.cpu, self.architecture)),
+            ("Memory", format!("{} MiB", self.memory_bytes >> 20)),
+        ];
+        let size = |bytes: u64| format!("{:.1} GB", bytes as f64 / 1e9);
+        rows.extend(self.disks.iter().map(|d| ("Disk", words(&[&d.name, &size(d.size_bytes), &d.model, &d.serial]))));
+        rows.extend(
+            self.nics.iter().map(|n| ("NIC", words(&[&n.name, &n.mac, &n.driver, &crate::text::list(&n.addresses)]))),
+        );
+        rows.extend(self.devices_without_driver.iter().map(|d| ("No driver", words(&[&d.address, &d.id, &d.kind]))));
+        rows.push(("Image", format!("Billet {}, Kubernetes {}", self.image.version, self.image.kubernetes)));
+        rows.push(("Root hash", self.image.root_hash.clone()));
+        rows
+    }
+
     /// The machine's serial number, or its board's where the maker has left a placeholder.
     pub fn best_serial(&self) -> &str {
         let placeholders = ["default string", "not specified", "system serial number", "to be filled by o.e.m.", ""];

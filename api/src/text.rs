@@ -1,5 +1,7 @@
 //! Keeps text from a host, a file or the network from acting on the terminal that shows it.
 
+use std::time::Duration;
+
 /// Escapes everything that could move the cursor, start a line or reorder what a reader sees.
 pub fn plain(text: &str) -> String {
     let mut out = String::with_capacity(text.len());
@@ -26,6 +28,21 @@ pub fn brief(text: &str, limit: usize) -> String {
 /// Lists items with commas between them.
 pub fn list<T: ToString>(items: impl IntoIterator<Item = T>) -> String {
     items.into_iter().map(|item| item.to_string()).collect::<Vec<String>>().join(", ")
+}
+
+/// Unix seconds as RFC 3339 has them, in UTC.
+pub fn timestamp(seconds: u64) -> String {
+    humantime::format_rfc3339_seconds(std::time::UNIX_EPOCH + Duration::from_secs(seconds.min(1 << 37))).to_string()
+}
+
+/// A length of time, in its largest unit that still counts to two.
+pub fn span(seconds: u64) -> String {
+    match seconds {
+        ..120 => format!("{seconds} s"),
+        120..7200 => format!("{} min", seconds / 60),
+        7200..172_800 => format!("{} h", seconds / 3600),
+        _ => format!("{} days", seconds / 86_400),
+    }
 }
 
 /// Makes a type with `Display` and `FromStr` a string in every file and message, checked as it is read.

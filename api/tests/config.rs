@@ -174,7 +174,7 @@ fn later_sources_merge_tables_and_replace_lists() {
 #[test]
 fn every_example_in_the_manual_is_valid() {
     let top = std::path::Path::new(env!("CARGO_MANIFEST_DIR")).join("../docs");
-    let pages = std::fs::read_dir(top).unwrap().map(|page| std::fs::read_to_string(page.unwrap().path()).unwrap());
+    let pages = std::fs::read_dir(top).unwrap().filter_map(|page| std::fs::read_to_string(page.unwrap().path()).ok());
     let text: String = pages.collect();
     let examples: Vec<&str> = text.split("```toml\n").skip(1).map(|rest| rest.split("```").next().unwrap()).collect();
     assert!(examples.len() >= 2);

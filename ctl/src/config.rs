@@ -19,9 +19,18 @@ pub enum Command {
     /// Print a site config for joining the current cluster
     Init(Init),
     /// Check a site config, or a manifest of HostConfigs (`-` reads standard input)
-    Check { file: PathBuf },
+    Check {
+        /// A file of TOML or YAML
+        file: PathBuf,
+        /// Print `valid`, `error` and `warnings` as JSON
+        #[arg(long)]
+        json: bool,
+    },
+    /// Print the JSON Schema of the site config, for an editor
+    Schema,
     /// Show each value of an approved host's config, and its source
     Show {
+        /// Its name
         host: String,
         /// Print JSON
         #[arg(long)]
@@ -54,21 +63,33 @@ pub struct Init {
 pub fn run(cluster: &ClusterArgs, command: Command) -> Result<()> {
     match command {
         Command::Init(args) => init(cluster, args),
-        Command::Check { file } => check_file(&file),
+        Command::Check { file, json } => check_file(&file, json),
+        Command::Schema => {
+            io::json(&config::schema::generate());
+            Ok(())
+        }
         Command::Show { host, json } => crate::config_show::run(cluster, &host, json),
     }
 }
 
-fn check_file(path: &Path) -> Result<()> {
-    let (name, bytes) = io::read_up_to(MAX_DUMP, path)?;
-    match input::decode_up_to(MAX_DUMP, &name, &bytes).ok().filter(|text| host_config::is_manifest(text)) {
-        Some(text) => match host_config::check_manifest(&name, &text)? {
-            1 => say!("the HostConfig is valid"),
-            count => say!("the {count} HostConfigs are valid"),
-        },
-        None => check(&name, &bytes).map(|_| say!("the config is valid"))?,
+fn check_file(path: &Path, json: bool) -> Result<()> {
+    let verdict = io::read_up_to(MAX_DUMP, path).and_then(|(name, bytes)| {
+        Ok(match input::decode_up_to(MAX_DUMP, &name, &bytes).ok().filter(|text| host_config::is_manifest(text)) {
+            Some(text) => match host_config::check_manifest(&name, &text)? {
+                1 => ("the HostConfig is valid".into(), Vec::new()),
+                count => (format!("the {count} HostConfigs are valid"), Vec::new()),
+            },
+            None => ("the config is valid".into(), check(&name, &bytes)?.config().warnings()),
+        })
+    });
+    if json {
+        let warnings = verdict.as_ref().map_or(&[][..], |(_, warnings)| warnings);
+        let error = verdict.as_ref().err().map(|error| format!("{error:#}"));
+        io::json(&serde_json::json!({ "valid": verdict.is_ok(), "error": error, "warnings": warnings }));
+    } else if let Ok((line, _)) = &verdict {
+        say!("{line}");
     }
-    Ok(())
+    verdict.map(drop)
 }
 
 /// Reads and checks a site config, and shows its warnings.
@@ -85,6 +106,7 @@ pub fn load_or_default(path: Option<&Path>) -> Result<config::Config> {
 
 fn check(name: &str, bytes: &[u8]) -> Result<Source> {
     let source = Source::parse(name, bytes)?;
+    source.check_static_pods(name)?;
     source.config().warnings().iter().for_each(|warning| io::remark("warning", &format!("{name}: {warning}")));
     Ok(source)
 }

@@ -29,6 +29,7 @@ pub fn run(cluster: &ClusterArgs, host: &str, as_json: bool) -> Result<()> {
         faults.extend(source.map(|source| sources.push((origin, source))).err());
     }
     let sources: Vec<(&str, &Source)> = sources.iter().map(|(origin, source)| (*origin, source)).collect();
+    faults.extend(sources.iter().filter_map(|(origin, source)| source.check_static_pods(origin).err()));
     // Without the host's own sources, what seems to be missing may not be.
     faults.extend(if report.is_some() { Source::stack(&sources) } else { Source::stack_parts(&sources) }.err());
     let settings = Source::settings(&sources);

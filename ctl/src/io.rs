@@ -1,7 +1,7 @@
 //! Files and the terminal.
 
 use std::fs::File;
-use std::io::{self, ErrorKind, Read, Write};
+use std::io::{self, ErrorKind, IsTerminal, Read, Write};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
@@ -40,6 +40,32 @@ pub fn print(text: &str) {
             std::process::exit(1);
         }
     }
+}
+
+/// Whatever a host put in it stays text: what a terminal could act on is escaped, which JSON reads back as it was.
+pub fn json(value: &impl serde::Serialize) {
+    let escape = |c: char| match c {
+        c if c.is_ascii() && c != '\x7f' || text::plain(&c.to_string()).chars().eq([c]) => c.to_string(),
+        c => format!("\\u{:04x}", u32::from(c)),
+    };
+    say!("{}", serde_json::to_string_pretty(value).unwrap_or_default().chars().map(escape).collect::<String>());
+}
+
+/// In a colour or style, by its SGR code, if standard output is a terminal and NO_COLOR is not set.
+pub fn paint(code: u8, text: &str) -> String {
+    let is_off = std::env::var_os("NO_COLOR").is_some_and(|value| !value.is_empty());
+    let is_dumb = std::env::var_os("TERM").is_some_and(|name| name == "dumb");
+    if io::stdout().is_terminal() && !is_off && !is_dumb { format!("\x1b[{code}m{text}\x1b[0m") } else { text.into() }
+}
+
+/// Has a person type a word before something that cannot be undone.
+pub fn confirm(warning: &str, word: &str) -> Result<()> {
+    ensure!(io::stdin().is_terminal(), "{warning} Give --yes to go on without a terminal");
+    write!(io::stderr(), "{}\nType {word} to go on: ", text::plain(warning))?;
+    let mut typed = String::new();
+    io::stdin().read_line(&mut typed)?;
+    ensure!(typed.trim() == word, "nothing was done");
+    Ok(())
 }
 
 /// One line on standard error. Whatever a file, a host or a cluster put in it stays text.

@@ -4,8 +4,12 @@ use std::io::Write;
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
+use billet_api::config::Endpoint;
+use billet_api::name::HostName;
 use billet_server::key::{self, Keyring, Spare};
+use billet_server::rescue::RescueKey;
+use billet_server::review::Review;
 use serde_json::json;
 
 use crate::{ClusterArgs, io};
@@ -14,6 +18,7 @@ use crate::{ClusterArgs, io};
 pub enum Command {
     /// Print the public keys that hosts should trust
     Show {
+        /// Print JSON
         #[arg(long)]
         json: bool,
     },
@@ -29,6 +34,23 @@ pub enum Command {
         /// The file from `billet key spare` (`-` reads standard input)
         file: PathBuf,
     },
+    /// Make a key by which hosts can be managed while the API server is down, in place of any of that name
+    Rescue {
+        /// Whose it is, for the logs
+        name: HostName,
+        /// The new file to write it to
+        #[arg(required_unless_present = "remove")]
+        file: Option<PathBuf>,
+        /// Let it read hosts, and change none
+        #[arg(long)]
+        read_only: bool,
+        /// Where its holder reaches `billet serve` [default: where hosts do]
+        #[arg(long, value_name = "URL")]
+        server: Vec<Endpoint>,
+        /// Have the server forget it instead
+        #[arg(long, conflicts_with_all = ["file", "read_only", "server"])]
+        remove: bool,
+    },
 }
 
 pub fn run(cluster: &ClusterArgs, command: Command) -> Result<()> {
@@ -36,13 +58,28 @@ pub fn run(cluster: &ClusterArgs, command: Command) -> Result<()> {
         Command::Show { json } => {
             let keyring = cluster.with(key::read)?.context("the cluster has no server key; run `billet install`")?;
             if json {
-                say!("{:#}", json!({ "serverKey": keyring.key().public(), "spareKey": keyring.spare }));
+                say!(
+                    "{:#}",
+                    json!({ "serverKey": keyring.key().public(), "spareKey": keyring.spare, "rescueKeys": keyring.rescuers })
+                );
                 return Ok(());
             }
             keyring
         }
         Command::Rotate => cluster.with(async |cluster| key::change(cluster, false, Keyring::rotate).await)?,
-        Command::Spare { file } => spare(cluster, &file)?,
+        Command::Spare { file } => into_file(cluster, &file, Keyring::make_spare)?,
+        Command::Rescue { name, file: Some(file), read_only, server, .. } => {
+            let servers = if server.is_empty() { servers_of_hosts(cluster)? } else { server };
+            into_file(cluster, &file, |keyring| RescueKey::issue(keyring, name.as_str(), read_only, servers))?
+        }
+        Command::Rescue { name, .. } => {
+            let remove = |keyring: &mut Keyring| {
+                let place = keyring.rescuers.iter().position(|rescuer| rescuer.name == name.as_str());
+                keyring.rescuers.remove(place.with_context(|| format!("there is no rescue key named {name}"))?);
+                Ok(())
+            };
+            cluster.with(async |cluster| key::change(cluster, false, remove).await)?
+        }
         Command::Recover { file } => {
             let (name, bytes) = io::read(&file)?;
             let spare = Spare::parse(&name, &bytes)?;
@@ -55,23 +92,41 @@ pub fn run(cluster: &ClusterArgs, command: Command) -> Result<()> {
 
 pub fn print(keyring: &Keyring) {
     say!("server key {}", keyring.key().public());
+    for rescuer in &keyring.rescuers {
+        let right = if rescuer.read_only { "read" } else { "read and change" };
+        say!("rescue key {} may {right} hosts", billet_api::text::plain(&rescuer.name));
+    }
     match keyring.spare {
         Some(key) => say!("spare key {key}"),
         None => io::remark("note", "there is no spare to recover a lost key with; `billet key spare FILE` makes one"),
     }
 }
 
-/// The file is on the disk before any host hears of the key in it.
-fn spare(cluster: &ClusterArgs, path: &Path) -> Result<Keyring> {
+fn servers_of_hosts(cluster: &ClusterArgs) -> Result<Vec<Endpoint>> {
+    let entries = cluster.with(async |cluster| Ok(Review::read(cluster).await?.entries()))?;
+    let mut servers = Vec::new();
+    for via in entries.into_iter().filter(|entry| entry.has_host).filter_map(|entry| entry.via) {
+        servers.extend((!servers.contains(&via.server)).then_some(via.server));
+    }
+    ensure!(!servers.is_empty(), "no approved host has called the server yet, so give its address with --server");
+    Ok(servers)
+}
+
+/// The file is on the disk before the server or any host hears of the key in it.
+fn into_file<T: serde::Serialize>(
+    cluster: &ClusterArgs,
+    path: &Path,
+    make: impl FnOnce(&mut Keyring) -> Result<T>,
+) -> Result<Keyring> {
     let created = std::fs::File::options().write(true).create_new(true).mode(0o600).open(path);
     let mut file = created.with_context(|| format!("cannot create {}", path.display()))?;
     let write = |keyring: &mut Keyring| {
-        let text = serde_json::to_string_pretty(&keyring.make_spare()?)?;
+        let text = serde_json::to_string_pretty(&make(keyring)?)?;
         let folder = std::path::absolute(path)?.parent().map(std::fs::File::open).context("it has no folder")?;
         let written = writeln!(file, "{text}").and_then(|()| file.sync_all()).and_then(|()| folder?.sync_all());
         written.with_context(|| format!("cannot write {}", path.display()))
     };
     let changed = cluster.with(async |cluster| key::change(cluster, false, write).await);
-    // A file that may not be the spare would be a false comfort.
+    // A file that the server may not know would be a false comfort.
     changed.inspect_err(|_| drop(std::fs::remove_file(path)))
 }

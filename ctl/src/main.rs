@@ -15,6 +15,7 @@ mod io;
 mod key;
 mod net;
 mod netboot;
+mod ops;
 mod serve;
 mod show;
 
@@ -23,12 +24,25 @@ use std::process::ExitCode;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
+use billet_api::ops::Order;
 use billet_server::Cluster;
-use clap::{Parser, Subcommand};
+use clap::{CommandFactory, Parser, Subcommand};
 
-/// Builds Billet images, and reviews and enrols the hosts that boot them.
+/// For one piece of work on the cluster.
+const DEADLINE: Duration = Duration::from_secs(60);
+
+const EXAMPLES: &str = "\
+Examples:
+  billet host list                            who waits for review
+  billet host approve NAME --fingerprint FP   let one join
+  billet doctor NAME                          why it is not Ready
+  billet logs NAME kubelet -f                 follow a log
+
+Exit status: 0 success, 1 refused or failed, 2 wrong usage.";
+
+/// Builds Billet images, and reviews, enrols and manages the hosts that boot them.
 #[derive(Parser)]
-#[command(name = "billet", version)]
+#[command(name = "billet", version, after_help = EXAMPLES)]
 struct Cli {
     #[command(flatten)]
     cluster: ClusterArgs,
@@ -55,7 +69,7 @@ enum Command {
     Serve(serve::Args),
     /// Pack this program as a container image, for `billet install --image`
     ServerImage(serve::Pack),
-    /// Show, rotate or recover the server's key
+    /// Show, rotate or recover the server's key, or make a rescue key
     #[command(subcommand)]
     Key(key::Command),
     /// Derive or check a site config, or show a host's
@@ -67,15 +81,36 @@ enum Command {
     Flash(flash::Args),
     /// Boot machines from the network: proxyDHCP, TFTP and HTTP
     Netboot(netboot::Args),
-    /// Review, approve, replace and revoke hosts
+    /// Review, approve, replace, revoke and retire hosts
     #[command(subcommand)]
     Host(host::Command),
-    /// Explain the choice of node IPs
-    #[command(subcommand)]
-    Net(net::Command),
+    /// Show how a host is doing: its phase, its services and its problems
+    Status(ops::Reading),
+    /// Find the first broken step between a host's cable and its Node, and say how to fix it
+    Doctor(ops::Reading),
+    /// Print a log of a host or of one of its pods, even if kubelet is dead
+    Logs(ops::logs::Args),
+    /// Show a host's links, leases, routes and node IPs, or explain the choice for any machine
+    Net(net::Args),
+    /// Print a host's metrics, in Prometheus's format
+    Metrics(ops::Reading),
+    /// Save a host's state and logs in one archive, without its secrets
+    Support(ops::support::Args),
+    /// Stop a host's pods, and reboot it
+    Reboot(ops::Target),
+    /// Stop a host's pods, and power it off. Billet cannot power it on again
+    Poweroff(ops::Target),
+    /// Reboot a host with an empty DATA, or with a new identity too
+    Reset(ops::power::Reset),
     /// Explain the choice of the disk to install to
     #[command(subcommand)]
     Disk(disk::Command),
+    /// Print a script that completes commands in a shell
+    #[command(after_help = "For bash: source <(billet completions bash)")]
+    Completions {
+        /// The shell that will read it
+        shell: clap_complete::Shell,
+    },
 }
 
 impl ClusterArgs {
@@ -85,17 +120,21 @@ impl ClusterArgs {
 
     /// Does one piece of work on the cluster, under a deadline.
     fn with<T>(&self, work: impl AsyncFnOnce(&Cluster) -> Result<T>) -> Result<T> {
-        self.within(Duration::from_secs(60), work)
+        self.within(DEADLINE, work)
     }
 
     fn within<T>(&self, deadline: Duration, work: impl AsyncFnOnce(&Cluster) -> Result<T>) -> Result<T> {
         runtime()?.block_on(async {
             // Connecting has no deadline of ours: a credential plugin may be waiting for a person.
             let cluster = self.connect().await?;
-            let limited = tokio::time::timeout(deadline, work(&cluster));
-            limited.await.with_context(|| format!("the API server did not answer within {} s", deadline.as_secs()))?
+            answered(deadline, work(&cluster)).await
         })
     }
+}
+
+async fn answered<T>(deadline: Duration, work: impl Future<Output = Result<T>>) -> Result<T> {
+    let limited = tokio::time::timeout(deadline, work);
+    limited.await.with_context(|| format!("the API server did not answer within {} s", deadline.as_secs()))?
 }
 
 fn runtime() -> std::io::Result<tokio::runtime::Runtime> {
@@ -115,7 +154,21 @@ fn main() -> ExitCode {
         Command::Netboot(args) => netboot::run(args),
         Command::Disk(command) => disk::run(command),
         Command::Host(command) => host::run(&cluster, command),
-        Command::Net(command) => net::run(command),
+        Command::Net(args) => net::run(&cluster, args),
+        Command::Status(args) => ops::status::status(&cluster, args),
+        Command::Doctor(args) => ops::doctor::run(&cluster, args),
+        Command::Logs(args) => ops::logs::run(&cluster, args),
+        Command::Metrics(args) => ops::logs::metrics(&cluster, args),
+        Command::Support(args) => ops::support::run(&cluster, args),
+        Command::Reboot(target) => ops::power::switch(&cluster, target, &Order::Reboot),
+        Command::Poweroff(target) => ops::power::switch(&cluster, target, &Order::Poweroff),
+        Command::Reset(args) => ops::power::reset(&cluster, args),
+        Command::Completions { shell } => {
+            let mut script = Vec::new();
+            clap_complete::generate(shell, &mut Cli::command(), "billet", &mut script);
+            io::print(&String::from_utf8_lossy(&script));
+            Ok(())
+        }
     };
     match result {
         Ok(()) => ExitCode::SUCCESS,
@@ -123,5 +176,34 @@ fn main() -> ExitCode {
             io::remark("error", &format!("{error:#}"));
             ExitCode::FAILURE
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn walk(command: &clap::Command, path: &str, visit: &mut dyn FnMut(&str, &clap::Command)) {
+        for inner in command.get_subcommands().filter(|inner| inner.get_name() != "help") {
+            let path = format!("{path} {}", inner.get_name());
+            visit(path.trim(), inner);
+            walk(inner, &path, visit);
+        }
+    }
+
+    #[test]
+    fn every_command_and_argument_has_help_and_every_reading_has_json() {
+        Cli::command().debug_assert();
+        let mut with_json = Vec::new();
+        walk(&Cli::command(), "", &mut |path, command| {
+            assert!(command.get_about().is_some(), "{path}");
+            for argument in command.get_arguments() {
+                assert!(argument.get_help().is_some(), "{path} {}", argument.get_id());
+                with_json.extend((argument.get_id() == "json").then(|| path.to_owned()));
+            }
+        });
+        let readings = "key show, config check, config show, host verify, host check, host list, host show, \
+                        host collect, status, doctor, logs, net, net explain, metrics, disk explain";
+        assert_eq!(with_json.join(", "), readings);
     }
 }

@@ -8,7 +8,22 @@ use billet_api::node_ip::{self, Network, iproute};
 use billet_api::text;
 use serde_json::json;
 
-use crate::io;
+use crate::{ClusterArgs, io, ops};
+
+#[derive(clap::Args)]
+#[command(args_conflicts_with_subcommands = true, subcommand_negates_reqs = true)]
+pub struct Args {
+    #[command(subcommand)]
+    command: Option<Command>,
+    /// Its name, or its fingerprint
+    #[arg(required = true)]
+    host: Option<String>,
+    /// Print JSON
+    #[arg(long)]
+    json: bool,
+    #[command(flatten)]
+    way: ops::Way,
+}
 
 #[derive(clap::Subcommand)]
 pub enum Command {
@@ -32,7 +47,17 @@ pub struct Explain {
     json: bool,
 }
 
-pub fn run(Command::Explain(args): Command) -> Result<()> {
+pub fn run(cluster: &ClusterArgs, Args { command, host, json, way }: Args) -> Result<()> {
+    match command {
+        Some(Command::Explain(args)) => explain(args),
+        None => ops::status::net(
+            cluster,
+            ops::Reading { target: ops::Target { host: host.unwrap_or_default(), way }, json },
+        ),
+    }
+}
+
+fn explain(args: Explain) -> Result<()> {
     io::uses_standard_input(args.route.iter().chain([&args.addr]).chain(&args.config))?;
     let config = crate::config::load_or_default(args.config.as_deref())?;
     let mut network = Network::default();

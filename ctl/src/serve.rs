@@ -7,6 +7,7 @@ use std::time::Duration;
 use anyhow::{Context, Result};
 use billet_api::config::ENROL_PORT;
 use billet_image::inputs::{Inputs, Options};
+use billet_server::serve::page::Page;
 use billet_server::serve::{OPEN_FILES, Server, Settings};
 use billet_server::{deployment, install, key};
 use ipnet::IpNet;
@@ -45,9 +46,18 @@ pub struct Args {
     /// Where to listen for hosts
     #[arg(long, value_name = "ADDRESS:PORT", default_value_t = (Ipv6Addr::UNSPECIFIED, ENROL_PORT).into())]
     listen: SocketAddr,
-    /// Where to answer /healthz and /readyz, over plain HTTP
+    /// Where to answer /healthz, /readyz and /metrics, over plain HTTP
     #[arg(long, value_name = "ADDRESS:PORT")]
     health: Option<SocketAddr>,
+    /// Where to serve the review page. Any address but a loopback one needs a certificate
+    #[arg(long, value_name = "ADDRESS:PORT")]
+    review: Option<SocketAddr>,
+    /// The review page's certificate and its chain, in PEM
+    #[arg(long, value_name = "FILE", requires_all = ["review", "review_key"])]
+    review_cert: Option<PathBuf>,
+    /// That certificate's key
+    #[arg(long, value_name = "FILE", requires = "review_cert")]
+    review_key: Option<PathBuf>,
     /// How long certificates last, from 10m to 365d [default: 3d for client ones, 30d for serving ones]
     #[arg(long, value_name = "TIME", value_parser = lifetime)]
     certificate_lifetime: Option<Duration>,
@@ -117,14 +127,23 @@ pub fn run(cluster: &ClusterArgs, args: Args) -> Result<()> {
                 _ = interrupt.recv() => {}
             }
         });
-        let starting =
-            tokio::time::timeout(Duration::from_secs(120), Server::start(cluster.connect().await?, settings));
+        let (cluster, tls) = (cluster.connect().await?, args.review_cert.as_deref().zip(args.review_key.as_deref()));
+        let page = match args.review {
+            Some(address) => Some(Page::listen(cluster.clone(), address, tls).await?),
+            None => None,
+        };
+        let starting = tokio::time::timeout(Duration::from_secs(120), Server::start(cluster, settings));
         let server = tokio::select! {
             started = starting => started.context("the API server did not answer within 120 s")??,
             () = &mut stop => return Ok(()),
         };
         say!("server key {}", server.key());
         say!("listening on {}", server.address()?);
-        server.run_until(stop).await
+        let Some(page) = page else { return server.run_until(stop).await };
+        say!("the review page is at {}", page.url()?);
+        tokio::select! {
+            ended = server.run_until(stop) => ended,
+            () = page.run() => Ok(()),
+        }
     })
 }

@@ -4,7 +4,6 @@ use std::collections::BTreeMap;
 
 use anyhow::Result;
 use billet_api::record::Record;
-use billet_api::statement::Facts;
 use billet_api::text;
 use billet_server::review::{Entry, State};
 use ipnet::IpNet;
@@ -117,7 +116,7 @@ fn record_json(record: &Record) -> Value {
     })
 }
 
-fn entry_json(entry: &Entry) -> Value {
+pub fn entry_json(entry: &Entry) -> Value {
     let mut value = entry.record.as_ref().map_or_else(|| json!({ "name": entry.name }), record_json);
     if let Some(host) = &entry.unverified {
         (value["instanceGroup"], value["podCIDRs"]) = (json!(host.instance_group), json!(host.pod_cidrs));
@@ -132,49 +131,12 @@ fn entry_json(entry: &Entry) -> Value {
 }
 
 fn record_rows(record: &Record) -> Vec<Vec<String>> {
-    let Facts {
-        vendor,
-        product,
-        serial,
-        board_serial,
-        uuid,
-        architecture,
-        cpu,
-        cpus,
-        memory_bytes,
-        disks,
-        nics,
-        image,
-        volatile_key,
-        devices_without_driver,
-    } = &record.statement.facts;
-    let words =
-        |parts: &[&str]| parts.iter().copied().filter(|part| !part.is_empty()).collect::<Vec<&str>>().join("  ");
-    let mut rows = vec![
-        row("Fingerprint", record.fingerprint()),
-        row(
-            "Key",
-            if *volatile_key { "in memory only: the next boot makes another, which needs a new review" } else { "" },
-        ),
-        row("Proposed name", if record.statement.name == record.name { "" } else { record.statement.name.as_str() }),
-    ];
+    let proposed = if record.statement.name == record.name { "" } else { record.statement.name.as_str() };
+    let mut rows = vec![row("Fingerprint", record.fingerprint()), row("Proposed name", proposed)];
     rows.extend(setting_rows(record.instance_group.as_deref(), &record.pod_cidrs, &record.labels));
-    rows.extend([
-        row("Taints", text::list(record.taints().unwrap_or_default())),
-        row("Replaces", text::list(record.replaces())),
-        row("Machine", words(&[vendor, product])),
-        row("Serial", serial),
-        row("Board serial", board_serial),
-        row("UUID", uuid),
-        row("CPU", format!("{cpus} x {cpu} ({architecture})")),
-        row("Memory", format!("{} MiB", memory_bytes >> 20)),
-    ]);
-    let size = |bytes: u64| format!("{:.1} GB", bytes as f64 / 1e9);
-    rows.extend(disks.iter().map(|d| row("Disk", words(&[&d.name, &size(d.size_bytes), &d.model, &d.serial]))));
-    rows.extend(nics.iter().map(|n| row("NIC", words(&[&n.name, &n.mac, &n.driver, &text::list(&n.addresses)]))));
-    rows.extend(devices_without_driver.iter().map(|d| row("No driver", words(&[&d.address, &d.id, &d.kind]))));
-    rows.push(row("Image", format!("Billet {}, Kubernetes {}", image.version, image.kubernetes)));
-    rows.push(row("Root hash", &image.root_hash));
+    rows.push(row("Taints", text::list(record.taints().unwrap_or_default())));
+    rows.push(row("Replaces", text::list(record.replaces())));
+    rows.extend(record.statement.facts.rows().into_iter().map(|(title, value)| row(title, value)));
     rows.retain(|row| !row[1].is_empty());
     rows
 }
@@ -187,7 +149,7 @@ fn setting_rows(group: Option<&str>, ranges: &[IpNet], labels: &BTreeMap<String,
     ]
 }
 
-fn row(title: &str, value: impl ToString) -> Vec<String> {
+pub fn row(title: &str, value: impl ToString) -> Vec<String> {
     vec![title.into(), value.to_string()]
 }
 
@@ -199,7 +161,7 @@ fn node(entry: &Entry) -> &'static str {
     entry.ready.map_or("-", |ready| if ready { "Ready" } else { "NotReady" })
 }
 
-fn seen(entry: &Entry) -> String {
+pub fn seen(entry: &Entry) -> String {
     match entry.last_seen.map(|then| billet_server::now().saturating_sub(then) / 60) {
         None => "-".into(),
         Some(minutes @ ..120) => format!("{minutes}m ago"),

@@ -23,7 +23,7 @@ const UNREAD: [&str; 5] = ["doc", "info", "lintian", "locale", "man"];
 
 /// The erofs image, if the site adds anything. Its modules also go into the base's initramfs archives.
 pub fn build(inputs: &mut Inputs, base: &mut Base, config: &SiteConfig) -> Result<Option<Vec<u8>>> {
-    let wanted = &config.source.config().image;
+    let wanted = &config.source.config().image.expanded();
     if wanted.modules.len() + wanted.packages.len() + wanted.files.len() == 0 {
         return Ok(None);
     }

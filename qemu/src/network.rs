@@ -51,20 +51,38 @@ impl Neighbour {
     pub const IPV6: Ipv6Addr = Ipv6Addr::new(0x2001, 0xdb8, 0, 1, 0, 0, 0, 2);
 
     pub fn join() -> Result<Self> {
+        Self::numbered(2)
+    }
+
+    /// One whose addresses end in another number.
+    pub fn numbered(number: u8) -> Result<Self> {
         let made =
             std::thread::spawn(|| unshare(CloneFlags::CLONE_NEWNET).map(|()| File::open("/proc/thread-self/ns/net")));
         let neighbour = Self(made.join().map_err(|_| anyhow!("cannot make a namespace"))???);
-        let namespace = format!("/proc/{}/fd/{}", std::process::id(), neighbour.0.as_raw_fd());
-        ip(&format!("link add near0 type veth peer name eth0 netns {namespace}"))?;
-        ip(&format!("link set near0 master {BRIDGE} up"))?;
-        let addresses = [
-            format!("address add {}/24 dev eth0", Self::IPV4),
-            format!("address add {}/64 dev eth0 nodad", Self::IPV6),
-        ];
-        for words in ["link set lo up".into(), "link set eth0 up".into()].iter().chain(&addresses) {
-            output(neighbour.enter(system_command("ip", "iproute2")?)?.args(words.split(' ')))?;
-        }
+        ip(&format!("link add near{number} type veth peer name eth0 netns {}", neighbour.namespace()))?;
+        ip(&format!("link set near{number} master {BRIDGE} up"))?;
+        neighbour.ip("link set lo up")?;
+        neighbour.ip("link set eth0 up")?;
+        neighbour.ip(&format!("address add 192.0.2.{number}/24 dev eth0"))?;
+        neighbour.ip(&format!("address add 2001:db8:0:1::{number}/64 dev eth0 nodad"))?;
         Ok(neighbour)
+    }
+
+    fn namespace(&self) -> String {
+        format!("/proc/{}/fd/{}", std::process::id(), self.0.as_raw_fd())
+    }
+
+    fn ip(&self, words: &str) -> Result<String> {
+        output(self.enter(system_command("ip", "iproute2")?)?.args(words.split(' ')))
+    }
+
+    /// Takes a link off the lab's bridge, and becomes the IPv4 router for what is on it.
+    pub fn route(&self, link: &str, address: &str) -> Result<()> {
+        ip(&format!("link set {link} netns {}", self.namespace()))?;
+        self.ip(&format!("address add {address} dev {link}"))?;
+        self.ip(&format!("link set {link} up"))?;
+        let mut shell = self.enter(system_command("sh", "dash")?)?;
+        output(shell.args(["-c", "echo 1 > /proc/sys/net/ipv4/ip_forward"])).map(drop)
     }
 
     /// Has the command run there.

@@ -264,6 +264,10 @@ impl Vm {
     /// Presses the power button, and waits for the machine to switch itself off.
     pub fn power_off(&self) -> Result<()> {
         self.qmp("system_powerdown", json!({}))?;
+        self.until_off()
+    }
+
+    pub fn until_off(&self) -> Result<()> {
         wait_for(&format!("{} to power off", self.name), 240, || Ok((!self.process.is_running()).then_some(())))
     }
 

@@ -9,7 +9,7 @@ use billet_api::pod_ranges::POOL_KIND;
 use billet_api::record::{self, NAMESPACE};
 use k8s_openapi::api::core::v1::{Node, Secret};
 use kube::api::{Api, ApiResource, DynamicObject, GroupVersionKind};
-use kube::config::{KubeConfigOptions, Kubeconfig};
+use kube::config::{AuthInfo, KubeConfigOptions, Kubeconfig};
 use kube::{Client, Config};
 
 /// The namespace of the Secrets that hosts may be given. The server can read no others but its own key.
@@ -38,6 +38,14 @@ impl Cluster {
         Ok(Self { client: Client::try_from(config.clone())?, config })
     }
 
+    /// The same cluster, as whoever has this bearer token and with none of the present credentials.
+    pub(crate) fn as_bearer(&self, token: &str) -> Result<Self> {
+        let auth_info = AuthInfo { token: Some(token.to_owned().into()), ..AuthInfo::default() };
+        let mut config = self.config.clone();
+        config.auth_info = auth_info;
+        Ok(Self { client: Client::try_from(config.clone())?, config })
+    }
+
     pub(crate) fn hosts(&self) -> Api<DynamicObject> {
         self.custom(&host_resource())
     }
@@ -62,7 +70,7 @@ impl Cluster {
         Api::all(self.client.clone())
     }
 
-    fn custom(&self, resource: &ApiResource) -> Api<DynamicObject> {
+    pub(crate) fn custom(&self, resource: &ApiResource) -> Api<DynamicObject> {
         Api::namespaced_with(self.client.clone(), NAMESPACE, resource)
     }
 

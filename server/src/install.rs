@@ -6,6 +6,7 @@ use anyhow::{Context, Result};
 use kube::ResourceExt;
 use kube::api::{Api, ApiResource, DynamicObject, GroupVersionKind, ListParams, Patch, PatchParams};
 
+use crate::ticket::Kind;
 use crate::{Cluster, deployment};
 
 /// Someone else may own this one.
@@ -13,7 +14,7 @@ const KOPS_CRD: &str = "hosts.kops.k8s.io";
 
 /// With `kops`, kops-controller may read Hosts. With an `image`, the cluster runs `billet serve`.
 pub fn manifests(kops: bool, image: Option<&str>) -> String {
-    let always = [include_str!("../install.yaml"), include_str!("../policies.yaml")];
+    let always = [include_str!("../install.yaml"), include_str!("../policies.yaml"), include_str!("../operators.yaml")];
     let texts = always.into_iter().chain(kops.then_some(include_str!("../kops.yaml"))).map(String::from);
     texts.chain(image.map(deployment::manifests)).collect::<Vec<String>>().join("---\n")
 }
@@ -46,7 +47,10 @@ pub async fn apply(cluster: &Cluster, manifests: &str, mut report: impl FnMut(&s
         report(&format!("{} {name} {outcome}", kind.kind));
     }
     let usable = async {
-        for api in [cluster.hosts(), cluster.reports(), cluster.host_configs(), cluster.pod_pools()] {
+        let tickets = [Kind::Query, Kind::Action].map(|kind| kind.api(cluster));
+        for api in
+            [cluster.hosts(), cluster.reports(), cluster.host_configs(), cluster.pod_pools()].into_iter().chain(tickets)
+        {
             while api.list(&ListParams::default().limit(1)).await.is_err() {
                 tokio::time::sleep(Duration::from_millis(100)).await;
             }
@@ -58,8 +62,10 @@ pub async fn apply(cluster: &Cluster, manifests: &str, mut report: impl FnMut(&s
 #[cfg(test)]
 mod tests {
     #[test]
-    fn nobody_may_write_hosts_or_make_or_delete_nodes() {
-        let objects = super::objects(&super::manifests(true, Some("a"))).unwrap();
+    fn no_program_may_write_hosts_or_make_or_delete_nodes() {
+        let mut objects = super::objects(&super::manifests(true, Some("a"))).unwrap();
+        let bound: Vec<_> = objects.iter().map(|object| object.data["roleRef"]["name"].clone()).collect();
+        objects.retain(|object| bound.contains(&object.metadata.name.clone().into()));
         let verbs = |resource: &str| {
             let rules = objects.iter().flat_map(|object| object.data["rules"].as_array()).flatten();
             let rules = rules.filter(|rule| rule["resources"].as_array().unwrap().contains(&resource.into()));

@@ -16,12 +16,14 @@ use kube::api::{Api, PostParams};
 use serde::{Deserialize, Serialize};
 
 use crate::Cluster;
+use crate::rescue::Rescuer;
 
 pub(crate) const NAME: &str = "billet-server-key";
 // The name of an entry is its format's version.
 const SEED: &str = "seed-v1";
 const SPARE: &str = "spare-v1";
 const SUCCESSIONS: &str = "successions-v1";
+const RESCUERS: &str = "rescuers-v1";
 
 #[derive(Clone, PartialEq, Eq)]
 pub struct Keyring {
@@ -29,6 +31,7 @@ pub struct Keyring {
     /// The public half of a key that is kept offline.
     pub spare: Option<PublicKey>,
     pub successions: Vec<Succession>,
+    pub rescuers: Vec<Rescuer>,
 }
 
 /// The file that an operator locks away.
@@ -42,7 +45,7 @@ pub struct Spare {
     successions: Vec<Succession>,
 }
 
-fn random_seed() -> Result<Seed> {
+pub(crate) fn random_seed() -> Result<Seed> {
     let mut seed = Seed::default();
     getrandom::fill(&mut seed)?;
     Ok(seed)
@@ -50,7 +53,7 @@ fn random_seed() -> Result<Seed> {
 
 impl Keyring {
     fn new() -> Result<Self> {
-        Ok(Self { seed: random_seed()?, spare: None, successions: Vec::new() })
+        Ok(Self { seed: random_seed()?, spare: None, successions: Vec::new(), rescuers: Vec::new() })
     }
 
     pub fn key(&self) -> SecretKey {
@@ -103,7 +106,9 @@ impl Keyring {
         };
         let spare = entry(SPARE).map(|bytes| String::from_utf8_lossy(bytes).parse()).transpose();
         let successions = entry(SUCCESSIONS).map(serde_json::from_slice).transpose();
+        let rescuers = entry(RESCUERS).map(serde_json::from_slice).transpose();
         Ok(Self {
+            rescuers: rescuers.map_err(|_| damaged(RESCUERS))?.unwrap_or_default(),
             seed: entry(SEED).and_then(|bytes| bytes.try_into().ok()).ok_or_else(|| damaged(SEED))?,
             spare: spare.map_err(|_| damaged(SPARE))?,
             successions: successions.map_err(|_| damaged(SUCCESSIONS))?.unwrap_or_default(),
@@ -117,6 +122,7 @@ impl Keyring {
         data.extend(self.spare.map(|key| (SPARE.into(), ByteString(key.to_string().into()))));
         data.insert(SEED.into(), ByteString(self.seed.into()));
         data.insert(SUCCESSIONS.into(), ByteString(serde_json::to_vec(&self.successions)?));
+        data.insert(RESCUERS.into(), ByteString(serde_json::to_vec(&self.rescuers)?));
         Ok(secret)
     }
 }

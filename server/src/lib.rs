@@ -4,15 +4,18 @@ pub mod assign;
 mod cluster;
 pub mod deployment;
 pub mod discover;
+pub mod drain;
 pub mod install;
 pub mod key;
 mod objects;
 pub mod provision;
 mod register;
+pub mod rescue;
 pub mod review;
 pub mod revoke;
 mod rules;
 pub mod serve;
+pub mod ticket;
 
 pub use cluster::Cluster;
 pub use objects::Unverified;

@@ -6,6 +6,7 @@ use std::net::IpAddr;
 use billet_api::identity::Fingerprint;
 use billet_api::input::InputError;
 use billet_api::message::ConfigReport;
+use billet_api::ops::Via;
 use billet_api::record::{self, FINGERPRINT_LABEL, Record, SIGNATURE_ANNOTATION, STATEMENT_ANNOTATION};
 use billet_api::statement::{Signed, Statement};
 use ipnet::IpNet;
@@ -77,6 +78,8 @@ struct ReportSpec {
     rejected: bool,
     #[serde(default, skip_serializing)]
     config: Option<ConfigReport>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    via: Option<Via>,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -86,14 +89,15 @@ pub struct Report {
     pub last_seen: u64,
     pub rejected: bool,
     pub config: Option<ConfigReport>,
+    pub via: Option<Via>,
 }
 
 /// The report in an object, unless it is damaged or filed under another key's name.
 pub fn report(object: &DynamicObject) -> Option<Report> {
-    let ReportSpec { signed, source, last_seen, rejected, config } =
+    let ReportSpec { signed, source, last_seen, rejected, config, via } =
         ReportSpec::deserialize(&object.data["spec"]).ok()?;
     let statement = signed.verify().ok().filter(|statement| statement.fingerprint.label() == object.name_any())?;
-    Some(Report { statement, source, last_seen, rejected, config })
+    Some(Report { statement, source, last_seen, rejected, config, via })
 }
 
 impl Report {
@@ -103,7 +107,14 @@ impl Report {
 
     pub(crate) fn to_object(&self) -> DynamicObject {
         let signed = self.statement.signed.clone();
-        let spec = ReportSpec { signed, source: self.source, last_seen: self.last_seen, rejected: false, config: None };
+        let spec = ReportSpec {
+            signed,
+            source: self.source,
+            last_seen: self.last_seen,
+            rejected: false,
+            config: None,
+            via: self.via.clone(),
+        };
         DynamicObject::new(&self.name(), &crate::cluster::report_resource()).data(json!({ "spec": spec }))
     }
 }

@@ -2,9 +2,10 @@
 
 use std::net::IpAddr;
 
-use anyhow::{Result, bail};
+use anyhow::{Context, Result, bail};
 use billet_api::identity::Fingerprint;
 use billet_api::name::HostName;
+use billet_api::ops::Via;
 use billet_api::pod_ranges::check_unchanged;
 use billet_api::record::Record;
 use ipnet::IpNet;
@@ -15,6 +16,7 @@ use serde::de::DeserializeOwned;
 use serde_json::json;
 
 use crate::objects::{self, ByName, Host, NodeFacts, Report, Unverified};
+use crate::rules::access;
 use crate::rules::names::Names;
 use crate::{Cluster, discover};
 
@@ -44,6 +46,7 @@ pub struct Entry {
     pub unverified: Option<Unverified>,
     pub source: Option<IpAddr>,
     pub last_seen: Option<u64>,
+    pub via: Option<Via>,
     /// Whether its Node is Ready, if it has one.
     pub ready: Option<bool>,
 }
@@ -118,6 +121,14 @@ impl<'a> Review<'a> {
         entries
     }
 
+    /// The machine that an order for this name or fingerprint goes to.
+    pub fn addressee(&self, word: &str) -> Result<Entry> {
+        let wanted = access::addressee(word, &self.hosts, &self.reports).map_err(anyhow::Error::msg)?.fingerprint;
+        let mut own = self.entries();
+        own.retain(|entry| entry.record.as_ref().is_some_and(|record| record.fingerprint() == wanted));
+        own.into_iter().max_by_key(|entry| entry.name == word).context("the host has no entry")
+    }
+
     fn hosted(&self, name: &str, host: &Host) -> Entry {
         let fault = |record: &Record| self.names().check_ranges(record, &self.services).and(record.taints()).err();
         let (state, cause) = match host.as_ref().map(|record| self.names().approval(record.statement.key)) {
@@ -139,6 +150,7 @@ impl<'a> Review<'a> {
             unverified: host.clone().err(),
             source: report.map(|report| report.source),
             last_seen: report.map(|report| report.last_seen),
+            via: report.and_then(|report| report.via.clone()),
             ready: self.nodes.get(name).filter(|_| state != State::Conflict).map(|node| node.ready),
         }
     }
@@ -159,6 +171,7 @@ impl<'a> Review<'a> {
             unverified: None,
             source: Some(report.source),
             last_seen: Some(report.last_seen),
+            via: report.via.clone(),
             ready: None,
         }
     }

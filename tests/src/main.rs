@@ -75,6 +75,9 @@ fn run(list: bool, all: bool, names: &[String]) -> Result<()> {
     if chosen.iter().any(|scenario| scenario.name == "install-extras") {
         kit.fetch_package(scenarios::install::extras::PACKAGE)?;
     }
+    if chosen.iter().any(|scenario| scenario.name == "ops-storage") {
+        kit.packages(&scenarios::ops::storage::PACKAGES)?;
+    }
     println!("Running {} scenarios under {}", chosen.len(), billet_qemu::vm::accelerator());
     let mut failed = Vec::new();
     for scenario in &chosen {

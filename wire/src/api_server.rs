@@ -1,4 +1,4 @@
-//! Reads from the Kubernetes API: a list, or a watch, which is a line per event.
+//! The little that a host needs of the Kubernetes API: a list, a watch, which is a line per event, and a new object.
 
 use std::time::Duration;
 
@@ -6,7 +6,8 @@ use billet_api::config::{Certificates, Endpoint};
 use billet_api::text;
 use http_body_util::BodyExt;
 use hyper::body::Incoming;
-use hyper::header::AUTHORIZATION;
+use hyper::header::{AUTHORIZATION, CONTENT_TYPE};
+use hyper::http::request::Builder;
 
 use crate::link::{CONNECT_DEADLINE, Link, within};
 use crate::{LinkError, authority};
@@ -40,12 +41,22 @@ impl ApiServer {
     }
 
     pub async fn get(&mut self, path: &str) -> Result<Lines, LinkError> {
-        let mut request = hyper::Request::get(path);
+        self.send(hyper::Request::get(path), Vec::new()).await
+    }
+
+    pub async fn create(&mut self, path: &str, json: Vec<u8>) -> Result<(), LinkError> {
+        let mut answer = self.send(hyper::Request::post(path).header(CONTENT_TYPE, "application/json"), json).await?;
+        // An answer that is left unread would close the connection.
+        while answer.next(CONNECT_DEADLINE).await?.is_some() {}
+        Ok(())
+    }
+
+    async fn send(&mut self, mut request: Builder, body: Vec<u8>) -> Result<Lines, LinkError> {
         if let Proof::Token(token) = &self.proof {
             request = request.header(AUTHORIZATION, format!("Bearer {token}"));
         }
-        let (head, body) = within(Duration::from_secs(60), self.link.send(request, Vec::new())).await?.into_parts();
-        let mut lines = Lines { body, buffer: Vec::new() };
+        let (head, body) = within(Duration::from_secs(60), self.link.send(request, body)).await?.into_parts();
+        let mut lines = Lines::of(body);
         if head.status.is_success() {
             return Ok(lines);
         }
@@ -57,6 +68,10 @@ impl ApiServer {
 }
 
 impl Lines {
+    pub(crate) fn of(body: Incoming) -> Self {
+        Self { body, buffer: Vec::new() }
+    }
+
     /// `None` at the end.
     pub async fn next(&mut self, deadline: Duration) -> Result<Option<Vec<u8>>, LinkError> {
         within(deadline, async {

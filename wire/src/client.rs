@@ -7,6 +7,7 @@ use billet_api::identity::{PublicKey, SecretKey};
 use billet_api::message::{
     self, Announce, CertificateRequest, ConfigReport, Issued, Keys, Provision, Refusal, Welcome,
 };
+use billet_api::ops::{self, Call, Delivery};
 use billet_api::statement::Statement;
 use billet_api::{succession, text};
 use hyper::StatusCode;
@@ -16,10 +17,12 @@ use serde::de::DeserializeOwned;
 use tokio::net::TcpStream;
 
 use crate::link::{CONNECT_DEADLINE, Failure, Link, within};
-use crate::{LinkError, tls};
+use crate::{Lines, LinkError, Stream, tls};
 
 /// Longer than the server waits for its turn and for the cluster's signer.
 const ANSWER_DEADLINE: Duration = Duration::from_secs(50);
+/// Longer than the server keeps any connection.
+const LONGEST_ANSWER: Duration = Duration::from_secs(1260);
 /// How often a host asks for a certificate while the server says that others come first.
 const TURNS: usize = 50;
 
@@ -65,9 +68,29 @@ impl Client {
         self.post(message::ANNOUNCE, &Announce { record: statement.signed.clone() }).await
     }
 
-    /// Returns when the server has news since [`Self::announce`], or has held the question long enough.
-    pub async fn wait(&mut self) -> Result<(), LinkError> {
-        self.send(message::WAIT, b"null".into(), Duration::from_secs(message::HOLD) + CONNECT_DEADLINE).await.map(drop)
+    /// Returns when the server has news since [`Self::announce`], or has held the question long enough. If the news
+    /// is an order, this connection is the one for its answer.
+    pub async fn wait(&mut self) -> Result<Option<Delivery>, LinkError> {
+        let deadline = Duration::from_secs(message::HOLD) + CONNECT_DEADLINE;
+        Ok(serde_json::from_slice(&self.send(message::WAIT, b"null".into(), deadline).await?).map_err(Failure::from)?)
+    }
+
+    /// Returns when the operator has had the whole answer, or has gone.
+    pub async fn answer(mut self, answer: Result<Stream, String>) -> Result<(), LinkError> {
+        let route = if answer.is_ok() { ops::ANSWER } else { ops::DECLINE };
+        let body = answer.unwrap_or_else(|cause| serde_json::to_vec(&Refusal { cause }).unwrap_or_default().into());
+        within(LONGEST_ANSWER, self.link.send(hyper::Request::post(route), body)).await.map(drop)
+    }
+
+    /// For an operator. The answer can be read for as long as this connection is kept.
+    pub async fn call(&mut self, call: &Call) -> Result<Lines, LinkError> {
+        let json = serde_json::to_vec(call).map_err(Failure::from)?;
+        let response = within(ANSWER_DEADLINE, self.link.send(hyper::Request::post(ops::CALL), json)).await?;
+        let (status, mut lines) = (response.status(), Lines::of(response.into_body()));
+        match status {
+            StatusCode::OK => Ok(lines),
+            _ => Err(refusal(status, &lines.next(CONNECT_DEADLINE).await?.unwrap_or_default())),
+        }
     }
 
     pub async fn certificate(&mut self, request: &CertificateRequest) -> Result<Issued, LinkError> {
@@ -94,7 +117,11 @@ impl Client {
         if head.status == StatusCode::OK {
             return Ok(body);
         }
-        let cause = serde_json::from_slice(&body).map_or_else(|_| head.status.to_string(), |no: Refusal| no.cause);
-        Err(LinkError::Refused { status: head.status.as_u16(), cause: text::brief(&cause, 400) })
+        Err(refusal(head.status, &body))
     }
+}
+
+fn refusal(status: StatusCode, body: &[u8]) -> LinkError {
+    let cause = serde_json::from_slice(body).map_or_else(|_| status.to_string(), |no: Refusal| no.cause);
+    LinkError::Refused { status: status.as_u16(), cause: text::brief(&cause, 400) }
 }

@@ -1,6 +1,6 @@
 //! The links from a host to its enrolment server, to kops-controller and to the API server.
 //!
-//! Simulated hosts use them as the agent does.
+//! Simulated hosts use them as the agent does, and an operator calls on the server as a host does.
 
 mod api_server;
 mod authority;
@@ -9,6 +9,7 @@ mod csr;
 mod document;
 pub mod kops;
 mod link;
+mod stream;
 pub mod tls;
 
 pub use api_server::{ApiServer, Lines, Proof};
@@ -16,3 +17,4 @@ pub use client::Client;
 pub use csr::Request;
 pub use document::Document;
 pub use link::LinkError;
+pub use stream::Stream;

@@ -7,7 +7,7 @@ use std::time::Duration;
 use billet_api::config::Endpoint;
 use billet_api::identity::PublicKey;
 use billet_api::{message, text};
-use http_body_util::{BodyExt, Full, Limited};
+use http_body_util::{BodyExt, Limited};
 use hyper::Response;
 use hyper::body::{Bytes, Incoming};
 use hyper::client::conn::http1::{self, SendRequest};
@@ -20,7 +20,7 @@ use tokio::task::JoinSet;
 use tokio::time::timeout;
 use tokio_rustls::TlsConnector;
 
-use crate::tls;
+use crate::{Stream, tls};
 
 pub(crate) const CONNECT_DEADLINE: Duration = Duration::from_secs(15);
 
@@ -52,7 +52,7 @@ pub(crate) async fn within<T>(
 }
 
 pub(crate) struct Link {
-    sender: SendRequest<Full<Bytes>>,
+    sender: SendRequest<Stream>,
     authority: String,
     /// The bare key that the server has proved, if it showed one.
     pub peer_key: Option<PublicKey>,
@@ -79,7 +79,7 @@ impl Link {
         Ok(Self { sender, authority: server.to_string().replace("https://", ""), peer_key, _task: task })
     }
 
-    pub async fn send(&mut self, request: Builder, body: Vec<u8>) -> Result<Response<Incoming>, Failure> {
+    pub async fn send(&mut self, request: Builder, body: impl Into<Stream>) -> Result<Response<Incoming>, Failure> {
         self.sender.ready().await?;
         Ok(self.sender.send_request(request.header(HOST, &self.authority).body(body.into())?).await?)
     }

@@ -14,13 +14,13 @@ pub fn build(workspace: &Workspace) -> Result<PathBuf> {
     let mut cargo = workspace.cargo();
     cargo.args(["build", "--locked", "--package", "billet-agent", "--profile", "agent", "--target", TARGET]);
     cargo.env("CC_x86_64_unknown_linux_musl", "musl-gcc");
-    let mut flags = Vec::from_iter(hide_paths());
+    let mut flags = Vec::from_iter(hide_paths().into_iter().chain(["-Cforce-unwind-tables=no".into()]));
 
     if env::var_os("BILLET_BUILD_STD").is_some() || !(has_target()? || add_target()) {
         let source = standard_library_source(workspace)?;
         flags.push(format!("-Lnative={}", c_runtime(workspace, &source)?.display()));
         flags.push(format!("--remap-path-prefix={}=rust", source.display()));
-        cargo.args(["-Zbuild-std=std,panic_unwind", "-Zbuild-std-features=panic-unwind"]).env("RUSTC_BOOTSTRAP", "1");
+        cargo.args(["-Zbuild-std=std,panic_abort", "-Zbuild-std-features="]).env("RUSTC_BOOTSTRAP", "1");
         // The only way to name the source without writing into the toolchain.
         cargo.env("__CARGO_TESTS_ONLY_SRC_ROOT", source.join("library"));
     } else {

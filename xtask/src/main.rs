@@ -13,7 +13,7 @@ use anyhow::Result;
 use clap::Parser;
 
 use self::cargo::{Workspace, output, run};
-use self::packages::{BUILD, LAB, TESTS};
+use self::packages::{BROWSER, BUILD, LAB, TESTS};
 
 #[derive(Parser)]
 #[command(bin_name = "cargo xtask", about = "Builds, runs and tests Billet")]
@@ -100,7 +100,9 @@ fn perform(verb: Verb) -> Result<()> {
 
 /// Becomes the lab program, which thereby gets signals and sets the exit status itself.
 fn lab(workspace: &Workspace, verb: &str, passed: &Passed) -> Result<()> {
-    let mut program = prepare(workspace, "billet-e2e", &[BUILD, LAB].concat(), passed)?;
+    let has_names = passed.arguments.iter().any(|argument| !argument.to_string_lossy().starts_with('-'));
+    let browser = if verb == "qemu-e2e" && (!has_names || passed.has(&["ops-review"])) { BROWSER } else { &[] };
+    let mut program = prepare(workspace, "billet-e2e", &[BUILD, LAB, browser].concat(), passed)?;
     Err(program.arg(verb).args(&passed.arguments).exec().into())
 }
 

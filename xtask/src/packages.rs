@@ -25,6 +25,7 @@ pub const LAB: &[Package] = &[
     ("iproute2", &["ip"]),
     ("openssl", &["openssl"]),
 ];
+pub const BROWSER: &[Package] = &[("chromium", &["chromium"]), ("chromium-driver", &["chromedriver"])];
 pub const TESTS: &[Package] =
     &[("cryptsetup-bin", &["veritysetup"]), ("dosfstools", &["fsck.fat"]), ("gdisk", &["sgdisk"])];
 

@@ -124,7 +124,7 @@ fn mount_system() -> Result<()> {
     mount("tmpfs", "/tmp", "tmpfs", plain, "size=10%")?;
     mount("tmpfs", "/dev/shm", "tmpfs", plain, "")?;
     mount("devpts", "/dev/pts", "devpts", MsFlags::MS_NOSUID | MsFlags::MS_NOEXEC, "gid=5,mode=620,ptmxmode=666")?;
-    mount("cgroup2", "/sys/fs/cgroup", "cgroup2", HARDENED, "nsdelegate")?;
+    mount("cgroup2", "/sys/fs/cgroup", "cgroup2", HARDENED, "nsdelegate,memory_recursiveprot")?;
     mount("bpf", "/sys/fs/bpf", "bpf", HARDENED, "mode=700")?;
     std::os::unix::fs::symlink("/proc/self/fd", "/dev/fd")?;
 

@@ -2,16 +2,18 @@
 
 mod boot_disk;
 mod early;
-mod log;
+mod guard;
 mod loops;
 mod mapper;
+mod output;
 mod policy;
 mod shutdown;
 mod supervisor;
+mod watchdog;
 
 use std::os::fd::AsFd;
-use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::thread::sleep;
+use std::sync::Arc;
+use std::thread::{self, sleep};
 use std::time::Duration;
 
 use anyhow::{Result, anyhow};
@@ -22,13 +24,20 @@ use nix::sys::signalfd::{SfdFlags, SignalFd};
 
 pub use self::early::{Boot, Start};
 use self::supervisor::Supervisor;
-use crate::{console, services};
+use crate::{console, logs, services};
+
+/// Each leaves a thread asleep. After so many, a reboot is the better remedy.
+const MAX_PANICS: usize = 100;
+/// How long the kernel is given to stop its devices.
+const KERNEL_DEADLINE: Duration = Duration::from_secs(60);
 
 pub fn run() -> ! {
-    console::report_panics();
-    let started = catch_unwind(start).unwrap_or_else(|_| Err(anyhow!("an internal error")));
-    let mode = match started {
-        Ok(signals) => supervise(&signals),
+    guard::install();
+    // Blocked before there is any other thread, so that only the descriptor ever sees them.
+    let signals = SigSet::from_iter([Signal::SIGCHLD, services::RESCAN, services::POWER_OFF, services::REBOOT]);
+    let _ = signals.thread_block();
+    let mode = match guard::run(move || start(&signals)).unwrap_or_else(|| Err(anyhow!("an internal error"))) {
+        Ok(signals) => supervise(&signals.into()),
         Err(error) => {
             console::line(&format!("cannot boot: {error:#}"));
             console::line("rebooting in 10 s");
@@ -36,39 +45,60 @@ pub fn run() -> ! {
             RebootMode::RB_AUTOBOOT
         }
     };
+    let is_off = mode == RebootMode::RB_POWER_OFF;
+    if is_off {
+        watchdog::disarm();
+    }
+    // A driver can wait for good for a device that has gone. This way out asks none of them.
+    let _ = thread::Builder::new().spawn(move || {
+        sleep(KERNEL_DEADLINE);
+        std::fs::write("/proc/sysrq-trigger", if is_off { "o" } else { "b" })
+    });
     loop {
         let _ = nix::sys::reboot::reboot(mode);
         sleep(Duration::from_secs(1));
     }
 }
 
-fn start() -> Result<SignalFd> {
-    // Blocked before there is any other thread, so that only the descriptor ever sees them.
-    let signals = SigSet::from_iter([Signal::SIGCHLD, services::RESCAN, services::POWER_OFF, services::REBOOT]);
-    signals.thread_block()?;
+fn start(signals: &SigSet) -> Result<SignalFd> {
     early::enter_root()?;
     set_cad_enabled(false)?;
-    Ok(SignalFd::with_flags(&signals, SfdFlags::SFD_CLOEXEC | SfdFlags::SFD_NONBLOCK)?)
+    Ok(SignalFd::with_flags(signals, SfdFlags::SFD_CLOEXEC | SfdFlags::SFD_NONBLOCK)?)
 }
 
 /// Returns when the system is ready to be switched off or restarted.
-fn supervise(signals: &SignalFd) -> RebootMode {
-    let mut supervisor = Supervisor::default();
-    let mode = loop {
-        match catch_unwind(AssertUnwindSafe(|| turn(&mut supervisor, signals))) {
-            Ok(Some(mode)) => break mode,
-            Ok(None) => {}
-            Err(_) => sleep(Duration::from_secs(1)),
-        }
+fn supervise(signals: &Arc<SignalFd>) -> RebootMode {
+    let attempt = |_| {
+        let signals = signals.clone();
+        let mode = guard::run(move || {
+            let mut supervisor = Supervisor::resume();
+            let mode = loop {
+                if let Some(mode) = turn(&mut supervisor, &signals) {
+                    break mode;
+                }
+            };
+            (mode, supervisor)
+        });
+        mode.or_else(|| {
+            sleep(Duration::from_secs(1));
+            None
+        })
     };
-    console::line(if mode == RebootMode::RB_POWER_OFF { "powering off" } else { "rebooting" });
-    let _ = catch_unwind(AssertUnwindSafe(|| shutdown::run(&mut supervisor)));
+    let (mode, mut supervisor) =
+        (0..MAX_PANICS).find_map(attempt).unwrap_or_else(|| (RebootMode::RB_AUTOBOOT, Supervisor::default()));
+    guard::run(move || {
+        console::show_lines();
+        logs::announce(if mode == RebootMode::RB_POWER_OFF { "powering off" } else { "rebooting" });
+        shutdown::run(&mut supervisor);
+    });
     mode
 }
 
 fn turn(supervisor: &mut Supervisor, signals: &SignalFd) -> Option<RebootMode> {
-    let timeout = supervisor.converge().and_then(|wait| PollTimeout::try_from(wait + Duration::from_millis(1)).ok());
-    let _ = poll(&mut [PollFd::new(signals.as_fd(), PollFlags::POLLIN)], timeout.unwrap_or(PollTimeout::NONE));
+    let wait = supervisor.converge().unwrap_or(Duration::MAX).min(watchdog::INTERVAL) + Duration::from_millis(1);
+    let timeout = PollTimeout::try_from(wait).unwrap_or(PollTimeout::ZERO);
+    let _ = poll(&mut [PollFd::new(signals.as_fd(), PollFlags::POLLIN)], timeout);
+    watchdog::feed();
     while let Ok(Some(info)) = signals.read_signal() {
         match i32::try_from(info.ssi_signo).ok().and_then(|number| Signal::try_from(number).ok()) {
             Some(services::POWER_OFF) => return Some(RebootMode::RB_POWER_OFF),

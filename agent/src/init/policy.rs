@@ -56,6 +56,15 @@ impl Policy {
         }
     }
 
+    /// For a process that is found running.
+    pub fn adopt(&mut self, now: Instant) {
+        self.phase = Phase::Running { since: now };
+    }
+
+    pub fn failures(&self) -> u32 {
+        self.failures
+    }
+
     /// What to do now. The policy takes it that this is done.
     pub fn next(&mut self, now: Instant) -> Action {
         let (phase, action) = match (&self.phase, &self.wanted) {

@@ -8,60 +8,74 @@ use std::process::Command;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
+use billet_api::ops::ServiceState;
 use nix::sys::signal::{SigSet, Signal, kill};
 use nix::sys::wait::{WaitPidFlag, WaitStatus, waitpid};
 use nix::unistd::{Pid, setsid};
 
-use super::log::Log;
+use super::output::Output;
 use super::policy::{Action, Policy};
-use crate::services::Spec;
-use crate::{console, files};
+use crate::services::{self, Spec};
+use crate::{console, files, logs};
 
 /// The service that is the agent's own child.
 pub const AGENT: &str = "agent";
 
-pub struct Supervisor(BTreeMap<String, Service>);
+#[derive(Default)]
+pub struct Supervisor {
+    services: BTreeMap<String, Service>,
+    published: Vec<ServiceState>,
+}
 
 #[derive(Default)]
 struct Service {
     policy: Policy,
     pid: Option<Pid>,
-    log: Option<Log>,
-}
-
-impl Default for Supervisor {
-    fn default() -> Self {
-        let mut agent = Service::default();
-        agent.policy.want(Some(&Spec { command: vec![files::AGENT.into(), "node".into()], ..Spec::default() }));
-        Self([(AGENT.into(), agent)].into())
-    }
+    log: Option<Output>,
+    /// What the child is told of it.
+    state: ServiceState,
 }
 
 impl Supervisor {
+    /// Takes over whatever runs already, which after a panic is everything.
+    pub fn resume() -> Self {
+        let mut supervisor = Self::default();
+        let agent = Spec { command: vec![files::AGENT.into(), "node".into()], ..Spec::default() };
+        supervisor.services.entry(AGENT.into()).or_default().policy.want(Some(&agent));
+        supervisor.want(&services::declared());
+        for state in services::states() {
+            let service = supervisor.services.entry(state.name.clone()).or_default();
+            service.pid = state.pid.map(Pid::from_raw).filter(|pid| kill(*pid, None).is_ok());
+            service.pid.inspect(|_| service.policy.adopt(Instant::now()));
+            service.state = state;
+        }
+        supervisor
+    }
+
     /// Sets which services should run beside the agent's child.
     pub fn want(&mut self, specs: &BTreeMap<String, Spec>) {
         for name in specs.keys() {
-            self.0.entry(name.clone()).or_default();
+            self.services.entry(name.clone()).or_default();
         }
-        for (name, service) in self.0.iter_mut().filter(|(name, _)| *name != AGENT) {
+        for (name, service) in self.services.iter_mut().filter(|(name, _)| *name != AGENT) {
             service.policy.want(specs.get(name));
         }
     }
 
     pub fn stop(&mut self, name: &str) {
-        if let Some(service) = self.0.get_mut(name) {
+        if let Some(service) = self.services.get_mut(name) {
             service.policy.want(None);
         }
-    }
-
-    pub fn is_running(&self, name: &str) -> bool {
-        self.0.get(name).is_some_and(|service| service.pid.is_some())
     }
 
     /// Reaps, then does what is due. Returns how long it is until something else is.
     pub fn converge(&mut self) -> Option<Duration> {
         self.reap();
-        let next = self.0.iter_mut().filter_map(|(name, service)| service.converge(name)).min();
+        let next = self.services.iter_mut().filter_map(|(name, service)| service.converge(name)).min();
+        let states: Vec<ServiceState> = self.services.iter().map(|(name, service)| service.state(name)).collect();
+        if states != self.published && services::publish(&states).is_ok() {
+            self.published = states;
+        }
         next.map(|time| time.saturating_duration_since(Instant::now()))
     }
 
@@ -72,14 +86,14 @@ impl Supervisor {
                 Ok(WaitStatus::Signaled(pid, signal, _)) => (pid, format!("was killed by {signal}")),
                 // A process died of a signal that has no name here, and its id is lost with the error.
                 Err(nix::Error::EINVAL) => {
-                    match self.0.values().filter_map(|s| s.pid).find(|pid| kill(*pid, None).is_err()) {
+                    match self.services.values().filter_map(|s| s.pid).find(|pid| kill(*pid, None).is_err()) {
                         Some(pid) => (pid, "was killed by a real-time signal".into()),
                         None => continue,
                     }
                 }
                 _ => return,
             };
-            if let Some((name, service)) = self.0.iter_mut().find(|(_, service)| service.pid == Some(pid)) {
+            if let Some((name, service)) = self.services.iter_mut().find(|(_, service)| service.pid == Some(pid)) {
                 service.ended(name, &how);
             }
         }
@@ -87,11 +101,16 @@ impl Supervisor {
 }
 
 impl Service {
+    fn state(&self, name: &str) -> ServiceState {
+        let (name, pid, failures) = (name.into(), self.pid.map(Pid::as_raw), self.policy.failures());
+        ServiceState { name, pid, failures, ..self.state.clone() }
+    }
+
     fn converge(&mut self, name: &str) -> Option<Instant> {
         loop {
             match self.policy.next(Instant::now()) {
                 Action::Start(spec) => match self.start(name, &spec) {
-                    Ok(pid) => self.pid = Some(pid),
+                    Ok(pid) => (self.pid, self.state.started_seconds) = (Some(pid), crate::uptime().as_secs()),
                     Err(error) => self.ended(name, &format!("cannot start: {error:#}")),
                 },
                 Action::Terminate => drop(self.pid.map(|pid| kill(pid, Signal::SIGTERM))),
@@ -104,15 +123,21 @@ impl Service {
     fn ended(&mut self, name: &str, how: &str) {
         self.pid = None;
         if let Some(delay) = self.policy.ended(Instant::now()) {
-            let last = self.log.as_ref().and_then(Log::last_line).map(|line| format!("; its last line: {line}"));
-            console::line(&format!("{name} {how}; restarting it in {delay:?}{}", last.unwrap_or_default()));
+            let last = self.log.as_ref().and_then(Output::last_line).map(|line| format!("; its last line: {line}"));
+            let last = billet_api::text::brief(&last.unwrap_or_default(), 500);
+            if name == AGENT {
+                console::show_lines();
+            }
+            logs::announce(&format!("{name} {how}; restarting it in {delay:?}{last}"));
+            self.state.restarts = self.state.restarts.saturating_add(1);
+            self.state.last_exit = Some(format!("{how}{last}"));
         }
     }
 
     fn start(&mut self, name: &str, spec: &Spec) -> Result<Pid> {
         let log = match &mut self.log {
             Some(log) => log,
-            none => none.insert(Log::open(files::LOGS.as_ref(), name)?),
+            none => none.insert(Output::open(files::LOGS.as_ref(), name)?),
         };
         let group = format!("/sys/fs/cgroup/system/{name}");
         fs::create_dir_all(&group)?;

@@ -13,7 +13,7 @@ use billet_api::release::{Blob, MEDIUM_FILE, Medium};
 use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 
-use crate::drivers::{self, Drivers};
+use crate::drivers::Drivers;
 use crate::node::{persist, status};
 use crate::{console, files};
 
@@ -42,7 +42,7 @@ pub fn run() -> Result<()> {
     let medium: Medium = files::read_json(format!("/{MEDIUM_FILE}"))?;
     fs::create_dir_all("/live")?;
     std::thread::spawn(|| persist("drivers", || Drivers::default().follow(|| ())));
-    std::thread::spawn(drivers::report_missing_firmware);
+    std::thread::spawn(crate::kernel_log::follow);
     std::thread::spawn(status::remind);
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
     let live =

@@ -16,6 +16,7 @@ mod report;
 mod resolver;
 mod saved;
 mod sockets;
+mod summary;
 mod topology;
 
 use std::collections::BTreeMap;
@@ -28,6 +29,7 @@ use std::time::Duration;
 use anyhow::Result;
 use billet_api::config::{self, Config, Mac};
 use billet_api::node_ip::{self, Origin};
+use billet_api::ops::NetState;
 use billet_api::statement::Nic;
 use ipnet::{IpNet, Ipv6Net};
 use tokio::sync::watch::{Receiver, Sender};
@@ -40,9 +42,9 @@ use self::report::Reporter;
 use self::resolver::Resolver;
 pub use self::saved::Leases;
 use self::topology::Topology;
-use crate::files;
 use crate::node::state::State;
 use crate::node::{status, update};
+use crate::{files, uptime};
 
 /// A pass is charged four times its duration, and at least this. That bounds the work that a flood can cause.
 const LEAST_CHARGE: Duration = Duration::from_millis(20);
@@ -67,9 +69,20 @@ pub struct View {
     /// As DHCP offers them.
     pub host_name: Option<String>,
     pub time_servers: Vec<IpAddr>,
+    /// For `billet net`, with leases as they were at the boot, so that it does not change by the second.
+    pub state: NetState,
 }
 
 impl View {
+    pub fn state_now(&self) -> NetState {
+        let mut state = self.state.clone();
+        state
+            .leases
+            .iter_mut()
+            .for_each(|lease| lease.seconds_left = lease.seconds_left.saturating_sub(uptime().as_secs()));
+        state
+    }
+
     pub fn is_online(&self) -> bool {
         self.reachable().next().is_some()
     }
@@ -89,11 +102,6 @@ pub struct PodRoutes {
     pub peers: Vec<(IpNet, IpAddr)>,
     /// This node's address, and the range to announce on its link.
     pub announce: Option<(IpAddr, Ipv6Net)>,
-}
-
-/// Time since boot, which means the same to the next child.
-fn uptime() -> Duration {
-    nix::time::ClockId::CLOCK_MONOTONIC.now().map(Duration::from).unwrap_or_default()
 }
 
 struct Manager {
@@ -157,7 +165,7 @@ pub async fn run(
         let resolver =
             Resolver::gather(&network, manager.interfaces.values().flat_map(Interface::resolvers), &observed);
         files::write("/etc/resolv.conf", resolver.to_string(), files::PUBLIC)?;
-        let current = manager.view(network, &observed);
+        let current = manager.view(network, &observed, &resolver);
         reporter.show(&observed, &current, &resolver, &topology.missing, faults);
         update(view, current);
         if manager.leases != stored {
@@ -220,12 +228,13 @@ impl Manager {
         ([topology.changes.clone(), wanted.changes(observed)].concat(), faults)
     }
 
-    fn view(&self, applied: config::Network, observed: &Observed) -> View {
+    fn view(&self, applied: config::Network, observed: &Observed, resolver: &Resolver) -> View {
         let awaited =
             self.interfaces.iter().flat_map(|(index, interface)| interface.awaited(*index, observed)).collect();
         View {
             applied: Some(applied),
             network: node_ip::Network { awaited, ..observed.for_node_ip() },
+            state: summary::summarise(observed, &self.interfaces, resolver),
             nics: observed.nics(),
             mtus: observed
                 .links

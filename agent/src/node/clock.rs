@@ -11,12 +11,13 @@ use nix::libc;
 use nix::sys::time::TimeSpec;
 use nix::time::{ClockId, clock_settime};
 use tokio::net::{UdpSocket, lookup_host};
+use tokio::sync::Notify;
 use tokio::time::timeout;
 
 use super::sntp::{self, SECOND};
 use super::state::{SavedTime, State};
-use super::{Node, status};
-use crate::files;
+use super::{Node, events, status};
+use crate::{files, now};
 
 const POLL: Duration = Duration::from_secs(600);
 const RETRY: Duration = Duration::from_secs(20);
@@ -27,16 +28,15 @@ const SERVER_TOLERANCE: i128 = 10 * SECOND;
 
 pub struct Clock {
     last_ntp: Cell<Option<Instant>>,
+    /// What a trusted server last said the time was, and when.
+    last_heard: Cell<Option<(u64, Instant)>>,
+    /// Has NTP asked again before its time.
+    doubt: Notify,
     state: State,
 }
 
 fn nanoseconds() -> i128 {
     UNIX_EPOCH.elapsed().map_or(0, |elapsed| elapsed.as_nanos().cast_signed())
-}
-
-/// The present, in Unix seconds.
-pub fn now() -> u64 {
-    UNIX_EPOCH.elapsed().map_or(0, |elapsed| elapsed.as_secs())
 }
 
 /// The time to start from, if the clock is before one that has certainly passed.
@@ -51,7 +51,8 @@ fn heeds_server(offset: i128, since_ntp: Option<Duration>) -> bool {
 
 impl Clock {
     pub fn start(built: u64, state: &State) -> Self {
-        let clock = Self { last_ntp: Cell::new(None), state: state.clone() };
+        let clock =
+            Self { last_ntp: Cell::new(None), last_heard: Cell::new(None), doubt: Notify::new(), state: state.clone() };
         if let Some(floor) = floor(now(), built, state.recall::<SavedTime>().time) {
             clock.step(i128::from(floor) * SECOND - nanoseconds(), "the last known time");
         }
@@ -64,8 +65,17 @@ impl Clock {
         let is_heeded = heeds_server(offset, self.last_ntp.get().map(|at| at.elapsed()));
         if is_heeded {
             self.step(offset, server);
+        } else if offset.abs() > SERVER_TOLERANCE {
+            self.doubt.notify_one();
         }
+        self.last_heard.set(Some((time, Instant::now())));
         is_heeded
+    }
+
+    /// How far the clock is ahead of that server's, in seconds.
+    pub fn offset(&self) -> Option<i64> {
+        let (time, heard) = self.last_heard.get()?;
+        Some(now().cast_signed().saturating_sub(time.saturating_add(heard.elapsed().as_secs()).cast_signed()))
     }
 
     fn step(&self, offset: i128, source: &str) {
@@ -74,7 +84,13 @@ impl Clock {
             Ok(clock_settime(ClockId::CLOCK_REALTIME, TimeSpec::from_duration(time))?)
         };
         match set() {
-            Ok(()) => status::fine("clock", format!("moved by {} s, going by {source}", offset / SECOND)),
+            Ok(()) => {
+                let line = format!("moved by {} s, going by {source}", offset / SECOND);
+                if offset.abs() > SERVER_TOLERANCE {
+                    events::normal("ClockSet", &format!("the clock was {line}"));
+                }
+                status::fine("clock", line);
+            }
             Err(error) => status::problem("clock", format!("cannot set the clock from {source}: {error}")),
         }
         self.save();
@@ -135,6 +151,7 @@ pub async fn run(node: &Node) -> Result<Infallible> {
             _ = network.wait_for(|view| view.is_online() != online || view.time_servers != offered) => {}
             _ = config.wait_for(|config| config.time != time) => {}
             () = tokio::time::sleep(pause) => {}
+            () = async { tokio::time::sleep(RETRY).await; node.clock.doubt.notified().await } => {}
         }
     }
 }

@@ -4,13 +4,17 @@
 
 mod clock;
 mod credentials;
+mod dashboard;
 mod enrol;
 mod esp;
+mod events;
 mod facts;
+mod health;
 mod hosts_file;
 mod http;
 mod install;
 mod kube;
+mod manage;
 mod node_ips;
 mod power;
 mod provision;
@@ -23,7 +27,7 @@ pub mod status;
 mod storage;
 mod sysctls;
 
-use std::cell::RefCell;
+use std::cell::{Cell, RefCell};
 use std::convert::Infallible;
 use std::path::Path;
 use std::sync::Once;
@@ -33,16 +37,19 @@ use anyhow::{Context, Result};
 use billet_api::config::Config;
 use billet_api::identity::HostKey;
 use billet_api::message::Provision;
+use billet_api::ops::{Delivery, Finding};
 use billet_api::statement::Statement;
+use billet_wire::Client;
+use tokio::sync::mpsc::{self, UnboundedSender};
 use tokio::sync::watch::Sender;
 
 use self::credentials::Enrolment;
 use self::provision::Keeper;
 use self::state::{KopsConfig, State};
 use self::status::Phase;
-use crate::drivers::{self, Drivers};
+use crate::drivers::Drivers;
 use crate::init::{Boot, Start};
-use crate::{files, net};
+use crate::{disk_links, files, kernel_log, net};
 
 /// What the parts share. Each value has one writer.
 pub struct Node {
@@ -72,6 +79,12 @@ pub struct Node {
     nodes: Sender<Option<kube::Nodes>>,
     pod_routes: Sender<Option<net::PodRoutes>>,
     clock: clock::Clock,
+    /// How the last call on a server went.
+    standing: RefCell<health::Standing>,
+    is_api_away: Cell<bool>,
+    findings: Sender<Vec<Finding>>,
+    /// Each with the connection that it came on. The server hands out one at a time.
+    orders: UnboundedSender<(Delivery, Client)>,
 }
 
 impl Node {
@@ -99,10 +112,11 @@ pub fn run() -> Result<()> {
     let signal = scanned.clone();
     let mut after_scan = move || {
         buttons.rescan();
+        disk_links::converge();
         update(&signal, true);
     };
     std::thread::spawn(move || persist("drivers", || Drivers::default().follow(&mut after_scan)));
-    std::thread::spawn(drivers::report_missing_firmware);
+    std::thread::spawn(kernel_log::follow);
     std::thread::spawn(status::remind);
 
     let state = State::at(Path::new(files::STATE));
@@ -118,6 +132,7 @@ pub fn run() -> Result<()> {
     let (key, enrolment) = (persist("identity", || state.host_key()), state.enrolment());
     status::identify(key.fingerprint(), enrolment.as_ref().is_some_and(|held| !held.more.revoked));
     status::enter(Phase::Identity);
+    let (orders, to_do) = mpsc::unbounded_channel();
     let node = Node {
         enrolment: Sender::new(enrolment),
         home: Sender::new(home),
@@ -137,22 +152,30 @@ pub fn run() -> Result<()> {
         nodes: Sender::default(),
         pod_routes: Sender::default(),
         clock,
+        standing: RefCell::default(),
+        is_api_away: Cell::default(),
+        findings: Sender::default(),
+        orders,
     };
     status::enter(Phase::Network);
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
-    runtime.block_on(converge(&node));
+    runtime.block_on(converge(&node, to_do));
     Ok(())
 }
 
 /// Never returns.
-async fn converge(node: &Node) {
+async fn converge(node: &Node, orders: manage::Orders) {
     let network =
         async || net::run(node.site_config.subscribe(), node.pod_routes.subscribe(), &node.state, &node.network).await;
     tokio::select! {
         () = keep("network", network) => {}
         () = keep("install", async || install::run(node).await) => {}
         () = keep("sysctls", async || sysctls::run(node).await) => {}
-        () = keep("recovery", async || recover::run(node).await) => {}
+        never = manage::run(node, orders) => match never {},
+        () = keep("doctor", async || health::run(node).await) => {}
+        () = keep("dashboard", async || dashboard::run(node).await) => {}
+        () = keep("events", async || events::run(node).await) => {}
+        () = keep("roster", async || kube::roster::run(node).await) => {}
         () = keep("record", async || publish::sign(node).await) => {}
         () = keep("esp", async || publish::to_esp(node).await) => {}
         () = keep("http", async || publish::over_http(node).await) => {}
@@ -168,13 +191,14 @@ async fn converge(node: &Node) {
     }
 }
 
-/// Has DATA mounted in the background, unless that has begun.
+/// Has DATA mounted and looked after in the background, unless that has begun.
 fn mount_data(home: Option<String>, state: &State, mounted: &Sender<bool>) {
     static BEGUN: Once = Once::new();
     let (state, mounted) = (state.clone(), mounted.clone());
     let work = move || {
         persist("data", || storage::prepare_data(home.as_deref(), &state));
         mounted.send_replace(true);
+        recover::watch();
     };
     BEGUN.call_once(|| drop(std::thread::spawn(work)));
 }

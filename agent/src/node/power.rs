@@ -40,7 +40,7 @@ fn watch(path: &str) -> io::Result<()> {
     loop {
         device.read_exact(&mut event)?;
         if event.ends_with(&pressed) {
-            services::tell_init(services::POWER_OFF).map_err(io::Error::other)?;
+            services::shut_down(services::POWER_OFF, "the power button was pressed").map_err(io::Error::other)?;
         }
     }
 }

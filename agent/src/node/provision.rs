@@ -7,7 +7,7 @@ use billet_api::input::InputError;
 use billet_api::message::{ConfigReport, Provision};
 
 use super::settings::Local;
-use super::{Node, status, update};
+use super::{Node, events, status, update};
 
 /// How often the server is called while something is on trial or not yet reported.
 pub const PACE: Duration = Duration::from_secs(3);
@@ -109,6 +109,10 @@ impl Keeper {
         ConfigReport { local, in_force: self.lasting().digest(), fault: self.fault() }
     }
 
+    pub fn is_on_trial(&self) -> bool {
+        self.trial.is_some()
+    }
+
     pub fn is_unreported(&self) -> bool {
         self.reported.as_ref().is_some_and(|reported| *reported != self.report())
     }
@@ -122,8 +126,8 @@ impl Keeper {
 
     pub fn expire(&mut self, now: Instant) {
         if let Some((failed, _)) = self.trial.take_if(|(_, began)| now >= *began + DEADLINE) {
-            let cause =
-                format!("with its new network settings the host did not reach the server in {} s", DEADLINE.as_secs());
+            let cause = format!("with its new settings the host did not reach the server in {} s", DEADLINE.as_secs());
+            events::warning("ConfigUndone", &cause);
             self.refused = Some((failed.layers, cause));
         }
     }
@@ -139,11 +143,7 @@ impl Keeper {
         self.trial = None;
         match self.resolve(&layers) {
             Err(error) => self.refused = Some((layers, error.to_string())),
-            Ok(new)
-                if (&new.config.network, &new.config.enrol) == (&self.good.config.network, &self.good.config.enrol) =>
-            {
-                self.good = new
-            }
+            Ok(new) if !could_cut_off(&self.good.config, &new.config) => self.good = new,
             Ok(new) => self.trial = Some((new, now)),
         }
     }
@@ -153,19 +153,34 @@ impl Keeper {
     }
 }
 
+fn moves_addresses(old: &Config, new: &Config) -> bool {
+    (&old.network, &old.enrol) != (&new.network, &new.enrol)
+}
+
+/// Kernel settings, routes to pods, the rules for Services and privileged pods can all come between host and server.
+fn could_cut_off(old: &Config, new: &Config) -> bool {
+    moves_addresses(old, new)
+        || (&old.sysctls, &old.static_pods, &old.kube_proxy) != (&new.sysctls, &new.static_pods, &new.kube_proxy)
+        || (&old.cluster, &old.pods, &old.kops) != (&new.cluster, &new.pods, &new.kops)
+}
+
 /// Hands what is in force to the other parts, and stores what has proved itself.
 pub fn publish(node: &Node) {
     const PART: &str = "cluster config";
     let keeper = node.provision.borrow();
+    let is_new = *node.site_config.borrow() != *keeper.config();
     update(&node.site_config, keeper.config().clone());
-    update(&node.on_trial, keeper.trial.is_some());
+    update(&node.on_trial, moves_addresses(&keeper.good.config, keeper.config()));
     update(&node.logins, keeper.logins());
     if keeper.reported.is_some() {
         node.state.remember(&keeper.lasting());
     }
     let origins = billet_api::text::list(keeper.in_force().layers.iter().map(|layer| &layer.origin));
+    if is_new && keeper.reported.is_some() {
+        events::normal("ConfigApplied", &format!("the config has changed; its HostConfigs are: {origins}"));
+    }
     match (keeper.fault(), &keeper.trial) {
-        (_, Some(_)) => status::waiting(PART, "trying new network settings until the server is reached by them"),
+        (_, Some(_)) => status::waiting(PART, "trying new settings until the server is reached by them"),
         (Some(fault), _) => status::problem(PART, fault),
         (None, None) if origins.is_empty() => status::clear(PART),
         (None, None) => status::fine(PART, origins),
@@ -218,6 +233,21 @@ mod tests {
         assert!(keeper.report().fault.unwrap().contains("did not reach the server in 120 s"));
         offer(&mut keeper, "time.servers = ['b']", start + 3 * DEADLINE);
         assert_eq!((keeper.config().time.servers[0].to_string(), keeper.report().fault), ("b".into(), None));
+    }
+
+    #[test]
+    fn whatever_can_come_between_host_and_server_is_on_trial() {
+        for (body, is_tried) in [
+            (MOVED, true),
+            ("sysctls.'net.ipv4.conf.all.arp_ignore' = 8", true),
+            ("static_pods.a = 'kind: Pod'", true),
+            ("cluster.pod_cidrs = ['192.0.2.0/24']", true),
+            ("kubelet.maxPods = 9", false),
+        ] {
+            let mut keeper = keeper(Provision::default());
+            offer(&mut keeper, body, Instant::now());
+            assert_eq!((keeper.is_on_trial(), keeper.fault()), (is_tried, None), "{body}");
+        }
     }
 
     #[test]

@@ -1,4 +1,4 @@
-//! Signs the host's record, and puts it on the ESP and on HTTP.
+//! Signs the host's record, and puts it on the ESP and on HTTP, where the metrics are too.
 
 use std::convert::Infallible;
 use std::net::{Ipv6Addr, SocketAddr};
@@ -12,7 +12,7 @@ use billet_api::statement::{Facts, Signed, Statement};
 use billet_disk::esp::RECORD;
 use tokio::task::spawn_blocking;
 
-use super::{Node, esp, facts, http, status, update};
+use super::{Node, esp, facts, http, manage, status, update};
 use crate::drivers;
 use crate::init::Start;
 
@@ -89,7 +89,11 @@ pub async fn to_esp(node: &Node) -> Result<Infallible> {
 
 pub async fn over_http(node: &Node) -> Result<Infallible> {
     let statements = node.statement.subscribe();
+    let metrics = manage::metrics::Sources::of(node);
     let find = move |uri: &hyper::Uri| {
+        if uri.path() == "/metrics" {
+            return Some(billet_wire::Document::new(billet_api::ops::metrics::MEDIA_TYPE, metrics.page().into_bytes()));
+        }
         let text = record(statements.borrow().as_ref().filter(|_| uri.path() == "/host.yaml"))?;
         Some(billet_wire::Document::new("text/plain; charset=utf-8", text.into_bytes()))
     };

@@ -128,6 +128,13 @@ impl State {
         }
     }
 
+    pub fn forget<T: Stored>(&self) -> Result<()> {
+        match fs::remove_file(self.0.join(T::FILE)) {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(()),
+            result => Ok(result.and_then(|()| fs::File::open(&self.0)?.sync_all())?),
+        }
+    }
+
     /// Makes the key on the first boot, and returns only once it is on the disk. A damaged key is never replaced.
     pub fn host_key(&self) -> Result<HostKey> {
         const REMEDY: &str = "the host key is lost; flash the disk again, and approve the new key with --replace";

@@ -1,14 +1,21 @@
-//! What each part is doing, since when, and why. It feeds the console and the log.
+//! What each part is doing, since when, and why. It feeds the console, the log, `billet status` and the metrics.
 
 use std::collections::BTreeMap;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
 use billet_api::identity::Fingerprint;
+use billet_api::ops::{self, Level};
+use tokio::sync::Notify;
 
 use crate::console;
 
 const REMINDER: Duration = Duration::from_secs(60);
+
+/// For the dashboard.
+pub static CHANGED: Notify = Notify::const_new();
+/// For the diagnosis, which need not look often while no part has news.
+pub static STIRRED: Notify = Notify::const_new();
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Phase {
@@ -19,14 +26,16 @@ pub enum Phase {
     Kubelet,
 }
 
-#[derive(Clone, Copy, PartialEq, Eq)]
-enum Level {
-    Fine,
-    /// For something that is expected to come.
-    Waiting,
-    Problem,
-    /// The part itself has stopped, and is being started again.
-    Failed,
+impl Phase {
+    fn name(self) -> &'static str {
+        match self {
+            Self::Identity => "identity",
+            Self::Network => "network",
+            Self::AwaitingApproval => "awaiting-approval",
+            Self::Enrolled => "enrolled",
+            Self::Kubelet => "kubelet",
+        }
+    }
 }
 
 struct Part {
@@ -48,6 +57,7 @@ fn board() -> MutexGuard<'static, Board> {
 
 fn announce(line: &str) {
     console::line(line);
+    CHANGED.notify_one();
     tracing::info!("{}", billet_api::text::plain(line));
 }
 
@@ -63,6 +73,7 @@ fn set(name: &str, level: Level, message: String) {
     if board.parts.get(name).is_none_or(|part| part.level != level || part.message != message) {
         let part = Part { level, message, since: Instant::now() };
         announce(&part.describe(name));
+        STIRRED.notify_one();
         board.parts.insert(name.into(), part);
     }
 }
@@ -74,7 +85,7 @@ pub fn fine(part: &str, message: impl Into<String>) {
 /// Something worth knowing that is no fault, or nothing if the message is empty.
 pub fn note(part: &str, message: &str) {
     if message.is_empty() {
-        board().parts.remove(part);
+        forget(part, |_| true);
     } else {
         fine(part, message);
     }
@@ -94,12 +105,20 @@ pub(super) fn failed(part: &str, message: String) {
 }
 
 pub(super) fn recovered(part: &str) {
-    board().parts.retain(|name, entry| name != part || entry.level != Level::Failed);
+    forget(part, |level| level == Level::Failed);
 }
 
 /// Forgets a wait or a problem.
 pub fn clear(part: &str) {
-    board().parts.retain(|name, entry| name != part || entry.level == Level::Fine);
+    forget(part, |level| level != Level::Fine);
+}
+
+fn forget(part: &str, when: fn(Level) -> bool) {
+    let mut board = board();
+    if board.parts.get(part).is_some_and(|entry| when(entry.level)) {
+        board.parts.remove(part);
+        CHANGED.notify_one();
+    }
 }
 
 pub(super) fn identify(fingerprint: Fingerprint, is_enrolled: bool) {
@@ -115,14 +134,27 @@ pub(super) fn enter(phase: Phase) {
     let mut board = board();
     if board.phase < Some(phase) {
         board.phase = Some(phase);
-        announce(match phase {
-            Phase::Identity => "phase identity",
-            Phase::Network => "phase network",
-            Phase::AwaitingApproval => "phase awaiting-approval",
-            Phase::Enrolled => "phase enrolled",
-            Phase::Kubelet => "phase kubelet",
-        });
+        announce(&format!("phase {}", phase.name()));
     }
+}
+
+pub fn phase() -> &'static str {
+    board().phase.map_or("", Phase::name)
+}
+
+pub fn parts() -> Vec<ops::Part> {
+    let copy = |(name, part): (&String, &Part)| ops::Part {
+        name: name.clone(),
+        level: part.level,
+        message: part.message.clone(),
+        seconds: part.since.elapsed().as_secs(),
+    };
+    board().parts.iter().map(copy).collect()
+}
+
+/// What a part last said, if anything.
+pub fn message(part: &str) -> String {
+    board().parts.get(part).map(|part| part.message.clone()).unwrap_or_default()
 }
 
 /// Repeats whatever is open, for someone who plugs in a screen or a cable later.

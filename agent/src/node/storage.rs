@@ -1,7 +1,7 @@
 //! Lays out the host's disk, and formats, repairs, grows and mounts STATE and DATA.
 
 use std::fs::{self, File};
-use std::io::{Seek, SeekFrom};
+use std::io::{Read, Seek, SeekFrom};
 use std::os::fd::AsRawFd;
 use std::os::unix::fs::FileExt;
 use std::process::Command;
@@ -11,12 +11,14 @@ use billet_disk::layout::{Part, Table};
 use nix::mount::MsFlags;
 
 use super::state::{Data, State};
-use super::{recover, status};
+use super::{events, recover, status};
 use crate::disks::{self, partition_device};
 use crate::files::{self, DATA, STATE};
 use crate::modules::Index;
 
 const BLOCK: u64 = 4096;
+/// At the start of the spare STATE, this has the next boot make STATE anew.
+const CONDEMNED: [u8; 24] = *b"billet: reset STATE, v1\n";
 
 nix::ioctl_write_ptr!(resize_ext4, b'f', 16, u64);
 
@@ -24,9 +26,36 @@ nix::ioctl_write_ptr!(resize_ext4, b'f', 16, u64);
 pub fn mount_state(disk: &str) -> Result<()> {
     let file = disks::open(disk)?;
     lay_out(disk, &file, Table::read(&file)?, None)?;
+    renew_condemned_state(disk)?;
     Index::open()?.require("ext4")?;
     mount_repaired(&device(disk, Part::State)?, STATE, files::HARDENED, "data=journal,errors=remount-ro")
         .with_context(|| format!("STATE on {disk}, which holds the host key, is beyond repair; flash the disk again"))
+}
+
+/// From the next boot on the host has a new key, and with it a new DATA.
+pub fn condemn_state(disk: &str) -> Result<()> {
+    write_spare(disk, &CONDEMNED)
+}
+
+fn write_spare(disk: &str, bytes: &[u8]) -> Result<()> {
+    let spare = File::options().write(true).open(device(disk, Part::StateSpare)?)?;
+    Ok(spare.write_all_at(bytes, 0).and_then(|()| spare.sync_all())?)
+}
+
+/// The mark goes last, so that after a power cut this is done again.
+fn renew_condemned_state(disk: &str) -> Result<()> {
+    let mut mark = [0; CONDEMNED.len()];
+    if File::open(device(disk, Part::StateSpare)?)?.read_exact_at(&mut mark, 0).is_err() || mark != CONDEMNED {
+        return Ok(());
+    }
+    status::fine("disk", "this host was reset: erasing its identity");
+    let state = device(disk, Part::State)?;
+    let mut file = File::options().write(true).open(&state)?;
+    let size = file.seek(SeekFrom::End(0)).and_then(|size| file.rewind().map(|()| size))?;
+    std::io::copy(&mut std::io::repeat(0).take(size), &mut std::io::BufWriter::with_capacity(1 << 20, &file))?;
+    file.sync_all()?;
+    format(&state, Part::State, None)?;
+    write_spare(disk, &[0; CONDEMNED.len()])
 }
 
 /// Completes the table and writes it. A new STATE starts with the files in `seed`.
@@ -53,7 +82,7 @@ pub fn prepare_data(disk: Option<&str>, state: &State) -> Result<()> {
         None => files::mount("tmpfs", DATA, "tmpfs", MsFlags::empty(), "mode=755,size=50%")?,
     }
     recover::make_room();
-    recover::set_checkpoints_aside()?;
+    recover::begin_boot()?;
     ["/run/cni", "/var/log", "/var/lib/billet/opt/upper", "/var/lib/billet/opt/work"]
         .iter()
         .try_for_each(fs::create_dir_all)?;
@@ -76,7 +105,7 @@ pub fn prepare_data(disk: Option<&str>, state: &State) -> Result<()> {
     Ok(())
 }
 
-fn device(disk: &str, part: Part) -> Result<String> {
+pub fn device(disk: &str, part: Part) -> Result<String> {
     partition_device(disk, part).with_context(|| format!("{disk} has no partition {}", part.label()))
 }
 
@@ -92,6 +121,7 @@ fn mount_data(device: &str, state: &State) -> Result<()> {
             return Err(error.context("DATA is damaged, and is left as it is"));
         }
         status::fine("data", "DATA holds no file system any more; making a new one");
+        events::warning("StateRepaired", "DATA held no file system any more, and was made anew");
         format(device, Part::Data, None)?;
         mount()?;
     }
@@ -136,6 +166,7 @@ fn mount_repaired(device: &str, target: &str, flags: MsFlags, options: &str) -> 
     status::waiting("repair", format!("checking the file system on {device}"));
     let output = Command::new("e2fsck").args(["-f", "-y", device]).output().context("cannot run e2fsck")?;
     status::clear("repair");
+    events::warning("StateRepaired", &format!("the file system on {device} had errors, and was checked"));
     // Statuses below 4 say that nothing is left to mend.
     if output.status.code().is_none_or(|status| status >= 4) {
         bail!("e2fsck cannot repair {device}: {}", String::from_utf8_lossy(&output.stderr).trim());

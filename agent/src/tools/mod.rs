@@ -2,3 +2,4 @@
 
 pub mod modprobe;
 pub mod mount;
+mod nfs;

@@ -76,7 +76,15 @@ fn plan<'a>(words: &[&'a str]) -> Result<(&'a str, Vec<Call<'a>>)> {
 pub fn mount(words: &[&str]) -> Result<()> {
     let (target, calls) = plan(words)?;
     for Call { source, kind, flags, data } in calls {
-        nix::mount::mount(Some(source), target, Some(kind), flags, Some(data.as_str())).context(target.to_owned())?;
+        let is_new_nfs = kind.starts_with("nfs") && !flags.intersects(MsFlags::MS_REMOUNT | MsFlags::MS_BIND);
+        let mut outcome = Err(Errno::EINVAL);
+        for data in if is_new_nfs { super::nfs::attempts(source, kind, &data)? } else { vec![data] } {
+            outcome = outcome.or_else(|_| nix::mount::mount(Some(source), target, Some(kind), flags, Some(&*data)));
+        }
+        match outcome {
+            Err(Errno::ENODEV) => bail!("this image has no file system {kind}; see image.sets and image.modules"),
+            outcome => outcome.context(target.to_owned())?,
+        }
     }
     Ok(())
 }

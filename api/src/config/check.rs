@@ -37,6 +37,7 @@ impl Config {
             let valid = crate::release::minor_version(version).is_some();
             require(valid, "cluster.kubernetes_version", || format!("{version:?} is not a version such as 1.34.3"))?;
         }
+        require(self.shutdown.grace_seconds <= 3600, "shutdown.grace_seconds", || "the limit is 3600".into())?;
         self.install.check()?;
         self.netboot.check()?;
         self.image.check()

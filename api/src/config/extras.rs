@@ -15,8 +15,11 @@ const MAX_ENTRIES: usize = 256;
 const MAX_ARGUMENTS: usize = 1500;
 
 #[derive(Debug, Clone, Default, PartialEq, Eq, serde::Deserialize)]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
 #[serde(default, deny_unknown_fields, expecting = "a table")]
 pub struct Image {
+    /// Ready-made additions for storage drivers.
+    pub sets: Vec<Set>,
     pub modules: Vec<String>,
     /// Debian packages in which to look for the firmware that modules ask for.
     pub firmware: Vec<String>,
@@ -27,7 +30,17 @@ pub struct Image {
     pub files: Vec<ImageFile>,
 }
 
+#[derive(Debug, Clone, Copy, PartialEq, Eq, serde::Deserialize)]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
+#[serde(rename_all = "kebab-case")]
+pub enum Set {
+    Nfs,
+    Iscsi,
+    Ceph,
+}
+
 #[derive(Debug, Clone, PartialEq, Eq, serde::Deserialize)]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
 #[serde(deny_unknown_fields, expecting = "a table")]
 pub struct ImageFile {
     pub path: RootPath,
@@ -84,6 +97,23 @@ impl fmt::Display for RootPath {
 serde_as_text!(RootPath);
 
 impl Image {
+    /// With the modules and packages that its sets stand for.
+    pub fn expanded(&self) -> Self {
+        let mut all = self.clone();
+        for set in &self.sets {
+            let (modules, packages): (&[&str], &[&str]) = match set {
+                Set::Nfs => (&["nfs", "nfsv3", "nfsv4"], &[]),
+                Set::Iscsi => (&["iscsi_tcp"], &["open-iscsi"]),
+                Set::Ceph => (&["ceph", "rbd"], &[]),
+            };
+            for (list, names) in [(&mut all.modules, modules), (&mut all.packages, packages)] {
+                list.retain(|own| !names.contains(&own.as_str()));
+                list.extend(names.iter().map(ToString::to_string));
+            }
+        }
+        all
+    }
+
     pub(super) fn check(&self) -> Result<(), Fault> {
         for (key, words, signs) in [
             ("modules", &self.modules, "_-/*"),

@@ -145,6 +145,7 @@ pub fn check_manifest(file: &str, text: &str) -> Result<usize, InputError> {
         let blank = config.text.len() - config.text.trim_start_matches('\n').len();
         let start = usize::try_from(line).unwrap_or(1).saturating_sub(blank).max(1);
         let source = config.layer().parse_remote().map_err(|error| in_file(start, error))?;
+        source.check_static_pods(&config.layer().origin).map_err(|error| in_file(start, error))?;
         read.push((config, source, start));
     }
     if read.is_empty() {

@@ -6,6 +6,7 @@ use super::check::{Fault, require};
 use super::{Mirror, Size};
 
 #[derive(Debug, Clone, Default, PartialEq, Eq, Deserialize)]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
 #[serde(default, deny_unknown_fields, expecting = "a table")]
 pub struct Install {
     pub mode: Option<InstallMode>,
@@ -15,6 +16,7 @@ pub struct Install {
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Deserialize)]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
 #[serde(rename_all = "kebab-case")]
 pub enum InstallMode {
     /// No disk is touched.
@@ -26,6 +28,7 @@ pub enum InstallMode {
 }
 
 #[derive(Debug, Clone, Default, PartialEq, Eq, Deserialize)]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
 #[serde(default, deny_unknown_fields, expecting = "a table")]
 pub struct DiskSelector {
     pub serial: Option<String>,
@@ -38,6 +41,7 @@ pub struct DiskSelector {
 }
 
 #[derive(Debug, Clone, Default, PartialEq, Eq, Deserialize)]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
 #[serde(default, deny_unknown_fields, expecting = "a table")]
 pub struct Netboot {
     /// Where the `netboot` folder is served.

@@ -6,7 +6,8 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
 use super::check::{Fault, require, within_limit};
-use super::{Config, Endpoint, Peer};
+use super::{Config, Endpoint, Peer, Source};
+use crate::input::{self, InputError};
 use crate::marks;
 use crate::name::DnsName;
 
@@ -19,6 +20,7 @@ const OWN_KUBELET: &str = "apiVersion authentication authorization cgroupDriver 
 const OWN_PROXY: &str = "apiVersion bindAddress clientConnection hostnameOverride kind mode";
 
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
 #[serde(default, deny_unknown_fields, expecting = "a table")]
 pub struct Kops {
     pub cluster: Option<DnsName>,
@@ -52,6 +54,24 @@ pub fn overlay(base: &mut Value, later: &Value) {
     }
 }
 
+impl Source {
+    /// Finds static pods that kubelet would refuse. Hosts do without this check, for they have no YAML parser.
+    pub fn check_static_pods(&self, file: &str) -> Result<(), InputError> {
+        for (name, text) in self.config().static_pods.iter().filter(|(_, text)| !text.trim().is_empty()) {
+            let cause = match input::manifest("its manifest", text.as_bytes()).as_deref() {
+                Err(error) => error.to_string(),
+                Ok([pod]) if pod["kind"] != "Pod" || pod["apiVersion"] != "v1" => "expected a v1 Pod".into(),
+                Ok([pod]) if !pod["metadata"]["name"].is_string() => "the Pod has no metadata.name".into(),
+                Ok([pod]) if !pod["spec"]["containers"][0].is_object() => "the Pod has no spec.containers".into(),
+                Ok([_]) => continue,
+                Ok(all) => format!("expected one Pod, not {} objects", all.len()),
+            };
+            return Err(self.locate(file, (format!("static_pods.{name}"), cause)));
+        }
+        Ok(())
+    }
+}
+
 impl Config {
     pub(super) fn check_kubernetes(&self) -> Result<(), Fault> {
         within_limit("kops.addresses", self.kops.addresses.len(), 16)?;
@@ -66,6 +86,10 @@ impl Config {
                 "kubelet may not set this label; put it on the Host".into()
             })?;
         }
+        within_limit("static_pods", self.static_pods.len(), 32)?;
+        require(self.static_pods.is_empty() || !self.kubelet.contains_key("staticPodPath"), "static_pods", || {
+            "kubelet would not read them, because kubelet.staticPodPath is set".into()
+        })?;
         for (table, fields, own) in
             [("kubelet", &self.kubelet, OWN_KUBELET), ("kube_proxy", &self.kube_proxy, OWN_PROXY)]
         {

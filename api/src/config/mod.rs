@@ -8,6 +8,8 @@ mod install;
 pub mod kernel_arguments;
 mod kubernetes;
 mod network;
+#[cfg(feature = "schema")]
+pub mod schema;
 mod source;
 mod value;
 
@@ -17,7 +19,7 @@ use std::net::IpAddr;
 use ipnet::IpNet;
 use serde::{Deserialize, Serialize};
 
-pub use self::extras::{Image, ImageFile, RootPath, Sysctls};
+pub use self::extras::{Image, ImageFile, RootPath, Set, Sysctls};
 pub use self::host_config::{HostConfig, Layer};
 pub use self::install::{DiskSelector, Install, InstallMode, Netboot};
 pub use self::kubernetes::{Fields, Kops, overlay};
@@ -38,35 +40,74 @@ pub const VERSION: u32 = 1;
 pub const ENROL_PORT: u16 = 7443;
 
 #[derive(Debug, Clone, Default, PartialEq, Eq, Deserialize)]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
 #[serde(default, deny_unknown_fields)]
 pub struct Config {
+    /// The format's version, which is 1.
     pub version: u32,
+    /// The cluster to join. `billet serve` fills in what is left out.
     pub cluster: Cluster,
+    /// Where `billet serve` is, and its public keys.
     pub enrol: Enrol,
+    /// Joining through kops-controller.
     pub kops: Kops,
+    /// The Node's name, addresses, labels and taints.
     pub node: Node,
+    /// Fields of a KubeletConfiguration.
     pub kubelet: Fields,
+    /// Fields of a KubeProxyConfiguration.
     pub kube_proxy: Fields,
+    /// Manifests of pods that kubelet runs by itself, in YAML or JSON, by name. An empty one takes the pod away.
+    pub static_pods: BTreeMap<HostName, String>,
+    /// Ports, bonds, VLANs, bridges and resolvers.
     pub network: Network,
+    /// The built-in pod network.
     pub pods: Pods,
+    /// NTP servers.
     pub time: Time,
+    /// An HTTP proxy for pulling images.
     pub proxy: Proxy,
+    /// Private certificate authorities.
     pub trust: Trust,
+    /// Mirrors and authorities, by registry.
     pub registries: BTreeMap<Registry, RegistrySettings>,
+    /// What a host that starts from the network or the ISO does with its disks.
     pub install: Install,
+    /// Where a netbooted host fetches its root.
     pub netboot: Netboot,
+    /// What `billet image` adds to the root.
     pub image: Image,
+    /// Kernel settings, such as `vm.max_map_count`.
     pub sysctls: Sysctls,
+    /// How long pods may hold up a reboot or a power-off.
+    pub shutdown: Shutdown,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Deserialize)]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
+#[serde(default, deny_unknown_fields, expecting = "a table")]
+pub struct Shutdown {
+    /// The most that all pods together are given to stop.
+    pub grace_seconds: u32,
+}
+
+impl Default for Shutdown {
+    fn default() -> Self {
+        Self { grace_seconds: 300 }
+    }
 }
 
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
 #[serde(default, deny_unknown_fields, expecting = "a table")]
 pub struct Cluster {
     pub api_server: Option<Endpoint>,
     pub kubernetes_version: Option<String>,
     #[serde(deserialize_with = "cidrs", skip_serializing_if = "Vec::is_empty")]
+    #[cfg_attr(feature = "schema", schemars(with = "Vec<String>"))]
     pub pod_cidrs: Vec<IpNet>,
     #[serde(deserialize_with = "cidrs", skip_serializing_if = "Vec::is_empty")]
+    #[cfg_attr(feature = "schema", schemars(with = "Vec<String>"))]
     pub service_cidrs: Vec<IpNet>,
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub dns: Vec<IpAddr>,
@@ -80,6 +121,7 @@ pub struct Cluster {
 }
 
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
 #[serde(rename_all = "kebab-case")]
 pub enum Cni {
     #[default]
@@ -88,6 +130,7 @@ pub enum Cni {
 }
 
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
 #[serde(default, deny_unknown_fields, expecting = "a table")]
 pub struct Enrol {
     pub servers: Vec<Endpoint>,
@@ -95,6 +138,7 @@ pub struct Enrol {
 }
 
 #[derive(Debug, Clone, Default, PartialEq, Eq, Deserialize)]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
 #[serde(default, deny_unknown_fields, expecting = "a table")]
 pub struct Node {
     pub name: Option<HostName>,
@@ -106,6 +150,7 @@ pub struct Node {
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Deserialize)]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
 #[serde(rename_all = "kebab-case")]
 pub enum IpFamilies {
     DualStack,
@@ -115,6 +160,7 @@ pub enum IpFamilies {
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Deserialize)]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
 #[serde(default, deny_unknown_fields, expecting = "a table")]
 pub struct Pods {
     pub masquerade_ipv4: bool,
@@ -130,6 +176,7 @@ impl Default for Pods {
 }
 
 #[derive(Debug, Clone, Default, PartialEq, Eq, Deserialize)]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
 #[serde(default, deny_unknown_fields, expecting = "a table")]
 pub struct Proxy {
     pub url: Option<Mirror>,
@@ -137,6 +184,7 @@ pub struct Proxy {
 }
 
 #[derive(Debug, Clone, Default, PartialEq, Eq, Deserialize)]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
 #[serde(default, deny_unknown_fields, expecting = "a table")]
 pub struct Trust {
     /// Authorities that may vouch for any registry or proxy, beside the public ones.
@@ -144,12 +192,14 @@ pub struct Trust {
 }
 
 #[derive(Debug, Clone, Default, PartialEq, Eq, Deserialize)]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
 #[serde(default, deny_unknown_fields, expecting = "a table")]
 pub struct Time {
     pub servers: Vec<Peer>,
 }
 
 #[derive(Debug, Clone, Default, PartialEq, Eq, Deserialize)]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
 #[serde(default, deny_unknown_fields, expecting = "a table")]
 pub struct RegistrySettings {
     pub mirrors: Vec<Mirror>,

@@ -16,6 +16,7 @@ use crate::name::DnsName;
 use crate::text::serde_as_text;
 
 #[derive(Debug, Clone, Default, PartialEq, Eq, Deserialize)]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
 #[serde(default, deny_unknown_fields, expecting = "a table")]
 pub struct Network {
     /// Unset means "what DHCP and routers offer"; an empty list means none.
@@ -23,6 +24,7 @@ pub struct Network {
     pub search: Option<Vec<DnsName>>,
     pub hosts: BTreeMap<DnsName, Vec<IpAddr>>,
     #[serde(deserialize_with = "links")]
+    #[cfg_attr(feature = "schema", schemars(with = "super::schema::Links"))]
     pub links: Vec<Link>,
     pub bonds: BTreeMap<LinkName, Link>,
     pub vlans: BTreeMap<LinkName, Link>,
@@ -31,6 +33,7 @@ pub struct Network {
 
 /// The settings of a link of any kind. The default is what an undeclared port gets.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Deserialize)]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
 #[serde(default, deny_unknown_fields, expecting = "a table")]
 pub struct Link {
     /// The entry's key, where `network.links` is a table.
@@ -42,6 +45,7 @@ pub struct Link {
     pub dhcp6: Option<bool>,
     pub slaac: Option<bool>,
     #[serde(deserialize_with = "cidrs")]
+    #[cfg_attr(feature = "schema", schemars(with = "Vec<String>"))]
     pub addresses: Vec<IpNet>,
     pub gateways: Vec<IpAddr>,
     pub routes: Vec<Route>,
@@ -68,6 +72,7 @@ pub enum Kind {
 }
 
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Deserialize)]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
 pub enum BondMode {
     #[default]
     #[serde(rename = "active-backup")]
@@ -77,6 +82,7 @@ pub enum BondMode {
 }
 
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Deserialize)]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
 #[serde(rename_all = "kebab-case")]
 pub enum LacpRate {
     #[default]
@@ -85,6 +91,7 @@ pub enum LacpRate {
 }
 
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Deserialize)]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
 pub enum HashPolicy {
     #[default]
     #[serde(rename = "layer2")]
@@ -96,6 +103,7 @@ pub enum HashPolicy {
 }
 
 #[derive(Debug, Clone, Default, PartialEq, Eq, Deserialize)]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
 #[serde(default, deny_unknown_fields, expecting = "a table")]
 pub struct LinkSelector {
     pub mac: Option<Mac>,
@@ -120,9 +128,11 @@ pub struct Hardware {
 pub struct LinkRef(pub LinkSelector);
 
 #[derive(Debug, Clone, PartialEq, Eq, Deserialize)]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
 #[serde(deny_unknown_fields, expecting = "a table")]
 pub struct Route {
     #[serde(deserialize_with = "cidr")]
+    #[cfg_attr(feature = "schema", schemars(with = "String"))]
     pub to: IpNet,
     pub via: Option<IpAddr>,
     pub metric: Option<u32>,

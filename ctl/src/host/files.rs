@@ -132,13 +132,20 @@ impl Reviewed {
 }
 
 /// `billet host check`
-pub fn check(paths: &[PathBuf], allow_unsigned: bool) -> Result<()> {
+pub fn check(paths: &[PathBuf], allow_unsigned: bool, json: bool) -> Result<()> {
     io::uses_standard_input(paths.iter())?;
     let Reviewed { hosts, faults, .. } = Reviewed::read(paths, allow_unsigned);
+    if json {
+        let errors: Vec<String> = faults.iter().map(|fault| format!("{fault:#}")).collect();
+        io::json(
+            &serde_json::json!({ "valid": errors.is_empty() && !hosts.is_empty(), "hosts": hosts.len(), "errors": errors }),
+        );
+    }
     faults.iter().for_each(|fault| io::remark("error", &format!("{fault:#}")));
     ensure!(faults.is_empty(), "{} of the files or Hosts cannot be applied", faults.len());
     ensure!(!hosts.is_empty(), "no Host was found");
     match hosts.len() {
+        _ if json => {}
         1 => say!("the Host is valid"),
         count => say!("the {count} Hosts are valid"),
     }

@@ -21,6 +21,9 @@ pub struct Collect {
     /// The instance group to fill in
     #[arg(long, value_name = "NAME")]
     group: Option<HostName>,
+    /// Print JSON in place of CSV
+    #[arg(long)]
+    json: bool,
 }
 
 pub fn collect(cluster: &ClusterArgs, args: Collect) -> Result<()> {
@@ -40,7 +43,15 @@ pub fn collect(cluster: &ClusterArgs, args: Collect) -> Result<()> {
     }
     faults.iter().for_each(|fault| io::remark("error", &format!("{fault:#}")));
     ensure!(!records.is_empty(), "no record was found");
-    io::print(&list::write(&records)?);
+    let row = |record: &Record| {
+        let (serial, group) = (record.statement.facts.best_serial(), &record.instance_group);
+        serde_json::json!({ "serial": serial, "fingerprint": record.fingerprint(), "name": record.name, "group": group })
+    };
+    if args.json {
+        io::json(&records.iter().map(row).collect::<Vec<_>>())
+    } else {
+        io::print(&list::write(&records)?)
+    }
     ensure!(faults.is_empty(), "the list has {} hosts, and lacks what the errors above name", records.len());
     Ok(())
 }

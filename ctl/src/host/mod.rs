@@ -15,7 +15,7 @@ use billet_server::review::{self, Entry, Review};
 use clap::builder::NonEmptyStringValueParser;
 
 use crate::show::ListFormat;
-use crate::{ClusterArgs, io, show};
+use crate::{ClusterArgs, io, ops, show};
 
 #[derive(clap::Subcommand)]
 pub enum Command {
@@ -26,6 +26,7 @@ pub enum Command {
         /// Also require the record to be that of the machine with this fingerprint
         #[arg(long, value_name = "FP")]
         fingerprint: Option<String>,
+        /// Print JSON
         #[arg(long)]
         json: bool,
     },
@@ -37,9 +38,13 @@ pub enum Command {
         /// Let Hosts pass that have no signed statement, such as those that kOps wrote
         #[arg(long)]
         allow_unsigned: bool,
+        /// Print `valid`, `hosts` and `errors` as JSON
+        #[arg(long)]
+        json: bool,
     },
     /// List the hosts that are approved or await review
     List {
+        /// How to print them
         #[arg(short, long, value_name = "FORMAT", default_value = "table")]
         output: ListFormat,
         /// The same as `--output json`
@@ -50,6 +55,7 @@ pub enum Command {
     Show {
         #[command(flatten)]
         host: Selector,
+        /// Print JSON
         #[arg(long)]
         json: bool,
     },
@@ -63,10 +69,13 @@ pub enum Command {
     Reject(Selector),
     /// Take a host out of the cluster: delete its Host and its Node, and have it stop its pods. Its disk is left alone
     Revoke(Selector),
+    /// Drain a host, have it erase its data and its key, revoke it and power it off
+    Retire(ops::retire::Args),
 }
 
 #[derive(clap::Args)]
 pub struct Selector {
+    /// As `billet host list` has it
     #[arg(value_parser = NonEmptyStringValueParser::new())]
     name: String,
     /// Which machine, if several claim the name
@@ -85,10 +94,11 @@ pub fn run(cluster: &ClusterArgs, command: Command) -> Result<()> {
         Command::List { output, json } => show::list(&entries(cluster)?, if json { ListFormat::Json } else { output })?,
         Command::Show { host, json } => show::entry(&host.one_of(entries(cluster)?, |entry| entry.has_host)?, json),
         Command::Collect(args) => many::collect(cluster, args)?,
-        Command::Check { paths, allow_unsigned } => files::check(&paths, allow_unsigned)?,
+        Command::Check { paths, allow_unsigned, json } => files::check(&paths, allow_unsigned, json)?,
         Command::Approve(args) => approve::approve(cluster, *args)?,
         Command::Replace(args) => approve::replace(cluster, args)?,
         Command::Revoke(host) => revoke(cluster, &host)?,
+        Command::Retire(args) => ops::retire::run(cluster, args)?,
         Command::Reject(host) => cluster.with(async |cluster| {
             let review = Review::read(cluster).await?;
             let Entry { name, has_host, record, .. } = host.one_of(review.entries(), |entry| !entry.has_host)?;

@@ -105,7 +105,7 @@ impl Inputs {
 
     /// Makes a Debian package an input, with the libraries that it needs, and returns their names, its own first.
     /// The versions that the first build finds are kept in the cache, and later builds take the same.
-    pub(crate) fn add_debian(&mut self, package: &str) -> Result<Vec<String>> {
+    pub fn add_debian(&mut self, package: &str) -> Result<Vec<String>> {
         let note = self.cache.join("packages").join(format!("{}-{package}.json", self.lock.epoch));
         let mut pins: Vec<Pin> =
             fs::read(&note).ok().and_then(|json| serde_json::from_slice(&json).ok()).unwrap_or_default();

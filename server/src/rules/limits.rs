@@ -80,6 +80,7 @@ mod tests {
             last_seen: 1000 + n as u64,
             rejected: false,
             config: None,
+            via: None,
         };
         let all: Vec<Report> = (0..MAX_PENDING).map(report).collect();
         let all: Vec<&Report> = all.iter().collect();

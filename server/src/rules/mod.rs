@@ -1,5 +1,6 @@
 //! The server's decisions, as pure functions.
 
+pub mod access;
 pub mod certified;
 pub mod csr;
 pub mod limits;

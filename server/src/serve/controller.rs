@@ -3,6 +3,7 @@
 //! Every patch names the version of the Node that it was worked out for, so two leaders at once do no harm.
 
 use std::collections::{BTreeSet, HashMap};
+use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use anyhow::Result;
@@ -72,11 +73,13 @@ impl<'a> Controller<'a> {
         let lease = self.lease().await?;
         while !lease.changed().await? {}
         tracing::info!("{} leads", self.identity);
-        tokio::select! {
-            lost = lease.changed() => lost.map(|_| tracing::info!("{} no longer leads", self.identity))?,
-            () = self.lead() => {}
-        }
-        Ok(())
+        self.view.leads.store(true, Ordering::Relaxed);
+        let ended = tokio::select! {
+            lost = lease.changed() => lost.map(|_| tracing::info!("{} no longer leads", self.identity)),
+            () = self.lead() => Ok(()),
+        };
+        self.view.leads.store(false, Ordering::Relaxed);
+        Ok(ended?)
     }
 
     /// Spares the next leader the wait for the lease to run out.

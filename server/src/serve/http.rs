@@ -4,25 +4,37 @@ use std::convert::Infallible;
 use std::time::Duration;
 
 use billet_api::message::{self, MAX_CONFIG_REPORT, MAX_REQUEST, Refusal};
+use billet_api::ops;
 use http_body_util::{BodyExt, Full, Limited};
 use hyper::body::{Bytes, Incoming};
-use hyper::header::{CONTENT_TYPE, HeaderValue};
+use hyper::header::{CONTENT_TYPE, HOST, HeaderValue};
 use hyper::server::conn::http1;
 use hyper::service::service_fn;
 use hyper::{Method, Request, Response, StatusCode};
 use hyper_util::rt::{TokioIo, TokioTimer};
 use serde::de::DeserializeOwned;
 use tokio::io::{AsyncRead, AsyncWrite};
+use tokio::sync::oneshot;
 
 use super::service::{Caller, Refused, Service};
+use super::switchboard::{Body, Reply};
+
+/// Those that are counted by themselves.
+const ROUTES: [&str; 6] =
+    [message::ANNOUNCE, message::CERTIFICATE, message::CONFIG, message::KEYS, message::WAIT, ops::CALL];
 
 pub async fn serve(service: &Service, stream: impl AsyncRead + AsyncWrite + Unpin, caller: &Caller) {
-    let handler = service_fn(|request| async move {
-        let (status, body) = match Box::pin(route(service, caller, request)).await {
+    let handler = service_fn(|request: Request<Incoming>| async move {
+        let known = ROUTES.into_iter().find(|route| *route == request.uri().path()).unwrap_or("other");
+        let outcome = Box::pin(route(service, caller, request)).await;
+        let mut requests = service.requests();
+        let (all, refused) = requests.entry(known).or_default();
+        (*all, *refused) = (*all + 1, *refused + u64::from(outcome.is_err()));
+        let (status, body) = match outcome {
             Ok(body) => (StatusCode::OK, body),
-            Err(Refused(status, cause)) => (status, serde_json::to_vec(&Refusal { cause })),
+            Err(Refused(status, cause)) => (status, whole(serde_json::to_vec(&Refusal { cause }).unwrap_or_default())),
         };
-        let mut response = Response::new(Full::new(Bytes::from(body.unwrap_or_default())));
+        let mut response = Response::new(body);
         *response.status_mut() = status;
         response.headers_mut().insert(CONTENT_TYPE, HeaderValue::from_static("application/json"));
         Ok::<_, Infallible>(response)
@@ -33,21 +45,35 @@ pub async fn serve(service: &Service, stream: impl AsyncRead + AsyncWrite + Unpi
     let _ = builder.serve_connection(TokioIo::new(stream), handler).await;
 }
 
-async fn route(
-    service: &Service,
-    caller: &Caller,
-    request: Request<Incoming>,
-) -> Result<serde_json::Result<Vec<u8>>, Refused> {
-    Ok(match (request.method(), request.uri().path()) {
+async fn route(service: &Service, caller: &Caller, request: Request<Incoming>) -> Result<Body, Refused> {
+    let json = match (request.method(), request.uri().path()) {
         (&Method::POST, message::ANNOUNCE) => {
-            serde_json::to_vec(&service.announce(caller, body(request, MAX_REQUEST).await?).await?)
+            let authority = request.headers().get(HOST).and_then(|value| value.to_str().ok());
+            let server = authority.and_then(|authority| format!("https://{authority}").parse().ok());
+            serde_json::to_vec(&service.announce(caller, server, body(request, MAX_REQUEST).await?).await?)
         }
         (&Method::POST, message::CERTIFICATE) => {
             serde_json::to_vec(&service.certify(caller, body(request, MAX_REQUEST).await?).await?)
         }
         (&Method::POST, message::WAIT) => {
             body::<()>(request, MAX_REQUEST).await?;
-            service.wait(caller).await;
+            serde_json::to_vec(&service.wait(caller).await)
+        }
+        (&Method::POST, ops::CALL) => return service.call(caller, body(request, MAX_REQUEST).await?).await,
+        (&Method::POST, ops::ANSWER) => {
+            // The body goes on to the operator as it comes. This ends when they have it all, or have gone.
+            let (held, let_go) = oneshot::channel::<()>();
+            let passed_on = request.into_body().map_frame(move |frame| {
+                let _ = &held;
+                frame
+            });
+            let _ = reply(caller).await?.send(Ok(passed_on.boxed_unsync())).is_ok();
+            let _ = let_go.await;
+            serde_json::to_vec(&())
+        }
+        (&Method::POST, ops::DECLINE) => {
+            let Refusal { cause } = body(request, MAX_REQUEST).await?;
+            let _ = reply(caller).await?.send(Err(cause));
             serde_json::to_vec(&())
         }
         (&Method::POST, message::KEYS) => {
@@ -64,7 +90,17 @@ async fn route(
                 "this server has no such route; it may be older than the host".into(),
             ));
         }
-    })
+    };
+    Ok(whole(json.unwrap_or_default()))
+}
+
+fn whole(bytes: Vec<u8>) -> Body {
+    Full::new(Bytes::from(bytes)).map_err(|never| match never {}).boxed_unsync()
+}
+
+async fn reply(caller: &Caller) -> Result<Reply, Refused> {
+    let unasked = || Refused(StatusCode::CONFLICT, "no order was given on this connection".into());
+    caller.reply.lock().await.take().ok_or_else(unasked)
 }
 
 async fn body<T: DeserializeOwned>(request: Request<Incoming>, limit: usize) -> Result<T, Refused> {

@@ -1,20 +1,23 @@
 //! `billet serve`: takes hosts' announcements, has the cluster sign certificates for the approved ones, and keeps
-//! their Nodes in step with their Hosts.
+//! their Nodes in step with their Hosts. Operators' orders reach hosts through it.
 
 mod certify;
 mod controller;
 mod gate;
 mod health;
 mod http;
+mod metrics;
 mod mirror;
 mod news;
+mod operate;
+pub mod page;
 mod service;
 mod signer;
+mod switchboard;
 mod view;
 
 use std::net::{IpAddr, SocketAddr};
-use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use anyhow::{Context, Result};
@@ -32,7 +35,7 @@ use crate::rules::limits::MAX_PENDING;
 /// Connections that have not proved an approved key, and those that have. Each host keeps one open.
 const MAX_STRANGERS: usize = MAX_PENDING + 256;
 const MAX_MEMBERS: usize = 10_000;
-const MAX_PER_MEMBER: usize = 4;
+const MAX_PER_MEMBER: usize = 8;
 /// The open files that the server can come to need.
 pub const OPEN_FILES: u64 = (MAX_STRANGERS + MAX_MEMBERS + 256) as u64;
 const HANDSHAKE_DEADLINE: Duration = Duration::from_secs(10);
@@ -40,7 +43,7 @@ const CONNECTION_DEADLINE: Duration = Duration::from_secs(1200);
 
 pub struct Settings {
     pub listen: SocketAddr,
-    /// Where to answer probes.
+    /// Where to answer probes, and give metrics.
     pub health: Option<SocketAddr>,
     /// How long a client certificate and its token last, if the cluster's signer allows that long.
     pub client_lifetime: Duration,
@@ -86,7 +89,7 @@ async fn accept(listener: &TcpListener) -> (TcpStream, IpAddr) {
 impl Server {
     /// Reads the cluster and starts to listen.
     pub async fn start(cluster: Cluster, settings: Settings) -> Result<Self> {
-        let (address, ready) = (settings.listen, Arc::new(AtomicBool::new(false)));
+        let (address, ready) = (settings.listen, Arc::new(OnceLock::new()));
         if let Some(address) = settings.health {
             tokio::spawn(health::serve(listen(address).await?, ready.clone()));
         }
@@ -97,8 +100,7 @@ impl Server {
             members: Gate::new(MAX_MEMBERS, MAX_PER_MEMBER),
         };
         let listener = listen(address).await?;
-        ready.store(true, Ordering::Relaxed);
-        Ok(Self { listener, shared: shared.into() })
+        Ok(Self { listener, shared: ready.get_or_init(|| shared.into()).clone() })
     }
 
     pub fn key(&self) -> PublicKey {
@@ -121,6 +123,7 @@ impl Server {
         tokio::select! {
             () = admit => {}
             () = controller.run() => {}
+            () = self.shared.service.sweep() => {}
             () = stop => {}
         }
         drop(self.listener);
@@ -140,7 +143,7 @@ impl Shared {
         let stream = pass.guard(handshake).await?.ok()?.ok()?;
         let key = billet_wire::tls::peer_key(stream.get_ref().1)?;
         let mut news = view.news.subscribe(key);
-        let caller = Caller { key, source, news: news.clone().into() };
+        let caller = Caller { key, source, news: news.clone().into(), reply: None.into() };
         let (mut talk, mut is_member) = (Box::pin(http::serve(&self.service, stream, &caller)), false);
         loop {
             match (is_member, view.knows(key)) {

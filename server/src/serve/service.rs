@@ -2,12 +2,14 @@
 
 use std::collections::{HashMap, HashSet};
 use std::net::IpAddr;
-use std::sync::{Mutex, PoisonError};
+use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
+use billet_api::config::Endpoint;
 use billet_api::identity::{Fingerprint, PublicKey};
 use billet_api::message::{self, Announce, ConfigReport, Provision, Standing, Welcome};
+use billet_api::ops::{Delivery, Via};
 use billet_api::record::Record;
 use billet_api::statement::Statement;
 use billet_api::text;
@@ -17,7 +19,9 @@ use tokio::sync::watch::Receiver;
 
 use super::Settings;
 use super::certify::Desk;
+use super::metrics::Requests;
 use super::mirror::Mirror;
+use super::switchboard::{Reply, Switchboard};
 use super::view::View;
 use crate::objects::Report;
 use crate::register::{CERTIFIED, Register};
@@ -36,6 +40,8 @@ pub struct Caller {
     pub source: IpAddr,
     /// Changed if there is anything that its last announcement did not tell it.
     pub news: tokio::sync::Mutex<Receiver<()>>,
+    /// Where the answer to the order that it was last given goes.
+    pub reply: tokio::sync::Mutex<Option<Reply>>,
 }
 
 /// A status and its cause, for the host to show.
@@ -58,6 +64,8 @@ pub struct Service {
     pub settings: Settings,
     pub view: View,
     pub desk: Desk,
+    pub switchboard: Switchboard,
+    requests: Mutex<Requests>,
     /// The key of an approved host, or `None` for all strangers.
     rates: Mutex<HashMap<Option<PublicKey>, Rate>>,
 }
@@ -70,10 +78,22 @@ impl Service {
         if view.info.borrow().service_cidrs.is_empty() && settings.reserved.is_empty() {
             tracing::warn!("this cluster does not publish its service ranges; give them with --reserve");
         }
-        Ok(Self { cluster, settings, view, desk: Desk::default(), rates: Mutex::default() })
+        Ok(Self {
+            cluster,
+            settings,
+            view,
+            desk: Desk::default(),
+            switchboard: Switchboard::default(),
+            requests: Mutex::default(),
+            rates: Mutex::default(),
+        })
     }
 
-    fn approved_fingerprints(&self) -> HashSet<Fingerprint> {
+    pub fn requests(&self) -> MutexGuard<'_, Requests> {
+        self.requests.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    pub fn approved_fingerprints(&self) -> HashSet<Fingerprint> {
         self.view.hosts.lock().values().flatten().map(Record::fingerprint).collect()
     }
 
@@ -84,7 +104,13 @@ impl Service {
         rate.allow(Instant::now()).then_some(()).ok_or_else(busy)
     }
 
-    pub async fn announce(&self, caller: &Caller, announce: Announce) -> Result<Welcome, Refused> {
+    /// `server` is the address by which the host has come.
+    pub async fn announce(
+        &self,
+        caller: &Caller,
+        server: Option<Endpoint>,
+        announce: Announce,
+    ) -> Result<Welcome, Refused> {
         let statement =
             announce.record.verify().map_err(|error| Refused(StatusCode::BAD_REQUEST, error.to_string()))?;
         if statement.key != caller.key {
@@ -112,7 +138,7 @@ impl Service {
         let needs_report = known.is_none() && !self.view.knows(caller.key);
         let away =
             |_| Err(anyhow::anyhow!("the API server did not answer within {} s", WRITE_DEADLINE.as_secs()).into());
-        match tokio::time::timeout(WRITE_DEADLINE, self.file_report(caller, statement, known))
+        match tokio::time::timeout(WRITE_DEADLINE, self.file_report(caller, server, statement, known))
             .await
             .unwrap_or_else(away)
         {
@@ -121,11 +147,19 @@ impl Service {
         }
     }
 
-    async fn file_report(&self, caller: &Caller, statement: Statement, known: Option<Report>) -> Result<(), Refused> {
+    async fn file_report(
+        &self,
+        caller: &Caller,
+        server: Option<Endpoint>,
+        statement: Statement,
+        known: Option<Report>,
+    ) -> Result<(), Refused> {
         let rejected = known.as_ref().is_some_and(|known| known.rejected);
-        let report = Report { statement, source: caller.source, last_seen: now(), rejected, config: None };
+        let via = server.map(|server| Via { server, key: self.view.face.borrow().key });
+        let report = Report { statement, source: caller.source, last_seen: now(), rejected, config: None, via };
         let is_current = |known: &Report| {
-            known.statement == report.statement && known.last_seen.abs_diff(report.last_seen) < limits::REFRESH
+            (&known.statement, &known.via) == (&report.statement, &report.via)
+                && known.last_seen.abs_diff(report.last_seen) < limits::REFRESH
         };
         if known.as_ref().is_some_and(is_current) {
             return Ok(());
@@ -171,8 +205,12 @@ impl Service {
         Ok(stale)
     }
 
-    pub async fn wait(&self, caller: &Caller) {
-        let _ = tokio::time::timeout(Duration::from_secs(message::HOLD), caller.news.lock().await.changed()).await;
+    pub async fn wait(&self, caller: &Caller) -> Option<Delivery> {
+        let mut news = caller.news.lock().await;
+        let until = tokio::time::timeout(Duration::from_secs(message::HOLD), news.changed());
+        let (delivery, reply) = self.switchboard.wait(caller.key, until).await?;
+        *caller.reply.lock().await = Some(reply);
+        Some(delivery)
     }
 
     pub fn approved_host(&self, key: PublicKey) -> Result<Record, Refused> {

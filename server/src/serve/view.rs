@@ -2,6 +2,7 @@
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
 use std::time::Duration;
 
 use anyhow::{Result, anyhow};
@@ -18,7 +19,9 @@ use super::news::News;
 use crate::key::{self, Keyring};
 use crate::objects::{self, Host, NodeFacts, Report};
 use crate::provision::{self, Logins};
+use crate::rescue::Rescuer;
 use crate::rules::names::Names;
+use crate::ticket::{Kind, Ticket};
 use crate::{Cluster, discover};
 
 /// How often the cluster's address, authorities and ranges are read.
@@ -39,11 +42,15 @@ pub struct View {
     pub reports: Mirror<Option<Report>>,
     pub configs: Mirror<Result<HostConfig, InputError>>,
     pub secrets: Mirror<Logins>,
+    pub queries: Mirror<Option<Ticket>>,
+    pub actions: Mirror<Option<Ticket>>,
+    pub rescuers: Sender<Vec<Rescuer>>,
     pub info: Sender<ClusterInfo>,
     pub face: Sender<Arc<Face>>,
     pub news: News,
     /// The names whose Host or Node has changed since the controller last looked.
     pub changed: Sender<BTreeSet<String>>,
+    pub leads: AtomicBool,
 }
 
 impl Face {
@@ -59,7 +66,8 @@ impl Face {
 impl View {
     pub async fn start(cluster: &Cluster) -> Result<Self> {
         let (news, changed) = (News::default(), Sender::<BTreeSet<String>>::default());
-        let (face, info) = (follow_key(cluster).await?, follow_info(cluster, news.clone()).await?);
+        let rescuers = Sender::default();
+        let (face, info) = (follow_key(cluster, rescuers.clone()).await?, follow_info(cluster, news.clone()).await?);
         let note = {
             let changed = changed.clone();
             move |name: &str| _ = changed.send_if_modified(|names| names.insert(name.into()))
@@ -119,7 +127,26 @@ impl View {
         let bell = news.clone();
         let source = Source { api: cluster.secrets(), kind: "Secrets for hosts", only: None, read: provision::logins };
         let secrets = Mirror::start(cluster, source, move |_, _, _| bell.tell_all()).await?;
-        Ok(Self { hosts, nodes, reports, configs, secrets, info, face, news, changed })
+        let tickets = async |kind: Kind| {
+            let source = Source { api: kind.api(cluster), kind: kind.name(), only: None, read: Ticket::read };
+            Mirror::start(cluster, source, |_, _, _| {}).await
+        };
+        let (queries, actions, leads) = (tickets(Kind::Query).await?, tickets(Kind::Action).await?, false.into());
+        Ok(Self {
+            hosts,
+            nodes,
+            reports,
+            configs,
+            secrets,
+            queries,
+            actions,
+            rescuers,
+            info,
+            face,
+            news,
+            changed,
+            leads,
+        })
     }
 
     pub fn with_names<T>(&self, read: impl FnOnce(Names<'_>) -> T) -> T {
@@ -133,12 +160,13 @@ impl View {
 }
 
 /// If the Secret is lost or damaged, the key in memory goes on serving.
-async fn follow_key(cluster: &Cluster) -> Result<Sender<Arc<Face>>> {
+async fn follow_key(cluster: &Cluster, rescuers: Sender<Vec<Rescuer>>) -> Result<Sender<Arc<Face>>> {
     let face = Sender::new(Face::of(&key::ensure(cluster).await?)?);
     let (shown, api) = (face.clone(), key::secrets(cluster));
     let source = Source { api, kind: "the server's key", only: Some(key::NAME), read: Keyring::decode };
     Mirror::start(cluster, source, move |_, _, new| {
         let keyring = new.cloned().unwrap_or_else(|| Err(format!("the Secret {} is gone", key::NAME)));
+        keyring.iter().for_each(|keyring| drop(rescuers.send_replace(keyring.rescuers.clone())));
         match keyring.map_err(|cause| anyhow!(cause)).and_then(|keyring| Face::of(&keyring)) {
             Ok(face) if face.key == shown.borrow().key => {}
             Ok(face) => {

@@ -4,6 +4,7 @@ mod carrier;
 mod floor;
 mod rollout;
 mod scale;
+mod upkeep;
 
 use std::path::Path;
 use std::time::{Duration, Instant};
@@ -53,6 +54,7 @@ pub enum Part {
     Carrier,
     Rollout,
     Scale,
+    Upkeep,
 }
 
 /// Measures the parts in `only`, or all.
@@ -73,6 +75,7 @@ pub fn run(kit: &Kit, json: Option<&Path>, only: &[Part]) -> Result<()> {
     })?;
     run(Part::Carrier, "Plugging cables into Billet and into systemd-networkd", &mut |lab| carrier::run(kit, lab))?;
     run(Part::Rollout, "Flashing beside dd, serving a crowd, and netbooting", &mut |lab| rollout::run(kit, lab))?;
+    run(Part::Upkeep, "Idling before and after 200 pod starts and 50 link flaps", &mut |lab| upkeep::run(kit, lab))?;
     let mut baseline = 0.0;
     run(Part::Scale, "Enrolling 100 simulated hosts", &mut |lab| scale::few(kit, lab, &mut baseline))?;
     run(Part::Scale, "Enrolling 1,000", &mut |lab| scale::many(kit, lab, baseline))?;

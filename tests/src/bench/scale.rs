@@ -57,7 +57,8 @@ async fn live(host: Simulated, number: u16, tell: Sender<Event>) {
             }
             other => anyhow::bail!("{other:?}"),
         }
-        Ok(tokio::time::timeout(Duration::from_secs(fastrand::u64(48..60)), client.wait()).await.unwrap_or(Ok(()))?)
+        tokio::time::timeout(Duration::from_secs(fastrand::u64(48..60)), client.wait()).await.unwrap_or(Ok(None))?;
+        Ok(())
     };
     loop {
         if let Err(error) = round().await {

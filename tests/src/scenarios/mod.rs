@@ -4,7 +4,7 @@ mod enrol;
 pub mod install;
 mod main_job;
 mod net;
-mod ops;
+pub mod ops;
 mod tools;
 
 use anyhow::Result;
@@ -87,6 +87,17 @@ pub const SCENARIOS: &[Scenario] = &[
     long("install-cut-first-boot", install::cuts::first_boot),
     long("install-cut-install", install::cuts::install),
     long("install-cut-enrolment", install::cuts::enrolment),
-    default("ops-hardware", ops::hardware),
-    default("ops-power", ops::power),
+    default("ops-hardware", ops::machine::hardware),
+    default("ops-power", ops::machine::power),
+    default("ops-manage", ops::manage::everyday),
+    long("ops-nat", ops::manage::nat),
+    default("ops-review", ops::review::page),
+    long("ops-doctor", ops::faults::ten),
+    long("ops-trial", ops::faults::trial),
+    default("ops-shutdown", ops::endings::in_order),
+    long("ops-reset", ops::endings::reset),
+    long("ops-retire", ops::endings::retire),
+    long("ops-memory", ops::upkeep::memory),
+    long("ops-repair", ops::upkeep::repair),
+    long("ops-storage", ops::storage::sets),
 ];

@@ -6,9 +6,9 @@ use anyhow::{Context, Result, ensure};
 use billet_api::record::Record;
 use billet_qemu::vm::{Line, Machine, Vm};
 use billet_qemu::{Lab, wait_for};
-use serde_json::Value;
+use serde_json::{Value, json};
 
-use super::{Site, get};
+use super::{Kit, Site, get};
 
 /// The one taint that scenarios give on purpose.
 const OWN_TAINT: &str = "lab.test/own";
@@ -53,6 +53,21 @@ impl Host {
         let mut picture =
             rqrr::PreparedImage::prepare_from_bitmap(4 * width, 8 * rows.len(), |x, y| !is_light(x / 4, y / 4));
         Ok(picture.detect_grids().first().context("the QR code cannot be made out")?.decode()?.1)
+    }
+
+    /// The same from a picture of its screen, which is kept as `dashboard.png`.
+    pub fn scan_screen(&self, kit: &Kit, lab: &Lab) -> Result<String> {
+        self.vm.qmp("screendump", json!({ "filename": kit.picture("dashboard.png")?, "format": "png" }))?;
+        self.vm.qmp("screendump", json!({ "filename": lab.path("screen.ppm") }))?;
+        let file = std::fs::read(lab.path("screen.ppm"))?;
+        let [_, size, _, pixels] = file.splitn(4, |byte| *byte == b'\n').collect::<Vec<&[u8]>>()[..] else {
+            anyhow::bail!("the picture is cut short");
+        };
+        let (width, height) = str::from_utf8(size)?.split_once(' ').context("the picture has no size")?;
+        let (width, height): (usize, usize) = (width.parse()?, height.parse()?);
+        let mut picture =
+            rqrr::PreparedImage::prepare_from_bitmap(width, height, |x, y| pixels[3 * (y * width + x)] < 80);
+        Ok(picture.detect_grids().first().context("the screen shows no QR code")?.decode()?.1)
     }
 
     /// Boots a new machine, approves it and waits until it is Ready.

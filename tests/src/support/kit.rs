@@ -68,6 +68,19 @@ impl Kit {
         Ok(())
     }
 
+    /// Debian packages that only one scenario runs, each as `site-NAME`. The first call must be outside a lab.
+    pub fn packages(&self, packages: &[&str]) -> Result<Unpacked> {
+        let mut inputs = Inputs::pinned(&Options::default())?;
+        packages.iter().try_for_each(|name| inputs.add_debian(name).map(drop))?;
+        inputs.tools(&[inputs.named("lib"), inputs.named("site-")].concat())
+    }
+
+    /// Where a scenario leaves a picture for the manual.
+    pub fn picture(&self, name: &str) -> Result<PathBuf> {
+        std::fs::create_dir_all(self.labs.join("pictures"))?;
+        Ok(self.labs.join("pictures").join(name))
+    }
+
     /// `billet image` for the disk image.
     pub fn image_command(&self, out: &Path) -> Command {
         let mut command = self.build_command(out);

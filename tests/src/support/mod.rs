@@ -1,5 +1,6 @@
 //! The cast of every story: the built programs, a site with its cluster, hosts, and pods.
 
+pub mod browser;
 mod host;
 mod kit;
 pub mod kops_controller;

@@ -76,6 +76,14 @@ pub fn probe(name: &str) -> Value {
     pod
 }
 
+/// A probe that kubelet neither evicts nor turns away.
+pub fn critical_probe() -> Value {
+    let mut pod = probe("probe");
+    pod["spec"]["priorityClassName"] = json!("system-node-critical");
+    pod["spec"]["tolerations"] = json!([{ "operator": "Exists" }]);
+    pod
+}
+
 impl Site<'_> {
     /// Creates a pod, and returns it once it is Ready.
     pub fn run(&self, pod: &Value) -> Result<Value> {

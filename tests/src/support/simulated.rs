@@ -57,7 +57,10 @@ impl Simulated {
             if let Err(error) = meanwhile() {
                 return Ok(Err(error));
             }
-            Ok(timeout(Duration::from_secs(HOLD / 2), client.wait()).await.context("no news came"))
+            Ok(timeout(Duration::from_secs(HOLD / 2), client.wait())
+                .await
+                .context("no news came")
+                .map(|news| news.map(drop)))
         })?
     }
 

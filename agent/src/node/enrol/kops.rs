@@ -17,7 +17,7 @@ use super::{Round, store};
 use crate::node::credentials::{Credential, Enrolment, More};
 use crate::node::state::KopsConfig;
 use crate::node::status::{self, Phase};
-use crate::node::{Node, clock, provision, publish, update};
+use crate::node::{Node, provision, publish, update};
 
 const PART: &str = "kops";
 /// A Node stops being Ready after 50 s of silence, and its pods are evicted 300 s after that.
@@ -96,7 +96,7 @@ impl Backend {
         let held = node.enrolment.borrow().clone().filter(|held| !held.more.revoked);
         let name = held.as_ref().map_or(&statement.name, |held| &held.name);
         let is_due =
-            !held.as_ref().is_some_and(|held| held.more.from_kops && held.client.issued.is_fresh(clock::now()));
+            !held.as_ref().is_some_and(|held| held.more.from_kops && held.client.issued.is_fresh(crate::now()));
         // The clock may have been put right since the pause began.
         if !is_due {
             update(&node.kubelet_paused, false);
@@ -209,11 +209,11 @@ impl Backend {
         controller: &mut Controller,
         certify: bool,
     ) -> Result<Vec<Credential>, LinkError> {
-        let mut answer = controller.config(clock::now()).await;
+        let mut answer = controller.config(crate::now()).await;
         if controller.time.is_some_and(|time| node.clock.heard(time, "kops-controller")) && answer.is_err() {
-            answer = controller.config(clock::now()).await;
+            answer = controller.config(crate::now()).await;
         }
-        self.skew = controller.time.map(|time| i128::from(clock::now()) - i128::from(time));
+        self.skew = controller.time.map(|time| i128::from(crate::now()) - i128::from(time));
         let offered = answer?;
         status::note("left out of kOps's config", &offered.omissions.join(", "));
         node.state.remember(&KopsConfig { provision: offered.clone() });
@@ -228,7 +228,7 @@ impl Backend {
             return Ok(Vec::new());
         }
         let kinds = [KUBELET, KUBELET_SERVER].into_iter().chain(cluster.runs_kube_proxy().then_some(KUBE_PROXY));
-        let issued = controller.certificates(&kinds.collect::<Vec<&str>>(), clock::now()).await?;
+        let issued = controller.certificates(&kinds.collect::<Vec<&str>>(), crate::now()).await?;
         Ok(issued.into_iter().map(|(issued, key)| Credential { issued, key, ips: Vec::new() }).collect())
     }
 }

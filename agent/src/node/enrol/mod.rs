@@ -10,14 +10,15 @@ use std::convert::Infallible;
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
-use billet_api::config::Enrol;
+use billet_api::config::{Endpoint, Enrol};
 use billet_api::statement::Statement;
 use billet_wire::Client;
 use tokio::time::sleep;
 
 use super::credentials::Enrolment;
+use super::health::Standing;
 use super::status::{self, Phase};
-use super::{Node, clock, provision, publish, update};
+use super::{Node, provision, publish, update};
 use crate::files;
 
 const PART: &str = "enrolment";
@@ -53,6 +54,23 @@ fn trusted(config: &Enrol, enrolment: Option<&Enrolment>) -> Enrol {
     Enrol { servers: servers.clone(), server_keys: held.server_keys.clone() }
 }
 
+pub fn servers(node: &Node) -> Vec<Endpoint> {
+    trusted(&node.site_config.borrow().enrol, node.enrolment.borrow().as_ref()).servers
+}
+
+/// For the diagnosis.
+fn standing(node: &Node, round: Round, is_linked: bool) -> Standing {
+    let (name, said) = (node.enrolment.borrow().as_ref().map(|held| held.name.to_string()), status::message(PART));
+    let has_kops = node.site_config.borrow().kops.cluster.is_some();
+    match round {
+        Round::AwaitingReview => Standing::Pending,
+        Round::TurnedDown => Standing::Refused(said),
+        Round::Failed if !is_linked => Standing::Unanswered(said),
+        Round::Current if !is_linked && !has_kops => Standing::NoServer,
+        _ => Standing::Approved(name.unwrap_or_else(|| super::manage::name(node))),
+    }
+}
+
 pub async fn run(node: &Node) -> Result<Infallible> {
     let (mut statements, mut node_ips) = (node.statement.subscribe(), node.node_ips.subscribe());
     let (mut last, mut streak, mut kops) = (Round::Current, 0, kops::Backend::default());
@@ -72,18 +90,19 @@ pub async fn run(node: &Node) -> Result<Infallible> {
         };
         streak = if round == last { streak + 1 } else { 0 };
         last = round;
+        node.standing.replace(standing(node, round, link.is_some()));
         // With the server away, the record can still be reviewed from the ESP or over HTTP.
         if round != Round::Failed || (streak >= 4 && node.network.borrow().is_online()) {
             status::enter(Phase::AwaitingApproval);
         }
         let [jitter] = files::random()?;
         let has_news = round == Round::Current && link.is_some() && node.provision.borrow().is_unreported();
-        let is_busy = kops.is_pausing(node) || has_news || *node.on_trial.borrow();
+        let is_busy = kops.is_pausing(node) || has_news || node.provision.borrow().is_on_trial();
         // A server that will tell of any change need not be asked for it.
         let expected = if link.is_some() && round != Round::Failed { Round::Current } else { round };
         tokio::select! {
             () = sleep(pause(expected, streak, jitter).min(if is_busy { provision::PACE } else { Duration::MAX })) => {}
-            () = news(link, pause(round, streak, jitter), jitter) => tokio::time::sleep_until(earliest).await,
+            () = news(node, link, pause(round, streak, jitter), jitter) => tokio::time::sleep_until(earliest).await,
             changed = statements.changed() => changed?,
             changed = node_ips.changed() => changed?,
         }
@@ -91,10 +110,11 @@ pub async fn run(node: &Node) -> Result<Infallible> {
 }
 
 /// Returns when it is worth calling the server again. One that cannot tell is called after `otherwise`.
-async fn news(link: Option<Client>, otherwise: Duration, jitter: u8) {
+async fn news(node: &Node, link: Option<Client>, otherwise: Duration, jitter: u8) {
     let Some(mut client) = link else { return std::future::pending().await };
     match client.wait().await {
-        Ok(()) => {}
+        Ok(None) => {}
+        Ok(Some(delivery)) => drop(node.orders.send((delivery, client))),
         Err(billet_wire::LinkError::Refused { .. }) => sleep(otherwise).await,
         // A replica that stops lets go of all its hosts at once.
         Err(_) => sleep(Duration::from_millis(8) * jitter.into()).await,
@@ -111,15 +131,16 @@ async fn round(node: &Node, statement: &Statement, kops: &mut kops::Backend) -> 
         status::waiting(PART, format!("no enrol.{key} in the site config yet; the record is at {url}"));
         return (Round::Current, None);
     }
-    let mut faults = Vec::new();
+    // A server that knows the host but cannot serve it, as when its cluster is down, can still bring orders.
+    let (mut faults, mut link) = (Vec::new(), None);
     for server in &trust.servers {
-        match native::visit(node, statement, server, &trust, kops).await {
-            Ok((round, client)) => return (round, Some(client)),
+        match native::visit(node, statement, server, &trust, kops, &mut link).await {
+            Ok(round) => return (round, link),
             Err(error) => faults.push(format!("{server}: {error:#}")),
         }
     }
     let held = node.enrolment.borrow().clone();
-    let is_valid = held.as_ref().map(|held| held.client.issued.not_after > clock::now());
+    let is_valid = held.as_ref().map(|held| held.client.issued.not_after > crate::now());
     if !faults.is_empty() {
         let stakes = match is_valid {
             Some(true) => "; the node runs on until its certificate expires",
@@ -131,15 +152,15 @@ async fn round(node: &Node, statement: &Statement, kops: &mut kops::Backend) -> 
     let runs_natively = held.is_some_and(|held| !held.more.from_kops && is_valid == Some(true));
     match has_kops && !runs_natively {
         true => match kops.enrol(node, statement, &trust).await {
-            Round::Current if !faults.is_empty() => (Round::Failed, None),
+            Round::Current if !faults.is_empty() => (Round::Failed, link),
             round => (round, None),
         },
-        false => (Round::Failed, None),
+        false => (Round::Failed, link),
     }
 }
 
 fn store(node: &Node, enrolment: Enrolment) {
-    let enrolment = enrolment.after(node.enrolment.borrow().as_ref(), clock::now());
+    let enrolment = enrolment.after(node.enrolment.borrow().as_ref(), crate::now());
     node.state.remember(&enrolment);
     update(&node.enrolment, Some(enrolment));
 }

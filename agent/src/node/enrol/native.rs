@@ -14,16 +14,18 @@ use billet_wire::{Client, LinkError, Request};
 use super::{PART, Round, kops, store};
 use crate::node::credentials::{Credential, Enrolment, More};
 use crate::node::status::{self, Phase};
-use crate::node::{Node, clock, provision, publish};
+use crate::node::{Node, events, manage, provision, publish};
 use crate::services;
 
+/// Leaves the connection in `link`, once the server has answered on it.
 pub async fn visit(
     node: &Node,
     statement: &Statement,
     server: &Endpoint,
     trust: &Enrol,
     kops: &mut kops::Backend,
-) -> Result<(Round, Client)> {
+    link: &mut Option<Client>,
+) -> Result<Round> {
     let dialled = Instant::now();
     let mut client = Client::connect(server, node.key.signing(), &trust.server_keys).await?;
     let held = node.enrolment.borrow().clone();
@@ -33,17 +35,22 @@ pub async fn visit(
     }
     let welcome = client.announce(statement).await?;
     node.clock.heard(welcome.time, "the enrolment server");
+    let client = link.insert(client);
     let cause = match (welcome.standing, &held) {
+        (Standing::Approved { .. }, _) if manage::is_erased() => return Ok(Round::Current),
+        _ if manage::is_erased() => {
+            return services::shut_down(services::POWER_OFF, "it was retired").map(|()| Round::Current);
+        }
         (Standing::Approved { name, cluster, taints }, _) => {
             // Both come before the first credentials, so that a Node is created with the config that is meant for it.
             kops.configure(node, &name, cluster.ca.as_ref()).await;
-            fetch_config(node, &mut client, dialled).await?;
-            return Ok((renew(node, &mut client, name, *cluster, taints, trust).await?, client));
+            fetch_config(node, client, dialled).await?;
+            return renew(node, client, name, *cluster, taints, trust).await;
         }
         (Standing::Pending, None) => {
             let (name, url) = (&statement.name, publish::url(node).unwrap_or_default());
             status::waiting(PART, format!("waiting for `billet host approve {name}`; the record is at {url}"));
-            return Ok((Round::AwaitingReview, client));
+            return Ok(Round::AwaitingReview);
         }
         (Standing::Pending, Some(_)) => "its Host was deleted, so its certificates will not be renewed".into(),
         (Standing::Rejected, None) => "an operator rejected it; `billet host approve` can still admit it".into(),
@@ -55,7 +62,7 @@ pub async fn visit(
         (Standing::Unknown, _) => "the server's answer needs a later release of Billet".into(),
     };
     status::problem(PART, format!("this host is refused: {cause}"));
-    Ok((Round::TurnedDown, client))
+    Ok(Round::TurnedDown)
 }
 
 /// The cluster will run the host's pods elsewhere. A restart ends them here, and they do not start again.
@@ -66,7 +73,7 @@ fn stand_down(node: &Node) -> Result<()> {
     node.state.save(&held)?;
     store(node, held);
     status::problem(PART, "an operator revoked this host; restarting, to end its pods");
-    services::tell_init(services::REBOOT)
+    services::shut_down(services::REBOOT, "an operator revoked it")
 }
 
 async fn fetch_config(node: &Node, client: &mut Client, dialled: Instant) -> Result<()> {
@@ -98,7 +105,7 @@ async fn renew(
     };
     let (old, serving) =
         node.enrolment.borrow().clone().filter(is_kept).map(|held| (held.client, held.serving)).unzip();
-    let credential = match old.filter(|old| old.is_current(&[], clock::now())) {
+    let credential = match old.filter(|old| old.is_current(&[], crate::now())) {
         Some(current) => current,
         None => obtain(client, Request::client(&name)?, Vec::new()).await?,
     };
@@ -116,7 +123,7 @@ async fn renew(
     status::enter(Phase::Enrolled);
 
     let ips = node.node_ips.borrow().clone();
-    if !ips.is_empty() && !enrolment.serving.as_ref().is_some_and(|held| held.is_current(&ips, clock::now())) {
+    if !ips.is_empty() && !enrolment.serving.as_ref().is_some_and(|held| held.is_current(&ips, crate::now())) {
         match obtain(client, Request::serving(&enrolment.name, &ips)?, ips).await {
             Ok(serving) => enrolment.serving = Some(serving),
             Err(error) => {
@@ -131,5 +138,9 @@ async fn renew(
 }
 
 async fn obtain(client: &mut Client, request: Request, ips: Vec<IpAddr>) -> Result<Credential> {
-    Ok(Credential { issued: client.certificate(&request.message).await?, key: request.key, ips })
+    let issued = client.certificate(&request.message).await?;
+    let (usage, end) =
+        (if ips.is_empty() { "client" } else { "serving" }, billet_api::text::timestamp(issued.not_after));
+    events::normal("CertificateIssued", &format!("kubelet has a new {usage} certificate, valid until {end}"));
+    Ok(Credential { issued, key: request.key, ips })
 }

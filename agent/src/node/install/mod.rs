@@ -109,7 +109,7 @@ pub async fn run(node: &Node) -> Result<Infallible> {
         let stamp = format!("{install:?}");
         let restarts = if files::attribute(HANDLED) == stamp { Ok(false) } else { act(node, live, &install).await };
         if let Ok(true) = restarts {
-            services::tell_init(services::REBOOT)?;
+            services::shut_down(services::REBOOT, "it was installed on its disk")?;
             return std::future::pending().await;
         }
         // Even an install that fails leaves a node that runs.

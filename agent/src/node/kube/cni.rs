@@ -94,7 +94,7 @@ mod tests {
             let pod_ranges = ranges.split(' ').map(|range| range.parse().unwrap()).collect();
             (
                 name.to_owned(),
-                Facts { pod_ranges, ips: ips.split(' ').map(|ip| ip.parse().unwrap()).collect(), uninitialized: false },
+                Facts { pod_ranges, ips: ips.split(' ').map(|ip| ip.parse().unwrap()).collect(), ..Facts::default() },
             )
         };
         Nodes::from(

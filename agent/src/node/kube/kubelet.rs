@@ -1,5 +1,7 @@
 //! kubelet's settings.
 
+use std::fs;
+
 use anyhow::{Context, Result};
 use billet_api::config::overlay;
 use billet_api::marks::{self, Taint};
@@ -8,6 +10,7 @@ use billet_api::record::FINGERPRINT_LABEL;
 use serde_json::{Value, json};
 
 use super::{CA_FILE, Inputs, Service, containerd, kubeconfig};
+use crate::files;
 
 const SETTINGS: &str = "/etc/kubernetes/kubelet.json";
 const KUBECONFIG: &str = "/etc/kubernetes/kubelet.conf";
@@ -15,6 +18,34 @@ const CLIENT_CA: &str = "/etc/kubernetes/pki/client-ca.crt";
 // A certificate shares its file with its key, so that the two change as one.
 const CLIENT: &str = "/run/billet/pki/client.pem";
 const SERVING: &str = "/run/billet/pki/serving.pem";
+const STATIC_PODS: &str = "/etc/kubernetes/manifests";
+/// Tells the site config's manifests from any that something else puts there.
+const OWN: &str = "billet-";
+
+/// What pods cannot have: room for the agent, kubelet, containerd, kube-proxy and the kernel.
+fn reserved(memory_bytes: u64) -> u64 {
+    ((256 << 20) + memory_bytes / 32).min(memory_bytes / 2).min(2 << 30) >> 20 << 20
+}
+
+/// What kubelet finds around it.
+pub fn prepare(inputs: &Inputs<'_>) -> Result<()> {
+    // The limit on pods leaves this much, and the kernel must not take it back by dropping the daemons' code either.
+    fs::write("/sys/fs/cgroup/system/memory.min", (reserved(inputs.memory_bytes) / 4 * 3).to_string())?;
+    fs::create_dir_all(STATIC_PODS)?;
+    let wanted = inputs.config.static_pods.iter().filter(|(_, text)| !text.trim().is_empty());
+    let wanted: Vec<(String, &String)> = wanted.map(|(name, text)| (format!("{OWN}{name}.yaml"), text)).collect();
+    for (name, text) in &wanted {
+        // kubelet would read a draft in its folder.
+        let (draft, path) = (format!("{STATIC_PODS}.draft"), format!("{STATIC_PODS}/{name}"));
+        if !fs::read(&path).is_ok_and(|old| old == text.as_bytes()) {
+            files::write(&draft, text, files::SECRET)?;
+            fs::rename(draft, path)?;
+        }
+    }
+    let is_stale = |name: &String| name.starts_with(OWN) && wanted.iter().all(|(other, _)| other != name);
+    let mut stale = files::names(STATIC_PODS).into_iter().filter(is_stale);
+    Ok(stale.try_for_each(|name| fs::remove_file(format!("{STATIC_PODS}/{name}")))?)
+}
 
 pub fn service(inputs: &Inputs<'_>) -> Result<Service> {
     let Inputs { config, enrolment, ips, .. } = inputs;
@@ -31,6 +62,8 @@ pub fn service(inputs: &Inputs<'_>) -> Result<Service> {
         "clusterDomain": cluster.domain(),
         // The agent renews, by the host key. A node that could renew by itself could not be revoked.
         "rotateCertificates": false,
+        "staticPodPath": STATIC_PODS,
+        "systemReserved": { "memory": format!("{}Mi", reserved(inputs.memory_bytes) >> 20) },
         "volumePluginDir": "/var/lib/kubelet/volume-plugins",
         // kubelet's defaults, but for memory: its 100 MiB would be a fifth of a small machine.
         "evictionHard": {
@@ -73,4 +106,12 @@ pub fn service(inputs: &Inputs<'_>) -> Result<Service> {
         reloaded: vec![(CLIENT.into(), enrolment.client.pem()), (SETTINGS.into(), format!("{settings:#}"))],
         occasion,
     })
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn the_reserve_grows_slowly_and_leaves_half_of_a_small_machine() {
+        assert_eq!([456, 1024, 16_384, 524_288].map(|mib| super::reserved(mib << 20) >> 20), [228, 288, 768, 2048]);
+    }
 }

@@ -4,11 +4,15 @@ pub mod cloud;
 mod cni;
 pub mod containerd;
 pub mod images;
+mod iscsi;
 mod kubelet;
 pub mod nodes;
+mod object;
 pub mod pods;
 mod proxy;
 mod registries;
+pub mod roster;
+pub mod watch;
 
 use std::convert::Infallible;
 use std::net::IpAddr;
@@ -90,6 +94,9 @@ pub async fn run(node: &Node) -> Result<Infallible> {
     let (mut configs, mut logins) = (node.site_config.subscribe(), node.logins.subscribe());
     let (memory_bytes, store) = (facts::gather(&node.boot.release)?.memory_bytes, images::Store::open(&node.boot)?);
     node.data.subscribe().wait_for(|mounted| *mounted).await?;
+    if let Err(error) = iscsi::declare(node.key.fingerprint()) {
+        status::problem("iscsid", format!("{error:#}"));
+    }
     let (mut waiting_since, mut pauses) = (None, node.kubelet_paused.subscribe());
     loop {
         configs.mark_unchanged();
@@ -152,6 +159,7 @@ async fn start(inputs: &Inputs<'_>) -> Result<()> {
         files::sysctl(name, inputs.config.sysctls.0.get(name).map_or(value, String::as_str))?;
     }
     let (kubelet, proxy) = (kubelet::service(inputs)?, proxy::service(inputs)?);
+    kubelet::prepare(inputs)?;
     kubelet.declare("kubelet")?;
     status::enter(Phase::Kubelet);
 

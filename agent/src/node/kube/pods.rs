@@ -11,9 +11,9 @@ use billet_api::text;
 use super::cni;
 use crate::files;
 use crate::net::PodRoutes;
-use crate::node::{Node, status, update};
+use crate::node::{Node, recover, status, update};
 
-const PLUGINS: &str = "/etc/cni/net.d/10-billet.conflist";
+pub const PLUGINS: &str = "/etc/cni/net.d/10-billet.conflist";
 /// The rules that are loaded, for the next child.
 const RULES: &str = "/run/billet/masquerade.nft";
 
@@ -58,6 +58,7 @@ pub async fn run(node: &Node) -> Result<Infallible> {
             changed = configs.changed() => changed?,
             changed = node_ips.changed() => changed?,
             changed = network.changed() => changed?,
+            () = recover::CNI_MENDED.notified() => {}
         }
     }
 }

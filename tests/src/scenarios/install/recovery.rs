@@ -5,24 +5,15 @@ use std::os::unix::fs::FileExt;
 use anyhow::Result;
 use billet_disk::layout::Part;
 use billet_qemu::{Lab, wait_for};
-use serde_json::{Value, json};
 
 use crate::support::{Host, Kit, Site, pods};
-
-/// A probe that kubelet neither evicts nor turns away.
-fn critical_probe() -> Value {
-    let mut pod = pods::probe("probe");
-    pod["spec"]["priorityClassName"] = json!("system-node-critical");
-    pod["spec"]["tolerations"] = json!([{ "operator": "Exists" }]);
-    pod
-}
 
 /// A host whose DATA is full to the last block boots, says so, and can be cleaned up through Kubernetes.
 pub fn full(kit: &Kit, lab: &Lab) -> Result<()> {
     let site = Site::start(kit, lab)?;
     let host = Host::join(&site, &site.machine(1, "")?)?;
     let node = host.ready(&site)?;
-    site.run(&critical_probe())?;
+    site.run(&pods::critical_probe())?;
     // The agent is stopped, so that it cannot give up the reserve before the reset.
     let agent = site.pids("probe", "/usr/bin/billet-agent node")?[0];
     let fill = "for size in 1024 256 64 16 4 1; do while fallocate -l ${size}M $(mktemp); do :; done; done; \

@@ -1,20 +1,19 @@
-//! A service's output, kept in two files of bounded size in memory.
+//! Takes a service's output to its log.
 
 use std::fs::{self, File};
-use std::io::{self, PipeWriter, Read, Write};
+use std::io::{self, PipeWriter, Read};
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 
-/// The size at which `NAME.log` becomes `NAME.log.1`.
-const LIMIT: u64 = 256 * 1024;
+use crate::logs;
 
-pub struct Log {
+pub struct Output {
     path: PathBuf,
     /// One pipe serves every run of the service.
     pub input: PipeWriter,
 }
 
-impl Log {
+impl Output {
     pub fn open(folder: &Path, name: &str) -> io::Result<Self> {
         fs::create_dir_all(folder)?;
         let path = folder.join(format!("{name}.log"));
@@ -25,7 +24,7 @@ impl Log {
                 match output.read(&mut buffer) {
                     Ok(0) => return,
                     // A log that cannot be written is dropped, because a full pipe would stop the service.
-                    Ok(length) => drop(append(&target, buffer.get(..length).unwrap_or_default())),
+                    Ok(length) => drop(logs::append(&target, buffer.get(..length).unwrap_or_default())),
                     Err(_) => std::thread::sleep(std::time::Duration::from_millis(10)),
                 }
             }
@@ -40,21 +39,16 @@ impl Log {
     }
 }
 
-fn append(path: &Path, bytes: &[u8]) -> io::Result<()> {
-    if fs::metadata(path).is_ok_and(|file| file.len() + bytes.len() as u64 > LIMIT) {
-        fs::rename(path, path.with_extension("log.1"))?;
-    }
-    File::options().append(true).create(true).open(path)?.write_all(bytes)
-}
-
 #[cfg(test)]
 mod tests {
+    use std::io::Write;
+
     use super::*;
 
     #[test]
     fn a_chatty_service_fills_two_files_and_no_more() {
         let folder = tempfile::tempdir().unwrap();
-        let mut log = Log::open(folder.path(), "a").unwrap();
+        let mut log = Output::open(folder.path(), "a").unwrap();
         (0..200_000).for_each(|n| log.input.write_all(format!("line {n}\n").as_bytes()).unwrap());
         let drained = (0..3000).any(|_| {
             std::thread::sleep(std::time::Duration::from_millis(10));
@@ -62,6 +56,7 @@ mod tests {
         });
         assert!(drained);
         assert_eq!(crate::files::names(folder.path()), ["a.log", "a.log.1"]);
-        assert!(["a.log", "a.log.1"].iter().all(|name| folder.path().join(name).metadata().unwrap().len() <= LIMIT));
+        let size = |name: &&str| folder.path().join(name).metadata().unwrap().len();
+        assert!(["a.log", "a.log.1"].iter().all(|name| size(name) <= logs::LIMIT));
     }
 }

@@ -1,0 +1,98 @@
+//! Logs: two files of bounded size in memory for each, and a copy on DATA for the next boot to show.
+
+use std::fs::{self, File};
+use std::io::{self, Seek, SeekFrom, Write};
+use std::os::unix::fs::FileExt;
+use std::path::Path;
+
+use crate::{console, files};
+
+/// The size at which `NAME.log` becomes `NAME.log.1`.
+pub const LIMIT: u64 = 256 * 1024;
+const CURRENT: &str = "/var/lib/billet/logs/current";
+pub const PREVIOUS: &str = "/var/lib/billet/logs/previous";
+/// There once the last boot's copy has been moved out of the way.
+const TURNED: &str = "/run/billet/logs-turned";
+/// Lies among the logs, and says why their boot ended.
+const FAREWELL: &str = "shutdown";
+
+pub fn append(path: &Path, bytes: &[u8]) -> io::Result<()> {
+    if fs::metadata(path).is_ok_and(|file| file.len() + bytes.len() as u64 > LIMIT) {
+        fs::rename(path, path.with_extension("log.1"))?;
+    }
+    File::options().append(true).create(true).open(path)?.write_all(bytes)
+}
+
+/// A line of PID 1's own, for the console and the agent's log.
+pub fn announce(line: &str) {
+    console::line(line);
+    let line = format!("{} init: {}\n", billet_api::text::timestamp(crate::now()), billet_api::text::plain(line));
+    let _ = append(&Path::new(files::LOGS).join("agent.log"), line.as_bytes());
+}
+
+/// Notes why this boot ends, unless a cause has been given.
+pub fn farewell(cause: &str) {
+    let _ = File::create_new(Path::new(files::LOGS).join(FAREWELL)).map(|mut file| file.write_all(cause.as_bytes()));
+}
+
+/// Why the last boot ended. Empty if DATA knows of none.
+pub fn last_shutdown() -> String {
+    match files::attribute(Path::new(PREVIOUS).join(FAREWELL)) {
+        cause if !cause.is_empty() || !Path::new(PREVIOUS).exists() => cause,
+        _ => "it was not shut down: a power cut, a reset, a kernel panic or the watchdog".into(),
+    }
+}
+
+/// Makes the copy on DATA that of the previous boot.
+pub fn turn_over() {
+    if !Path::new(TURNED).exists() && Path::new(CURRENT).exists() {
+        let _ = (fs::remove_dir_all(PREVIOUS), fs::rename(CURRENT, PREVIOUS));
+    }
+    let _ = fs::write(TURNED, "");
+}
+
+/// Brings the copy on DATA up to date, as far as there is room.
+pub fn save() {
+    if Path::new(TURNED).exists() && fs::create_dir_all(CURRENT).is_ok() {
+        for name in files::names(files::LOGS) {
+            let _ = mirror(&Path::new(files::LOGS).join(&name), &Path::new(CURRENT).join(&name));
+        }
+    }
+}
+
+/// Writes only what is new, to spare flash memory. A file is known by its first bytes.
+fn mirror(from: &Path, to: &Path) -> io::Result<()> {
+    let (mut source, mut copy) =
+        (File::open(from)?, File::options().read(true).write(true).create(true).truncate(false).open(to)?);
+    let (length, mut copied) = (source.metadata()?.len(), copy.metadata()?.len());
+    let head = |file: &File| {
+        let mut bytes = vec![0; usize::try_from(copied.min(256)).unwrap_or(0)];
+        file.read_exact_at(&mut bytes, 0).ok().map(|()| bytes)
+    };
+    if copied > length || head(&source) != head(&copy) {
+        copied = 0;
+        copy.set_len(0)?;
+    }
+    if copied < length {
+        source.seek(SeekFrom::Start(copied)).and(copy.seek(SeekFrom::Start(copied)))?;
+        io::copy(&mut source, &mut copy)?;
+        copy.sync_data()?;
+    }
+    Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_copy_follows_a_log_that_grows_and_starts_anew() {
+        let folder = tempfile::tempdir().unwrap();
+        let [from, to] = ["from", "to"].map(|name| folder.path().join(name));
+        for text in ["", "a\n", "a\nb\n", "c\n", "d\ne\nf\n", "g\nh\ni\n"] {
+            fs::write(&from, text).unwrap();
+            mirror(&from, &to).unwrap();
+            assert_eq!(fs::read_to_string(&to).unwrap(), text);
+        }
+    }
+}

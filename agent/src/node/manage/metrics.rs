@@ -1,0 +1,55 @@
+//! The agent's metrics. They hold numbers and the names of parts, and no address or message.
+
+use billet_api::ops::metrics::Page;
+use billet_api::ops::{Finding, Level, ServiceState, Verdict};
+use tokio::sync::watch::Receiver;
+
+use crate::node::credentials::Enrolment;
+use crate::node::{Node, recover, status};
+use crate::{files, services};
+
+#[derive(Clone)]
+pub struct Sources {
+    version: String,
+    enrolment: Receiver<Option<Enrolment>>,
+    findings: Receiver<Vec<Finding>>,
+}
+
+impl Sources {
+    pub fn of(node: &Node) -> Self {
+        let version = node.boot.release.version.clone();
+        Self { version, enrolment: node.enrolment.subscribe(), findings: node.findings.subscribe() }
+    }
+
+    pub fn page(&self) -> String {
+        let (mut page, flag) = (Page::default(), |on: bool| f64::from(u8::from(on)));
+        page.by("billet_agent_info", "The release.", "version", &[(&self.version, 1.0)]);
+        page.by("billet_phase", "How far the host has come.", "phase", &[(status::phase(), 1.0)]);
+        page.one("billet_uptime_seconds", "Time since the boot.", crate::uptime().as_secs() as f64);
+
+        let findings = self.findings.borrow();
+        let judged = findings.iter().filter(|finding| finding.verdict != Verdict::Unknown);
+        let steps: Vec<_> = judged.map(|finding| (finding.step.name(), flag(finding.verdict == Verdict::Ok))).collect();
+        page.by("billet_step_ok", "Whether a step of `billet doctor` passes.", "step", &steps);
+        let parts = status::parts();
+        let parts: Vec<_> = parts.iter().map(|part| (&*part.name, flag(part.level >= Level::Problem))).collect();
+        page.by("billet_part_problem", "Whether a part of the agent reports a problem.", "part", &parts);
+
+        let states = services::states();
+        let each = |read: &dyn Fn(&ServiceState) -> f64| states.iter().map(|s| (&*s.name, read(s))).collect::<Vec<_>>();
+        page.by("billet_service_up", "Whether it runs.", "service", &each(&|state| flag(state.pid.is_some())));
+        page.by("billet_service_restarts_total", "Unasked ends.", "service", &each(&|state| state.restarts.into()));
+
+        if let Some(held) = &*self.enrolment.borrow() {
+            let all = [("client", &held.client)].into_iter().chain(held.serving.as_ref().map(|own| ("serving", own)));
+            let ends: Vec<_> = all.map(|(usage, credential)| (usage, credential.issued.not_after as f64)).collect();
+            page.by("billet_certificate_expiry_timestamp_seconds", "When kubelet's expires.", "usage", &ends);
+        }
+        if let Some(space) = recover::space() {
+            page.one("billet_data_free_bytes", "Room on DATA.", space.free_bytes as f64);
+            page.one("billet_data_size_bytes", "The size of DATA.", space.total_bytes as f64);
+        }
+        page.process(&files::attribute("/proc/self/stat"));
+        page.0
+    }
+}

@@ -1,0 +1,66 @@
+//! The JSON Schema of the site config, for editors. It knows keys and types; the checks know the rest.
+
+use std::borrow::Cow;
+
+use schemars::generate::SchemaSettings;
+use schemars::transform::RecursiveTransform;
+use schemars::{JsonSchema, Schema, SchemaGenerator, json_schema};
+use serde_json::{Value, json};
+
+use super::{
+    Bypass, Certificates, Config, Endpoint, Link, LinkName, LinkRef, LinkSelector, Mac, Mirror, PciPath, Peer,
+    Registry, RootPath, Size, Subnet, Sysctls, VERSION,
+};
+use crate::identity::PublicKey;
+use crate::marks::Taint;
+use crate::name::{DnsName, HostName};
+
+/// `network.links`, as a list or by label.
+pub(super) struct Links;
+
+/// For the types that read themselves.
+macro_rules! described {
+    ($($($type:ty),+ => |$generator:pat_param| $schema:tt;)*) => { $($(
+        impl JsonSchema for $type {
+            fn inline_schema() -> bool {
+                true
+            }
+
+            fn schema_name() -> Cow<'static, str> {
+                stringify!($type).into()
+            }
+
+            fn json_schema($generator: &mut SchemaGenerator) -> Schema {
+                json_schema!($schema)
+            }
+        }
+    )+)* };
+}
+
+described! {
+    Bypass, Certificates, DnsName, Endpoint, HostName, LinkName, Mac, Mirror, PciPath, Peer, PublicKey, Registry,
+    RootPath, Subnet, Taint => |_| { "type": "string" };
+    Size => |_| { "type": ["integer", "string"] };
+    Sysctls => |_| { "type": "object" };
+    LinkRef => |all| { "anyOf": [{ "type": "string" }, all.subschema_for::<LinkSelector>()] };
+    Links => |all| {
+        "type": ["array", "object"],
+        "items": all.subschema_for::<Link>(),
+        "additionalProperties": all.subschema_for::<Link>(),
+    };
+}
+
+/// In draft 7, which the editors of TOML read.
+pub fn generate() -> Value {
+    // TOML has no null, so an editor must not offer one.
+    let drop_null = RecursiveTransform(|schema: &mut Schema| {
+        if schema.get("default").is_some_and(|value| value.is_null() || value.is_object()) {
+            schema.remove("default");
+        }
+    });
+    let generator = SchemaSettings::draft07().with_transform(drop_null).into_generator();
+    let mut schema = generator.into_root_schema_for::<Config>().to_value();
+    (schema["title"], schema["required"]) = (json!("Billet site config"), json!(["version"]));
+    schema["properties"]["version"] = json!({ "description": "The format's version.", "const": VERSION });
+    schema
+}

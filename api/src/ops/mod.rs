@@ -1,0 +1,141 @@
+//! Management: what an operator asks of a host, and what the host answers.
+//!
+//! An operator posts a [`Call`] to the server, which hands a [`Delivery`] to the host as the answer to its wait. The
+//! host posts its answer on that connection, and the server passes it on unread.
+
+mod answers;
+pub mod metrics;
+
+use std::fmt;
+
+use serde::{Deserialize, Serialize};
+
+pub use self::answers::{
+    Erasure, Finding, Lease, Level, LinkState, NetState, Part, RouteState, ServiceState, Space, Status, Step, Verdict,
+};
+use crate::config::Endpoint;
+use crate::identity::PublicKey;
+
+/// Takes a [`Call`], gives the host's answer. Status 421 means that the host is not at this replica just now.
+pub const CALL: &str = "/v1/call";
+/// Takes the answer to the last [`Delivery`] on this connection.
+pub const ANSWER: &str = "/v1/answer";
+/// Takes, in its place, the cause for which the host will not do it.
+pub const DECLINE: &str = "/v1/decline";
+/// Sent now and then on a line of its own in a log that is followed, so that a NAT keeps the connection.
+pub const KEEP_ALIVE: u8 = 0;
+/// The logs that every host has.
+pub const LOGS: [&str; 5] = ["agent", "kernel", "containerd", "kubelet", "kube-proxy"];
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(tag = "verb", rename_all = "kebab-case")]
+pub enum Order {
+    /// Gives a [`Status`].
+    Status,
+    /// Gives a [`NetState`].
+    Net,
+    /// Gives a list of [`Finding`]s.
+    Doctor,
+    /// Gives Prometheus's text format.
+    Metrics,
+    /// Gives text.
+    Logs(LogQuery),
+    Reboot,
+    Poweroff,
+    /// Reboots to a new DATA, and with `identity` to a new key.
+    Reset {
+        identity: bool,
+    },
+    /// Gives the paths of the disks that [`Order::Erase`] would erase whole.
+    PlanErase {
+        disks: Vec<String>,
+    },
+    /// Starts to erase DATA, STATE and these other disks, unless that has begun. Gives an [`Erasure`].
+    Erase {
+        disks: Vec<String>,
+    },
+    /// From a later release.
+    #[serde(other)]
+    Unknown,
+}
+
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct LogQuery {
+    /// A service, `kernel`, or a pod as `NAMESPACE/NAME[/CONTAINER]`.
+    pub source: String,
+    /// Of the boot before this one; or for a pod, of its container's run before this one.
+    pub previous: bool,
+    pub follow: bool,
+    /// Only so many of the last lines.
+    pub lines: Option<usize>,
+}
+
+impl Order {
+    /// Whether it takes the right to change a host. What is not known to be harmless does.
+    pub fn changes(&self) -> bool {
+        !matches!(
+            self,
+            Self::Status | Self::Net | Self::Doctor | Self::Metrics | Self::Logs(_) | Self::PlanErase { .. }
+        )
+    }
+}
+
+impl fmt::Display for Order {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Reboot => f.write_str("a reboot"),
+            Self::Poweroff => f.write_str("a power-off"),
+            Self::Reset { identity: false } => f.write_str("a reset of DATA"),
+            Self::Reset { identity: true } => f.write_str("a reset of DATA and the identity"),
+            Self::Erase { disks } if disks.is_empty() => f.write_str("the erasure of DATA and STATE"),
+            Self::Erase { disks } => write!(f, "the erasure of DATA, STATE and {}", disks.join(", ")),
+            Self::Unknown => f.write_str("something that needs a later release"),
+            _ => f.write_str("a reading"),
+        }
+    }
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Call {
+    /// A name or a fingerprint.
+    pub host: String,
+    pub order: Order,
+    /// The name of the HostQuery or HostAction that allows it. A rescue key needs none.
+    pub ticket: Option<String>,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Delivery {
+    pub order: Order,
+    /// Who asked, for the host's log.
+    pub by: String,
+}
+
+/// Where a host last found the server, which is where an operator can find the host.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Via {
+    pub server: Endpoint,
+    pub key: PublicKey,
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_what_is_known_to_be_harmless_is_a_reading() {
+        for (json, changes) in [
+            (r#"{"verb": "status"}"#, false),
+            (r#"{"verb": "logs", "source": "agent", "later": 1}"#, false),
+            (r#"{"verb": "plan-erase", "disks": []}"#, false),
+            (r#"{"verb": "reboot"}"#, true),
+            (r#"{"verb": "poweroff"}"#, true),
+            (r#"{"verb": "reset", "identity": false}"#, true),
+            (r#"{"verb": "erase", "disks": []}"#, true),
+            (r#"{"verb": "upgrade", "to": "2"}"#, true),
+        ] {
+            assert_eq!(serde_json::from_str::<Order>(json).unwrap().changes(), changes, "{json}");
+        }
+    }
+}

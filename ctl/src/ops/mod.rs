@@ -1,0 +1,29 @@
+//! The commands that reach a running host.
+
+pub mod doctor;
+pub mod logs;
+pub mod power;
+mod remote;
+pub mod retire;
+pub mod status;
+pub mod support;
+
+use anyhow::Result;
+
+use self::remote::Remote;
+pub use self::remote::{Target, Way};
+use crate::ClusterArgs;
+
+/// The arguments of a command that only reads.
+#[derive(clap::Args)]
+pub struct Reading {
+    /// Print JSON
+    #[arg(long)]
+    pub json: bool,
+    #[command(flatten)]
+    pub target: Target,
+}
+
+fn with_host(cluster: &ClusterArgs, target: Target, work: impl AsyncFnOnce(&Remote) -> Result<()>) -> Result<()> {
+    crate::runtime()?.block_on(async { work(&Remote::find(cluster, target).await?).await })
+}

@@ -1,0 +1,47 @@
+//! `billet reboot`, `billet poweroff` and `billet reset`
+
+use anyhow::Result;
+use billet_api::ops::{Order, Status};
+use billet_api::text;
+
+use super::{Target, with_host};
+use crate::{ClusterArgs, io};
+
+#[derive(clap::Args)]
+pub struct Reset {
+    /// Also erase the host's key and credentials. It comes back as a new machine, which needs a new review
+    #[arg(long)]
+    identity: bool,
+    /// Do not ask
+    #[arg(short, long)]
+    yes: bool,
+    #[command(flatten)]
+    target: Target,
+}
+
+pub fn switch(cluster: &ClusterArgs, target: Target, order: &Order) -> Result<()> {
+    with_host(cluster, target, async |remote| {
+        remote.ask::<Status>(order).await?;
+        let next = if *order == Order::Reboot { "reboot" } else { "power off" };
+        say!("{} is stopping its pods, and will {next}", text::plain(&remote.host));
+        Ok(())
+    })
+}
+
+pub fn reset(cluster: &ClusterArgs, Reset { target, identity, yes }: Reset) -> Result<()> {
+    with_host(cluster, target, async |remote| {
+        let (host, key) = (text::plain(&remote.host), if identity { ", and its key" } else { "" });
+        if !yes {
+            io::confirm(&format!("This deletes the images, logs and local volumes on DATA of {host}{key}."), &host)?;
+        }
+        remote.ask::<Status>(&Order::Reset { identity }).await?;
+        say!("{host} is stopping its pods, and will reboot with an empty DATA");
+        if identity {
+            io::remark(
+                "note",
+                &format!("it will have a new fingerprint; `billet host replace {host}` gives it its name again"),
+            );
+        }
+        Ok(())
+    })
+}

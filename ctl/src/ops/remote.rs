@@ -1,0 +1,164 @@
+//! The way to a host: leave from the cluster, then a call on the server at which the host waits.
+
+use std::path::PathBuf;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, bail};
+use billet_api::config::Endpoint;
+use billet_api::identity::{PublicKey, SecretKey};
+use billet_api::ops::{Call, Order};
+use billet_server::Cluster;
+use billet_server::rescue::RescueKey;
+use billet_server::review::{Entry, Review};
+use billet_server::ticket::{self, Ticket};
+use billet_wire::{Client, Lines, LinkError};
+use clap::builder::NonEmptyStringValueParser;
+use serde::de::DeserializeOwned;
+
+use crate::{ClusterArgs, answered, io};
+
+/// For how long a host is looked for. Each try at an address that replicas share may land on another.
+const SEARCH: Duration = Duration::from_secs(25);
+/// The same while the API server is down, when a host's every call takes longer.
+const RESCUE_SEARCH: Duration = Duration::from_secs(90);
+/// Longer than a followed log is ever quiet.
+const SILENCE: Duration = Duration::from_secs(70);
+
+#[derive(clap::Args)]
+pub struct Target {
+    /// Its name, or its fingerprint
+    #[arg(value_name = "HOST", value_parser = NonEmptyStringValueParser::new())]
+    pub host: String,
+    #[command(flatten)]
+    pub way: Way,
+}
+
+#[derive(clap::Args)]
+#[command(next_help_heading = "Reaching the host")]
+pub struct Way {
+    /// Where this machine reaches `billet serve` [default: where the host does]
+    #[arg(long, value_name = "URL", env = "BILLET_SERVER", value_delimiter = ',')]
+    server: Vec<Endpoint>,
+    /// Do without the API server, by a file from `billet key rescue`
+    #[arg(long, value_name = "FILE")]
+    rescue_key: Option<PathBuf>,
+}
+
+pub struct Remote {
+    pub host: String,
+    /// Unless a rescue key stands in for the cluster.
+    pub known: Option<Known>,
+    key: SecretKey,
+    servers: Vec<Endpoint>,
+    server_keys: Vec<PublicKey>,
+}
+
+pub struct Known {
+    pub cluster: Cluster,
+    pub entry: Entry,
+    user: String,
+}
+
+/// The host could not be given the order.
+#[derive(Debug)]
+pub struct Absent(pub String);
+
+impl std::fmt::Display for Absent {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str(&self.0)
+    }
+}
+
+impl std::error::Error for Absent {}
+
+pub struct Answer {
+    lines: Lines,
+    _connection: Client,
+}
+
+impl Answer {
+    pub async fn line(&mut self) -> Result<Option<Vec<u8>>> {
+        self.lines.next(SILENCE).await.context("the answer broke off")
+    }
+}
+
+impl Remote {
+    pub async fn find(cluster: &ClusterArgs, Target { host, way }: Target) -> Result<Self> {
+        let or_given = |servers: Vec<Endpoint>| if way.server.is_empty() { servers } else { way.server.clone() };
+        if let Some(path) = &way.rescue_key {
+            let (name, bytes) = io::read(path)?;
+            let (file, key) = RescueKey::parse(&name, &bytes)?;
+            return Ok(Self { host, known: None, key, servers: or_given(file.servers), server_keys: file.server_keys });
+        }
+        let cluster = cluster.connect().await?;
+        let read = async {
+            let (user, review) = tokio::try_join!(ticket::whoami(&cluster), Review::read(&cluster))?;
+            Ok((user, review.addressee(&host)?))
+        };
+        let (user, entry) = answered(crate::DEADLINE, read).await?;
+        let mut seed = [0; 32];
+        getrandom::fill(&mut seed)?;
+        let (servers, server_keys) = entry.via.iter().map(|via| (via.server.clone(), via.key)).unzip();
+        let (key, known) = (SecretKey::for_operator(&seed), Some(Known { cluster, entry, user }));
+        Ok(Self { host, known, key, servers: or_given(servers), server_keys })
+    }
+
+    async fn leave(&self, order: &Order) -> Result<Call> {
+        let (host, order) = (self.host.clone(), order.clone());
+        let Some(Known { cluster, user, .. }) = &self.known else { return Ok(Call { host, order, ticket: None }) };
+        let ticket = Ticket { host, order, key: self.key.public(), user: user.clone(), created: 0 };
+        let name = answered(crate::DEADLINE, ticket.create(cluster)).await?;
+        Ok(Call { host: ticket.host, order: ticket.order, ticket: Some(name) })
+    }
+
+    /// An order that may have reached the host is given again only if that can do no harm.
+    pub async fn open(&self, order: &Order) -> Result<Answer> {
+        let (mut call, begun, mut told) = (self.leave(order).await?, Instant::now(), false);
+        if self.servers.is_empty() || self.server_keys.is_empty() {
+            bail!(Absent(format!("{} has not called `billet serve`", self.host)));
+        }
+        let may_repeat = !order.changes() || matches!(order, Order::Erase { .. });
+        loop {
+            let (mut faults, mut is_served) = (Vec::new(), false);
+            for server in &self.servers {
+                let mut client = match Client::connect(server, &self.key, &self.server_keys).await {
+                    Ok(client) => client,
+                    Err(error) => {
+                        faults.push(format!(
+                            "cannot reach `billet serve` at {server}: {error}; --server gives another address"
+                        ));
+                        continue;
+                    }
+                };
+                is_served = true;
+                match client.call(&call).await {
+                    Ok(lines) => return Ok(Answer { lines, _connection: client }),
+                    Err(LinkError::Refused { status: 421, .. }) => {
+                        faults.push(format!("{} is not connected to {server}", self.host))
+                    }
+                    Err(LinkError::Refused { status: 502 | 504, cause } | LinkError::Unreachable(cause))
+                        if may_repeat =>
+                    {
+                        faults.push(cause);
+                        call = self.leave(order).await?;
+                    }
+                    Err(LinkError::Refused { status: 502 | 504, cause } | LinkError::Unreachable(cause)) => {
+                        bail!("{cause}; it may have had the order, so look before you give it again")
+                    }
+                    Err(LinkError::Refused { cause, .. }) => bail!("{cause}"),
+                }
+            }
+            let patience = if self.known.is_some() { SEARCH } else { RESCUE_SEARCH };
+            if !is_served || begun.elapsed() > patience {
+                bail!(Absent(faults.join("; ")));
+            } else if !std::mem::replace(&mut told, true) {
+                io::remark("note", &format!("{}; trying for up to {} s", faults.join("; "), patience.as_secs()));
+            }
+        }
+    }
+
+    pub async fn ask<T: DeserializeOwned>(&self, order: &Order) -> Result<T> {
+        let line = self.open(order).await?.line().await?.unwrap_or_default();
+        serde_json::from_slice(&line).context("the host's answer cannot be read")
+    }
+}

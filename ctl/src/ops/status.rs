@@ -1,0 +1,114 @@
+//! `billet status` and `billet net HOST`
+
+use anyhow::Result;
+use billet_api::ops::{Level, NetState, Order, ServiceState, Status};
+use billet_api::text::{list, span};
+use serde_json::json;
+
+use super::{Reading, with_host};
+use crate::ClusterArgs;
+use crate::show::{row, table};
+
+pub fn status(cluster: &ClusterArgs, Reading { target, json }: Reading) -> Result<()> {
+    with_host(cluster, target, async |remote| {
+        let status: Status = remote.ask(&Order::Status).await?;
+        if json {
+            crate::io::json(&status)
+        } else {
+            show_status(&status)
+        }
+        Ok(())
+    })
+}
+
+pub fn net(cluster: &ClusterArgs, Reading { target, json }: Reading) -> Result<()> {
+    with_host(cluster, target, async |remote| {
+        let net: NetState = remote.ask(&Order::Net).await?;
+        if json {
+            crate::io::json(&net)
+        } else {
+            show_net(&net)
+        }
+        Ok(())
+    })
+}
+
+/// A table with a blank line above it, unless it has no rows.
+fn section(head: &[&str], rows: impl Iterator<Item = Vec<String>>) {
+    let mut rows: Vec<Vec<String>> = [head.iter().map(ToString::to_string).collect()].into_iter().chain(rows).collect();
+    rows.iter_mut().flatten().filter(|cell| cell.is_empty()).for_each(|cell| cell.push('-'));
+    if rows.len() > 1 {
+        say!("");
+        table(&rows);
+    }
+}
+
+fn show_status(status: &Status) {
+    let gigabytes = |bytes: u64| bytes as f64 / 1e9;
+    let data = status
+        .data
+        .map(|data| format!("{:.1} of {:.1} GB free", gigabytes(data.free_bytes), gigabytes(data.total_bytes)));
+    let mut rows = vec![
+        row("Name", &status.name),
+        row("Fingerprint", &status.fingerprint),
+        row("Version", format!("Billet {}, Kubernetes {}", status.version, status.kubernetes)),
+        row("Phase", &status.phase),
+        row("Up for", span(status.uptime_seconds)),
+        row("Last shutdown", &status.last_shutdown),
+        row("Node IPs", list(&status.node_ips)),
+        row("DATA", data.unwrap_or_default()),
+    ];
+    rows.retain(|row| !row[1].is_empty());
+    table(&rows);
+    let service = |service: &ServiceState| {
+        let state = match service.pid {
+            _ if service.is_crash_looping(status.uptime_seconds) => "crashing".into(),
+            Some(_) => format!("up for {}", span(status.uptime_seconds.saturating_sub(service.started_seconds))),
+            None => "stopped".into(),
+        };
+        vec![service.name.clone(), state, service.restarts.to_string(), service.last_exit.clone().unwrap_or_default()]
+    };
+    section(&["SERVICE", "STATE", "RESTARTS", "LAST EXIT"], status.services.iter().map(service));
+    let mut parts = status.parts.clone();
+    parts.sort_by_key(|part| std::cmp::Reverse(part.level));
+    let parts = parts.into_iter().map(|part| {
+        let level = json!(part.level).as_str().unwrap_or_default().to_owned();
+        vec![
+            part.name,
+            if part.level >= Level::Problem { level.to_uppercase() } else { level },
+            span(part.seconds),
+            part.message,
+        ]
+    });
+    section(&["PART", "STATE", "FOR", "MESSAGE"], parts);
+}
+
+fn show_net(net: &NetState) {
+    let mut rows = vec![row("Node IPs", if net.node_ips.is_empty() { "none yet".into() } else { list(&net.node_ips) })];
+    rows.extend(net.reasons.iter().map(|reason| row("", reason)));
+    rows.push(row("DNS", if net.dns.is_empty() { "none".into() } else { list(&net.dns) }));
+    table(&rows);
+    let links = net.links.iter().map(|link| {
+        let (carrier, master) = (if link.carrier { "yes" } else { "no" }.into(), list(&link.master));
+        vec![
+            link.name.clone(),
+            link.kind.clone(),
+            link.mac.clone(),
+            carrier,
+            link.mtu.to_string(),
+            master,
+            list(&link.addresses),
+        ]
+    });
+    section(&["LINK", "KIND", "MAC", "CARRIER", "MTU", "MEMBER OF", "ADDRESSES"], links);
+    let leases = net
+        .leases
+        .iter()
+        .map(|lease| vec![lease.address.to_string(), lease.link.clone(), list(lease.server), span(lease.seconds_left)]);
+    section(&["LEASE", "LINK", "SERVER", "LEFT"], leases);
+    let routes = net
+        .routes
+        .iter()
+        .map(|route| vec![route.to.to_string(), list(route.via), route.link.clone(), route.metric.to_string()]);
+    section(&["ROUTE", "VIA", "LINK", "METRIC"], routes);
+}

@@ -1,0 +1,59 @@
+//! Moves the pods off a Node, as far as their disruption budgets allow.
+
+use std::time::{Duration, Instant};
+
+use anyhow::{Result, ensure};
+use billet_api::text;
+use k8s_openapi::api::core::v1::Pod;
+use kube::ResourceExt;
+use kube::api::{Api, EvictParams, ListParams};
+
+use crate::Cluster;
+
+/// Those of DaemonSets would come back, and static ones are not the cluster's to move.
+fn must_go(pod: &Pod) -> bool {
+    let has_ended = pod
+        .status
+        .as_ref()
+        .and_then(|status| status.phase.as_deref())
+        .is_some_and(|phase| ["Succeeded", "Failed"].contains(&phase));
+    !has_ended && pod.owner_references().iter().all(|owner| !["DaemonSet", "Node"].contains(&&*owner.kind))
+}
+
+/// Cordons it, and returns when its pods have gone. `tell` is given what it waits for, whenever that changes.
+pub async fn drain(cluster: &Cluster, node: &str, deadline: Duration, mut tell: impl FnMut(&str)) -> Result<()> {
+    cluster.nodes().cordon(node).await.map_err(cluster.failed("cordon the Node"))?;
+    let (begun, on_node, mut told) =
+        (Instant::now(), ListParams::default().fields(&format!("spec.nodeName={node}")), String::new());
+    loop {
+        let pods = Api::<Pod>::all(cluster.client.clone()).list(&on_node).await.map_err(cluster.failed("list pods"))?;
+        let mut left = Vec::new();
+        for pod in pods.iter().filter(|pod| must_go(pod)) {
+            let (namespace, name) = (pod.namespace().unwrap_or_default(), pod.name_any());
+            let api = Api::<Pod>::namespaced(cluster.client.clone(), &namespace);
+            let evicted = match pod.metadata.deletion_timestamp {
+                Some(_) => Ok(()),
+                None => api.evict(&name, &EvictParams::default()).await.map(drop),
+            };
+            match evicted {
+                Err(kube::Error::Api(status)) if status.code == 404 => {}
+                Err(kube::Error::Api(status)) if status.code == 429 => {
+                    left.push(format!("{namespace}/{name} (its disruption budget)"))
+                }
+                result => {
+                    result.map(|()| left.push(format!("{namespace}/{name}"))).map_err(cluster.failed("evict a pod"))?
+                }
+            }
+        }
+        let left = text::list(left);
+        if left.is_empty() {
+            return Ok(());
+        }
+        ensure!(begun.elapsed() < deadline, "after {} s these pods are still there: {left}", deadline.as_secs());
+        if left != told {
+            tell(&left);
+            told = left;
+        }
+        tokio::time::sleep(Duration::from_secs(2)).await;
+    }
+}

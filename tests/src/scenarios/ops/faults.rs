@@ -1,0 +1,110 @@
+//! Hosts that are broken, and say how.
+
+use anyhow::Result;
+use billet_qemu::network::{self, DHCP4};
+use billet_qemu::{Lab, wait_for};
+use serde_json::json;
+
+use crate::support::{Host, Kit, Plan, Site, pods};
+
+const NAME: &str = "edge-1";
+
+/// The console names each of ten faults, and so does `billet doctor` wherever it can reach the host.
+pub fn ten(kit: &Kit, lab: &Lab) -> Result<()> {
+    let mut site = Site::with(kit, lab, &Plan { dnsmasq: &[], ..Plan::IPV4 })?;
+    let right = format!("{}\n[node]\nname = '{NAME}'\n[time]\nservers = ['{}']", site.config, network::IPV4);
+    let key = site.json(&["key", "show"])?["serverKey"].as_str().unwrap_or_default().to_owned();
+    let mut machine = site.machine(1, "")?;
+    machine.extra.extend(["-device", "VGA,xres=1024,yres=400"].map(String::from));
+    Site::put_config(&machine, &right.replace(&key, "ed25519:11qYAYKxCrfVS/7TyWQHOg7hcvPapiMlrwIaaPcHURo="))?;
+    let chrony = site.chrony()?;
+    let host = Host::boot(lab, &machine)?;
+    host.vm.cable(0, false)?;
+    host.vm.expect("doctor: PROBLEM: link: no carrier on eth0; check the cable")?;
+    host.vm.cable(0, true)?;
+    host.vm.expect("doctor: PROBLEM: address: no answer from DHCP on eth0")?;
+    site.dnsmasq = None;
+    site.dnsmasq = Some(network::dnsmasq(lab, &[DHCP4])?);
+    assert!(host.vm.expect("doctor: PROBLEM: server: ")?.text.contains("is not one that this host trusts; compare"));
+    host.vm.power_off()?;
+
+    Site::put_config(&machine, &right)?;
+    let mut host = Host::boot(lab, &machine)?;
+    host.vm.expect("waiting for `billet host approve edge-1`")?;
+    site.diagnosed(NAME, "approval", "not approved")?;
+    site.host_config("own", json!({}), "cluster.cni = 'none'")?;
+    host.approve(&site)?;
+    let named = |step: &str, cause: &str| {
+        site.diagnosed(NAME, step, cause)?;
+        let is_said = |text: &str| {
+            text.starts_with("billet: doctor: ") && text.contains(&format!(" {step}: ")) && text.contains(cause)
+        };
+        wait_for(&format!("{cause:?} on the console"), 240, || {
+            Ok(host.vm.console().into_iter().find(|line| is_said(&line.text)))
+        })?;
+        host.vm.forget();
+        anyhow::Ok(())
+    };
+    let mended = || site.diagnosed(NAME, "", "").map(drop);
+    named("cni", "no network plugin is installed")?;
+    site.host_config("own", json!({}), "")?;
+    mended()?;
+    site.run(&pods::critical_probe())?;
+
+    site.block(Some(53))?;
+    named("dns", "no answer from the resolver 192.0.2.1")?;
+    site.eventually("probe", "grep 'Problem *dns: no answer' /host/dev/vcs2 | grep -q 'Fix *mend the resolver'")?;
+    host.scan_screen(kit, lab)?;
+    site.block(Some(6443))?;
+    named("server", "cannot reach the API server")?;
+    site.block(None)?;
+    mended()?;
+
+    drop(chrony);
+    site.eventually("probe", "date -s @$(( $(date +%s) + 3 * 3600 + 60 ))")?;
+    named("clock", "3 h ahead of the enrolment server's")?;
+    let _chrony = site.chrony()?;
+    mended()?;
+
+    site.eventually("probe", "fallocate -l $(( $(stat -f -c %a /host/var) * 4 - 100000 ))k /host/var/hog")?;
+    named("runtime", "DATA is full")?;
+    site.eventually("probe", "rm /host/var/hog")?;
+
+    site.host_config("own", json!({}), "kubelet.maxPods = -1")?;
+    named("runtime", "kubelet keeps crashing")?;
+    assert!(site.billet(&["logs", NAME, "kubelet", "-n", "5"])?.contains("maxPods"));
+    site.host_config("own", json!({}), "")?;
+    mended()?;
+    site.agent_event("ServiceRestarted", "kubelet exited with status 1")?;
+
+    drop(host);
+    assert_eq!(site.diagnosed(NAME, "server", "edge-1 is not connected")?["reached"], false);
+    Ok(())
+}
+
+/// A pushed config cuts the host off, by a kernel setting. The host undoes it, and takes the next one.
+pub fn trial(kit: &Kit, lab: &Lab) -> Result<()> {
+    let site = Site::with(kit, lab, &Plan::IPV4)?;
+    let host = Host::join(&site, &site.machine(1, "")?)?;
+    // As a router would.
+    site.nft("table ip lab { chain input { type filter hook input priority 0; ip ttl 1 drop; }; }")?;
+    site.host_config("own", json!({}), "sysctls.'net.ipv4.ip_default_ttl' = 1")?;
+    host.vm.expect("did not reach the server in 120 s; the last good config stays in force")?;
+    assert!(
+        site.diagnosed(&host.name, "", "").is_ok()
+            && site.billet(&["status", &host.name])?.contains("last good config")
+    );
+    site.agent_event("ConfigUndone", "did not reach the server")?;
+
+    let pod =
+        json!({ "apiVersion": "v1", "kind": "Pod", "metadata": { "name": "own" }, "spec": pods::web("own")["spec"] });
+    site.host_config("own", json!({}), &format!("kubelet.maxPods = 33\nstatic_pods.own = '''{pod}'''"))?;
+    let mirror = format!("own-{}", host.name);
+    site.running(&mirror)?;
+    site.node_when(&host.name, "to take 33 pods", |node| node["status"]["capacity"]["pods"] == "33")?;
+    wait_for("the trial to end", 60, || {
+        Ok((site.json(&["config", "show", &host.name])?["inForce"] == true).then_some(()))
+    })?;
+    site.host_config("own", json!({}), "kubelet.maxPods = 33")?;
+    wait_for("the static pod to go", 180, || Ok(site.get("pod", &mirror)?.is_null().then_some(())))
+}

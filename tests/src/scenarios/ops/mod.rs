@@ -1,0 +1,59 @@
+//! Running hosts from afar, and what they do by themselves.
+
+pub mod endings;
+pub mod faults;
+pub mod machine;
+pub mod manage;
+pub mod review;
+pub mod storage;
+pub mod upkeep;
+
+use anyhow::{Context, Result};
+use billet_qemu::wait_for;
+use serde_json::Value;
+
+use crate::support::Site;
+
+impl Site<'_> {
+    /// What a `billet` command prints for `--json`, whatever its exit status.
+    fn json(&self, arguments: &[&str]) -> Result<Value> {
+        let output = self.command(arguments).arg("--json").output()?;
+        serde_json::from_slice(&output.stdout).with_context(|| String::from_utf8_lossy(&output.stderr).into_owned())
+    }
+
+    /// Waits until `billet doctor` stops at this step for this cause; or, with no step, finds nothing.
+    fn diagnosed(&self, host: &str, step: &str, cause: &str) -> Result<Value> {
+        let mut last = Value::Null;
+        let found = wait_for(&format!("`billet doctor` to say {step:?} and {cause:?}"), 240, || {
+            last = self.json(&["doctor", host])?;
+            let text = |key: &str| last["first"][key].as_str().unwrap_or_default();
+            let is_said =
+                text("step") == step && text("detail").contains(cause) && text("fix").is_empty() == step.is_empty();
+            Ok(is_said.then(|| last.clone()))
+        });
+        found.with_context(|| format!("{last:#}"))
+    }
+
+    /// Waits for an Event from the agent.
+    fn agent_event(&self, reason: &str, text: &str) -> Result<()> {
+        let selector = format!("--field-selector=source=billet-agent,reason={reason}");
+        wait_for(&format!("an Event {reason} with {text:?}"), 120, || {
+            Ok(self.kubectl(&["get", "events", &selector])?.contains(text).then_some(()))
+        })
+    }
+
+    /// Makes a ServiceAccount with one of Billet's roles, and returns its kubeconfig.
+    fn account(&self, name: &str, role: &str) -> Result<String> {
+        self.kubectl(&["create", "serviceaccount", name])?;
+        let (role, account) = (format!("--clusterrole={role}"), format!("--serviceaccount=default:{name}"));
+        self.kubectl(&["create", "clusterrolebinding", name, &role, &account])?;
+        self.cluster.kubeconfig_for_account("default", name)
+    }
+
+    /// Drops what hosts send to a port of the lab, until the next call. With no port, nothing is dropped.
+    fn block(&self, port: Option<u16>) -> Result<()> {
+        let rule = port.map(|port| format!("iifname lab0 meta l4proto {{ tcp, udp }} th dport {port} drop;"));
+        let chain = format!("chain input {{ type filter hook input priority 0; {} }}", rule.unwrap_or_default());
+        self.nft(&format!("flush ruleset\ntable inet lab {{\n{chain}\n}}")).map(drop)
+    }
+}

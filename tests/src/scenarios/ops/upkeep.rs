@@ -1,0 +1,71 @@
+//! What a host withstands and mends with nobody watching.
+
+use anyhow::Result;
+use billet_qemu::{Lab, wait_for};
+use serde_json::json;
+
+use crate::support::{Host, Kit, Site, is_ready, pods};
+
+/// Pods with no limit eat all the memory that they can get, again and again.
+pub fn memory(kit: &Kit, lab: &Lab) -> Result<()> {
+    let site = Site::start(kit, lab)?;
+    let host = Host::join(&site, &site.machine(1, "")?)?;
+    let before = host.ready(&site)?;
+    for name in ["hog-1", "hog-2", "hog-3"] {
+        let mut hog = pods::web(name);
+        hog["spec"]["containers"][0]["args"] = json!(["while :; do dd if=/dev/zero of=/dev/null bs=2000M; done"]);
+        (hog["spec"]["restartPolicy"], hog["spec"]["tolerations"]) =
+            (json!("Never"), json!([{ "operator": "Exists" }]));
+        site.apply(&hog)?;
+        let ended = wait_for(&format!("{name} to be ended"), 300, || {
+            assert!(is_ready(&site.get("node", &host.name)?));
+            Ok(Some(site.get("pod", name)?["status"].take()).filter(|status| status["phase"] == "Failed"))
+        })?;
+        assert!(["OOMKilled", "Evicted"].iter().any(|reason| ended.to_string().contains(reason)), "{ended:#}");
+    }
+    // The pods met their own limit, and the machine never ran out.
+    let kernel = site.billet(&["logs", &host.name, "kernel"])?;
+    assert!(kernel.contains("oom_memcg=/kubepods") && !kernel.contains("global_oom"));
+    let since = |node: &serde_json::Value| {
+        let mut conditions = node["status"]["conditions"].as_array().into_iter().flatten();
+        conditions.find(|condition| condition["type"] == "Ready").map(|ready| ready["lastTransitionTime"].clone())
+    };
+    assert_eq!(since(&site.get("node", &host.name)?), since(&before));
+    site.diagnosed(&host.name, "", "")?;
+    assert!(host.vm.find("restarting it").is_none());
+    Ok(())
+}
+
+/// State of kubelet and CNI is damaged under a running node, and then its kernel hangs.
+pub fn repair(kit: &Kit, lab: &Lab) -> Result<()> {
+    let site = Site::start(kit, lab)?;
+    let mut machine = site.machine(1, "")?;
+    machine.extra.extend(["-global", "ICH9-LPC.noreboot=false"].map(String::from));
+    let host = Host::join(&site, &machine)?;
+    let node = host.ready(&site)?;
+    site.run(&pods::probe("probe"))?;
+    site.run(&pods::web("old"))?;
+    let kubelet = site.pids("probe", "/usr/bin/kubelet")?[0];
+    let tear = "cd /host; echo kept > var/lib/volume; for file in var/lib/kubelet/cpu_manager_state run/cni/results/* \
+                etc/cni/net.d/*; do echo '{\"torn' > $file; done; sync";
+    site.exec("probe", &format!("{tear}; (sleep 1; kill -KILL {kubelet}) > /dev/null 2>&1 &"))?;
+    host.vm.expect("kubelet: a checkpoint is damaged")?;
+    host.vm.expect("10-billet.conflist is damaged")?;
+    site.diagnosed(&host.name, "", "")?;
+    site.kubectl(&["delete", "pod", "old", "--timeout=120s"])?;
+    site.run(&pods::web("new"))?;
+    site.agent_event("StateRepaired", "/run/cni/results/")?;
+    assert_eq!(site.restarts("probe")?, 0);
+
+    host.vm.expect("resets a hung system after 60 s")?;
+    host.vm.forget();
+    // The kernel then stops for good. Nothing of this is on the console, where it would be taken for a fault.
+    let hang = "echo 0 > /proc/sys/kernel/panic; echo 0 > /sys/class/tty/ttyS0/console; sync; sleep 1; echo c > /proc/sysrq-trigger";
+    site.eventually("probe", &format!("({hang}) > /dev/null 2>&1 &"))?;
+    host.vm.expect("BdsDxe: starting")?;
+    host.ready_after(&site, &node)?;
+    assert!(site.json(&["status", &host.name])?["lastShutdown"].to_string().contains("was not shut down"));
+    assert!(site.billet(&["logs", &host.name, "--previous"])?.contains("a checkpoint is damaged"));
+    assert_eq!(site.eventually("probe", "cat /host/var/lib/volume")?, "kept");
+    Ok(())
+}
