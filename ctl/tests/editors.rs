@@ -10,16 +10,19 @@ fn the_schema_takes_every_example_in_the_manual_and_no_misspelt_key() {
     let (mut compiler, mut schemas) = (boon::Compiler::new(), boon::Schemas::new());
     compiler.add_resource("config.json", serde_json::from_str(&billet(&["config", "schema"], b"").1).unwrap()).unwrap();
     let schema = compiler.compile("config.json", &mut schemas).unwrap();
-    let check = |text: &str| schemas.validate(&toml::from_str::<Value>(text).unwrap(), schema).map_err(|e| format!("{e:#}"));
+    let check =
+        |text: &str| schemas.validate(&toml::from_str::<Value>(text).unwrap(), schema).map_err(|e| format!("{e:#}"));
 
-    let pages = std::fs::read_dir("../docs").unwrap().filter_map(|page| std::fs::read_to_string(page.unwrap().path()).ok());
+    let pages =
+        std::fs::read_dir("../docs").unwrap().filter_map(|page| std::fs::read_to_string(page.unwrap().path()).ok());
     let manual: String = pages.collect();
     let examples: Vec<&str> = manual.split("```toml\n").skip(1).map(|rest| rest.split("```").next().unwrap()).collect();
     assert!(examples.len() > 5);
     for example in examples.into_iter().chain([include_str!("../../tests/fixtures/v1/billet.toml")]) {
         assert_eq!(check(example), Ok(()), "{example}");
     }
-    for wrong in ["node.nmae = 'a'", "image.sets = ['smb']", "[[network.links]]\nmtu = 'x'", "network.links.a.mut = 1"] {
+    for wrong in ["node.nmae = 'a'", "image.sets = ['smb']", "[[network.links]]\nmtu = 'x'", "network.links.a.mut = 1"]
+    {
         assert!(check(&format!("version = 1\n{wrong}")).is_err(), "{wrong}");
     }
     assert!(check("").is_err() && check("version = 2").is_err());
@@ -54,10 +57,8 @@ fn shells_complete_commands_and_flags() {
 }
 
 #[test]
-fn a_rescue_key_of_version_1_is_read_and_a_damaged_one_is_not_quoted() {
+fn a_damaged_rescue_key_is_not_quoted() {
     let file = include_str!("../../tests/fixtures/v1/rescue/key.json");
-    let (_, secret) = billet_server::rescue::RescueKey::parse("f", file.as_bytes()).unwrap();
-    assert!(include_str!("../../tests/fixtures/v1/rescue/rescuers.json").contains(&secret.public().to_string()));
     let seed = serde_json::from_str::<Value>(file).unwrap()["seed"].as_str().unwrap().to_owned();
     for damaged in [file.replace(&seed, &seed.to_lowercase()), file.replace(&format!("{seed}\""), &seed)] {
         let (status, _, errors) = billet(&["status", "a", "--rescue-key", "-"], damaged.as_bytes());

@@ -224,6 +224,12 @@ mod tests {
         fresh.recover(&spare).unwrap();
         assert_eq!(follow(&first, &fresh.successions), fresh.public());
 
+        let rescuers = ByteString(read("../rescue/rescuers.json"));
+        secret.data.as_mut().unwrap().insert(RESCUERS.into(), rescuers);
+        let (_, key) = crate::rescue::RescueKey::parse("f", &read("../rescue/key.json")).unwrap();
+        let expected = Rescuer { name: "on-call".into(), key: key.public(), read_only: false };
+        assert_eq!(Keyring::decode(&secret).unwrap().rescuers, [expected]);
+
         // One that was never rotated may have the seed alone.
         secret.data.as_mut().unwrap().retain(|entry, _| entry == SEED);
         assert_eq!(Keyring::decode(&secret).unwrap().public(), [keyring.key().public()]);

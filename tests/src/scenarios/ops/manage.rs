@@ -15,7 +15,7 @@ const PASSWORD: &str = "correct-horse-battery";
 pub fn everyday(kit: &Kit, lab: &Lab) -> Result<()> {
     let mut site = Site::start(kit, lab)?;
     site.serve(&["--health=127.0.0.1:7444"])?;
-    let mut machine = site.machine(1, "node.name = 'edge-1'")?;
+    let mut machine = site.machine(1, "[node]\nname = 'edge-1'")?;
     machine.extra.extend(["-device", "VGA,xres=1024,yres=400"].map(String::from));
     let mut host = Host::boot(lab, &machine)?;
     host.listed(&site)?;
