@@ -4,6 +4,7 @@ use std::net::{IpAddr, SocketAddr};
 use std::time::Duration;
 
 use billet_api::config::{Cni, Endpoint};
+use billet_api::ops::Finding;
 use billet_wire::LinkError;
 use futures_util::future::join_all;
 use tokio::net::{UdpSocket, lookup_host};
@@ -91,7 +92,9 @@ async fn answers(resolver: IpAddr) -> bool {
 async fn ask(node: &Node, thorough: bool) -> Api {
     let Some(access) = Access::as_kubelet(node) else { return Api::Unasked };
     let own = node.nodes.borrow().as_ref().and_then(|all| all.get(access.name.as_str()).cloned());
-    if !thorough && !node.is_api_away.get() && own.is_some_and(|own| own.unready.is_none()) {
+    // A watch takes minutes to notice that packets are dropped.
+    let was_well = Finding::first_open(&node.findings.borrow()).is_none();
+    if !thorough && was_well && !node.is_api_away.get() && own.is_some_and(|own| own.unready.is_none()) {
         return Api::Ready;
     }
     let late = LinkError::Unreachable(format!("no answer within {} s", DEADLINE.as_secs()));

@@ -104,7 +104,8 @@ fn readings(site: &Site, node: &Value) -> Result<()> {
     refused(&mut site.command(&["logs", "edge-1", "default/other"]), "no log of the pod default/other")?;
     let follower =
         site.until_it_says("follow", site.command(&["logs", "edge-1", "default/probe", "-f"]), "is serving")?;
-    site.exec("probe", r"printf 'later \033[2J\n' > /proc/$(pgrep -f 'sleep 10000[0]$' | tail -n 1)/fd/1")?;
+    let shell = *site.pids("probe", "/bin/sh -c mkdir")?.first().context("the pod has no shell")?;
+    site.exec("probe", &format!(r"printf 'later \033[2J\n' > /proc/{shell}/fd/1"))?;
     wait_for("the followed log", 60, || Ok(follower.log().find(r"later \u{1b}[2J")))?;
 
     let own = get(&format!("http://{}:7480/metrics", ips.first().context("no node IP")?))?;

@@ -1,30 +1,44 @@
 //! What storage drivers need of a host.
 
 use std::net::TcpStream;
+use std::os::unix::process::CommandExt;
 
 use anyhow::Result;
 use billet_image::inputs::{LIBRARY_FOLDER, Unpacked};
 use billet_qemu::network::IPV4;
 use billet_qemu::vm::Machine;
 use billet_qemu::{Lab, Process, output, wait_for};
+use nix::mount::{MsFlags, mount};
+use nix::sched::{CloneFlags, unshare};
 use serde_json::json;
 
 use crate::support::{Host, Kit, Site, pods};
 
 /// Those of the lab's servers, and of the set for iSCSI.
 pub const PACKAGES: [&str; 4] = ["nfs-ganesha", "nfs-ganesha-mem", "tgt", "open-iscsi"];
+const NONE: Option<&str> = None;
 const TARGET: &str = "iqn.2026-01.test.lab:disk";
 
 fn nfs_server(lab: &Lab, tools: &Unpacked) -> Result<Process> {
     let (plugins, folder) = (tools.path("site-nfs-ganesha-mem").join(LIBRARY_FOLDER).join("ganesha"), lab.path("nfs"));
     let settings = format!(
-        "NFS_CORE_PARAM {{ Protocols = 4; Enable_RQUOTA = false; Enable_NLM = false; Plugins_Dir = {plugins:?}; }}\n\
-         NFSV4 {{ Graceless = true; RecoveryRoot = {folder:?}; }}\n\
+        "NFS_CORE_PARAM {{ Protocols = 4; Enable_RQUOTA = false; Enable_NLM = false; Plugins_Dir = {plugins:?};\n\
+         Allow_Set_Io_Flusher_Fail = true; }}\n\
+         NFSV4 {{ Graceless = true; UseGetpwnam = true; Only_Numeric_Owners = true; RecoveryRoot = {folder:?}; }}\n\
          MEM {{ Inode_Size = 65536; }}\n\
          EXPORT {{ Export_Id = 1; Path = /; Pseudo = /share; Access_Type = RW; Squash = none; SecType = sys; FSAL {{ Name = MEM; }} }}"
     );
     std::fs::create_dir(&folder)?;
     let mut command = tools.command("site-nfs-ganesha", "ganesha.nfsd")?;
+    command.env("LD_PRELOAD", tools.path("site-nfs-ganesha").join("usr/lib/ganesha/libganesha_nfsd.so"));
+    // It would otherwise register with this machine's D-Bus and rpcbind, whose sockets are in /run.
+    let hide = || {
+        unshare(CloneFlags::CLONE_NEWNS)?;
+        mount(NONE, "/", NONE, MsFlags::MS_REC | MsFlags::MS_PRIVATE, NONE)?;
+        Ok(mount(NONE, "/run", Some("tmpfs"), MsFlags::empty(), NONE)?)
+    };
+    // SAFETY: the closure makes only system calls, and allocates nothing.
+    unsafe { command.pre_exec(hide) };
     command.args(["-F", "-L", "STDOUT", "-p", "ganesha.pid", "-f", &lab.write("ganesha.conf", settings)?]);
     listening(lab.spawn("ganesha", command)?, 2049)
 }
