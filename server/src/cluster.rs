@@ -46,6 +46,13 @@ impl Cluster {
         Ok(Self { client: Client::try_from(config.clone())?, config })
     }
 
+    /// A client that passes on a 429. The usual one asks again for minutes.
+    pub(crate) fn without_retries(&self) -> Result<Client> {
+        let mut config = self.config.clone();
+        config.default_retry = false;
+        Ok(Client::try_from(config)?)
+    }
+
     pub(crate) fn hosts(&self) -> Api<DynamicObject> {
         self.custom(&host_resource())
     }

@@ -25,12 +25,13 @@ pub async fn drain(cluster: &Cluster, node: &str, deadline: Duration, mut tell: 
     cluster.nodes().cordon(node).await.map_err(cluster.failed("cordon the Node"))?;
     let (begun, on_node, mut told) =
         (Instant::now(), ListParams::default().fields(&format!("spec.nodeName={node}")), String::new());
+    let evictor = cluster.without_retries()?;
     loop {
         let pods = Api::<Pod>::all(cluster.client.clone()).list(&on_node).await.map_err(cluster.failed("list pods"))?;
         let mut left = Vec::new();
         for pod in pods.iter().filter(|pod| must_go(pod)) {
             let (namespace, name) = (pod.namespace().unwrap_or_default(), pod.name_any());
-            let api = Api::<Pod>::namespaced(cluster.client.clone(), &namespace);
+            let api = Api::<Pod>::namespaced(evictor.clone(), &namespace);
             let evicted = match pod.metadata.deletion_timestamp {
                 Some(_) => Ok(()),
                 None => api.evict(&name, &EvictParams::default()).await.map(drop),

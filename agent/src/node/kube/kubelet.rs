@@ -24,13 +24,13 @@ const OWN: &str = "billet-";
 
 /// What pods cannot have: room for the agent, kubelet, containerd, kube-proxy and the kernel.
 fn reserved(memory_bytes: u64) -> u64 {
-    ((256 << 20) + memory_bytes / 32).min(memory_bytes / 2).min(2 << 30) >> 20 << 20
+    ((320 << 20) + memory_bytes / 32).min(memory_bytes / 2).min(2 << 30) >> 20 << 20
 }
 
 /// What kubelet finds around it.
 pub fn prepare(inputs: &Inputs<'_>) -> Result<()> {
-    // The limit on pods leaves this much, and the kernel must not take it back by dropping the daemons' code either.
-    fs::write("/sys/fs/cgroup/system/memory.min", (reserved(inputs.memory_bytes) / 4 * 3).to_string())?;
+    // The daemons' code must not be dropped to make room for pods. The rest of the reserve is the kernel's.
+    fs::write("/sys/fs/cgroup/system/memory.min", (reserved(inputs.memory_bytes) / 5 * 3).to_string())?;
     fs::create_dir_all(STATIC_PODS)?;
     let wanted = inputs.config.static_pods.iter().filter(|(_, text)| !text.trim().is_empty());
     let wanted: Vec<(String, &String)> = wanted.map(|(name, text)| (format!("{OWN}{name}.yaml"), text)).collect();
@@ -112,6 +112,6 @@ pub fn service(inputs: &Inputs<'_>) -> Result<Service> {
 mod tests {
     #[test]
     fn the_reserve_grows_slowly_and_leaves_half_of_a_small_machine() {
-        assert_eq!([456, 1024, 16_384, 524_288].map(|mib| super::reserved(mib << 20) >> 20), [228, 288, 768, 2048]);
+        assert_eq!([456, 1024, 16_384, 524_288].map(|mib| super::reserved(mib << 20) >> 20), [228, 352, 832, 2048]);
     }
 }

@@ -50,7 +50,8 @@ pub fn repair(kit: &Kit, lab: &Lab) -> Result<()> {
                 etc/cni/net.d/*; do echo '{\"torn' > $file; done; sync";
     site.exec("probe", &format!("{tear}; (sleep 1; kill -KILL {kubelet}) > /dev/null 2>&1 &"))?;
     host.vm.expect("kubelet: a checkpoint is damaged")?;
-    host.vm.expect("10-billet.conflist is damaged")?;
+    host.vm.expect("-eth0 is damaged, and is removed")?;
+    site.eventually("probe", "grep -q cniVersion /host/etc/cni/net.d/10-billet.conflist")?;
     site.diagnosed(&host.name, "", "")?;
     site.kubectl(&["delete", "pod", "old", "--timeout=120s"])?;
     site.run(&pods::web("new"))?;
