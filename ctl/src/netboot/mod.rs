@@ -43,6 +43,7 @@ pub struct Args {
     /// Leave all of DHCP to the site's own server
     #[arg(long, conflicts_with = "allow")]
     no_dhcp: bool,
+    /// The port that serves the image and the configs
     #[arg(long, value_name = "PORT", default_value_t = 8480, value_parser = clap::value_parser!(u16).range(1..))]
     http_port: u16,
     /// Firmware asks only on the default; 0 turns TFTP off
