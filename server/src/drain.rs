@@ -10,14 +10,16 @@ use kube::api::{Api, EvictParams, ListParams};
 
 use crate::Cluster;
 
-/// Those of DaemonSets would come back, and static ones are not the cluster's to move.
+/// Those of DaemonSets would come back, and static ones are not the cluster's to move. One that was evicted
+/// ends before kubelet has released its volumes, and is waited for until it is gone.
 fn must_go(pod: &Pod) -> bool {
     let has_ended = pod
         .status
         .as_ref()
         .and_then(|status| status.phase.as_deref())
         .is_some_and(|phase| ["Succeeded", "Failed"].contains(&phase));
-    !has_ended && pod.owner_references().iter().all(|owner| !["DaemonSet", "Node"].contains(&&*owner.kind))
+    (!has_ended || pod.metadata.deletion_timestamp.is_some())
+        && pod.owner_references().iter().all(|owner| !["DaemonSet", "Node"].contains(&&*owner.kind))
 }
 
 /// Cordons it, and returns when its pods have gone. `tell` is given what it waits for, whenever that changes.
@@ -56,5 +58,27 @@ pub async fn drain(cluster: &Cluster, node: &str, deadline: Duration, mut tell: 
             told = left;
         }
         tokio::time::sleep(Duration::from_secs(2)).await;
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    #[test]
+    fn a_drain_waits_for_all_that_the_cluster_can_move() {
+        let evicted = Some("2026-01-01T00:00:00Z");
+        for (owner, phase, deleted, expected) in [
+            ("ReplicaSet", "Running", None, true),
+            ("ReplicaSet", "Succeeded", evicted, true),
+            ("Job", "Succeeded", None, false),
+            ("DaemonSet", "Running", None, false),
+            ("Node", "Running", evicted, false),
+        ] {
+            let owners = json!([{ "apiVersion": "v1", "kind": owner, "name": "a", "uid": "a" }]);
+            let metadata = json!({ "ownerReferences": owners, "deletionTimestamp": deleted });
+            let pod = serde_json::from_value(json!({ "metadata": metadata, "status": { "phase": phase } })).unwrap();
+            assert_eq!(super::must_go(&pod), expected, "{owner} {phase}");
+        }
     }
 }

@@ -102,7 +102,7 @@ pub fn retire(kit: &Kit, lab: &Lab) -> Result<()> {
     site.kubectl(&["delete", "poddisruptionbudget", "web"])?;
     assert!(billet_qemu::output(&mut retire(&["--disk", "named"]))?.contains("confirms that it has erased /dev/vd"));
     host.vm.until_off()?;
-    assert_eq!([site.get("pod", "web")?, site.get("node", &host.name)?], [Value::Null, Value::Null]);
+    assert!(site.get("pod", "web")?.is_null() && site.get("node", &host.name)?.is_null());
     assert_eq!(site.hosts()?[0]["state"], "rejected");
     let disk = machine.open_disk()?;
     for part in [Part::State, Part::Data] {
