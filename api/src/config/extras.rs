@@ -103,7 +103,7 @@ impl Image {
         for set in &self.sets {
             let (modules, packages): (&[&str], &[&str]) = match set {
                 Set::Nfs => (&["nfs", "nfsv3", "nfsv4"], &[]),
-                Set::Iscsi => (&["iscsi_tcp"], &["open-iscsi"]),
+                Set::Iscsi => (&["iscsi_tcp"], &["open-iscsi", "libopeniscsiusr"]),
                 Set::Ceph => (&["ceph", "rbd"], &[]),
             };
             for (list, names) in [(&mut all.modules, modules), (&mut all.packages, packages)] {

@@ -15,7 +15,7 @@ use serde_json::json;
 use crate::support::{Host, Kit, Site, pods};
 
 /// Those of the lab's servers, and of the set for iSCSI.
-pub const PACKAGES: [&str; 4] = ["nfs-ganesha", "nfs-ganesha-mem", "tgt", "open-iscsi"];
+pub const PACKAGES: [&str; 5] = ["nfs-ganesha", "nfs-ganesha-mem", "tgt", "open-iscsi", "libopeniscsiusr"];
 const NONE: Option<&str> = None;
 const TARGET: &str = "iqn.2026-01.test.lab:disk";
 
