@@ -11,6 +11,7 @@ use crate::support::{Host, Kit, Site, pods};
 
 const POD_STARTS: u32 = 200;
 const FLAPS: u32 = 50;
+const SANDBOXES: &str = "/var/lib/containerd/io.containerd.grpc.v1.cri/sandboxes";
 /// Long enough to have each of the agent's rounds in it.
 const IDLE: Duration = Duration::from_secs(120);
 
@@ -35,7 +36,7 @@ pub fn run(kit: &Kit, lab: &Lab) -> Result<Vec<Measure>> {
     let site = Site::start(kit, lab)?;
     let host = Host::join(&site, &site.machine(1, "")?)?;
     site.run(&pods::probe("probe"))?;
-    let [before, _] = idle(&site)?;
+    let [before, kubelet_before] = idle(&site)?;
 
     let mut spec = pods::web("brief")["spec"].take();
     (spec["containers"][0]["args"], spec["restartPolicy"]) = (json!(["true"]), json!("Never"));
@@ -54,6 +55,10 @@ pub fn run(kit: &Kit, lab: &Lab) -> Result<Vec<Measure>> {
     }
     let flaps: u32 = site.eventually("probe", "cat /sys/class/net/eth0/carrier_down_count")?.parse()?;
     anyhow::ensure!(flaps >= FLAPS, "the host saw only {flaps} flaps");
+    // kubelet clears up after the pods for minutes, and the agent takes down its log. That is not idling.
+    wait_for("the pods' sandboxes to be removed", 900, || {
+        Ok(site.exec("probe", &format!("ls /host{SANDBOXES} | wc -l")).ok().filter(|count| count == "1"))
+    })?;
     wait_for("the host to be well", 300, || Ok(site.billet(&["doctor", &host.name]).ok()))?;
     anyhow::ensure!(host.vm.find("restarting it").is_none(), "a service was restarted, so its memory means nothing");
 
@@ -61,7 +66,8 @@ pub fn run(kit: &Kit, lab: &Lab) -> Result<Vec<Measure>> {
     Ok(vec![
         measure("agent_idle_cpu", before.0, "%", Some(0.5)),
         measure("agent_idle_cpu_after", after.0, "%", Some(0.5)),
-        measure("kubelet_idle_cpu", kubelet.0, "%", None),
+        measure("kubelet_idle_cpu", kubelet_before.0, "%", None),
+        measure("kubelet_idle_cpu_after", kubelet.0, "%", None),
         measure("agent_resident_before", before.1, "MiB", Some(12.0)),
         measure("agent_resident_after", after.1, "MiB", Some(12.0)),
         measure("agent_resident_growth", after.1 - before.1, "MiB", Some(1.0)),
