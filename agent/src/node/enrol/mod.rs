@@ -12,9 +12,9 @@ use std::time::{Duration, Instant};
 use anyhow::Result;
 use billet_api::config::{Endpoint, Enrol};
 use billet_api::statement::Statement;
-use billet_wire::Client;
 use tokio::time::sleep;
 
+use self::native::Link;
 use super::credentials::Enrolment;
 use super::health::Standing;
 use super::status::{self, Phase};
@@ -47,6 +47,12 @@ fn pause(round: Round, streak: u32, jitter: u8) -> Duration {
     Duration::from_secs(seconds.into()) * (1024 + u32::from(jitter)) / 1280
 }
 
+/// Whether a connection of this `age` can serve for the next round, which spares the handshake that is most of what an
+/// idle host does. It is given up before the server would end it, and by each host at another time.
+fn is_worth_keeping(round: Round, is_busy: bool, age: Duration, jitter: u8) -> bool {
+    round == Round::Current && !is_busy && age.as_secs() < 600 + u64::from(jitter)
+}
+
 /// Whom to call and whom to believe. Once keys are latched, they count whatever the config says.
 fn trusted(config: &Enrol, enrolment: Option<&Enrolment>) -> Enrol {
     let Some(held) = enrolment.filter(|held| !held.server_keys.is_empty()) else { return config.clone() };
@@ -74,6 +80,7 @@ fn standing(node: &Node, round: Round, is_linked: bool) -> Standing {
 pub async fn run(node: &Node) -> Result<Infallible> {
     let (mut statements, mut node_ips) = (node.statement.subscribe(), node.node_ips.subscribe());
     let (mut last, mut streak, mut kops) = (Round::Current, 0, kops::Backend::default());
+    let mut kept = None;
     update(&node.kubelet_paused, false);
     if node.enrolment.borrow().as_ref().is_some_and(|held| !held.more.revoked) {
         status::enter(Phase::Enrolled);
@@ -84,9 +91,9 @@ pub async fn run(node: &Node) -> Result<Infallible> {
         provision::publish(node);
         let statement = statements.borrow_and_update().clone().filter(|_| node.network.borrow().is_online());
         let earliest = tokio::time::Instant::now() + LEAST_PAUSE;
-        let (round, link) = match statement {
-            Some(statement) => round(node, &statement, &mut kops).await,
-            None => (Round::Failed, None),
+        let (round, link) = match (statement, kept.take()) {
+            (Some(statement), kept) => round(node, &statement, kept, &mut kops).await,
+            (None, _) => (Round::Failed, None),
         };
         streak = if round == last { streak + 1 } else { 0 };
         last = round;
@@ -100,29 +107,42 @@ pub async fn run(node: &Node) -> Result<Infallible> {
         let is_busy = kops.is_pausing(node) || has_news || node.provision.borrow().is_on_trial();
         // A server that will tell of any change need not be asked for it.
         let expected = if link.is_some() && round != Round::Failed { Round::Current } else { round };
+        let keeps = link.as_ref().is_some_and(|link| is_worth_keeping(round, is_busy, link.dialled.elapsed(), jitter));
+        let longest = pause(expected, streak, jitter).min(if is_busy { provision::PACE } else { Duration::MAX });
         tokio::select! {
-            () = sleep(pause(expected, streak, jitter).min(if is_busy { provision::PACE } else { Duration::MAX })) => {}
-            () = news(node, link, pause(round, streak, jitter), jitter) => tokio::time::sleep_until(earliest).await,
+            // The wait for news has a deadline of its own, and cutting it short would end the connection.
+            () = sleep(longest), if !keeps => {}
+            idle = news(node, link, pause(round, streak, jitter), jitter) => {
+                kept = idle.filter(|_| keeps);
+                tokio::time::sleep_until(earliest).await;
+            }
             changed = statements.changed() => changed?,
             changed = node_ips.changed() => changed?,
         }
     }
 }
 
-/// Returns when it is worth calling the server again. One that cannot tell is called after `otherwise`.
-async fn news(node: &Node, link: Option<Client>, otherwise: Duration, jitter: u8) {
-    let Some(mut client) = link else { return std::future::pending().await };
-    match client.wait().await {
-        Ok(None) => {}
-        Ok(Some(delivery)) => drop(node.orders.send((delivery, client))),
+/// Returns when it is worth calling the server again, with the connection if it is still of use. A server that cannot
+/// tell is called after `otherwise`.
+async fn news(node: &Node, link: Option<Link>, otherwise: Duration, jitter: u8) -> Option<Link> {
+    let Some(mut link) = link else { return std::future::pending().await };
+    match link.client.wait().await {
+        Ok(None) => return Some(link),
+        Ok(Some(delivery)) => drop(node.orders.send((delivery, link.client))),
         Err(billet_wire::LinkError::Refused { .. }) => sleep(otherwise).await,
         // A replica that stops lets go of all its hosts at once.
         Err(_) => sleep(Duration::from_millis(8) * jitter.into()).await,
     }
+    None
 }
 
 /// Also returns the connection to `billet serve`, if there is one.
-async fn round(node: &Node, statement: &Statement, kops: &mut kops::Backend) -> (Round, Option<Client>) {
+async fn round(
+    node: &Node,
+    statement: &Statement,
+    kept: Option<Link>,
+    kops: &mut kops::Backend,
+) -> (Round, Option<Link>) {
     let trust = trusted(&node.site_config.borrow().enrol, node.enrolment.borrow().as_ref());
     let has_kops = node.site_config.borrow().kops.cluster.is_some();
     if (trust.servers.is_empty() || trust.server_keys.is_empty()) && !has_kops {
@@ -131,10 +151,20 @@ async fn round(node: &Node, statement: &Statement, kops: &mut kops::Backend) -> 
         status::waiting(PART, format!("no enrol.{key} in the site config yet; the record is at {url}"));
         return (Round::Current, None);
     }
+    // If this fails, a new connection does better, or fails with the cause that is worth showing.
+    if let Some(kept) = kept.filter(|kept| trust.servers.contains(&kept.server)) {
+        let mut link = None;
+        if let Ok(round) = native::visit(node, statement, kept, &trust, kops, &mut link).await {
+            return (round, link);
+        }
+    }
     // A server that knows the host but cannot serve it, as when its cluster is down, can still bring orders.
     let (mut faults, mut link) = (Vec::new(), None);
     for server in &trust.servers {
-        match native::visit(node, statement, server, &trust, kops, &mut link).await {
+        let visit = async {
+            native::visit(node, statement, native::dial(node, server, &trust).await?, &trust, kops, &mut link).await
+        };
+        match visit.await {
             Ok(round) => return (round, link),
             Err(error) => faults.push(format!("{server}: {error:#}")),
         }
@@ -181,6 +211,19 @@ mod tests {
         );
         assert_eq!([0, 60, u32::MAX].map(|streak| seconds(Round::AwaitingReview, streak)), [2.0, 3.0, 10.0]);
         assert_eq!(pause(Round::Current, 0, 0), Duration::from_secs(48));
+    }
+
+    #[test]
+    fn only_a_settled_host_keeps_its_connection_and_never_until_the_server_ends_it() {
+        let keeps = |round, is_busy, age, jitter| is_worth_keeping(round, is_busy, Duration::from_secs(age), jitter);
+        assert!(keeps(Round::Current, false, 599, 0));
+        assert!(!keeps(Round::Current, false, 600, 0) && keeps(Round::Current, false, 600, 1));
+        assert!(!keeps(Round::Current, false, 1200 - 3 * billet_api::message::HOLD, u8::MAX));
+        // Only a new connection proves a config that is on trial.
+        assert!(!keeps(Round::Current, true, 0, 0));
+        for round in [Round::AwaitingReview, Round::TurnedDown, Round::Failed] {
+            assert!(!keeps(round, false, 0, 0));
+        }
     }
 
     #[test]

@@ -17,25 +17,36 @@ use crate::node::status::{self, Phase};
 use crate::node::{Node, events, manage, provision, publish};
 use crate::services;
 
-/// Leaves the connection in `link`, once the server has answered on it.
-pub async fn visit(
-    node: &Node,
-    statement: &Statement,
-    server: &Endpoint,
-    trust: &Enrol,
-    kops: &mut kops::Backend,
-    link: &mut Option<Client>,
-) -> Result<Round> {
+pub struct Link {
+    pub client: Client,
+    pub server: Endpoint,
+    pub dialled: Instant,
+}
+
+pub async fn dial(node: &Node, server: &Endpoint, trust: &Enrol) -> Result<Link> {
     let dialled = Instant::now();
-    let mut client = Client::connect(server, node.key.signing(), &trust.server_keys).await?;
+    let client = Client::connect(server, node.key.signing(), &trust.server_keys).await?;
     let held = node.enrolment.borrow().clone();
-    if let Some(held) = held.clone().filter(|held| held.server_keys != client.trusted()) {
+    if let Some(held) = held.filter(|held| held.server_keys != client.trusted()) {
         status::fine("server key", format!("now trusting {}", billet_api::text::list(client.trusted())));
         store(node, Enrolment { server_keys: client.trusted().into(), ..held });
     }
-    let welcome = client.announce(statement).await?;
+    Ok(Link { client, server: server.clone(), dialled })
+}
+
+/// Leaves the connection in `answered`, once the server has answered on it.
+pub async fn visit(
+    node: &Node,
+    statement: &Statement,
+    mut link: Link,
+    trust: &Enrol,
+    kops: &mut kops::Backend,
+    answered: &mut Option<Link>,
+) -> Result<Round> {
+    let held = node.enrolment.borrow().clone();
+    let welcome = link.client.announce(statement).await?;
     node.clock.heard(welcome.time, "the enrolment server");
-    let client = link.insert(client);
+    let Link { client, dialled, .. } = answered.insert(link);
     let cause = match (welcome.standing, &held) {
         (Standing::Approved { .. }, _) if manage::is_erased() => return Ok(Round::Current),
         _ if manage::is_erased() => {
@@ -44,7 +55,7 @@ pub async fn visit(
         (Standing::Approved { name, cluster, taints }, _) => {
             // Both come before the first credentials, so that a Node is created with the config that is meant for it.
             kops.configure(node, &name, cluster.ca.as_ref()).await;
-            fetch_config(node, client, dialled).await?;
+            fetch_config(node, client, *dialled).await?;
             return renew(node, client, name, *cluster, taints, trust).await;
         }
         (Standing::Pending, None) => {
