@@ -73,6 +73,10 @@ spec:
                   description: The host's own config sources, and what it has made of its HostConfigs.
                   type: object
                   x-kubernetes-preserve-unknown-fields: true
+                update:
+                  description: The release that the host runs, how far it is with the next, and those that have failed.
+                  type: object
+                  x-kubernetes-preserve-unknown-fields: true
 ---
 apiVersion: apiextensions.k8s.io/v1
 kind: CustomResourceDefinition
@@ -161,7 +165,9 @@ metadata:
   namespace: kops-system
 rules:
   - {apiGroups: [kops.k8s.io], resources: [hosts], verbs: [get, list, watch]}
-  - {apiGroups: [billet.dev], resources: [hostconfigs], verbs: [list, watch]}
+  - {apiGroups: [billet.dev], resources: [hostconfigs], verbs: [list, watch, create, patch, delete]}
+  - {apiGroups: [billet.dev], resources: [rollouts], verbs: [get, list, watch]}
+  - {apiGroups: [billet.dev], resources: [rollouts/status], verbs: [update]}
   - {apiGroups: [billet.dev], resources: [hostreports], verbs: [list, watch, create, patch, delete]}
   - {apiGroups: [billet.dev], resources: [hostqueries, hostactions], verbs: [list, watch, delete]}
   - {apiGroups: [""], resources: [secrets], resourceNames: [billet-server-key], verbs: [get, list, watch]}
@@ -203,6 +209,9 @@ rules:
     verbs: [approve]
   # To know which names and addresses are taken, and to give Nodes their Hosts' labels, taints and pod ranges.
   - {apiGroups: [""], resources: [nodes], verbs: [list, watch, patch]}
+  # To drain a Node for its update.
+  - {apiGroups: [""], resources: [pods], verbs: [list]}
+  - {apiGroups: [""], resources: [pods/eviction], verbs: [create]}
   # To tell hosts where the cluster is.
   - {apiGroups: [networking.k8s.io], resources: [servicecidrs], verbs: [list]}
   - {apiGroups: [discovery.k8s.io], resources: [endpointslices], resourceNames: [kubernetes], verbs: [get]}

@@ -8,6 +8,7 @@ mod disk_links;
 mod disks;
 mod drivers;
 mod files;
+mod firmware;
 mod init;
 mod kernel_log;
 mod live;

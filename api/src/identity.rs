@@ -69,6 +69,11 @@ impl SecretKey {
         Self(SigningKey::from_bytes(&derive(seed, "operator ed25519")))
     }
 
+    /// The key by which an operator signs releases.
+    pub fn for_release(seed: &Seed) -> Self {
+        Self(SigningKey::from_bytes(&derive(seed, "release ed25519")))
+    }
+
     pub fn public(&self) -> PublicKey {
         PublicKey(self.0.verifying_key())
     }
@@ -183,7 +188,7 @@ impl FromStr for PublicKey {
         let bytes = text.strip_prefix("ed25519:").and_then(|body| BASE64.decode(body.as_bytes()).ok());
         bytes
             .and_then(|bytes| Self::from_bytes(&bytes))
-            .ok_or_else(|| "not a public key: expected `ed25519:` and 44 characters, as `billet serve` prints".into())
+            .ok_or_else(|| "not a public key: expected `ed25519:` and 44 characters, as `billet` prints".into())
     }
 }
 

@@ -109,7 +109,7 @@ pub(crate) fn yaml<T: serde::de::DeserializeOwned>(file: &str, text: &str) -> Re
 }
 
 /// Reads the `spec` of an object.
-pub(crate) fn spec<T: serde::de::DeserializeOwned>(file: &str, spec: &Value) -> Result<T, InputError> {
+pub fn spec<T: serde::de::DeserializeOwned>(file: &str, spec: &Value) -> Result<T, InputError> {
     serde_path_to_error::deserialize(spec).map_err(|error| {
         let error = InputError::from_serde(file, error.path(), &error.inner().to_string());
         InputError { field: format!("spec.{}", error.field).trim_end_matches('.').into(), ..error }

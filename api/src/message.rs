@@ -13,6 +13,7 @@ use crate::marks::Taint;
 use crate::name::HostName;
 use crate::statement::Signed;
 use crate::succession::Succession;
+use crate::update;
 
 /// Takes an [`Announce`], gives a [`Welcome`].
 pub const ANNOUNCE: &str = "/v1/announce";
@@ -36,6 +37,8 @@ pub const MAX_RESPONSE: usize = 512 * 1024;
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct Announce {
     pub record: Signed,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub update: Option<update::Report>,
 }
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
@@ -43,6 +46,11 @@ pub struct Welcome {
     /// The server's clock in Unix seconds, for hosts that have no other source of time.
     pub time: u64,
     pub standing: Standing,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub update: Option<update::Wanted>,
+    /// Whether the server itself cannot reach the API server.
+    #[serde(default)]
+    pub outage: bool,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]

@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 use serde::{Deserialize, Serialize};
 
 use crate::config::Cluster;
+use crate::version::{self, Version, Versions};
 
 /// In the initramfs: the [`Release`], as JSON.
 pub const RELEASE_FILE: &str = "billet/release.json";
@@ -20,7 +21,11 @@ pub const PAUSE_LAYOUT: &str = "usr/share/billet/pause";
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Release {
+    /// Billet's own.
     pub version: String,
+    /// The operator's version for this image, if they gave one.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub name: Option<Version>,
     pub kubernetes: String,
     /// The dm-verity root hash, and the number of blocks that it covers.
     pub root_hash: String,
@@ -93,16 +98,17 @@ pub struct Preload {
 pub const DEFAULT_REGISTRY: (&str, &str) = ("docker.io", "registry-1.docker.io");
 
 impl Release {
-    /// Says so if this release's kubelet is newer than the cluster, which Kubernetes does not support.
-    pub fn skew(&self, cluster: &Cluster) -> Option<String> {
-        let theirs = cluster.kubernetes_version.as_deref()?;
-        (minor_version(&self.kubernetes)? > minor_version(theirs)?).then(|| {
-            format!("kubelet {} is newer than the cluster's {theirs}; build with `--kubernetes`", self.kubernetes)
-        })
+    /// An image that has no name of its own goes by Billet's version.
+    pub fn versions(&self) -> Result<Versions, String> {
+        let billet: Version = self.version.parse()?;
+        let release = self.name.clone().unwrap_or_else(|| billet.clone());
+        Ok(Versions { release, billet, kubernetes: self.kubernetes.parse().ok() })
     }
-}
 
-/// The 34 of `1.34.3` or `v1.34.3`.
-pub fn minor_version(version: &str) -> Option<u32> {
-    version.strip_prefix('v').unwrap_or(version).strip_prefix("1.")?.split('.').next()?.parse().ok()
+    /// Says so if this release's kubelet does not suit the version that the config gives for the cluster.
+    pub fn skew(&self, cluster: &Cluster) -> Option<String> {
+        let theirs = cluster.kubernetes_version.as_deref()?.parse().ok()?;
+        let broken = version::check_skew(&self.kubernetes.parse().ok()?, &theirs).err()?;
+        Some(format!("{broken}, or build with `--kubernetes`"))
+    }
 }

@@ -1,4 +1,4 @@
-//! How a host comes to trust a new server key: a key that it trusts names its successors, and retires.
+//! How a host comes to trust a new server key or release key: a key that it trusts names its successors, and retires.
 //!
 //! A key signs once and is not among its successors. So an old statement is worthless to a host that has moved on, and
 //! neither clocks nor serial numbers are needed.

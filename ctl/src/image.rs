@@ -3,6 +3,7 @@
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
+use billet_api::version::Version;
 use billet_image::inputs::{Inputs, Options, Replacement};
 use billet_image::{Format, Order, SiteConfig, preload};
 
@@ -20,6 +21,9 @@ pub struct Args {
     /// Version of kubelet and kube-proxy, such as 1.33 or 1.33.4 [default: the pinned one]
     #[arg(long, value_name = "VERSION")]
     kubernetes: Option<String>,
+    /// Your own version for this image, by which it is rolled out [default: Billet's version]
+    #[arg(long, value_name = "VERSION")]
+    release: Option<Version>,
     /// Use this package, tar archive or program in place of a pinned input
     #[arg(long, value_name = "NAME=PATH-or-URL@sha256:HASH")]
     input: Vec<Replacement>,
@@ -57,7 +61,13 @@ pub fn run(args: Args) -> Result<()> {
     if args.prepare {
         return billet_image::prepare(&mut inputs, config.as_ref());
     }
-    let order = Order { agent: &agent, config: config.as_ref(), images: &args.preload, formats: &args.format };
+    let order = Order {
+        agent: &agent,
+        name: args.release.as_ref(),
+        config: config.as_ref(),
+        images: &args.preload,
+        formats: &args.format,
+    };
     billet_image::build(&mut inputs, &order, &args.out)?;
     for name in args.format.iter().map(|format| format.name()).chain(["billet.efi", "root.erofs", "billet-agent"]) {
         let path = args.out.join(name);

@@ -16,8 +16,11 @@ mod key;
 mod net;
 mod netboot;
 mod ops;
+mod reconcile;
+mod release;
 mod serve;
 mod show;
+mod version;
 
 use std::path::PathBuf;
 use std::process::ExitCode;
@@ -37,6 +40,7 @@ Examples:
   billet host approve NAME --fingerprint FP   let one join
   billet doctor NAME                          why it is not Ready
   billet logs NAME kubelet -f                 follow a log
+  billet reconcile --yes                      update the fleet
 
 Exit status: 0 success, 1 refused or failed, 2 wrong usage.";
 
@@ -77,6 +81,16 @@ enum Command {
     Config(config::Command),
     /// Build an image
     Image(image::Args),
+    /// Sign releases, and keep a folder of them and their channels
+    #[command(subcommand)]
+    Release(release::Command),
+    /// Take the fleet to the declared release and config; without --yes, only print the plan
+    Reconcile(reconcile::Args),
+    /// Reboot a host into the release that it ran before
+    Rollback(ops::Target),
+    /// Check a move between versions against the rules
+    #[command(subcommand)]
+    Version(version::Command),
     /// Write an image to a disk or a file, and read it back
     Flash(flash::Args),
     /// Boot machines from the network: proxyDHCP, TFTP and HTTP
@@ -150,6 +164,10 @@ fn main() -> ExitCode {
         Command::Serve(args) => serve::run(&cluster, args),
         Command::Config(command) => config::run(&cluster, command),
         Command::Image(args) => image::run(args),
+        Command::Release(command) => release::run(command),
+        Command::Reconcile(args) => reconcile::run(&cluster, args),
+        Command::Rollback(target) => ops::power::roll_back(&cluster, target),
+        Command::Version(command) => version::run(command),
         Command::Flash(args) => flash::run(args),
         Command::Netboot(args) => netboot::run(args),
         Command::Disk(command) => disk::run(command),
@@ -202,7 +220,7 @@ mod tests {
                 with_json.extend((argument.get_id() == "json").then(|| path.to_owned()));
             }
         });
-        let readings = "key show, config check, config show, host verify, host check, host list, host show, \
+        let readings = "key show, config check, config show, release list, reconcile, host verify, host check, host list, host show, \
                         host collect, status, doctor, logs, net, net explain, metrics, disk explain";
         assert_eq!(with_json.join(", "), readings);
     }

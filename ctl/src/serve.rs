@@ -64,6 +64,9 @@ pub struct Args {
     /// A range that no serving certificate may name, beside the cluster's own
     #[arg(long, value_name = "CIDR")]
     reserve: Vec<IpNet>,
+    /// A folder that `billet release` keeps, to serve to hosts
+    #[arg(long, value_name = "DIR")]
+    releases: Option<PathBuf>,
 }
 
 fn lifetime(text: &str) -> Result<Duration, String> {
@@ -112,12 +115,16 @@ pub fn run(cluster: &ClusterArgs, args: Args) -> Result<()> {
             &format!("each host keeps a connection open, and this process may have only {most} files"),
         );
     }
+    if let Some(folder) = &args.releases {
+        std::fs::read_dir(folder).with_context(|| format!("cannot read {}", folder.display()))?;
+    }
     let settings = Settings {
         listen: args.listen,
         health: args.health,
         client_lifetime: args.certificate_lifetime.unwrap_or(3 * DAY),
         serving_lifetime: args.certificate_lifetime.unwrap_or(30 * DAY),
         reserved: args.reserve,
+        releases: args.releases,
     };
     crate::runtime()?.block_on(async {
         let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);

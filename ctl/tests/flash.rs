@@ -82,10 +82,7 @@ fn disk_4_large_sectors_get_their_own_layout_with_the_config() {
     let (esp, mut found) = (Esp::open(&target).unwrap(), vec![9; root().len()]);
     target.read_exact_at(&mut found, Part::RootA.start()).unwrap();
     assert_eq!((Table::read(&target).unwrap().sector_size(), target.metadata().unwrap().len()), (4096, 8 << 30));
-    assert_eq!(
-        [CONFIG, "EFI/Linux/billet-000001.efi"].map(|path| esp.read(path).unwrap()),
-        [config.as_bytes(), b"kernel"]
-    );
+    assert_eq!([CONFIG, "EFI/billet/a.efi"].map(|path| esp.read(path).unwrap()), [config.as_bytes(), b"kernel"]);
     assert!(found == root());
 }
 

@@ -54,14 +54,18 @@ impl<'a> Esp<'a> {
         Ok(Self { files: FileSystem::new(window.clone(), FsOptions::new())?, window })
     }
 
+    /// Opens the device of an ESP for changes that a power cut can stop anywhere, though FAT has no journal: each
+    /// sector is synced before the next is touched, so clusters are taken before an entry names them.
+    pub fn in_order(mut partition: &'a File) -> io::Result<Self> {
+        let esp = Self::open_at(partition, 0..partition.seek(SeekFrom::End(0))?)?;
+        esp.window.notes.borrow_mut().order = Order::Sectors;
+        Ok(esp)
+    }
+
     /// Creates or overwrites a small file on the device of an ESP, so that a power cut can tear only its text.
-    ///
-    /// FAT has no journal. But each sector is synced before the next is touched, clusters are taken before an entry
-    /// names them, and none is ever freed: shorter text is filled up with blank lines.
-    pub fn rewrite(mut partition: &'a File, name: &str, text: &str) -> io::Result<()> {
-        let size = partition.seek(SeekFrom::End(0))?;
-        let esp = Self::open_at(partition, 0..size)?;
-        esp.window.notes.borrow_mut().keeps_order = true;
+    /// No cluster is freed: shorter text is filled up with blank lines.
+    pub fn rewrite(partition: &'a File, name: &str, text: &str) -> io::Result<()> {
+        let esp = Self::in_order(partition)?;
         let mut file = esp.files.root_dir().create_file(name)?;
         let old = file.seek(SeekFrom::End(0))?;
         file.rewind()?;
@@ -71,12 +75,30 @@ impl<'a> Esp<'a> {
         esp.close()
     }
 
-    /// Puts the boot loader there, with a first UKI for it to start.
-    pub fn make_bootable(&self, loader: &[u8], uki: &[u8]) -> io::Result<()> {
-        self.write(LOADER, loader)?;
-        // No default entry: systemd-boot takes the highest number, unless that entry has used up its tries.
-        self.write("loader/loader.conf", b"timeout 0\neditor no\n")?;
-        self.write("EFI/Linux/billet-000001.efi", uki)
+    /// Fills a file that nothing relies on, in the clusters that it has. One that was cut short, and so has more of
+    /// them than its size says, uses those too. It is on the disk when this returns.
+    pub fn overwrite(&self, path: &str, source: &mut dyn Read) -> io::Result<()> {
+        let (mut file, notes) = (self.files.root_dir().create_file(path)?, &self.window.notes);
+        // With its first cluster on record, a cut loses none of those that follow.
+        io::copy(&mut (&mut *source).take(1), &mut file).and_then(|_| file.flush())?;
+        let usual = std::mem::replace(&mut notes.borrow_mut().order, Order::Table(self.window.first_table()?, None));
+        let copied = io::copy(source, &mut file).and_then(|_| self.window.disk.sync_data());
+        notes.borrow_mut().order = usual;
+        copied.and_then(|()| file.truncate()).and_then(|()| file.flush()).and_then(|()| self.window.disk.sync_data())
+    }
+
+    pub fn reader(&self, path: &str) -> io::Result<impl Read> {
+        self.files.root_dir().open_file(path)
+    }
+
+    pub(crate) fn names(&self, folder: &str) -> io::Result<Vec<String>> {
+        let entries = self.files.root_dir().open_dir(folder)?.iter().collect::<io::Result<Vec<_>>>()?;
+        Ok(entries.iter().filter(|entry| entry.is_file()).map(|entry| entry.file_name()).collect())
+    }
+
+    pub(crate) fn rename(&self, folder: &str, from: &str, to: &str) -> io::Result<()> {
+        let folder = self.files.root_dir().open_dir(folder)?;
+        folder.rename(from, &folder, to).and_then(|()| self.window.disk.sync_data())
     }
 
     /// The path of every file, down to eight folders deep.
@@ -169,12 +191,32 @@ struct Notes {
     writes: Vec<u64>,
     /// That of a new file system, while it is held back.
     boot_sector: Vec<u8>,
-    keeps_order: bool,
+    order: Order,
+}
+
+/// Which writes must reach the disk in the order in which they are made.
+#[derive(Default)]
+enum Order {
+    #[default]
+    None,
+    Sectors,
+    /// Those to the bytes of the first allocation table, whose sector that was written last is noted.
+    Table(Range<u64>, Option<u64>),
 }
 
 impl Window<'_> {
     fn size(&self) -> u64 {
         self.extent.end.saturating_sub(self.extent.start)
+    }
+
+    /// Where on the disk the first allocation table is, by the boot sector.
+    fn first_table(&self) -> io::Result<Range<u64>> {
+        let mut head = [0; 40];
+        self.disk.read_exact_at(&mut head, self.extent.start)?;
+        let number = |at: Range<usize>| head[at].iter().rev().fold(0, |sum, byte| sum << 8 | u64::from(*byte));
+        let (sector, length) = (number(11..13), Some(number(22..24)).filter(|n| *n > 0).unwrap_or(number(36..40)));
+        let start = self.extent.start + sector * number(14..16);
+        Ok(start..start + sector * length)
     }
 
     /// How many of `wanted` bytes the partition has left, and their offset on the disk.
@@ -205,7 +247,13 @@ impl Read for Window<'_> {
 impl Write for Window<'_> {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
         let ((length, offset), mut notes) = (self.next(bytes.len()), self.notes.borrow_mut());
-        if notes.keeps_order && notes.writes.last().is_some_and(|last| last / 512 != offset / 512) {
+        let before = notes.writes.last().copied();
+        let before = match &mut notes.order {
+            Order::Sectors => before,
+            Order::Table(table, last) if table.contains(&offset) => last.replace(offset).or(before),
+            _ => None,
+        };
+        if before.is_some_and(|before| before / 512 != offset / 512) {
             self.disk.sync_data()?;
         }
         notes.writes.push(offset);

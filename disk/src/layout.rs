@@ -14,6 +14,8 @@ pub const MARGIN: u64 = MIB;
 const MIN_DATA: u64 = 1024 * MIB;
 /// The size of a raw image.
 pub const IMAGE_SIZE: u64 = Part::RootB.start() + MARGIN;
+/// The size of each of the two roots' partitions.
+pub const SLOT_SIZE: u64 = Part::RootB.start() - Part::RootA.start();
 /// The smallest disk that a host can use.
 pub const MIN_DISK: u64 = Part::Data.start() + MIN_DATA + MARGIN;
 

@@ -1,6 +1,8 @@
 //! Billet's on-disk formats. Everything here works on plain files as well as on devices, and mounts nothing.
 
+pub mod chunks;
 pub mod contents;
+pub mod entries;
 pub mod esp;
 pub mod layout;
 pub mod verity;

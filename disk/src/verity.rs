@@ -52,6 +52,21 @@ impl Verity {
         self.data_blocks * BLOCK as u64
     }
 
+    /// The size of the file system, the header and the tree together.
+    pub fn size(&self) -> u64 {
+        let above = |blocks: &u64| (*blocks > 1).then(|| blocks.div_ceil(BLOCK as u64 / 32));
+        (1 + std::iter::successors(Some(self.data_blocks), above).sum::<u64>()) * BLOCK as u64
+    }
+
+    /// Makes [`Self::is_on`] false for a partition that has the remains of this root behind its present one.
+    pub fn erase_remains(&self, partition: &File, present: &Self) -> io::Result<()> {
+        let top = self.data_size() + BLOCK as u64;
+        if top >= present.size() && self.is_on(partition, 0)? {
+            partition.write_all_at(&[0; BLOCK], top)?;
+        }
+        partition.sync_data()
+    }
+
     /// Whether the partition that starts at `offset` holds this root, going by the top of its tree.
     pub fn is_on(&self, disk: &File, offset: u64) -> io::Result<bool> {
         let mut top = [0; BLOCK];
@@ -70,4 +85,23 @@ fn hash_blocks(blocks: &[u8]) -> Vec<u8> {
     let mut hashes: Vec<u8> = blocks.chunks(BLOCK).flat_map(Sha256::digest).collect();
     hashes.resize(hashes.len().next_multiple_of(BLOCK), 0);
     hashes
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_smaller_root_does_not_pass_for_the_larger_one_that_it_replaced() {
+        let partition = tempfile::tempfile().unwrap();
+        let [large, small] = [129, 2].map(|blocks: u8| {
+            let mut image = vec![blocks; usize::from(blocks) * BLOCK];
+            let verity = Verity::append(&mut image);
+            assert_eq!(verity.size(), image.len() as u64);
+            partition.write_all_at(&image, 0).map(|()| verity).unwrap()
+        });
+        assert!(large.is_on(&partition, 0).unwrap());
+        [&large, &small].iter().for_each(|verity| verity.erase_remains(&partition, &small).unwrap());
+        assert_eq!([large, small].map(|verity| verity.is_on(&partition, 0).unwrap()), [false, true]);
+    }
 }

@@ -10,7 +10,7 @@ use anyhow::{Context, Result, ensure};
 use billet_api::netboot::{INITRAMFS, IPXE_BIOS, IPXE_UEFI, KERNEL, SCRIPT, UKI, URL_ARGUMENT};
 use billet_api::release::{Blob, Medium};
 use billet_disk::esp::Esp;
-use billet_disk::layout::{IMAGE_SIZE, Part, Table};
+use billet_disk::layout::{IMAGE_SIZE, Part, SLOT_SIZE, Table};
 use serde_json::{Value, json};
 use sha2::{Digest, Sha256};
 
@@ -63,8 +63,7 @@ pub struct Parts<'a> {
 
 impl<'a> Parts<'a> {
     pub fn new(base: &'a Base, common: Vec<u8>, arguments: &[String]) -> Result<Self> {
-        let space = Part::RootB.start() - Part::RootA.start();
-        ensure!(base.root.len() as u64 <= space, "the root is larger than its partition of {space} bytes");
+        ensure!(base.root.len() as u64 <= SLOT_SIZE, "the root is larger than its partition of {SLOT_SIZE} bytes");
         let command_line = [&[uki::COMMAND_LINE.to_owned()], arguments].concat().join(" ");
         let disk_uki =
             uki::build(&base.stub, &base.kernel, &[&base.drivers.disk[..], &common].concat(), &command_line)?;

@@ -58,15 +58,12 @@ impl Drivers {
     }
 }
 
-/// The part that follows the drivers.
+/// The part that follows the drivers. The agent is compressed by itself, so that an update can reuse it.
 pub fn agent(agent: &[u8], release: &Release, config: Option<&[u8]>) -> Result<Vec<u8>> {
-    let mut entries: Vec<Entry> = vec![
-        ("init".into(), PROGRAM, agent.into()),
-        ("sbin/modprobe".into(), LINK, "/init".into()),
-        (RELEASE_FILE.into(), FILE, serde_json::to_vec(release)?),
-    ];
-    entries.extend(config.map(|config| (CONFIG_FILE.into(), FILE, config.into())));
-    compressed(&entries)
+    let program = [("init".into(), PROGRAM, agent.into()), ("sbin/modprobe".into(), LINK, "/init".into())];
+    let mut notes: Vec<Entry> = vec![(RELEASE_FILE.into(), FILE, serde_json::to_vec(release)?)];
+    notes.extend(config.map(|config| (CONFIG_FILE.into(), FILE, config.into())));
+    Ok([compressed(&program)?, compressed(&notes)?].concat())
 }
 
 /// The last part, for a host that has no root on a disk.

@@ -12,6 +12,7 @@ mod iso;
 mod modules;
 pub mod oci;
 pub mod preload;
+pub mod publish;
 mod root;
 mod tree;
 mod uki;
@@ -24,6 +25,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, ensure};
 use billet_api::config::Source;
 use billet_api::release::{Extent, Release};
+use billet_api::version::Version;
 use billet_disk::verity::Verity;
 use data_encoding::HEXLOWER;
 use serde_json::json;
@@ -45,6 +47,8 @@ pub struct SiteConfig {
 /// What to build.
 pub struct Order<'a> {
     pub agent: &'a [u8],
+    /// The operator's version for the image.
+    pub name: Option<&'a Version>,
     pub config: Option<&'a SiteConfig>,
     pub images: &'a [preload::Archive],
     pub formats: &'a [Format],
@@ -59,7 +63,7 @@ pub fn prepare(inputs: &mut Inputs, config: Option<&SiteConfig>) -> Result<()> {
 
 /// Builds the artefacts into `out`. Equal inputs give equal bytes.
 pub fn build(inputs: &mut Inputs, order: &Order<'_>, out: &Path) -> Result<()> {
-    let Order { agent, config, images, formats } = *order;
+    let Order { agent, name, config, images, formats } = *order;
     ensure!(elf::is_static(agent)?, "the agent must be a static program; build it for the musl target");
     let mut base = Base::get(inputs)?;
     let additions = config.map(|config| extras::build(inputs, &mut base, config)).transpose()?.flatten();
@@ -76,6 +80,7 @@ pub fn build(inputs: &mut Inputs, order: &Order<'_>, out: &Path) -> Result<()> {
     }
     let release = Release {
         version: env!("CARGO_PKG_VERSION").into(),
+        name: name.cloned(),
         kubernetes: base.about.kubernetes.clone(),
         root_hash: base.about.verity.root_hash.clone(),
         root_blocks: base.about.verity.data_blocks,

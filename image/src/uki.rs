@@ -7,7 +7,6 @@ use object::{LittleEndian as LE, pod};
 
 /// `gpt` lets the kernel use the backup partition table when a power cut has torn the primary.
 pub const COMMAND_LINE: &str = "console=tty0 console=ttyS0,115200 quiet panic=10 gpt";
-/// With no version here, systemd-boot orders entries by file name, which is the order of installation.
 const OS_RELEASE: &str = "ID=billet\nPRETTY_NAME=Billet\n";
 
 pub fn build(stub: &[u8], kernel: &[u8], initramfs: &[u8], command_line: &str) -> Result<Vec<u8>> {

@@ -69,6 +69,14 @@ impl Cluster {
         self.custom(&ApiResource::from_gvk(&GroupVersionKind::gvk("billet.dev", "v1", POOL_KIND)))
     }
 
+    pub(crate) fn fleets(&self) -> Api<DynamicObject> {
+        self.custom(&ApiResource::from_gvk(&GroupVersionKind::gvk("billet.dev", "v1", "Fleet")))
+    }
+
+    pub(crate) fn rollouts(&self) -> Api<DynamicObject> {
+        self.custom(&ApiResource::from_gvk(&GroupVersionKind::gvk("billet.dev", "v1", "Rollout")))
+    }
+
     pub(crate) fn secrets(&self) -> Api<Secret> {
         Api::namespaced(self.client.clone(), SECRETS)
     }

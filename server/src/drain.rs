@@ -22,33 +22,38 @@ fn must_go(pod: &Pod) -> bool {
         && pod.owner_references().iter().all(|owner| !["DaemonSet", "Node"].contains(&&*owner.kind))
 }
 
+/// Asks each pod to go, once. Returns a list of those that are still there.
+pub(crate) async fn evict(cluster: &Cluster, node: &str) -> Result<String> {
+    let (on_node, evictor) =
+        (ListParams::default().fields(&format!("spec.nodeName={node}")), cluster.without_retries()?);
+    let pods = Api::<Pod>::all(cluster.client.clone()).list(&on_node).await.map_err(cluster.failed("list pods"))?;
+    let mut left = Vec::new();
+    for pod in pods.iter().filter(|pod| must_go(pod)) {
+        let (namespace, name) = (pod.namespace().unwrap_or_default(), pod.name_any());
+        let api = Api::<Pod>::namespaced(evictor.clone(), &namespace);
+        let evicted = match pod.metadata.deletion_timestamp {
+            Some(_) => Ok(()),
+            None => api.evict(&name, &EvictParams::default()).await.map(drop),
+        };
+        match evicted {
+            Err(kube::Error::Api(status)) if status.code == 404 => {}
+            Err(kube::Error::Api(status)) if status.code == 429 => {
+                left.push(format!("{namespace}/{name} (its disruption budget)"))
+            }
+            result => {
+                result.map(|()| left.push(format!("{namespace}/{name}"))).map_err(cluster.failed("evict a pod"))?
+            }
+        }
+    }
+    Ok(text::list(left))
+}
+
 /// Cordons it, and returns when its pods have gone. `tell` is given what it waits for, whenever that changes.
 pub async fn drain(cluster: &Cluster, node: &str, deadline: Duration, mut tell: impl FnMut(&str)) -> Result<()> {
     cluster.nodes().cordon(node).await.map_err(cluster.failed("cordon the Node"))?;
-    let (begun, on_node, mut told) =
-        (Instant::now(), ListParams::default().fields(&format!("spec.nodeName={node}")), String::new());
-    let evictor = cluster.without_retries()?;
+    let (begun, mut told) = (Instant::now(), String::new());
     loop {
-        let pods = Api::<Pod>::all(cluster.client.clone()).list(&on_node).await.map_err(cluster.failed("list pods"))?;
-        let mut left = Vec::new();
-        for pod in pods.iter().filter(|pod| must_go(pod)) {
-            let (namespace, name) = (pod.namespace().unwrap_or_default(), pod.name_any());
-            let api = Api::<Pod>::namespaced(evictor.clone(), &namespace);
-            let evicted = match pod.metadata.deletion_timestamp {
-                Some(_) => Ok(()),
-                None => api.evict(&name, &EvictParams::default()).await.map(drop),
-            };
-            match evicted {
-                Err(kube::Error::Api(status)) if status.code == 404 => {}
-                Err(kube::Error::Api(status)) if status.code == 429 => {
-                    left.push(format!("{namespace}/{name} (its disruption budget)"))
-                }
-                result => {
-                    result.map(|()| left.push(format!("{namespace}/{name}"))).map_err(cluster.failed("evict a pod"))?
-                }
-            }
-        }
-        let left = text::list(left);
+        let left = evict(cluster, node).await?;
         if left.is_empty() {
             return Ok(());
         }

@@ -14,7 +14,12 @@ const KOPS_CRD: &str = "hosts.kops.k8s.io";
 
 /// With `kops`, kops-controller may read Hosts. With an `image`, the cluster runs `billet serve`.
 pub fn manifests(kops: bool, image: Option<&str>) -> String {
-    let always = [include_str!("../install.yaml"), include_str!("../policies.yaml"), include_str!("../operators.yaml")];
+    let always = [
+        include_str!("../install.yaml"),
+        include_str!("../policies.yaml"),
+        include_str!("../operators.yaml"),
+        include_str!("../fleet.yaml"),
+    ];
     let texts = always.into_iter().chain(kops.then_some(include_str!("../kops.yaml"))).map(String::from);
     texts.chain(image.map(deployment::manifests)).collect::<Vec<String>>().join("---\n")
 }
@@ -48,9 +53,8 @@ pub async fn apply(cluster: &Cluster, manifests: &str, mut report: impl FnMut(&s
     }
     let usable = async {
         let tickets = [Kind::Query, Kind::Action].map(|kind| kind.api(cluster));
-        for api in
-            [cluster.hosts(), cluster.reports(), cluster.host_configs(), cluster.pod_pools()].into_iter().chain(tickets)
-        {
+        let kinds = [cluster.hosts(), cluster.reports(), cluster.host_configs(), cluster.pod_pools()];
+        for api in kinds.into_iter().chain(tickets).chain([cluster.fleets(), cluster.rollouts()]) {
             while api.list(&ListParams::default().limit(1)).await.is_err() {
                 tokio::time::sleep(Duration::from_millis(100)).await;
             }

@@ -5,6 +5,7 @@ mod cluster;
 pub mod deployment;
 pub mod discover;
 pub mod drain;
+pub mod fleet;
 pub mod install;
 pub mod key;
 mod objects;

@@ -9,6 +9,7 @@ use billet_api::message::ConfigReport;
 use billet_api::ops::Via;
 use billet_api::record::{self, FINGERPRINT_LABEL, Record, SIGNATURE_ANNOTATION, STATEMENT_ANNOTATION};
 use billet_api::statement::{Signed, Statement};
+use billet_api::update;
 use ipnet::IpNet;
 use k8s_openapi::api::core::v1::Node;
 use kube::ResourceExt;
@@ -80,6 +81,8 @@ struct ReportSpec {
     config: Option<ConfigReport>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     via: Option<Via>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    update: Option<update::Report>,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -90,14 +93,15 @@ pub struct Report {
     pub rejected: bool,
     pub config: Option<ConfigReport>,
     pub via: Option<Via>,
+    pub update: Option<update::Report>,
 }
 
 /// The report in an object, unless it is damaged or filed under another key's name.
 pub fn report(object: &DynamicObject) -> Option<Report> {
-    let ReportSpec { signed, source, last_seen, rejected, config, via } =
+    let ReportSpec { signed, source, last_seen, rejected, config, via, update } =
         ReportSpec::deserialize(&object.data["spec"]).ok()?;
     let statement = signed.verify().ok().filter(|statement| statement.fingerprint.label() == object.name_any())?;
-    Some(Report { statement, source, last_seen, rejected, config, via })
+    Some(Report { statement, source, last_seen, rejected, config, via, update })
 }
 
 impl Report {
@@ -114,6 +118,7 @@ impl Report {
             rejected: false,
             config: None,
             via: self.via.clone(),
+            update: self.update.clone(),
         };
         DynamicObject::new(&self.name(), &crate::cluster::report_resource()).data(json!({ "spec": spec }))
     }
@@ -126,6 +131,9 @@ pub struct NodeFacts {
     /// Addresses and names, as its kubelet reports them.
     pub addresses: Vec<String>,
     pub ready: bool,
+    /// Its kubelet no longer reports.
+    pub is_silent: bool,
+    pub is_cordoned: bool,
     pub pod_cidrs: Vec<IpNet>,
     pub labels: ByName<String>,
     pub taints: Vec<Value>,
@@ -138,10 +146,13 @@ pub fn node(node: &Node) -> NodeFacts {
     let ranges = spec.clone().flat_map(|spec| spec.pod_cidrs.iter().flatten());
     let applied = node.annotations().get(APPLIED_ANNOTATION);
     let mut conditions = status.clone().flat_map(|status| status.conditions.iter().flatten());
+    let ready = conditions.find(|condition| condition.type_ == "Ready").map(|condition| &*condition.status);
     NodeFacts {
         owner: node.labels().get(FINGERPRINT_LABEL).and_then(|label| label.parse().ok()),
         addresses: status.flat_map(|status| status.addresses.iter().flatten()).map(|a| a.address.clone()).collect(),
-        ready: conditions.any(|condition| condition.type_ == "Ready" && condition.status == "True"),
+        ready: ready == Some("True"),
+        is_silent: ready == Some("Unknown"),
+        is_cordoned: spec.clone().any(|spec| spec.unschedulable == Some(true)),
         pod_cidrs: ranges.filter_map(|range| range.parse().ok()).collect(),
         labels: node.labels().clone(),
         taints: spec.flat_map(|spec| spec.taints.iter().flatten()).map(|taint| json!(taint)).collect(),

@@ -9,7 +9,7 @@ use billet_api::message::{
 };
 use billet_api::ops::{self, Call, Delivery};
 use billet_api::statement::Statement;
-use billet_api::{succession, text};
+use billet_api::{succession, text, update};
 use hyper::StatusCode;
 use hyper::body::Bytes;
 use serde::Serialize;
@@ -17,6 +17,7 @@ use serde::de::DeserializeOwned;
 use tokio::net::TcpStream;
 
 use crate::link::{CONNECT_DEADLINE, Failure, Link, within};
+use crate::web::{self, Download, Span};
 use crate::{Lines, LinkError, Stream, tls};
 
 /// Longer than the server waits for its turn and for the cluster's signer.
@@ -65,7 +66,26 @@ impl Client {
     }
 
     pub async fn announce(&mut self, statement: &Statement) -> Result<Welcome, LinkError> {
-        self.post(message::ANNOUNCE, &Announce { record: statement.signed.clone() }).await
+        self.announce_with(statement, None).await
+    }
+
+    pub async fn announce_with(
+        &mut self,
+        statement: &Statement,
+        update: Option<update::Report>,
+    ) -> Result<Welcome, LinkError> {
+        self.post(message::ANNOUNCE, &Announce { record: statement.signed.clone(), update }).await
+    }
+
+    /// A file in the server's folder of releases. It can be read for as long as this connection is kept.
+    pub async fn file(&mut self, path: &str, span: Span) -> Result<Download, LinkError> {
+        let request = web::request(&format!("{}{path}", update::FILES), span);
+        let response = within(web::PATIENCE, self.link.send(request, Vec::new())).await?;
+        if response.status().is_success() {
+            return Download::of(response, span);
+        }
+        let (status, mut lines) = (response.status(), Lines::of(response.into_body()));
+        Err(refusal(status, &lines.next(CONNECT_DEADLINE).await?.unwrap_or_default()))
     }
 
     /// Returns when the server has news since [`Self::announce`], or has held the question long enough. If the news

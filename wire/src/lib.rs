@@ -1,4 +1,4 @@
-//! The links from a host to its enrolment server, to kops-controller and to the API server.
+//! The links from a host to its enrolment server, to kops-controller, to the API server and to web servers.
 //!
 //! Simulated hosts use them as the agent does, and an operator calls on the server as a host does.
 
@@ -11,6 +11,7 @@ pub mod kops;
 mod link;
 mod stream;
 pub mod tls;
+pub mod web;
 
 pub use api_server::{ApiServer, Lines, Proof};
 pub use client::Client;

@@ -20,6 +20,7 @@ use tokio::task::JoinSet;
 use tokio::time::timeout;
 use tokio_rustls::TlsConnector;
 
+use crate::web::Pipe;
 use crate::{Stream, tls};
 
 pub(crate) const CONNECT_DEADLINE: Duration = Duration::from_secs(15);
@@ -74,6 +75,7 @@ impl Link {
         stream.set_nodelay(true)?;
         let stream = TlsConnector::from(std::sync::Arc::new(tls)).connect(server.host().try_into()?, stream).await?;
         let peer_key = tls::peer_key(stream.get_ref().1);
+        let stream: Box<dyn Pipe> = Box::new(stream);
         let ((sender, connection), mut task) = (http1::handshake(TokioIo::new(stream)).await?, JoinSet::new());
         task.spawn(connection);
         Ok(Self { sender, authority: server.to_string().replace("https://", ""), peer_key, _task: task })

@@ -1,6 +1,6 @@
 //! Finds the disk that was booted.
 
-use std::fs::{self, File};
+use std::fs::File;
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, bail};
@@ -10,15 +10,13 @@ use billet_disk::verity::Verity;
 use crate::disks::partition_device;
 use crate::drivers::Drivers;
 use crate::modules::Index;
-use crate::{console, files};
+use crate::{console, files, firmware};
 
 const DISK_DEADLINE: Duration = Duration::from_secs(180);
-/// Where systemd-boot notes the partition that it was started from.
-const LOADER_PARTITION: &str = "LoaderDevicePartUUID-4a67b082-0a4c-41cf-b6c7-440b29bb8c4f";
 
 /// The disk that was booted, and the device of its slot that holds this release's root.
 pub fn find_root(modules: &Index, verity: &Verity) -> Result<(String, String)> {
-    let booted = loader_partition();
+    let booted = firmware::loader_text("LoaderDevicePartUUID").and_then(|text| layout::parse_guid(&text));
     let (start, mut drivers, mut told) = (Instant::now(), Drivers::default(), false);
     loop {
         drivers.scan(modules);
@@ -48,18 +46,6 @@ pub fn find_root(modules: &Index, verity: &Verity) -> Result<(String, String)> {
         }
         std::thread::sleep(Duration::from_millis(20));
     }
-}
-
-fn loader_partition() -> Option<Guid> {
-    // Four bytes of attributes, then UTF-16.
-    let text: String = fs::read(format!("{}/{LOADER_PARTITION}", files::EFI_VARIABLES))
-        .ok()?
-        .iter()
-        .skip(4)
-        .filter(|byte| **byte != 0)
-        .map(|byte| char::from(*byte))
-        .collect();
-    layout::parse_guid(&text)
 }
 
 /// The disk and its slot with our root, if it is the booted one. Where no boot loader says, any with our root is.

@@ -45,7 +45,8 @@ pub fn enter_root() -> Result<()> {
     unistd::dup2_stdin(null.as_fd()).and(unistd::dup2_stdout(null.as_fd())).and(unistd::dup2_stderr(null.as_fd()))?;
 
     let release: Release = files::read_json(format!("/{RELEASE_FILE}"))?;
-    console::line(&format!("version {}, Kubernetes {}", release.version, release.kubernetes));
+    let name = release.name.as_ref().map(|name| format!(", release {name}")).unwrap_or_default();
+    console::line(&format!("version {}, Kubernetes {}{name}", release.version, release.kubernetes));
     let verity = Verity { root_hash: release.root_hash.clone(), data_blocks: release.root_blocks };
     let modules = Index::open()?;
     ["dm-verity", "erofs"].iter().try_for_each(|name| modules.require(name))?;

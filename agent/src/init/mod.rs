@@ -3,6 +3,7 @@
 mod boot_disk;
 mod early;
 mod guard;
+pub mod last_resort;
 mod loops;
 mod mapper;
 mod output;
@@ -62,6 +63,7 @@ pub fn run() -> ! {
 
 fn start(signals: &SigSet) -> Result<SignalFd> {
     early::enter_root()?;
+    last_resort::begin()?;
     set_cad_enabled(false)?;
     Ok(SignalFd::with_flags(signals, SfdFlags::SFD_CLOEXEC | SfdFlags::SFD_NONBLOCK)?)
 }
@@ -99,6 +101,10 @@ fn turn(supervisor: &mut Supervisor, signals: &SignalFd) -> Option<RebootMode> {
     let timeout = PollTimeout::try_from(wait).unwrap_or(PollTimeout::ZERO);
     let _ = poll(&mut [PollFd::new(signals.as_fd(), PollFlags::POLLIN)], timeout);
     watchdog::feed();
+    if last_resort::is_due() {
+        logs::farewell("the release on trial came to no verdict in time");
+        return Some(RebootMode::RB_AUTOBOOT);
+    }
     while let Ok(Some(info)) = signals.read_signal() {
         match i32::try_from(info.ssi_signo).ok().and_then(|number| Signal::try_from(number).ok()) {
             Some(services::POWER_OFF) => return Some(RebootMode::RB_POWER_OFF),

@@ -3,11 +3,13 @@
 use std::fs::File;
 use std::io::{self, Read};
 use std::os::unix::fs::OpenOptionsExt;
+use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use anyhow::{Context, Result};
 use billet_api::input::MAX_FILE;
 use billet_disk::esp::Esp;
 use billet_disk::layout::Part;
+use nix::fcntl::{PosixFadviseAdvice, posix_fadvise};
 use nix::mount::{MsFlags, umount};
 
 use crate::disks::partition_device;
@@ -16,12 +18,18 @@ use crate::modules::Index;
 
 const FOLDER: &str = "/run/billet/esp";
 
+fn turn() -> MutexGuard<'static, ()> {
+    static TURN: Mutex<()> = Mutex::new(());
+    TURN.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
 fn device(disk: &str) -> Result<String> {
     partition_device(disk, Part::Esp).context("the disk has no ESP")
 }
 
 /// Reads a file, if it is there, to just past the size limit.
 pub fn read(disk: &str, name: &str) -> Result<Option<Vec<u8>>> {
+    let _turn = turn();
     // An earlier child may have died with it mounted.
     if files::is_mount_point(FOLDER) {
         umount(FOLDER)?;
@@ -39,10 +47,22 @@ pub fn read(disk: &str, name: &str) -> Result<Option<Vec<u8>>> {
     }
 }
 
+/// This fails while a pod has it mounted.
+fn open(disk: &str) -> Result<File> {
+    Ok(File::options().read(true).write(true).custom_flags(nix::libc::O_EXCL).open(device(disk)?)?)
+}
+
 pub fn write(disk: &str, name: &str, text: &str) -> Result<()> {
-    // This fails while a pod has it mounted.
-    let partition = File::options().read(true).write(true).custom_flags(nix::libc::O_EXCL).open(device(disk)?);
-    partition
-        .and_then(|file| Esp::rewrite(&file, name, text))
-        .with_context(|| format!("cannot write {name} on the ESP"))
+    let _turn = turn();
+    let written = open(disk).and_then(|file| Ok(Esp::rewrite(&file, name, text)?));
+    written.with_context(|| format!("cannot write {name} on the ESP"))
+}
+
+/// Whatever `work` writes is on the disk when this returns, and is read from there the next time.
+pub fn with<T>(disk: &str, work: impl FnOnce(&Esp<'_>) -> io::Result<T>) -> Result<T> {
+    let (_turn, partition) = (turn(), open(disk)?);
+    let esp = Esp::in_order(&partition)?;
+    let outcome = work(&esp).and_then(|outcome| esp.close().map(|()| outcome))?;
+    posix_fadvise(&partition, 0, 0, PosixFadviseAdvice::POSIX_FADV_DONTNEED)?;
+    Ok(outcome)
 }

@@ -26,12 +26,13 @@ pub mod state;
 pub mod status;
 mod storage;
 mod sysctls;
+mod update;
 
 use std::cell::{Cell, RefCell};
 use std::convert::Infallible;
 use std::path::Path;
 use std::sync::Once;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
 use billet_api::config::Config;
@@ -39,13 +40,14 @@ use billet_api::identity::HostKey;
 use billet_api::message::Provision;
 use billet_api::ops::{Delivery, Finding};
 use billet_api::statement::Statement;
+use billet_api::update::{Report, Wanted};
 use billet_wire::Client;
 use tokio::sync::mpsc::{self, UnboundedSender};
 use tokio::sync::watch::Sender;
 
 use self::credentials::Enrolment;
 use self::provision::Keeper;
-use self::state::{KopsConfig, State};
+use self::state::{KopsConfig, LastGood, State};
 use self::status::Phase;
 use crate::drivers::Drivers;
 use crate::init::{Boot, Start};
@@ -74,6 +76,8 @@ pub struct Node {
     enrolment: Sender<Option<Enrolment>>,
     /// Whether kubelet must be stopped for now.
     kubelet_paused: Sender<bool>,
+    /// Whether the API server's version lets kubelet start, once that is known.
+    is_admitted: Sender<Option<bool>>,
     node_ips: Sender<Vec<std::net::IpAddr>>,
     /// The cluster's Nodes, if they are needed and known.
     nodes: Sender<Option<kube::Nodes>>,
@@ -82,6 +86,12 @@ pub struct Node {
     /// How the last call on a server went.
     standing: RefCell<health::Standing>,
     is_api_away: Cell<bool>,
+    /// When a server last said that the host is approved, and whether it told of an outage.
+    heard: Cell<Option<(Instant, bool)>>,
+    wanted: Sender<Option<Wanted>>,
+    updates: Sender<Option<Report>>,
+    /// Whether the other slot is about to be booted.
+    is_leaving: Cell<bool>,
     findings: Sender<Vec<Finding>>,
     /// Each with the connection that it came on. The server hands out one at a time.
     orders: UnboundedSender<(Delivery, Client)>,
@@ -123,6 +133,7 @@ pub fn run() -> Result<()> {
     let home = persist("disk", || install::find_home(&boot, &state));
     let clock = clock::Clock::start(boot.release.built, &state);
     let keeper = Keeper::new(settings::load(&boot, &state), state.recall::<KopsConfig>().provision, state.recall());
+    let keeper = keeper.or_last_good(&state.recall::<LastGood>().provision);
     let data = Sender::new(false);
     // A host that runs from memory may be about to restart into its disk.
     if matches!(boot.start, Start::Disk(_)) {
@@ -154,6 +165,11 @@ pub fn run() -> Result<()> {
         clock,
         standing: RefCell::default(),
         is_api_away: Cell::default(),
+        is_admitted: Sender::default(),
+        heard: Cell::default(),
+        wanted: Sender::default(),
+        updates: Sender::default(),
+        is_leaving: Cell::default(),
         findings: Sender::default(),
         orders,
     };
@@ -187,6 +203,8 @@ async fn converge(node: &Node, orders: manage::Orders) {
         () = keep("nodes", async || kube::nodes::run(node).await) => {}
         () = keep("pods", async || kube::pods::run(node).await) => {}
         () = keep("cloud", async || kube::cloud::run(node).await) => {}
+        () = keep("update", async || update::run(node).await) => {}
+        () = keep("version", async || kube::admission::run(node).await) => {}
         () = keep("kubelet", async || kube::run(node).await) => {}
     }
 }

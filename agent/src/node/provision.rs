@@ -53,6 +53,14 @@ impl Keeper {
         keeper
     }
 
+    /// After a rollback, the stored HostConfigs may have keys that only the newer release knew.
+    pub fn or_last_good(mut self, last_good: &Provision) -> Self {
+        if let (Some(_), Ok(resolved)) = (&self.refused, self.resolve(&last_good.layers)) {
+            self.good = resolved;
+        }
+        self
+    }
+
     pub fn set_kops(&mut self, offered: Provision) {
         let earlier = std::mem::replace(&mut self.kops, offered);
         let trial = self.trial.as_ref().map(|(trial, began)| self.resolve(&trial.layers).map(|trial| (trial, *began)));

@@ -7,12 +7,14 @@ use std::{fs, io};
 use anyhow::{Context, Result, bail, ensure};
 use billet_api::identity::{Fingerprint, HostKey, Seed};
 use billet_api::message::Provision;
+use billet_api::version::Version;
 use data_encoding::BASE64;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 use super::credentials::Enrolment;
 use super::status;
+use super::update::Ledger;
 use crate::files;
 use crate::net::Leases;
 
@@ -71,6 +73,18 @@ pub struct HandOver {
     pub pending: bool,
 }
 
+/// The HostConfigs as they were before the last update, for an older release that cannot read the present ones.
+#[derive(Default, Serialize, Deserialize)]
+pub struct LastGood {
+    pub provision: Provision,
+}
+
+/// The last kubelet that was found to suit the API server.
+#[derive(Default, Serialize, Deserialize)]
+pub struct Joined {
+    pub kubelet: Option<Version>,
+}
+
 macro_rules! stored {
     ($($type:ty = $file:expr),*) => { $(impl Stored for $type { const FILE: &str = $file; })* };
 }
@@ -82,6 +96,9 @@ stored!(
     Data = "data.json",
     HandOver = "hand-over.json",
     KopsConfig = "kops.json",
+    Joined = "joined.json",
+    LastGood = "last-good.json",
+    Ledger = "update.json",
     Leases = "leases.json",
     Provision = "provision.json"
 );

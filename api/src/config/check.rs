@@ -34,10 +34,11 @@ impl Config {
             "a proxy's address has no path".into()
         })?;
         if let Some(version) = &self.cluster.kubernetes_version {
-            let valid = crate::release::minor_version(version).is_some();
+            let valid = version.parse::<crate::version::Version>().is_ok();
             require(valid, "cluster.kubernetes_version", || format!("{version:?} is not a version such as 1.34.3"))?;
         }
         require(self.shutdown.grace_seconds <= 3600, "shutdown.grace_seconds", || "the limit is 3600".into())?;
+        self.update.check()?;
         self.install.check()?;
         self.netboot.check()?;
         self.image.check()

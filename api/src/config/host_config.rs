@@ -91,6 +91,8 @@ impl Layer {
             ("node.name", "an approved host has the name of its Host")
         } else if !source.config().enrol.server_keys.is_empty() {
             ("enrol.server_keys", "a host keeps the keys that it enrolled with")
+        } else if !source.config().update.keys.is_empty() {
+            ("update.keys", "release keys come from the image or the ESP, so that the cluster cannot choose them")
         } else if source.config().image != Image::default() {
             ("image", "this is read only by `billet image --config`")
         } else {

@@ -11,6 +11,7 @@ mod network;
 #[cfg(feature = "schema")]
 pub mod schema;
 mod source;
+mod update;
 mod value;
 
 use std::collections::BTreeMap;
@@ -28,6 +29,7 @@ pub use self::network::{
     Route,
 };
 pub use self::source::{Setting, Source};
+pub use self::update::Update;
 use self::value::cidrs;
 pub use self::value::{Bypass, Certificates, Endpoint, Mac, Mirror, Peer, Registry, Size, Subnet};
 use crate::identity::PublicKey;
@@ -81,6 +83,8 @@ pub struct Config {
     pub sysctls: Sysctls,
     /// How long pods may hold up a reboot or a power-off.
     pub shutdown: Shutdown,
+    /// Whose releases to take, and what a new one must pass.
+    pub update: Update,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Deserialize)]

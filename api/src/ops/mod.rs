@@ -42,6 +42,8 @@ pub enum Order {
     Logs(LogQuery),
     Reboot,
     Poweroff,
+    /// Reboots into the release in the other slot, on trial. Gives its version.
+    Rollback,
     /// Reboots to a new DATA, and with `identity` to a new key.
     Reset {
         identity: bool,
@@ -85,6 +87,7 @@ impl fmt::Display for Order {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Reboot => f.write_str("a reboot"),
+            Self::Rollback => f.write_str("a rollback"),
             Self::Poweroff => f.write_str("a power-off"),
             Self::Reset { identity: false } => f.write_str("a reset of DATA"),
             Self::Reset { identity: true } => f.write_str("a reset of DATA and the identity"),
@@ -131,6 +134,7 @@ mod tests {
             (r#"{"verb": "plan-erase", "disks": []}"#, false),
             (r#"{"verb": "reboot"}"#, true),
             (r#"{"verb": "poweroff"}"#, true),
+            (r#"{"verb": "rollback"}"#, true),
             (r#"{"verb": "reset", "identity": false}"#, true),
             (r#"{"verb": "erase", "disks": []}"#, true),
             (r#"{"verb": "upgrade", "to": "2"}"#, true),

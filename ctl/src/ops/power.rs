@@ -1,8 +1,9 @@
-//! `billet reboot`, `billet poweroff` and `billet reset`
+//! `billet reboot`, `billet poweroff`, `billet rollback` and `billet reset`
 
 use anyhow::Result;
 use billet_api::ops::{Order, Status};
 use billet_api::text;
+use billet_api::version::Version;
 
 use super::{Target, with_host};
 use crate::{ClusterArgs, io};
@@ -24,6 +25,14 @@ pub fn switch(cluster: &ClusterArgs, target: Target, order: &Order) -> Result<()
         remote.ask::<Status>(order).await?;
         let next = if *order == Order::Reboot { "reboot" } else { "power off" };
         say!("{} is stopping its pods, and will {next}", text::plain(&remote.host));
+        Ok(())
+    })
+}
+
+pub fn roll_back(cluster: &ClusterArgs, target: Target) -> Result<()> {
+    with_host(cluster, target, async |remote| {
+        let release: Version = remote.ask(&Order::Rollback).await?;
+        say!("{} is stopping its pods, and will reboot into {release}", text::plain(&remote.host));
         Ok(())
     })
 }

@@ -3,6 +3,7 @@
 use anyhow::Result;
 use billet_api::ops::{Level, NetState, Order, ServiceState, Status};
 use billet_api::text::{list, span};
+use billet_api::update::Report;
 use serde_json::json;
 
 use super::{Reading, with_host};
@@ -43,6 +44,12 @@ fn section(head: &[&str], rows: impl Iterator<Item = Vec<String>>) {
     }
 }
 
+fn release(report: &Report) -> String {
+    let trial = if report.trial.is_some() { ", on trial" } else { "" };
+    let previous = report.previous.as_ref().map(|release| format!("; {release} is in the other slot"));
+    format!("{}{trial}{}", report.running.release, previous.unwrap_or_default())
+}
+
 fn show_status(status: &Status) {
     let gigabytes = |bytes: u64| bytes as f64 / 1e9;
     let data = status
@@ -52,6 +59,7 @@ fn show_status(status: &Status) {
         row("Name", &status.name),
         row("Fingerprint", &status.fingerprint),
         row("Version", format!("Billet {}, Kubernetes {}", status.version, status.kubernetes)),
+        row("Release", status.update.as_ref().map(release).unwrap_or_default()),
         row("Phase", &status.phase),
         row("Up for", span(status.uptime_seconds)),
         row("Last shutdown", &status.last_shutdown),

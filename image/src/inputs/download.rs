@@ -44,6 +44,17 @@ impl Downloader {
         Self { folder, offline, agent: config.build().into(), pause: Duration::from_secs(1) }
     }
 
+    pub fn is_offline(&self) -> bool {
+        self.offline
+    }
+
+    pub fn start_of(&self, url: &str, limit: usize) -> Result<Vec<u8>> {
+        let (response, mut bytes) = (self.agent.get(url).call()?, Vec::new());
+        ensure!(response.status().is_success(), "the server answers {}", response.status());
+        response.into_body().into_reader().take(limit as u64).read_to_end(&mut bytes)?;
+        Ok(bytes)
+    }
+
     /// Fetches an index, which changes and so is not cached.
     pub fn index(&self, url: &str) -> Result<Vec<u8>> {
         ensure!(!self.offline, "--offline forbids fetching {url}");

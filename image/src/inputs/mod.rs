@@ -45,6 +45,11 @@ fn default_cache() -> Result<PathBuf> {
     set("BILLET_CACHE").or_else(shared).context("there is no home folder for the cache; set BILLET_CACHE")
 }
 
+/// At most so many bytes of a file on the web, through this machine's proxy and under its authorities.
+pub fn fetch_start(url: &str, limit: usize) -> Result<Vec<u8>> {
+    Downloader::new(PathBuf::new(), false).start_of(url, limit).with_context(|| url.to_owned())
+}
+
 impl Inputs {
     /// The inputs that this release pins.
     pub fn pinned(options: &Options) -> Result<Self> {
@@ -97,7 +102,15 @@ impl Inputs {
         let version = version.trim_start_matches('v');
         if !self.pin(package).is_ok_and(|pin| conda::is_within(&pin.version, version)) {
             ensure!(!self.locked, "{package} {version} is not in the lock file, and --locked allows nothing else");
-            let pin = conda::Index::fetch(&self.downloader)?.newest(package, version)?;
+            // Offline, a version means what it meant when it was last looked up.
+            let note = self.cache.join("packages").join(sha256(format!("{package} {version}").as_bytes()));
+            let noted = fs::read(&note).ok().and_then(|json| serde_json::from_slice(&json).ok());
+            let pin: Pin = match noted.filter(|_| self.downloader.is_offline()) {
+                Some(pin) => pin,
+                None => conda::Index::fetch(&self.downloader)?.newest(package, version)?,
+            };
+            fs::create_dir_all(self.cache.join("packages"))?;
+            crate::write_file(&note, &serde_json::to_vec(&pin)?, 0o644)?;
             self.lock.inputs.insert(package.into(), pin);
         }
         Ok(())

@@ -27,14 +27,17 @@ async fn endpoints(cluster: &Cluster) -> Result<Vec<Endpoint>> {
     let ours = cluster.config.cluster_url.to_string();
     let urls = [published["clusters"][0]["cluster"]["server"].as_str(), Some(&ours)];
     let mut all: Vec<Endpoint> = urls.into_iter().flatten().filter_map(|url| url.parse().ok()).collect();
-
-    let slice = Api::<EndpointSlice>::namespaced(cluster.client.clone(), "default").get_opt("kubernetes").await;
-    if let Some(slice) = slice.map_err(cluster.failed("read the API server's endpoints"))? {
-        let port = slice.ports.iter().flatten().find_map(|port| u16::try_from(port.port?).ok()).unwrap_or(443);
-        let addresses = slice.endpoints.iter().flat_map(|endpoint| &endpoint.addresses);
-        all.extend(addresses.filter_map(|address| Some(Endpoint { peer: address.parse().ok()?, port })));
-    }
+    all.extend(each(cluster).await?);
     Ok(all)
+}
+
+/// The address of each API server that runs.
+pub(super) async fn each(cluster: &Cluster) -> Result<Vec<Endpoint>> {
+    let slice = Api::<EndpointSlice>::namespaced(cluster.client.clone(), "default").get_opt("kubernetes").await;
+    let Some(slice) = slice.map_err(cluster.failed("read the API server's endpoints"))? else { return Ok(Vec::new()) };
+    let port = slice.ports.iter().flatten().find_map(|port| u16::try_from(port.port?).ok()).unwrap_or(443);
+    let addresses = slice.endpoints.iter().flat_map(|endpoint| &endpoint.addresses);
+    Ok(addresses.filter_map(|address| Some(Endpoint { peer: address.parse().ok()?, port })).collect())
 }
 
 /// An address that works from another machine, and before kube-proxy runs there.

@@ -2,6 +2,7 @@
 
 mod add_ons;
 mod api_server;
+mod versions;
 
 use anyhow::Result;
 use billet_api::config::{self, Certificates, Cni};
@@ -16,6 +17,7 @@ use serde_json::Value;
 
 pub use self::api_server::kops_addresses;
 pub(crate) use self::api_server::reserved;
+pub(crate) use self::versions::{api_versions, ready_api_versions};
 use crate::Cluster;
 
 const DNS_SERVICES: [&str; 3] = ["kube-dns", "coredns", "rke2-coredns-rke2-coredns"];

@@ -96,7 +96,15 @@ mod tests {
             let (statement, source) = (statement.clone(), [0; 4].into());
             (
                 statement.fingerprint.label(),
-                Some(Report { statement, source, last_seen: 0, rejected: false, config: None, via: None }),
+                Some(Report {
+                    statement,
+                    source,
+                    last_seen: 0,
+                    rejected: false,
+                    config: None,
+                    via: None,
+                    update: None,
+                }),
             )
         };
         let (hosts, reports) = ([("a".into(), Ok(all[0].clone().into()))].into(), all.iter().map(report).collect());

@@ -81,6 +81,7 @@ mod tests {
             rejected: false,
             config: None,
             via: None,
+            update: None,
         };
         let all: Vec<Report> = (0..MAX_PENDING).map(report).collect();
         let all: Vec<&Report> = all.iter().collect();

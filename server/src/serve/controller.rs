@@ -77,6 +77,7 @@ impl<'a> Controller<'a> {
         let ended = tokio::select! {
             lost = lease.changed() => lost.map(|_| tracing::info!("{} no longer leads", self.identity)),
             () = self.lead() => Ok(()),
+            () = super::rollout::run(self.cluster, self.view) => Ok(()),
         };
         self.view.leads.store(false, Ordering::Relaxed);
         Ok(ended?)

@@ -4,10 +4,10 @@ use std::convert::Infallible;
 use std::time::Duration;
 
 use billet_api::message::{self, MAX_CONFIG_REPORT, MAX_REQUEST, Refusal};
-use billet_api::ops;
+use billet_api::{ops, update};
 use http_body_util::{BodyExt, Full, Limited};
 use hyper::body::{Bytes, Incoming};
-use hyper::header::{CONTENT_TYPE, HOST, HeaderValue};
+use hyper::header::{CONTENT_TYPE, HOST, HeaderValue, RANGE};
 use hyper::server::conn::http1;
 use hyper::service::service_fn;
 use hyper::{Method, Request, Response, StatusCode};
@@ -16,6 +16,7 @@ use serde::de::DeserializeOwned;
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::sync::oneshot;
 
+use super::files;
 use super::service::{Caller, Refused, Service};
 use super::switchboard::{Body, Reply};
 
@@ -26,12 +27,16 @@ const ROUTES: [&str; 6] =
 pub async fn serve(service: &Service, stream: impl AsyncRead + AsyncWrite + Unpin, caller: &Caller) {
     let handler = service_fn(|request: Request<Incoming>| async move {
         let known = ROUTES.into_iter().find(|route| *route == request.uri().path()).unwrap_or("other");
-        let outcome = Box::pin(route(service, caller, request)).await;
+        let outcome = match request.uri().path().strip_prefix(update::FILES).filter(|_| request.method() == Method::GET)
+        {
+            Some(path) => files::get(service, caller, path, request.headers().get(RANGE)),
+            None => Box::pin(route(service, caller, request)).await.map(|body| (StatusCode::OK, body)),
+        };
         let mut requests = service.requests();
         let (all, refused) = requests.entry(known).or_default();
         (*all, *refused) = (*all + 1, *refused + u64::from(outcome.is_err()));
         let (status, body) = match outcome {
-            Ok(body) => (StatusCode::OK, body),
+            Ok(answer) => answer,
             Err(Refused(status, cause)) => (status, whole(serde_json::to_vec(&Refusal { cause }).unwrap_or_default())),
         };
         let mut response = Response::new(body);
@@ -67,7 +72,7 @@ async fn route(service: &Service, caller: &Caller, request: Request<Incoming>) -
                 let _ = &held;
                 frame
             });
-            let _ = reply(caller).await?.send(Ok(passed_on.boxed_unsync())).is_ok();
+            let _ = reply(caller).await?.send(Ok(passed_on.map_err(std::io::Error::other).boxed_unsync())).is_ok();
             let _ = let_go.await;
             serde_json::to_vec(&())
         }

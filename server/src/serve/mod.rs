@@ -1,8 +1,9 @@
 //! `billet serve`: takes hosts' announcements, has the cluster sign certificates for the approved ones, and keeps
-//! their Nodes in step with their Hosts. Operators' orders reach hosts through it.
+//! their Nodes in step with their Hosts. Operators' orders and rollouts reach hosts through it.
 
 mod certify;
 mod controller;
+mod files;
 mod gate;
 mod health;
 mod http;
@@ -11,6 +12,7 @@ mod mirror;
 mod news;
 mod operate;
 pub mod page;
+mod rollout;
 mod service;
 mod signer;
 mod switchboard;
@@ -50,6 +52,8 @@ pub struct Settings {
     pub serving_lifetime: Duration,
     /// Further ranges that no serving certificate may name.
     pub reserved: Vec<IpNet>,
+    /// A folder of releases to serve.
+    pub releases: Option<std::path::PathBuf>,
 }
 
 pub struct Server {

@@ -2,6 +2,7 @@
 
 use std::collections::{HashMap, HashSet};
 use std::net::IpAddr;
+use std::sync::atomic::Ordering;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
@@ -12,7 +13,7 @@ use billet_api::message::{self, Announce, ConfigReport, Provision, Standing, Wel
 use billet_api::ops::{Delivery, Via};
 use billet_api::record::Record;
 use billet_api::statement::Statement;
-use billet_api::text;
+use billet_api::{text, update};
 use hyper::StatusCode;
 use kube::api::{DeleteParams, Patch, PatchParams};
 use tokio::sync::watch::Receiver;
@@ -134,16 +135,27 @@ impl Service {
                 None => Standing::Pending,
             },
         });
+        let wanted = self.view.rollout().and_then(|rollout| {
+            let host = self.approved_host(caller.key).ok()?;
+            rollout.wanted(host.name.as_str(), host.instance_group.as_deref().unwrap_or_default(), now())
+        });
+        // A host that has just booted may not have looked at its slots yet.
+        let update = announce.update.filter(|_| self.view.knows(caller.key));
+        let update = update.or_else(|| known.as_ref()?.update.clone());
+        let outage = self.view.outage.load(Ordering::Relaxed);
+        if outage && known.is_some() {
+            return Ok(Welcome { time: now(), standing, update: wanted, outage });
+        }
         // Only a newcomer depends on its report: without one, nobody could review it.
         let needs_report = known.is_none() && !self.view.knows(caller.key);
         let away =
             |_| Err(anyhow::anyhow!("the API server did not answer within {} s", WRITE_DEADLINE.as_secs()).into());
-        match tokio::time::timeout(WRITE_DEADLINE, self.file_report(caller, server, statement, known))
+        match tokio::time::timeout(WRITE_DEADLINE, self.file_report(caller, server, statement, update, known))
             .await
             .unwrap_or_else(away)
         {
             Err(refused) if needs_report => Err(refused),
-            _ => Ok(Welcome { time: now(), standing }),
+            _ => Ok(Welcome { time: now(), standing, update: wanted, outage }),
         }
     }
 
@@ -152,13 +164,14 @@ impl Service {
         caller: &Caller,
         server: Option<Endpoint>,
         statement: Statement,
+        update: Option<update::Report>,
         known: Option<Report>,
     ) -> Result<(), Refused> {
         let rejected = known.as_ref().is_some_and(|known| known.rejected);
         let via = server.map(|server| Via { server, key: self.view.face.borrow().key });
-        let report = Report { statement, source: caller.source, last_seen: now(), rejected, config: None, via };
+        let report = Report { statement, source: caller.source, last_seen: now(), rejected, config: None, via, update };
         let is_current = |known: &Report| {
-            (&known.statement, &known.via) == (&report.statement, &report.via)
+            (&known.statement, &known.via, &known.update) == (&report.statement, &report.via, &report.update)
                 && known.last_seen.abs_diff(report.last_seen) < limits::REFRESH
         };
         if known.as_ref().is_some_and(is_current) {

@@ -10,7 +10,7 @@ use http_body_util::combinators::UnsyncBoxBody;
 use hyper::body::Bytes;
 use tokio::sync::{Notify, oneshot};
 
-pub type Body = UnsyncBoxBody<Bytes, hyper::Error>;
+pub type Body = UnsyncBoxBody<Bytes, std::io::Error>;
 /// Takes the host's answer, or its cause for giving none.
 pub type Reply = oneshot::Sender<Result<Body, String>>;
 pub type Line = oneshot::Sender<(Delivery, Reply)>;

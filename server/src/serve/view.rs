@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
-use std::sync::atomic::AtomicBool;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use anyhow::{Result, anyhow};
@@ -16,6 +16,7 @@ use tokio_rustls::TlsAcceptor;
 
 use super::mirror::{Mirror, Source};
 use super::news::News;
+use crate::fleet::{self, Rollout};
 use crate::key::{self, Keyring};
 use crate::objects::{self, Host, NodeFacts, Report};
 use crate::provision::{self, Logins};
@@ -42,6 +43,7 @@ pub struct View {
     pub reports: Mirror<Option<Report>>,
     pub configs: Mirror<Result<HostConfig, InputError>>,
     pub secrets: Mirror<Logins>,
+    pub rollouts: Mirror<Result<Arc<Rollout>, String>>,
     pub queries: Mirror<Option<Ticket>>,
     pub actions: Mirror<Option<Ticket>>,
     pub rescuers: Sender<Vec<Rescuer>>,
@@ -51,6 +53,8 @@ pub struct View {
     /// The names whose Host or Node has changed since the controller last looked.
     pub changed: Sender<BTreeSet<String>>,
     pub leads: AtomicBool,
+    /// Whether the API server failed to answer when it was last asked.
+    pub outage: Arc<AtomicBool>,
 }
 
 impl Face {
@@ -67,7 +71,8 @@ impl View {
     pub async fn start(cluster: &Cluster) -> Result<Self> {
         let (news, changed) = (News::default(), Sender::<BTreeSet<String>>::default());
         let rescuers = Sender::default();
-        let (face, info) = (follow_key(cluster, rescuers.clone()).await?, follow_info(cluster, news.clone()).await?);
+        let (face, outage) = (follow_key(cluster, rescuers.clone()).await?, Arc::<AtomicBool>::default());
+        let info = follow_info(cluster, news.clone(), outage.clone()).await?;
         let note = {
             let changed = changed.clone();
             move |name: &str| _ = changed.send_if_modified(|names| names.insert(name.into()))
@@ -111,6 +116,15 @@ impl View {
         })
         .await?;
 
+        let (bell, tell) = (news.clone(), tell_name.clone());
+        let read = |object: &_| Rollout::read(object).map(Arc::new);
+        let source = Source { api: cluster.rollouts(), kind: "Rollouts", only: None, read };
+        let rollouts = Mirror::start(cluster, source, move |_, old, new| match (old, new) {
+            (Some(Ok(old)), Some(Ok(new))) if let Some(names) = new.concerns(old) => names.for_each(|name| tell(name)),
+            _ => bell.tell_all(),
+        })
+        .await?;
+
         let bell = news.clone();
         let source =
             Source { api: cluster.host_configs(), kind: "HostConfigs", only: None, read: provision::host_config };
@@ -138,6 +152,7 @@ impl View {
             reports,
             configs,
             secrets,
+            rollouts,
             queries,
             actions,
             rescuers,
@@ -146,7 +161,12 @@ impl View {
             news,
             changed,
             leads,
+            outage,
         })
+    }
+
+    pub fn rollout(&self) -> Option<Arc<Rollout>> {
+        self.rollouts.lock().get(fleet::NAME)?.clone().ok()
     }
 
     pub fn with_names<T>(&self, read: impl FnOnce(Names<'_>) -> T) -> T {
@@ -181,15 +201,17 @@ async fn follow_key(cluster: &Cluster, rescuers: Sender<Vec<Rescuer>>) -> Result
 }
 
 /// The last reading stands in while the API server is away, or while it writes an authority anew.
-async fn follow_info(cluster: &Cluster, news: News) -> Result<Sender<ClusterInfo>> {
+async fn follow_info(cluster: &Cluster, news: News, outage: Arc<AtomicBool>) -> Result<Sender<ClusterInfo>> {
     let info = Sender::new(discover::info(cluster).await?);
     let (cluster, known) = (cluster.clone(), info.clone());
     tokio::spawn(async move {
         loop {
             tokio::time::sleep(INFO_INTERVAL).await;
-            let Ok(Ok(mut fresh)) = tokio::time::timeout(INFO_INTERVAL, discover::info(&cluster)).await else {
-                continue;
-            };
+            let fresh = tokio::time::timeout(INFO_INTERVAL, discover::info(&cluster)).await.ok().and_then(Result::ok);
+            if outage.swap(fresh.is_none(), Ordering::Relaxed) != fresh.is_none() {
+                news.tell_all();
+            }
+            let Some(mut fresh) = fresh else { continue };
             fresh.client_ca = fresh.client_ca.or_else(|| known.borrow().client_ca.clone());
             fresh.api_server = fresh.api_server.or_else(|| known.borrow().api_server.clone());
             if known.send_replace(fresh.clone()) != fresh {

@@ -220,10 +220,6 @@ impl Backend {
         node.provision.borrow_mut().set_kops(offered);
         provision::publish(node);
         let cluster = node.config().cluster;
-        match node.boot.release.skew(&cluster) {
-            Some(warning) => status::problem("version", warning),
-            None => status::clear("version"),
-        }
         if !certify {
             return Ok(Vec::new());
         }

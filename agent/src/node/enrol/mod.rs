@@ -11,6 +11,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::Result;
 use billet_api::config::{Endpoint, Enrol};
+use billet_api::identity::PublicKey;
 use billet_api::statement::Statement;
 use tokio::time::sleep;
 
@@ -64,6 +65,10 @@ pub fn servers(node: &Node) -> Vec<Endpoint> {
     trusted(&node.site_config.borrow().enrol, node.enrolment.borrow().as_ref()).servers
 }
 
+pub fn server_keys(node: &Node) -> Vec<PublicKey> {
+    trusted(&node.site_config.borrow().enrol, node.enrolment.borrow().as_ref()).server_keys
+}
+
 /// For the diagnosis.
 fn standing(node: &Node, round: Round, is_linked: bool) -> Standing {
     let (name, said) = (node.enrolment.borrow().as_ref().map(|held| held.name.to_string()), status::message(PART));
@@ -80,13 +85,14 @@ fn standing(node: &Node, round: Round, is_linked: bool) -> Standing {
 pub async fn run(node: &Node) -> Result<Infallible> {
     let (mut statements, mut node_ips) = (node.statement.subscribe(), node.node_ips.subscribe());
     let (mut last, mut streak, mut kops) = (Round::Current, 0, kops::Backend::default());
-    let mut kept = None;
+    let (mut kept, mut updates) = (None, node.updates.subscribe());
     update(&node.kubelet_paused, false);
     if node.enrolment.borrow().as_ref().is_some_and(|held| !held.more.revoked) {
         status::enter(Phase::Enrolled);
     }
     loop {
         node_ips.mark_unchanged();
+        updates.mark_unchanged();
         node.provision.borrow_mut().expire(Instant::now());
         provision::publish(node);
         let statement = statements.borrow_and_update().clone().filter(|_| node.network.borrow().is_online());
@@ -108,6 +114,7 @@ pub async fn run(node: &Node) -> Result<Infallible> {
         // A server that will tell of any change need not be asked for it.
         let expected = if link.is_some() && round != Round::Failed { Round::Current } else { round };
         let keeps = link.as_ref().is_some_and(|link| is_worth_keeping(round, is_busy, link.dialled.elapsed(), jitter));
+        let has_link = link.is_some();
         let longest = pause(expected, streak, jitter).min(if is_busy { provision::PACE } else { Duration::MAX });
         tokio::select! {
             // The wait for news has a deadline of its own, and cutting it short would end the connection.
@@ -118,6 +125,7 @@ pub async fn run(node: &Node) -> Result<Infallible> {
             }
             changed = statements.changed() => changed?,
             changed = node_ips.changed() => changed?,
+            changed = updates.changed(), if round == Round::Current && has_link => changed?,
         }
     }
 }

@@ -44,7 +44,9 @@ pub async fn visit(
     answered: &mut Option<Link>,
 ) -> Result<Round> {
     let held = node.enrolment.borrow().clone();
-    let welcome = link.client.announce(statement).await?;
+    let report = node.updates.borrow().clone();
+    let welcome = link.client.announce_with(statement, report).await?;
+    crate::node::update(&node.wanted, welcome.update);
     node.clock.heard(welcome.time, "the enrolment server");
     let Link { client, dialled, .. } = answered.insert(link);
     let cause = match (welcome.standing, &held) {
@@ -53,6 +55,7 @@ pub async fn visit(
             return services::shut_down(services::POWER_OFF, "it was retired").map(|()| Round::Current);
         }
         (Standing::Approved { name, cluster, taints }, _) => {
+            node.heard.set(Some((Instant::now(), welcome.outage)));
             // Both come before the first credentials, so that a Node is created with the config that is meant for it.
             kops.configure(node, &name, cluster.ca.as_ref()).await;
             fetch_config(node, client, *dialled).await?;

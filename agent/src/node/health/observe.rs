@@ -53,6 +53,7 @@ pub async fn observe(node: &Node, thorough: bool) -> Observations {
         services: services::states(),
         kubelet_awaits: match node.node_ips.borrow().is_empty() {
             true => format!("it has no node IP: {}", status::message("node-ip")),
+            false if *node.is_admitted.borrow() == Some(false) => status::message("version"),
             false => {
                 Some(status::message("kubelet")).filter(|text| !text.is_empty()).unwrap_or("it is starting".into())
             }

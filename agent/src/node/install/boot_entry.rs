@@ -6,10 +6,9 @@ use std::ops::Range;
 use anyhow::{Context, Result};
 use billet_disk::esp::LOADER;
 use billet_disk::layout::{Guid, Part, Table};
-use nix::mount::MsFlags;
 
-use crate::disks;
-use crate::files::{self, EFI_VARIABLES};
+use crate::files::EFI_VARIABLES;
+use crate::{disks, firmware};
 
 const GLOBAL: &str = "8be4df61-93ca-11d2-aa0d-00e098032b8c";
 const TITLE: &str = "Billet";
@@ -60,11 +59,8 @@ pub fn make_first(disk: &str) -> Result<()> {
     let order: Vec<u8> =
         [&first[..]].into_iter().chain(order.chunks(2).filter(|other| *other != first)).flatten().copied().collect();
 
-    let remount =
-        |access: MsFlags| files::mount("", EFI_VARIABLES, "", MsFlags::MS_REMOUNT | files::HARDENED | access, "");
-    remount(MsFlags::empty())?;
-    let written = write(&format!("Boot{number:04X}"), &option)
-        .and_then(|()| write("BootNext", &first))
-        .and_then(|()| write("BootOrder", &order));
-    written.and(remount(MsFlags::MS_RDONLY))
+    firmware::change(|| {
+        write(&format!("Boot{number:04X}"), &option)?;
+        write("BootNext", &first).and_then(|()| write("BootOrder", &order))
+    })
 }

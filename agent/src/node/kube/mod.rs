@@ -1,5 +1,6 @@
 //! Writes the settings of containerd, kubelet and kube-proxy, and has PID 1 run them.
 
+pub mod admission;
 pub mod cloud;
 mod cni;
 pub mod containerd;
@@ -7,7 +8,7 @@ pub mod images;
 mod iscsi;
 mod kubelet;
 pub mod nodes;
-mod object;
+pub mod object;
 pub mod pods;
 mod proxy;
 mod registries;
@@ -98,9 +99,11 @@ pub async fn run(node: &Node) -> Result<Infallible> {
         status::problem("iscsid", format!("{error:#}"));
     }
     let (mut waiting_since, mut pauses) = (None, node.kubelet_paused.subscribe());
+    let mut admissions = node.is_admitted.subscribe();
     loop {
         configs.mark_unchanged();
-        let is_paused = *pauses.borrow_and_update();
+        let admission = *admissions.borrow_and_update();
+        let is_paused = *pauses.borrow_and_update() || admission == Some(false);
         let (enrolment, ips) = (enrolments.borrow_and_update().clone(), node_ips.borrow_and_update().clone());
         let (config, fingerprint) = (&node.config(), node.key.fingerprint());
         // containerd needs only DATA, so it starts long before the rest.
@@ -108,7 +111,9 @@ pub async fn run(node: &Node) -> Result<Infallible> {
         let mut left = Duration::ZERO;
         if is_paused {
             services::declare("kubelet", None)?;
-        } else if let Some(enrolment) = enrolment.filter(|held| !ips.is_empty() && !held.more.revoked) {
+        } else if let Some(enrolment) =
+            enrolment.filter(|held| admission.is_some() && !ips.is_empty() && !held.more.revoked)
+        {
             if enrolment.serving_for(&ips).is_some() {
                 waiting_since = None;
             } else {
@@ -128,6 +133,7 @@ pub async fn run(node: &Node) -> Result<Infallible> {
             changed = configs.changed() => changed?,
             changed = logins.changed() => changed?,
             changed = pauses.changed() => changed?,
+            changed = admissions.changed() => changed?,
             () = tokio::time::sleep(left), if !left.is_zero() => {}
         }
     }

@@ -7,7 +7,6 @@ use std::time::Duration;
 
 use anyhow::Result;
 use billet_api::config::Cni;
-use billet_api::text;
 use billet_wire::{LinkError, Proof};
 use ipnet::IpNet;
 
@@ -38,14 +37,11 @@ fn facts(node: &Object) -> Facts {
         pod_ranges: node.spec.pod_cidrs.iter().filter_map(|range| range.parse().ok()).take(2).collect(),
         ips: internal.filter_map(|item| item.address.parse().ok()).take(8).collect(),
         uninitialized: node.spec.taints.iter().any(|taint| taint.key == UNINITIALIZED),
-        unready: match node.status.conditions.iter().find(|item| item.r#type == "Ready") {
-            Some(ready) => (ready.status != "True").then(|| text::brief(&ready.message, 300)),
-            None => Some("kubelet has not reported yet".into()),
-        },
+        unready: node.unready(),
     }
 }
 
-fn only_own(access: &Access) -> String {
+pub fn only_own(access: &Access) -> String {
     format!("/api/v1/nodes?fieldSelector=metadata.name%3D{}", access.name)
 }
 
@@ -77,7 +73,6 @@ pub async fn run(node: &Node) -> Result<Infallible> {
 
 /// The host's own Node, if it has one, asked for now and as kubelet would.
 pub async fn read_own(access: &Access) -> Result<Option<Facts>, LinkError> {
-    let line = access.connect().await?.get(&only_own(access)).await?.next(TOLERANCE).await?.unwrap_or_default();
-    let list: Object = serde_json::from_slice(&line).map_err(|error| LinkError::Unreachable(error.to_string()))?;
+    let list = Object::read(&mut access.connect().await?, &only_own(access)).await?;
     Ok(list.items.first().map(facts))
 }

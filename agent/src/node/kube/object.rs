@@ -1,14 +1,22 @@
-//! As much of a Node, a Pod or a list of them as a host needs. The rest is never held in memory.
+//! As much of a Node, a Pod, a list of them or the API server's version as a host needs. The rest is never held in memory.
 
+use std::time::Duration;
+
+use billet_api::text;
+use billet_wire::{ApiServer, LinkError};
 use serde::Deserialize;
 
+const PATIENCE: Duration = Duration::from_secs(60);
+const MAX_ANSWER: usize = 16 << 20;
+
 #[derive(Default, Deserialize)]
-#[serde(default)]
+#[serde(default, rename_all = "camelCase")]
 pub struct Object {
     pub metadata: Metadata,
     pub spec: Spec,
     pub status: Status,
     pub items: Vec<Object>,
+    pub git_version: String,
 }
 
 #[derive(Default, Deserialize)]
@@ -40,10 +48,18 @@ pub struct Spec {
 }
 
 #[derive(Default, Deserialize)]
-#[serde(default)]
+#[serde(default, rename_all = "camelCase")]
 pub struct Status {
     pub addresses: Vec<Item>,
     pub conditions: Vec<Item>,
+    pub node_info: NodeInfo,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+pub struct NodeInfo {
+    #[serde(rename = "bootID")]
+    pub boot_id: String,
 }
 
 /// A taint, an address or a condition.
@@ -55,6 +71,24 @@ pub struct Item {
     pub address: String,
     pub status: String,
     pub message: String,
+}
+
+impl Object {
+    pub async fn read(server: &mut ApiServer, path: &str) -> Result<Self, LinkError> {
+        let (mut lines, mut json) = (server.get(path).await?, Vec::new());
+        while let Some(line) = lines.next(PATIENCE).await?.filter(|_| json.len() < MAX_ANSWER) {
+            json.extend(line);
+        }
+        serde_json::from_slice(&json).map_err(|error| LinkError::Unreachable(error.to_string()))
+    }
+
+    /// Why a Node or a pod is not Ready, if it is not.
+    pub fn unready(&self) -> Option<String> {
+        match self.status.conditions.iter().find(|item| item.r#type == "Ready") {
+            Some(ready) => (ready.status != "True").then(|| text::brief(&ready.message, 300)),
+            None => Some("kubelet has not reported yet".into()),
+        }
+    }
 }
 
 impl Metadata {

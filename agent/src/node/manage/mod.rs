@@ -15,7 +15,7 @@ use tokio::sync::mpsc::UnboundedReceiver;
 
 pub use self::erase::is_done as is_erased;
 use super::state::Data;
-use super::{Node, events, health, recover, status, storage};
+use super::{Node, events, health, recover, status, storage, update};
 use crate::{files, services};
 
 /// Logs that are followed at once. The server allows a host eight connections.
@@ -38,7 +38,7 @@ async fn serve(node: &Node, Delivery { order, by }: Delivery, client: Client, ot
     let cause = format!("{} ordered {order}", billet_api::text::brief(&by, 200));
     let answer = answer(node, &order, &cause, others).await.map_err(|error| format!("{error:#}"));
     let ending = match order {
-        Order::Reboot | Order::Reset { .. } if answer.is_ok() => Some(services::REBOOT),
+        Order::Reboot | Order::Rollback | Order::Reset { .. } if answer.is_ok() => Some(services::REBOOT),
         Order::Poweroff => Some(services::POWER_OFF),
         _ => None,
     };
@@ -60,6 +60,7 @@ async fn answer(node: &Node, order: &Order, cause: &str, others: usize) -> Resul
     let home = node.home.borrow().clone();
     let json = match order {
         Order::Status | Order::Reboot | Order::Poweroff => serde_json::to_vec(&read_status(node))?,
+        Order::Rollback => serde_json::to_vec(&update::roll_back(node, cause).await?)?,
         Order::Net => serde_json::to_vec(&read_net(node))?,
         Order::Doctor => serde_json::to_vec(&health::examine(node, true).await)?,
         Order::Metrics => metrics::Sources::of(node).page().into_bytes(),
@@ -119,6 +120,7 @@ pub fn read_status(node: &Node) -> Status {
         data: recover::space(),
         services: services::states(),
         parts: status::parts(),
+        update: node.updates.borrow().clone(),
     }
 }
 

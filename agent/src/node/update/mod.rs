@@ -1,0 +1,287 @@
+//! Updates: fetches the release that the server asks for, boots it on trial, and keeps it or goes back.
+
+mod ledger;
+mod loader;
+mod probe;
+mod slot;
+mod source;
+mod stage;
+mod trial;
+
+use std::convert::Infallible;
+use std::future::pending;
+use std::time::Duration;
+
+use anyhow::{Context, Result, anyhow, bail, ensure};
+use billet_api::text;
+use billet_api::update::{Failure, Progress, Report, Wanted, Work};
+use billet_api::version::{Version, Versions};
+use billet_disk::entries;
+use tokio::time::{sleep, timeout};
+
+pub use self::ledger::Ledger;
+use self::ledger::{Fault, Finding};
+use self::slot::Slots;
+use self::trial::{Health, Trial, Verdict};
+use super::state::LastGood;
+use super::{Node, events, status};
+use crate::init::{Start, last_resort};
+use crate::services;
+
+const PART: &str = "update";
+const LOOK: Duration = Duration::from_secs(3);
+/// A release that reaches the control plane within this time shows that the one before it could have, too.
+const COUNTER_TRIAL: Duration = Duration::from_secs(120);
+const LONGEST_PAUSE: Duration = Duration::from_secs(300);
+
+struct Updater<'a> {
+    node: &'a Node,
+    running: Versions,
+    slots: Slots,
+}
+
+pub async fn run(node: &Node) -> Result<Infallible> {
+    let running = node.boot.release.versions().map_err(|cause| anyhow!(cause))?;
+    let report =
+        Report { running, trial: None, previous: None, keys: vec![], unable: None, work: None, failed: vec![] };
+    let updater = match Updater::new(node) {
+        Ok(updater) => updater,
+        Err(error) => {
+            node.updates.send_replace(Some(Report { unable: Some(format!("{error:#}")), ..report }));
+            return pending().await;
+        }
+    };
+    let (booted, all) = (updater.slots.booted, updater.slots.on_esp(|esp| esp.entries()).await?);
+    let finding = node.state.recall::<Ledger>().examine(&all, booted, &report.running.release);
+    let trial = (finding == Finding::OnTrial).then(|| "it has just started".into());
+    node.updates.send_replace(Some(Report { trial, ..report }));
+    updater.note(|_| ())?;
+    match finding {
+        Finding::OnTrial => updater.stand_trial().await?,
+        Finding::Returned(fault) => updater.take_note(fault).await?,
+        Finding::Settled if all.iter().all(|entry| entry.is_good() || entry.side != booted) => {}
+        Finding::Settled => updater.slots.on_esp(move |esp| esp.keep_side(booted)).await?,
+    }
+    last_resort::lift();
+    node.enrolment.subscribe().wait_for(Option::is_some).await?;
+    let keys = node.site_config.borrow().update.keys.clone();
+    updater.note(|ledger| {
+        ledger.keep(booted, &updater.running);
+        if ledger.keys.is_empty() {
+            ledger.keys = keys;
+        }
+    })?;
+    updater.follow().await
+}
+
+/// Carries out `billet rollback`, all but the reboot. Returns the release that comes next.
+pub async fn roll_back(node: &Node, order: &str) -> Result<Version> {
+    let updater = Updater::new(node)?;
+    let (idle, all) = (updater.slots.booted.other(), updater.slots.on_esp(|esp| esp.entries()).await?);
+    let ledger: Ledger = node.state.recall();
+    let is_kept = all.iter().any(|entry| entry.side == idle && entry.is_good());
+    let Some(previous) = ledger.sides.get(&idle).filter(|_| is_kept) else {
+        bail!("the other slot holds no release that has run here; `billet reconcile --allow-downgrade` fetches one");
+    };
+    // No download may begin on the slot that is about to be booted.
+    node.is_leaving.set(true);
+    let arranged = match ledger.examine(&all, idle.other(), &updater.running.release) {
+        Finding::OnTrial => updater.abandon(Fault { cause: order.into(), is_silence: false }).await,
+        _ => {
+            let contact = probe::contact(node).await.ok();
+            let skew = previous.check_skew(&Vec::from_iter(contact.as_ref().map(|contact| contact.api_server.clone())));
+            let was_ready = contact.is_some_and(|contact| contact.unready.is_none());
+            async { updater.arm(skew.map(|()| previous)?, was_ready, Some(order.into())).await }.await
+        }
+    };
+    arranged.inspect_err(|_| node.is_leaving.set(false)).map(|()| previous.release.clone())
+}
+
+impl<'a> Updater<'a> {
+    fn new(node: &'a Node) -> Result<Self> {
+        let Start::Disk(disk) = &node.boot.start else { bail!("it runs from memory, and boots what it is served") };
+        let booted = loader::booted().context("it was not started by the boot loader on its disk")?;
+        let running = node.boot.release.versions().map_err(|cause| anyhow!(cause))?;
+        Ok(Self { node, running, slots: Slots::find(&node.boot, disk, booted)? })
+    }
+
+    /// Changes the ledger, and returns once that is on the disk.
+    fn note<T>(&self, change: impl FnOnce(&mut Ledger) -> T) -> Result<T> {
+        let (before, mut ledger) = (self.node.state.recall::<Ledger>(), self.node.state.recall::<Ledger>());
+        let outcome = change(&mut ledger);
+        if ledger != before {
+            self.node.state.save(&ledger)?;
+        }
+        self.report(|report| {
+            report.previous = ledger.sides.get(&self.slots.booted.other()).map(|side| side.release.clone());
+            report.unable = ledger.keys.is_empty().then(|| "its site config has no update.keys".into());
+            (report.keys, report.failed) = (ledger.keys, ledger.failed);
+        });
+        Ok(outcome)
+    }
+
+    fn report(&self, change: impl FnOnce(&mut Report)) {
+        let mut report = self.node.updates.borrow().clone();
+        report.as_mut().map(change);
+        super::update(&self.node.updates, report);
+    }
+
+    fn tell(&self, wanted: &Wanted, progress: Progress) {
+        self.report(|report| report.work = Some(Work { rollout: wanted.rollout, progress }));
+    }
+
+    /// Returns only if the release is kept.
+    async fn stand_trial(&self) -> Result<()> {
+        let (release, booted) = (&self.running.release, self.slots.booted);
+        let attempt = self.node.state.recall::<Ledger>().attempt.filter(|attempt| attempt.release == *release);
+        let length = Duration::from_secs(self.node.site_config.borrow().update.trial_seconds.into());
+        // The time counts from the boot, so that a child that keeps dying gains none.
+        let mut trial = Trial::new(length, last_resort::trial_began());
+        let fault = loop {
+            let health = probe::health(self.node, attempt.as_ref().is_none_or(|attempt| attempt.was_ready)).await;
+            let verdict = trial.judge(health, crate::uptime());
+            last_resort::postpone(trial.deadline - length, trial.deadline)?;
+            match verdict {
+                Verdict::Wait(cause) => {
+                    status::waiting(PART, format!("{release} is on trial: {cause}"));
+                    self.report(|report| report.trial = Some(text::brief(&cause, 300)));
+                }
+                Verdict::GoBack(fault) => break fault,
+                Verdict::Keep if self.node.is_leaving.get() => {}
+                Verdict::Keep => {
+                    let root = self.node.boot.root.clone();
+                    if let Err(error) = slot::apart(move || slot::verify_root(&root)).await {
+                        break Fault { cause: format!("{error:#}"), is_silence: false };
+                    }
+                    ensure!(!self.node.is_leaving.get(), "a rollback has begun");
+                    self.slots.on_esp(move |esp| esp.keep_side(booted)).await?;
+                    self.note(|ledger| ledger.keep(booted, &self.running))?;
+                    self.report(|report| report.trial = None);
+                    status::fine(PART, format!("{release} has passed its trial, and is kept"));
+                    events::normal("ReleaseKept", &format!("{} has passed its trial", self.running));
+                    return Ok(());
+                }
+            }
+            sleep(LOOK).await;
+        };
+        let cause = format!("{release} has failed its trial: {}", fault.cause);
+        status::problem(PART, format!("{cause}; going back"));
+        self.abandon(fault).await?;
+        services::shut_down(services::REBOOT, &cause)?;
+        pending().await
+    }
+
+    /// Has the other side booted next, in place of this one on trial.
+    async fn abandon(&self, fault: Fault) -> Result<()> {
+        let (booted, fault) = (self.slots.booted, Fault { cause: text::brief(&fault.cause, 400), ..fault });
+        // Going back matters more than saying why.
+        let _ = self.note(|ledger| ledger.attempt.as_mut().map(|attempt| attempt.fault = Some(fault)));
+        self.slots.on_esp(move |esp| esp.drop_side(booted)).await
+    }
+
+    /// After a return from the other side.
+    async fn take_note(&self, fault: Option<Fault>) -> Result<()> {
+        let reach = async {
+            while fault.as_ref().is_some_and(|fault| fault.is_silence) && probe::contact(self.node).await.is_err() {
+                sleep(LOOK).await;
+            }
+        };
+        let (booted, is_reached) = (self.slots.booted, timeout(COUNTER_TRIAL, reach).await.is_ok());
+        if let Some(Failure { release, cause, .. }) = self.note(|ledger| ledger.give_up(booted, fault, is_reached))? {
+            events::warning("RolledBack", &format!("{release} has failed: {cause}"));
+        }
+        self.slots.on_esp(move |esp| esp.drop_side(booted.other())).await
+    }
+
+    /// Does as the server says, for as long as the host runs.
+    async fn follow(&self) -> Result<Infallible> {
+        let (mut orders, mut staged) = (self.node.wanted.subscribe(), None);
+        let ledger: Ledger = self.node.state.recall();
+        if let Some(Failure { release, cause, .. }) = ledger.failed.first() {
+            status::fine(PART, format!("running {}, having gone back from {release}: {cause}", self.running.release));
+        }
+        loop {
+            let wanted = orders.borrow_and_update().clone();
+            let work = async {
+                match &wanted {
+                    Some(wanted) => self.pursue(wanted, &mut staged).await,
+                    None => Ok(()),
+                }?;
+                status::clear(PART);
+                self.report(|report| drop(report.work.take_if(|work| work.progress != Progress::Staged)));
+                pending::<Result<()>>().await
+            };
+            tokio::select! {
+                changed = orders.changed() => changed?,
+                failed = work => failed?,
+            }
+        }
+    }
+
+    /// Returns when there is no more to do for now. `staged` is what this process has verified in the idle slot.
+    async fn pursue(&self, wanted: &Wanted, staged: &mut Option<Versions>) -> Result<()> {
+        let (release, mut pause) = (&wanted.release, LOOK);
+        let has_failed = self.note(|ledger| {
+            ledger.retry = wanted.retry;
+            Failure::find(&ledger.failed, release, wanted.retry).is_some()
+        })?;
+        while !has_failed && *release != self.running.release && !self.node.is_leaving.get() {
+            let Err(error) = self.advance(wanted, staged).await else { break };
+            let cause = text::brief(&format!("{error:#}"), 400);
+            status::problem(PART, format!("cannot update to {release}: {cause}"));
+            let is_refused = error.is::<stage::Refusal>();
+            self.tell(wanted, if is_refused { Progress::Refused { cause } } else { Progress::Stuck { cause } });
+            pause = if is_refused { LONGEST_PAUSE } else { (pause * 2).min(LONGEST_PAUSE) };
+            sleep(pause).await;
+        }
+        Ok(())
+    }
+
+    async fn advance(&self, wanted: &Wanted, staged: &mut Option<Versions>) -> Result<()> {
+        let (release, idle) = (&wanted.release, self.slots.booted.other());
+        staged.take_if(|staged| staged.release != *release);
+        let versions = match staged {
+            Some(versions) => versions,
+            None => {
+                if self.node.updates.borrow().as_ref().is_some_and(|report| report.progress(wanted.rollout).is_none()) {
+                    self.tell(wanted, Progress::Fetching { percent: 0 });
+                }
+                staged.insert(stage::run(self, wanted).await?)
+            }
+        };
+        self.tell(wanted, Progress::Staged);
+        status::fine(PART, format!("{release} is in the idle slot"));
+        if !wanted.restart {
+            return Ok(());
+        }
+        loop {
+            // A trial that began in an outage could only fail.
+            match probe::contact(self.node).await {
+                Ok(contact) => {
+                    versions.check_skew(&[contact.api_server]).context(stage::Refusal)?;
+                    self.arm(versions, contact.unready.is_none(), None).await?;
+                    let next = self.slots.on_esp(|esp| Ok(entries::next(&esp.entries()?).map(|entry| entry.side)));
+                    ensure!(next.await? == Some(idle), "the ESP has not taken the new boot entry");
+                    self.node.is_leaving.set(true);
+                    return services::shut_down(services::REBOOT, &format!("it was updated to {release}"));
+                }
+                Err(Health::Outage(cause) | Health::Silence(cause) | Health::Ill(cause)) => {
+                    status::waiting(PART, format!("{release} is not tried while {cause}"));
+                }
+                Err(Health::Well) => {}
+            }
+            sleep(LOOK).await;
+        }
+    }
+
+    /// Has the idle side booted next, on trial.
+    async fn arm(&self, versions: &Versions, was_ready: bool, order: Option<String>) -> Result<()> {
+        let idle = self.slots.booted.other();
+        loader::clear_overrides()?;
+        if order.is_none() {
+            self.node.state.save(&LastGood { provision: self.node.state.recall() })?;
+        }
+        self.note(|ledger| ledger.begin(&versions.release, was_ready, order))?;
+        self.slots.on_esp(move |esp| esp.try_side(idle)).await
+    }
+}

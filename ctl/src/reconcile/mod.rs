@@ -1,0 +1,110 @@
+//! `billet reconcile`: plans a rollout, orders it, and watches `billet serve` carry it out.
+
+mod show;
+mod target;
+
+use std::path::PathBuf;
+
+use anyhow::{Context, Result, bail};
+use billet_server::Cluster;
+use billet_server::fleet::{self, Fleet, Order, Phase, Rollout, Snapshot};
+use serde_json::Value;
+
+use self::target::Source;
+use crate::{ClusterArgs, DEADLINE, answered, io};
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// Carry the plan out, or go on with it
+    #[arg(short, long)]
+    yes: bool,
+    /// A Fleet to declare in place of the cluster's (`-` reads standard input)
+    #[arg(short, long, value_name = "FILE")]
+    file: Option<PathBuf>,
+    /// Plan from this folder of releases [default: where hosts fetch them]
+    #[arg(long, value_name = "DIR")]
+    releases: Option<PathBuf>,
+    /// Let hosts move to an older release, Billet or kubelet
+    #[arg(long)]
+    allow_downgrade: bool,
+    /// Try the release again on hosts that have gone back from it
+    #[arg(long)]
+    retry: bool,
+    /// Start no further host; those that are out of service finish
+    #[arg(long, conflicts_with_all = ["yes", "file", "releases", "allow_downgrade", "retry", "json"])]
+    pause: bool,
+    /// Return once the order is given
+    #[arg(long)]
+    no_wait: bool,
+    /// Print the plan as JSON
+    #[arg(long)]
+    json: bool,
+}
+
+pub fn run(cluster: &ClusterArgs, args: Args) -> Result<()> {
+    let given = args.file.as_deref().map(io::read).transpose()?;
+    let given = given.map(|(name, bytes)| Fleet::parse(&name, &bytes)).transpose()?;
+    crate::runtime()?.block_on(async {
+        let cluster = &cluster.connect().await?;
+        let is_ordered = match args.pause {
+            true => answered(DEADLINE, pause(cluster)).await.map(|()| true)?,
+            false => answered(2 * DEADLINE, plan(cluster, &args, given)).await?,
+        };
+        if is_ordered && !args.no_wait { show::watch(cluster, args.json).await } else { Ok(()) }
+    })
+}
+
+async fn pause(cluster: &Cluster) -> Result<()> {
+    let Rollout { order, .. } = fleet::rollout(cluster).await?.context("there is no rollout to pause")?;
+    fleet::give(cluster, &Order { paused: true, ..order }).await
+}
+
+/// Returns whether there is a rollout to watch.
+async fn plan(cluster: &Cluster, args: &Args, given: Option<(Fleet, Value)>) -> Result<bool> {
+    let (declared, spec) = match given {
+        Some((declared, spec)) => (declared, Some(spec)),
+        None => (fleet::declared(cluster).await?.context("the cluster has no Fleet yet; give one with --file")?, None),
+    };
+    let (before, snapshot) = tokio::try_join!(fleet::rollout(cluster), Snapshot::read(cluster))?;
+    let source = match (&args.releases, &declared.url) {
+        (Some(folder), _) => Source::Folder(folder.clone()),
+        (None, Some(url)) => Source::Web(url.clone()),
+        (None, None) => Source::Servers(snapshot.servers()),
+    };
+    let Rollout { order: old, state, is_seen } = before.unwrap_or_default();
+    let mut order = Order { fleet: declared, paused: false, ..old.clone() };
+    let keys = target::resolve(&mut order, &source).await?;
+    order.allow_downgrade = args.allow_downgrade || (old.allow_downgrade && order.target == old.target);
+    let is_troubled = state.stopped.is_some() || state.late.values().any(|late| late.is_fault);
+    if old.id == 0 || args.retry || is_troubled || order != (Order { paused: false, ..old.clone() }) {
+        order.id = billet_server::now().max(old.id + 1);
+        order.retry = if args.retry { order.id } else { order.retry };
+    }
+
+    let plan = snapshot.plan(&order, keys.as_ref());
+    match args.json {
+        true => io::json(&plan),
+        false if plan.refusal.is_none() => show::plan(&plan, &order.fleet),
+        false => {}
+    }
+    if let Some(cause) = plan.refusal {
+        bail!("{cause}");
+    }
+    let has_work = plan.changes() > 0 || !plan.prune.is_empty() || !state.turns.is_empty();
+    if !args.yes {
+        if has_work {
+            io::remark("note", "nothing was changed; --yes carries this out");
+        }
+        return Ok(false);
+    }
+    if let Some(spec) = spec {
+        fleet::declare(cluster, spec).await?;
+    }
+    fleet::give(cluster, &order).await?;
+    let is_settled = order == old && is_seen && state.phase == Phase::Done;
+    if is_settled && has_work {
+        // The controller looks only every few seconds at a rollout that it thinks is done.
+        tokio::time::sleep(std::time::Duration::from_secs(7)).await;
+    }
+    Ok(has_work || !is_settled)
+}

@@ -1,0 +1,70 @@
+//! Works out which release a Fleet means, from the folder of releases.
+
+use std::path::PathBuf;
+
+use anyhow::{Context, Result, anyhow, ensure};
+use billet_api::config::Mirror;
+use billet_api::identity::SecretKey;
+use billet_api::input::MAX_FILE;
+use billet_api::ops::Via;
+use billet_api::signed::{self, Channel, KEYS_FILE, Keys, Manifest};
+use billet_server::fleet::Order;
+use billet_wire::{Client, web};
+
+pub enum Source {
+    Folder(PathBuf),
+    Web(Mirror),
+    Servers(Vec<Via>),
+}
+
+impl Source {
+    async fn read(&self, path: &str) -> Result<Vec<u8>> {
+        match self {
+            Self::Folder(folder) => Ok(crate::io::read(&folder.join(path))?.1),
+            Self::Web(url) => billet_image::inputs::fetch_start(
+                &format!("{}/{path}", url.to_string().trim_end_matches('/')),
+                MAX_FILE + 1,
+            ),
+            Self::Servers(servers) => {
+                let (mut seed, mut failure) = ([0; 32], anyhow!("no host has called `billet serve` yet"));
+                getrandom::fill(&mut seed)?;
+                for Via { server, key } in servers {
+                    let fetch = async {
+                        let mut client = Client::connect(server, &SecretKey::for_operator(&seed), &[*key]).await?;
+                        client.file(path, web::WHOLE).await?.take(MAX_FILE + 1).await
+                    };
+                    match fetch.await {
+                        Ok(bytes) => return Ok(bytes),
+                        Err(error) => failure = anyhow!("{server}: {error}"),
+                    }
+                }
+                Err(failure.context(format!("cannot read {path}, and neither spec.url nor --releases is given")))
+            }
+        }
+    }
+}
+
+/// Sets the order's target, and notes the channel's serial number. Whether hosts trust the keys is for the plan.
+pub async fn resolve(order: &mut Order, source: &Source) -> Result<Option<Keys>> {
+    if order.fleet.release.is_none() && order.fleet.channel.is_none() {
+        order.target = None;
+        return Ok(None);
+    }
+    let (keys, mut release) = (Keys::parse(&source.read(KEYS_FILE).await?)?, order.fleet.release.clone());
+    if let Some(path) = order.fleet.channel.as_ref().map(signed::channel_path) {
+        let Channel { name, serial, recommended, required } =
+            signed::open(&path, &source.read(&path).await?, &[keys.signer])?;
+        let seen = order.serials.insert(name.to_string(), serial).unwrap_or(0);
+        ensure!(
+            serial >= seen,
+            "{path}: serial: {serial} is older than the {seen} that was seen before; is this an old copy?"
+        );
+        let chosen = release.get_or_insert(recommended);
+        if let Some(required) = required {
+            ensure!(*chosen >= required, "spec.release: the channel {name} requires {required} or later, not {chosen}");
+        }
+    }
+    let path = signed::release_path(&release.context("there is no release")?);
+    order.target = Some(signed::open::<Manifest>(&path, &source.read(&path).await?, &[keys.signer])?.versions);
+    Ok(Some(keys))
+}

@@ -1,0 +1,156 @@
+//! Where each host stands, and what it lacks of an order.
+
+use std::collections::BTreeMap;
+
+use billet_api::config::{HostConfig, Source};
+use billet_api::input::InputError;
+use billet_api::update::{self, Failure, Progress};
+
+use super::Group;
+use super::rollout::Order;
+use crate::objects::{ByName, Host, NodeFacts, Report};
+use crate::provision;
+
+/// Of the HostConfigs that the controller writes, one for each host. They sort before the operator's own for that
+/// host, which therefore win.
+const PREFIX: &str = "0-fleet.";
+const CONTROL_PLANE_LABEL: &str = "node-role.kubernetes.io/control-plane";
+
+pub type Configs = ByName<Result<HostConfig, InputError>>;
+
+#[derive(Debug, Clone, Default)]
+pub struct Member {
+    pub name: String,
+    /// Empty if it has none.
+    pub group: String,
+    pub is_control_plane: bool,
+    pub node: Option<NodeState>,
+    pub update: Option<update::Report>,
+    /// What the controller last gave it, and what the order has for it.
+    pub config: String,
+    pub declared_config: String,
+    /// Whether it runs by all its HostConfigs as they are now. If not, with what it says of that.
+    pub is_in_force: bool,
+    pub config_fault: Option<String>,
+}
+
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+pub struct NodeState {
+    pub is_ready: bool,
+    /// Its kubelet no longer reports.
+    pub is_silent: bool,
+    pub is_cordoned: bool,
+}
+
+pub struct Objects<'a> {
+    pub hosts: &'a ByName<Host>,
+    pub nodes: &'a ByName<NodeFacts>,
+    pub reports: &'a ByName<Option<Report>>,
+    pub configs: &'a Configs,
+}
+
+pub fn config_name(host: &str) -> String {
+    format!("{PREFIX}{host}")
+}
+
+pub fn no_config() -> String {
+    Source::default().to_text()
+}
+
+impl Objects<'_> {
+    /// In the order of their turns. [`Member::is_in_force`] costs a hash, and is worked out only for the `watched`.
+    pub fn members(&self, order: &Order, watched: impl Fn(&str) -> bool) -> Vec<Member> {
+        let (mut members, mut declared) = (Vec::new(), BTreeMap::new());
+        for (name, host) in self.hosts.iter().filter_map(|(name, host)| Some((name, host.as_ref().ok()?))) {
+            let node = self.nodes.get(name).filter(|node| node.owner == Some(host.fingerprint()));
+            let report = self.reports.get(&host.fingerprint().label()).and_then(Option::as_ref);
+            let (group, said) =
+                (host.instance_group.clone().unwrap_or_default(), report.and_then(|r| r.config.as_ref()));
+            let ((place, settings), own) = (order.fleet.group(&group), self.configs.get(&config_name(name)));
+            let digest = || provision::assemble(self.configs, &ByName::new(), host).map(|all| all.digest());
+            members.push(Member {
+                name: name.clone(),
+                group,
+                is_control_plane: settings.control_plane
+                    || node.is_some_and(|n| n.labels.contains_key(CONTROL_PLANE_LABEL)),
+                node: node.map(|n| NodeState { is_ready: n.ready, is_silent: n.is_silent, is_cordoned: n.is_cordoned }),
+                update: report.and_then(|report| report.update.clone()),
+                config: own.and_then(|own| own.as_ref().ok()).map_or_else(no_config, |own| own.text.clone()),
+                declared_config: declared.entry(place).or_insert_with(|| order.fleet.config_for(settings)).clone(),
+                is_in_force: watched(name) && said.is_some_and(|said| digest().as_ref() == Ok(&said.in_force)),
+                config_fault: said.and_then(|said| said.fault.clone()),
+            });
+        }
+        members.sort_by_cached_key(|member| {
+            (!member.is_control_plane, order.fleet.group(&member.group).0, member.group.clone())
+        });
+        members
+    }
+
+    /// The controller's HostConfigs that say nothing, or whose hosts are gone.
+    pub fn prunable(&self) -> Vec<String> {
+        let empty = no_config();
+        let is_idle = |(name, config): &(&String, &Result<HostConfig, InputError>)| {
+            let is_empty = config.as_ref().is_ok_and(|config| config.text == empty);
+            name.strip_prefix(PREFIX).is_some_and(|host| is_empty || !self.hosts.contains_key(host))
+        };
+        self.configs.iter().filter(is_idle).map(|(name, _)| name.clone()).collect()
+    }
+}
+
+impl Member {
+    pub fn settings<'a>(&self, order: &'a Order) -> &'a Group {
+        order.fleet.group(&self.group).1
+    }
+
+    /// Why it keeps a release other than the order's, if it does.
+    pub fn exemption(&self, order: &Order) -> Option<String> {
+        match &self.update {
+            _ if order.fleet.skips(&self.name) => Some("the Fleet skips it".into()),
+            None => Some("it has not called `billet serve`".into()),
+            Some(report) => report.unable.clone().filter(|_| self.differs(order)),
+        }
+    }
+
+    fn differs(&self, order: &Order) -> bool {
+        self.update.iter().zip(&order.target).any(|(report, target)| report.running.release != target.release)
+    }
+
+    pub fn needs_release(&self, order: &Order) -> bool {
+        self.differs(order) && self.exemption(order).is_none()
+    }
+
+    pub fn needs_config(&self, order: &Order) -> bool {
+        self.config != self.declared_config && self.update.is_some() && !order.fleet.skips(&self.name)
+    }
+
+    pub fn is_pending(&self, order: &Order) -> bool {
+        self.needs_release(order) || self.needs_config(order)
+    }
+
+    pub fn progress(&self, order: &Order) -> Option<&Progress> {
+        self.update.as_ref()?.progress(order.id)
+    }
+
+    /// Why it has gone back from the order's release, if it has.
+    pub fn failure(&self, order: &Order) -> Option<&Failure> {
+        let failed = &self.update.as_ref().filter(|_| self.needs_release(order))?.failed;
+        Failure::find(failed, &order.target.as_ref()?.release, order.retry)
+    }
+
+    pub fn trial(&self) -> Option<&String> {
+        self.update.as_ref()?.trial.as_ref()
+    }
+
+    pub fn is_ready(&self) -> bool {
+        self.node.is_some_and(|node| node.is_ready)
+    }
+
+    pub fn is_silent(&self) -> bool {
+        self.node.is_some_and(|node| node.is_silent)
+    }
+
+    pub fn is_cordoned(&self) -> bool {
+        self.node.is_some_and(|node| node.is_cordoned)
+    }
+}
