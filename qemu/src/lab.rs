@@ -102,6 +102,11 @@ impl Lab {
         result.map_err(|error| anyhow!("{error:#}{cause}\nThe logs are in {}", lab.folder.display()))
     }
 
+    /// For a story in which a kernel is meant to panic.
+    pub fn forgive_panics(&self) {
+        let _ = fs::remove_file(self.path(PANIC_NOTE));
+    }
+
     pub fn path(&self, name: &str) -> PathBuf {
         self.folder.join(name)
     }

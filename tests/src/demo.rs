@@ -46,7 +46,7 @@ pub fn run(kit: &Kit, exit: bool) -> Result<()> {
         network::forward(door, ADDRESS);
         println!("== The lab stays up until Ctrl-C. In another terminal:");
         println!("export KUBECONFIG={kubeconfig}");
-        println!("{} get pods", kit.control_plane()?.kubectl.display());
+        println!("{} get pods", kit.control_plane(None)?.kubectl.display());
         println!("{} host list", kit.billet.display());
         loop {
             std::thread::park();

@@ -78,6 +78,10 @@ fn run(list: bool, all: bool, names: &[String]) -> Result<()> {
     if chosen.iter().any(|scenario| scenario.name == "ops-storage") {
         kit.packages(&scenarios::ops::storage::PACKAGES)?;
     }
+    if chosen.iter().any(|scenario| ["update-kubernetes", "update-skew"].contains(&scenario.name)) {
+        kit.fetch_kubernetes(scenarios::update::kubernetes::OLD)?;
+        kit.servers(scenarios::update::kubernetes::OLD, false)?;
+    }
     println!("Running {} scenarios under {}", chosen.len(), billet_qemu::vm::accelerator());
     let mut failed = Vec::new();
     for scenario in &chosen {

@@ -13,7 +13,7 @@ use anyhow::Result;
 use clap::Parser;
 
 use self::cargo::{Workspace, output, run};
-use self::packages::{BROWSER, BUILD, LAB, TESTS};
+use self::packages::{BENCH, BROWSER, BUILD, LAB, TESTS};
 
 #[derive(Parser)]
 #[command(bin_name = "cargo xtask", about = "Builds, runs and tests Billet")]
@@ -101,8 +101,12 @@ fn perform(verb: Verb) -> Result<()> {
 /// Becomes the lab program, which thereby gets signals and sets the exit status itself.
 fn lab(workspace: &Workspace, verb: &str, passed: &Passed) -> Result<()> {
     let has_names = passed.arguments.iter().any(|argument| !argument.to_string_lossy().starts_with('-'));
-    let browser = if verb == "qemu-e2e" && (!has_names || passed.has(&["ops-review"])) { BROWSER } else { &[] };
-    let mut program = prepare(workspace, "billet-e2e", &[BUILD, LAB, browser].concat(), passed)?;
+    let more = match verb {
+        "qemu-e2e" if !has_names || passed.has(&["ops-review"]) => BROWSER,
+        "bench" => BENCH,
+        _ => &[],
+    };
+    let mut program = prepare(workspace, "billet-e2e", &[BUILD, LAB, more].concat(), passed)?;
     Err(program.arg(verb).args(&passed.arguments).exec().into())
 }
 

@@ -26,6 +26,7 @@ pub const LAB: &[Package] = &[
     ("openssl", &["openssl"]),
 ];
 pub const BROWSER: &[Package] = &[("chromium", &["chromium"]), ("chromium-driver", &["chromedriver"])];
+pub const BENCH: &[Package] = &[("zstd", &["zstd"])];
 pub const TESTS: &[Package] =
     &[("cryptsetup-bin", &["veritysetup"]), ("dosfstools", &["fsck.fat"]), ("gdisk", &["sgdisk"])];
 

@@ -128,6 +128,12 @@ impl ControlPlane {
         self.wait_until("the controllers", &["get", "serviceaccount/default", "configmap/kube-root-ca.crt"])
     }
 
+    /// Goes on with the programs in another folder.
+    pub fn upgrade(&mut self, lab: &Lab, servers: PathBuf) -> Result<()> {
+        self.servers = servers;
+        self.restart(lab, &[])
+    }
+
     pub fn authorities(&mut self) -> Result<&mut Authorities> {
         self.authorities.as_mut().context("kubeadm keeps this cluster's authority")
     }

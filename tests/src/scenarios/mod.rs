@@ -6,6 +6,7 @@ mod main_job;
 mod net;
 pub mod ops;
 mod tools;
+pub mod update;
 
 use anyhow::Result;
 use billet_qemu::Lab;
@@ -100,4 +101,11 @@ pub const SCENARIOS: &[Scenario] = &[
     long("ops-memory", ops::upkeep::memory),
     long("ops-repair", ops::upkeep::repair),
     long("ops-storage", ops::storage::sets),
+    default("update-everyday", update::everyday),
+    long("update-kubernetes", update::kubernetes::two_workers),
+    long("update-skew", update::kubernetes::skew),
+    long("update-bad", update::faults::bad_releases),
+    long("update-outage", update::faults::outage),
+    long("update-forged", update::forgeries::refused),
+    long("update-cuts", update::cuts::update),
 ];

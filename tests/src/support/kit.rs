@@ -95,10 +95,26 @@ impl Kit {
         command
     }
 
-    pub fn control_plane(&self) -> Result<Programs> {
+    /// Fills the cache for images of another version of Kubernetes.
+    pub fn fetch_kubernetes(&self, version: &str) -> Result<()> {
+        let status = Command::new(&self.billet).args(["image", "--prepare", "--kubernetes", version]).status()?;
+        ensure!(status.success(), "an image of Kubernetes {version} cannot be built");
+        Ok(())
+    }
+
+    /// The folder of the control plane of another version. The first call must be outside a lab, and not `offline`.
+    pub fn servers(&self, version: &str, offline: bool) -> Result<PathBuf> {
+        let mut inputs = Inputs::pinned(&Options { offline, ..Options::default() })?;
+        inputs.follow("kubernetes-server", version)?;
+        Ok(inputs.tools(&["kubernetes-server".into()])?.path("kubernetes-server").join("bin"))
+    }
+
+    /// Of the pinned version, unless another is given.
+    pub fn control_plane(&self, version: Option<&str>) -> Result<Programs> {
+        let pinned = || Ok(self.tools.path("kubernetes-server").join("bin"));
         Ok(Programs {
             etcd: self.tools.command("etcd", "etcd")?,
-            servers: self.tools.path("kubernetes-server").join("bin"),
+            servers: version.map_or_else(pinned, |version| self.servers(version, true))?,
             kubeadm: self.tools.program("kubernetes-node", "kubeadm")?,
             kubectl: self.tools.program("kubernetes-client", "kubectl")?,
         })

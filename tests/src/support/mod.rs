@@ -7,6 +7,7 @@ pub mod kops_controller;
 pub mod pods;
 pub mod scripted;
 pub mod servers;
+pub mod shop;
 mod simulated;
 mod site;
 

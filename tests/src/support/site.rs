@@ -20,12 +20,19 @@ pub struct Plan {
     pub services: &'static str,
     pub flavour: Flavour,
     pub dnsmasq: &'static [&'static str],
+    /// The control plane's version, if not the pinned one.
+    pub kubernetes: Option<&'static str>,
 }
 
 impl Plan {
     /// A dual-stack cluster, on a network with DHCP and SLAAC.
-    pub const DUAL: Self =
-        Self { pods: POD_RANGES, services: SERVICE_RANGES, flavour: Flavour::Plain, dnsmasq: &[DHCP4, SLAAC] };
+    pub const DUAL: Self = Self {
+        pods: POD_RANGES,
+        services: SERVICE_RANGES,
+        flavour: Flavour::Plain,
+        dnsmasq: &[DHCP4, SLAAC],
+        kubernetes: None,
+    };
     pub const IPV4: Self = Self { pods: "10.244.0.0/16", services: "10.96.0.0/12", dnsmasq: &[DHCP4], ..Self::DUAL };
 }
 
@@ -56,7 +63,7 @@ impl<'a> Site<'a> {
             server: None,
             dnsmasq: Some(network::dnsmasq(lab, plan.dnsmasq)?),
             _registry: pods::registry(kit, lab)?,
-            cluster: ControlPlane::start(lab, kit.control_plane()?, Layout { pods, services, flavour })?,
+            cluster: ControlPlane::start(lab, kit.control_plane(plan.kubernetes)?, Layout { pods, services, flavour })?,
         })
     }
 

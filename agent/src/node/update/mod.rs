@@ -154,6 +154,7 @@ impl<'a> Updater<'a> {
                         break Fault { cause: format!("{error:#}"), is_silence: false };
                     }
                     ensure!(!self.node.is_leaving.get(), "a rollback has begun");
+                    status::waiting(PART, format!("{release} is being kept"));
                     self.slots.on_esp(move |esp| esp.keep_side(booted)).await?;
                     self.note(|ledger| ledger.keep(booted, &self.running))?;
                     self.report(|report| report.trial = None);
@@ -187,8 +188,14 @@ impl<'a> Updater<'a> {
             }
         };
         let (booted, is_reached) = (self.slots.booted, timeout(COUNTER_TRIAL, reach).await.is_ok());
-        if let Some(Failure { release, cause, .. }) = self.note(|ledger| ledger.give_up(booted, fault, is_reached))? {
-            events::warning("RolledBack", &format!("{release} has failed: {cause}"));
+        match self.note(|ledger| (ledger.give_up(booted, fault, is_reached), ledger.attempt.clone()))? {
+            (Some(Failure { release, cause, .. }), _) => {
+                events::warning("RolledBack", &format!("{release} has failed: {cause}"))
+            }
+            (None, Some(attempt)) => {
+                status::fine(PART, format!("{} is not held to blame, and gets another trial", attempt.release))
+            }
+            (None, None) => {}
         }
         self.slots.on_esp(move |esp| esp.drop_side(booted.other())).await
     }
@@ -197,9 +204,9 @@ impl<'a> Updater<'a> {
     async fn follow(&self) -> Result<Infallible> {
         let (mut orders, mut staged) = (self.node.wanted.subscribe(), None);
         let ledger: Ledger = self.node.state.recall();
-        if let Some(Failure { release, cause, .. }) = ledger.failed.first() {
-            status::fine(PART, format!("running {}, having gone back from {release}: {cause}", self.running.release));
-        }
+        let left =
+            ledger.failed.first().map(|last| format!(", having gone back from {}: {}", last.release, last.cause));
+        status::fine(PART, format!("running {}{}", self.running.release, left.unwrap_or_default()));
         loop {
             let wanted = orders.borrow_and_update().clone();
             let work = async {
@@ -277,6 +284,7 @@ impl<'a> Updater<'a> {
     /// Has the idle side booted next, on trial.
     async fn arm(&self, versions: &Versions, was_ready: bool, order: Option<String>) -> Result<()> {
         let idle = self.slots.booted.other();
+        status::waiting(PART, format!("{} is next to be booted", versions.release));
         loader::clear_overrides()?;
         if order.is_none() {
             self.node.state.save(&LastGood { provision: self.node.state.recall() })?;

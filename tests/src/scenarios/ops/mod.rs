@@ -35,7 +35,7 @@ impl Site<'_> {
     }
 
     /// Waits for an Event from the agent.
-    fn agent_event(&self, reason: &str, text: &str) -> Result<()> {
+    pub(super) fn agent_event(&self, reason: &str, text: &str) -> Result<()> {
         let selector = format!("--field-selector=source=billet-agent,reason={reason}");
         wait_for(&format!("an Event {reason} with {text:?}"), 120, || {
             Ok(self.kubectl(&["get", "events", &selector])?.contains(text).then_some(()))
@@ -43,7 +43,7 @@ impl Site<'_> {
     }
 
     /// Makes a ServiceAccount with one of Billet's roles, and returns its kubeconfig.
-    fn account(&self, name: &str, role: &str) -> Result<String> {
+    pub(super) fn account(&self, name: &str, role: &str) -> Result<String> {
         self.kubectl(&["create", "serviceaccount", name])?;
         let (role, account) = (format!("--clusterrole={role}"), format!("--serviceaccount=default:{name}"));
         self.kubectl(&["create", "clusterrolebinding", name, &role, &account])?;
@@ -51,7 +51,7 @@ impl Site<'_> {
     }
 
     /// Drops what hosts send to a port of the lab, until the next call. With no port, nothing is dropped.
-    fn block(&self, port: Option<u16>) -> Result<()> {
+    pub(super) fn block(&self, port: Option<u16>) -> Result<()> {
         let rule = port.map(|port| format!("iifname lab0 meta l4proto {{ tcp, udp }} th dport {port} drop;"));
         let chain = format!("chain input {{ type filter hook input priority 0; {} }}", rule.unwrap_or_default());
         self.nft(&format!("flush ruleset\ntable inet lab {{\n{chain}\n}}")).map(drop)

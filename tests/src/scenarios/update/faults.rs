@@ -1,0 +1,94 @@
+//! Bad releases, which a host must leave unaided, and outages, which must not pass for them.
+
+use std::time::Duration;
+
+use anyhow::{Result, ensure};
+use billet_api::signed::Blob;
+use billet_qemu::{Lab, output};
+use serde_json::{Value, json};
+
+use super::{boots, in_order, one_host};
+use crate::support::shop::{self, marked};
+use crate::support::{Host, Kit, Site, refused};
+
+const SHORT_TRIAL: &str = "update.trial_seconds = 60";
+
+fn fleet(release: &str) -> Value {
+    json!({ "release": release, "url": shop::url() })
+}
+
+/// Rolls a release out, which must end with the host back on 1.0.0 after so many boots, and the rollout stopped.
+fn fails(site: &Site, host: &Host, release: &str, cause: &str, starts: usize) -> Result<()> {
+    host.vm.forget();
+    let (is_done, said) = site.roll_out(site.reconcile(&fleet(release), &[])?)?;
+    ensure!(!is_done, "{said}");
+    in_order(&said, &["the rollout has stopped", &format!("has gone back from {release}"), cause])?;
+    assert_eq!((Host::read_fingerprint(&host.vm)?, boots(host)), (host.fingerprint.clone(), starts));
+    assert_eq!(site.settled_on(&host.fingerprint, "1.0.0")?["failed"][0]["release"], release);
+    host.ready(site)?;
+    refused(&mut site.reconcile(&fleet(release), &["--yes"])?, "--retry tries it again")
+}
+
+/// Each is left for the older one, and is not tried again (UPD-3, UPD-5).
+pub fn bad_releases(kit: &Kit, lab: &Lab) -> Result<()> {
+    let (site, host) = one_host(kit, lab, "")?;
+    let _web = site.web_server()?;
+    site.publish("2.0.0", "image.kernel_arguments = ['rdinit=/nothing', 'panic=1']", &[])?;
+    fails(&site, &host, "2.0.0", "it was started 2 times", 3)?;
+    host.vm.expect("Kernel panic")?;
+    lab.forgive_panics();
+
+    // It is damaged before it is signed, in a block that no boot reads.
+    let folder = site.build("3.0.0", &marked("3.0.0"), &[])?;
+    let (mut root, list) =
+        (std::fs::read(folder.join("root.erofs"))?, std::fs::read_to_string(folder.join("manifest.json"))?);
+    let (sound, middle) = (Blob::of(&root).sha256, root.len() * 9 / 10);
+    root[middle] ^= 1;
+    std::fs::write(folder.join("manifest.json"), list.replace(&sound, &Blob::of(&root).sha256))?;
+    std::fs::write(folder.join("root.erofs"), root)?;
+    output(&mut site.release(&["add", "3.0.0"]))?;
+    fails(&site, &host, "3.0.0", "its root fails verification", 2)?;
+
+    site.publish("4.0.0", &format!("{SHORT_TRIAL}\nimage.kernel_arguments = ['module_blacklist=virtio_net']"), &[])?;
+    fails(&site, &host, "4.0.0", "has not answered", 2)?;
+
+    site.publish("5.0.0", "update = { trial_seconds = 120, check_pods = ['kube-system/app=storage'] }", &[])?;
+    fails(&site, &host, "5.0.0", "the check kube-system/app=storage fails", 2)?;
+    site.agent_event("RolledBack", "5.0.0 has failed")
+}
+
+/// No trial starts in an outage, and none that an outage meets counts against its release.
+pub fn outage(kit: &Kit, lab: &Lab) -> Result<()> {
+    let (mut site, host) = one_host(kit, lab, "")?;
+    let _web = site.web_server()?;
+    site.publish("2.0.0", "update.trial_seconds = 90", &[])?;
+    output(&mut site.reconcile(&fleet("2.0.0"), &["--yes", "--no-wait"])?)?;
+    host.vm.expect("billet: rebooting")?;
+    site.nft("table inet lab {\nchain input { type filter hook input priority 0; iifname lab0 tcp dport { 6443, 7443 } drop; }\n}")?;
+    host.vm.expect("going back")?;
+    host.vm.forget();
+    host.vm.expect("release 1.0.0")?;
+    host.vm.expect("2.0.0 is not held to blame")?;
+    site.block(Some(6443))?;
+    host.vm.expect("2.0.0 is not tried while")?;
+    assert_eq!(boots(&host), 1);
+
+    site.block(None)?;
+    host.vm.expect("billet: rebooting")?;
+    site.cluster.stop();
+    host.vm.expect("the trial waits for that to end")?;
+    std::thread::sleep(Duration::from_secs(100));
+    site.cluster.restart(lab, &[])?;
+    let (is_done, said) = site.roll_out(site.reconcile(&fleet("2.0.0"), &[])?)?;
+    ensure!(is_done, "{said}");
+    assert_eq!((&site.settled_on(&host.fingerprint, "2.0.0")?["failed"], boots(&host)), (&json!([]), 2));
+
+    // Once it is kept, it needs nobody.
+    site.server = None;
+    site.cluster.stop();
+    host.vm.reset()?;
+    host.vm.expect("release 2.0.0")?;
+    host.vm.expect("billet: phase kubelet")?;
+    assert!(host.vm.find("on trial").is_none());
+    Ok(())
+}
