@@ -187,8 +187,9 @@ fn a_host_that_is_off_or_refuses_blocks_nobody_and_catches_up() {
     sim.assert_rests(Phase::Done, 2);
     assert_eq!(sim.state.late.values().map(|late| late.is_fault).collect::<Vec<bool>>(), [false, true]);
     sim.switch("a1", true);
+    assert_eq!(sim.run(30), "a1");
     sim.refusing.clear();
-    assert_eq!(sim.run(60), "a1 a2");
+    assert_eq!(sim.run(30), "a2");
     sim.assert_rests(Phase::Done, 0);
 }
 
