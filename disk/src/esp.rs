@@ -7,7 +7,7 @@ use std::ops::Range;
 use std::os::unix::fs::FileExt;
 use std::rc::Rc;
 
-use fatfs::{FatType, FileSystem, FormatVolumeOptions, FsOptions};
+use fatfs::{Date, DateTime, FatType, FileSystem, FormatVolumeOptions, FsOptions, Time, TimeProvider};
 
 use crate::layout::{self, IMAGE_SIZE, Part};
 
@@ -42,7 +42,7 @@ impl<'a> Esp<'a> {
         let window = Window { disk, extent, position: 0, notes: Rc::default() };
         window.notes.borrow_mut().boot_sector = vec![0; 512];
         fatfs::format_volume(window.clone(), options.volume_label(*b"BILLET     "))?;
-        Ok(Self { files: FileSystem::new(window.clone(), FsOptions::new())?, window })
+        Ok(Self { files: FileSystem::new(window.clone(), FsOptions::new().time_provider(&OneDay))?, window })
     }
 
     pub fn open(disk: &'a File) -> io::Result<Self> {
@@ -51,7 +51,7 @@ impl<'a> Esp<'a> {
 
     fn open_at(disk: &'a File, extent: Range<u64>) -> io::Result<Self> {
         let window = Window { disk, extent, position: 0, notes: Rc::default() };
-        Ok(Self { files: FileSystem::new(window.clone(), FsOptions::new())?, window })
+        Ok(Self { files: FileSystem::new(window.clone(), FsOptions::new().time_provider(&OneDay))?, window })
     }
 
     /// Opens the device of an ESP for changes that a power cut can stop anywhere, though FAT has no journal: each
@@ -176,6 +176,21 @@ impl<'a> Esp<'a> {
     }
 }
 
+/// The date of every file: fixed, so that builds repeat, and a real one. Left alone, fatfs writes day 0 of month 0.
+/// Firmware refuses to rename such a file, and renaming is how the boot loader counts tries.
+#[derive(Debug)]
+struct OneDay;
+
+impl TimeProvider for OneDay {
+    fn get_current_date(&self) -> Date {
+        Date { year: 2026, month: 1, day: 1 }
+    }
+
+    fn get_current_date_time(&self) -> DateTime {
+        DateTime { date: self.get_current_date(), time: Time { hour: 0, min: 0, sec: 0, millis: 0 } }
+    }
+}
+
 /// The ESP's bytes of a disk, as a stream of their own.
 #[derive(Clone)]
 struct Window<'a> {
@@ -285,4 +300,23 @@ pub(crate) fn seek_within(size: u64, position: u64, to: SeekFrom) -> io::Result<
         SeekFrom::Current(offset) => position.checked_add_signed(offset),
     };
     target.filter(|target| *target <= size).ok_or_else(|| io::Error::other("seek outside the partition"))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn files_have_dates_that_firmware_takes() {
+        let file = tempfile::tempfile().unwrap();
+        file.set_len(4 << 20).unwrap();
+        let esp = Esp::format_whole(&file, 1).unwrap();
+        esp.write("made", b"with the image").unwrap();
+        esp.close().unwrap();
+        let esp = Esp::in_order(&file).unwrap();
+        esp.overwrite("added", &mut &b"by a host"[..]).unwrap();
+        let entries: Vec<_> = esp.files.root_dir().iter().map(Result::unwrap).collect();
+        let dates = entries.iter().flat_map(|entry| [entry.created().date, entry.modified().date, entry.accessed()]);
+        assert_eq!(dates.map(|date| (date.month, date.day)).collect::<Vec<_>>(), [(1, 1); 6]);
+    }
 }
