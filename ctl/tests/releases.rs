@@ -92,7 +92,7 @@ fn releases_and_keys_of_version_1_open_whole() {
     assert_eq!(list["signer"], release(&fixtures, "key @release.key").unwrap().trim());
     assert_eq!((&list["channels"][0]["recommended"], &list["channels"][0]["serial"]), (&json!("1.1.0"), &json!(1)));
     assert_eq!(
-        list["releases"][0]["versions"],
+        list["releases"][1]["versions"],
         json!({ "release": "1.1.0", "billet": "0.1.0", "kubernetes": "1.34.3" })
     );
 }

@@ -126,7 +126,10 @@ mod tests {
     #[test]
     fn chunks_end_where_every_earlier_release_ends_them() {
         let chunks = parse(&index(&noise(0, 200_000)[..]).unwrap(), 200_000).unwrap();
-        assert_eq!(chunks.iter().map(|chunk| chunk.length).collect::<Vec<usize>>(), [38_329, 127_393, 10_354, 17_379, 6545]);
+        assert_eq!(
+            chunks.iter().map(|chunk| chunk.length).collect::<Vec<usize>>(),
+            [38_329, 127_393, 10_354, 17_379, 6545]
+        );
     }
 
     #[test]

@@ -244,6 +244,15 @@ mod tests {
     }
 
     #[test]
+    fn after_a_rollback_the_last_good_config_stands_in_only_for_one_that_cannot_be_read() {
+        let last_good = provision("time.servers = ['old']");
+        for (stored, expected) in [("time.servers = ['new']", "new"), ("key_of_a_later_release = 1", "old")] {
+            let keeper = keeper(provision(stored)).or_last_good(&last_good);
+            assert_eq!(keeper.config().time.servers[0].to_string(), expected);
+        }
+    }
+
+    #[test]
     fn whatever_can_come_between_host_and_server_is_on_trial() {
         for (body, is_tried) in [
             (MOVED, true),

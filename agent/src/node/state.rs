@@ -250,6 +250,16 @@ mod tests {
     }
 
     #[test]
+    fn what_an_update_left_in_version_1_opens_whole() {
+        let state = State::at(&Path::new(env!("CARGO_MANIFEST_DIR")).join("../tests/fixtures/v1/update/state"));
+        let ledger = state.load::<Ledger>().unwrap().unwrap();
+        let releases = billet_api::text::list(ledger.sides.values().map(|side| &side.release));
+        assert_eq!((ledger.keys.len(), &*releases), (1, "1.0.0, 1.1.0"));
+        assert_eq!(state.load::<Joined>().unwrap().unwrap().kubelet, "1.34.3".parse().ok());
+        assert!(state.load::<LastGood>().unwrap().unwrap().provision == Provision::default());
+    }
+
+    #[test]
     fn state_of_version_1_opens_whole() {
         let fixtures = Path::new(env!("CARGO_MANIFEST_DIR")).join("../tests/fixtures/v1");
         let state = State::at(&fixtures.join("state"));

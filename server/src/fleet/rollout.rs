@@ -175,3 +175,19 @@ impl Turn {
         if self.note.is_empty() { doing.into() } else { format!("{doing}: {}", self.note) }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use serde_json::{Value, json};
+
+    use super::*;
+
+    #[test]
+    fn a_rollout_of_version_1_opens_whole() {
+        let stored: Value =
+            serde_json::from_str(include_str!("../../../tests/fixtures/v1/update/rollout.json")).unwrap();
+        let Rollout { order, state, is_seen } =
+            Rollout::read(&serde_json::from_value(stored.clone()).unwrap()).unwrap();
+        assert_eq!((&json!(order), &json!(state), is_seen), (&stored["spec"], &stored["status"], true));
+    }
+}

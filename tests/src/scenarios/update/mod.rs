@@ -16,6 +16,7 @@ use crate::support::{Host, Kit, Site, pods, refused};
 fn one_host<'a>(kit: &'a Kit, lab: &'a Lab, extra: &str) -> Result<(Site<'a>, Host)> {
     let mut site = Site::start(kit, lab)?;
     site.open_shop()?;
+    site.serve(&["--releases", "releases"])?;
     site.publish("1.0.0", "", &[])?;
     let host = Host::join(&site, &site.machine_on(1, "1.0.0", extra)?)?;
     site.settled_on(&host.fingerprint, "1.0.0")?;
@@ -35,8 +36,7 @@ fn in_order(said: &str, pieces: &[&str]) -> Result<()> {
 
 /// A channel's release and a new config reach a host from `billet serve`, past an old install's variable (UPD-4).
 pub fn everyday(kit: &Kit, lab: &Lab) -> Result<()> {
-    let (mut site, host) = one_host(kit, lab, "check_urls = ['http://127.0.0.1:10248/healthz']")?;
-    site.serve(&["--releases", "releases"])?;
+    let (site, host) = one_host(kit, lab, "check_urls = ['http://127.0.0.1:10248/healthz']")?;
     site.publish("1.1.0", &marked("1.1.0"), &[])?;
     output(&mut site.release(&["channel", "stable", "--recommended", "1.1.0", "--required", "1.0.0"]))?;
     let name: String = "billet-000001-a.conf\0".chars().map(|c| format!("\\{:03o}\\000", u32::from(c))).collect();
@@ -63,6 +63,7 @@ pub fn everyday(kit: &Kit, lab: &Lab) -> Result<()> {
     in_order(&said, &["preparing", "updating", "on trial", "back in service", "Done"])?;
     let console: String = host.vm.console().iter().map(|line| format!("{}\n", line.text)).collect();
     in_order(&console, &["fetching 0.", "pod: stopped in peace", "release 1.1.0", "has passed its trial"])?;
+    ensure!(!console.contains("Failed to rename"), "the boot loader could not count the try:\n{console}");
     let node = site.node_when(&host.name, "to have the config", |node| node["status"]["capacity"]["pods"] == "42")?;
     assert_eq!((&node["spec"]["unschedulable"], boots(&host)), (&json!(null), 2));
     assert_eq!(site.settled_on(&host.fingerprint, "1.1.0")?["previous"], "1.0.0");
