@@ -100,9 +100,8 @@ fn perform(verb: Verb) -> Result<()> {
 
 /// Becomes the lab program, which thereby gets signals and sets the exit status itself.
 fn lab(workspace: &Workspace, verb: &str, passed: &Passed) -> Result<()> {
-    let has_names = passed.arguments.iter().any(|argument| !argument.to_string_lossy().starts_with('-'));
     let more = match verb {
-        "qemu-e2e" if !has_names || passed.has(&["ops-review"]) => BROWSER,
+        "qemu-e2e" if passed.has(&["--all", "ops-review"]) => BROWSER,
         "bench" => BENCH,
         _ => &[],
     };
