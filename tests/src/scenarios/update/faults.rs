@@ -73,6 +73,7 @@ pub fn outage(kit: &Kit, lab: &Lab) -> Result<()> {
     host.vm.expect("2.0.0 is not tried while")?;
     assert_eq!(boots(&host), 1);
 
+    host.vm.forget();
     site.block(None)?;
     host.vm.expect("billet: rebooting")?;
     site.cluster.stop();
@@ -81,7 +82,7 @@ pub fn outage(kit: &Kit, lab: &Lab) -> Result<()> {
     site.cluster.restart(lab, &[])?;
     let (is_done, said) = site.roll_out(site.reconcile(&fleet("2.0.0"), &[])?)?;
     ensure!(is_done, "{said}");
-    assert_eq!((&site.settled_on(&host.fingerprint, "2.0.0")?["failed"], boots(&host)), (&json!([]), 2));
+    assert_eq!((&site.settled_on(&host.fingerprint, "2.0.0")?["failed"], boots(&host)), (&json!([]), 1));
 
     // Once it is kept, it needs nobody.
     site.server = None;
