@@ -82,6 +82,10 @@ impl SecretKey {
         [PKCS8_PREFIX, self.0.as_bytes()].concat()
     }
 
+    pub fn from_pkcs8(der: &[u8]) -> Option<Self> {
+        Some(Self(SigningKey::from_bytes(der.strip_prefix(PKCS8_PREFIX)?.try_into().ok()?)))
+    }
+
     pub(crate) fn sign(&self, message: &[u8]) -> [u8; 64] {
         self.0.sign(message).to_bytes()
     }

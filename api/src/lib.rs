@@ -1,6 +1,7 @@
 //! Types and decisions that hosts, the server and the tools share. Nothing here does I/O.
 
 pub mod config;
+pub mod control_plane;
 pub mod dhcp;
 pub mod disk;
 pub mod identity;

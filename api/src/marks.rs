@@ -6,6 +6,7 @@ use std::str::FromStr;
 use serde_json::{Value, json};
 
 use crate::name::DnsName;
+use crate::record::POOL_LABEL;
 use crate::text::serde_as_text;
 
 /// A Node's role is a label with this before it.
@@ -51,7 +52,8 @@ pub fn is_under(key: &str, domain: &str) -> bool {
 
 /// Whether the label says what the machine is, so that no setting may change it.
 pub fn is_intrinsic(key: &str) -> bool {
-    is_under(key, "billet.dev") || ["kubernetes.io/hostname", "kubernetes.io/os", "kubernetes.io/arch"].contains(&key)
+    (is_under(key, "billet.dev") && key != POOL_LABEL)
+        || ["kubernetes.io/hostname", "kubernetes.io/os", "kubernetes.io/arch"].contains(&key)
 }
 
 /// kubelet refuses to start with any other label.

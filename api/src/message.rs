@@ -39,6 +39,9 @@ pub struct Announce {
     pub record: Signed,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub update: Option<update::Report>,
+    /// Whether it holds no credentials, and so runs no pod.
+    #[serde(default)]
+    pub idle: bool,
 }
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
@@ -62,6 +65,13 @@ pub enum Standing {
         /// For its Node to be made with.
         #[serde(default)]
         taints: Vec<Taint>,
+        /// Who has taken it out of its pool.
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        claim: Option<String>,
+    },
+    /// It is approved, but waits in a pool until something claims it.
+    Free {
+        name: HostName,
     },
     Pending,
     Rejected,
@@ -139,6 +149,27 @@ impl Issued {
     /// Whether it needs no replacing yet. One that is not valid yet does.
     pub fn is_fresh(&self, now: u64) -> bool {
         (self.not_before..self.renew_at.unwrap_or(self.not_before.midpoint(self.not_after))).contains(&now)
+    }
+}
+
+/// A certificate with its key, as a host holds it.
+#[derive(Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Credential {
+    #[serde(flatten)]
+    pub issued: Issued,
+    pub key: String,
+    /// The addresses that a serving certificate names.
+    #[serde(default)]
+    pub ips: Vec<IpAddr>,
+}
+
+impl Credential {
+    pub fn is_current(&self, ips: &[IpAddr], now: u64) -> bool {
+        self.ips == ips && self.issued.is_fresh(now)
+    }
+
+    pub fn pem(&self) -> String {
+        format!("{}{}", self.issued.certificate, self.key)
     }
 }
 

@@ -28,6 +28,8 @@ pub const TAINTS_ANNOTATION: &str = "billet.dev/taints";
 pub const REPLACES_ANNOTATION: &str = "billet.dev/replaces";
 /// kubelet puts the host's fingerprint on its Node under this label, which tells the server whose Node it is.
 pub const FINGERPRINT_LABEL: &str = "billet.dev/fingerprint";
+/// A Host with this label, of any value, waits without a Node until something claims it.
+pub const POOL_LABEL: &str = "billet.dev/pool";
 
 /// A verified record. Everything but the statement is the operator's to set.
 #[derive(Debug, Clone, PartialEq, Eq)]

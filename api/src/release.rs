@@ -38,6 +38,9 @@ pub struct Release {
     /// Where the file system with the site's `[image]` additions is, if there is one.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub extension: Option<Extent>,
+    /// Whether it has what a control plane needs.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub control_plane: bool,
 }
 
 /// What a host that runs from memory fetches from where it was started.
@@ -102,7 +105,7 @@ impl Release {
     pub fn versions(&self) -> Result<Versions, String> {
         let billet: Version = self.version.parse()?;
         let release = self.name.clone().unwrap_or_else(|| billet.clone());
-        Ok(Versions { release, billet, kubernetes: self.kubernetes.parse().ok() })
+        Ok(Versions { release, billet, kubernetes: self.kubernetes.parse().ok(), control_plane: self.control_plane })
     }
 
     /// Says so if this release's kubelet does not suit the version that the config gives for the cluster.

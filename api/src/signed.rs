@@ -78,8 +78,9 @@ struct Envelope {
     signature: String,
 }
 
-pub fn release_path(release: &Version) -> String {
-    format!("{RELEASES}/{release}.json")
+/// No version has an underscore, so the two images of a release cannot be taken for each other's.
+pub fn release_path(release: &Version, control_plane: bool) -> String {
+    format!("{RELEASES}/{release}{}.json", if control_plane { "_control-plane" } else { "" })
 }
 
 pub fn channel_path(name: &HostName) -> String {
@@ -90,7 +91,7 @@ impl Kind for Manifest {
     const DOMAIN: &[u8] = b"billet release v1\0";
 
     fn path(&self) -> String {
-        release_path(&self.versions.release)
+        release_path(&self.versions.release, self.versions.control_plane)
     }
 }
 

@@ -24,6 +24,9 @@ pub struct Versions {
     pub billet: Version,
     /// Unknown if kubelet came from `--input`.
     pub kubernetes: Option<Version>,
+    /// Whether this is the release's control-plane image.
+    #[serde(default, rename = "controlPlane", skip_serializing_if = "std::ops::Not::not")]
+    pub control_plane: bool,
 }
 
 /// A rule that a move would break.
@@ -35,6 +38,15 @@ pub enum Broken {
     TooNew(Version, Version),
     #[error("kubelet {0} is more than {MAX_SKEW} minor versions older than the API server's {1}")]
     TooOld(Version, Version),
+    #[error("Kubernetes {0} is more than one minor version from the API server's {1}; go by way of each")]
+    Leap(Version, Version),
+}
+
+impl Version {
+    /// With the major version before it.
+    pub fn minor(&self) -> (u64, u64) {
+        (self.0.major, self.0.minor)
+    }
 }
 
 impl FromStr for Version {
@@ -88,12 +100,20 @@ impl Versions {
     pub fn check_skew(&self, api_servers: &[Version]) -> Result<(), Broken> {
         self.kubernetes.iter().try_for_each(|own| api_servers.iter().try_for_each(|theirs| check_skew(own, theirs)))
     }
+
+    /// The same for a host that may bring an API server of this version itself.
+    pub fn check_fit(&self, api_servers: &[Version], brings_own: bool) -> Result<(), Broken> {
+        let Some(own) = self.kubernetes.as_ref().filter(|_| brings_own) else { return self.check_skew(api_servers) };
+        let is_far = |theirs: &&Version| own.0.major != theirs.0.major || own.0.minor.abs_diff(theirs.0.minor) > 1;
+        api_servers.iter().find(is_far).map_or(Ok(()), |theirs| Err(Broken::Leap(own.clone(), theirs.clone())))
+    }
 }
 
 impl fmt::Display for Versions {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let kubernetes = self.kubernetes.as_ref().map_or("of unknown version".into(), Version::to_string);
-        write!(f, "{} (Billet {}, Kubernetes {kubernetes})", self.release, self.billet)
+        let kind = if self.control_plane { ", control plane" } else { "" };
+        write!(f, "{} (Billet {}, Kubernetes {kubernetes}{kind})", self.release, self.billet)
     }
 }
 
@@ -103,6 +123,23 @@ mod tests {
     use proptest::test_runner::RngSeed;
 
     use super::*;
+
+    #[test]
+    fn a_control_plane_moves_by_one_minor_version_at_most() {
+        let version = |text: &str| text.parse::<Version>().unwrap();
+        let (release, billet, kubernetes) = (version("1.0"), version("1.0"), Some(version("1.34.3")));
+        let target = Versions { release, billet, kubernetes, control_plane: true };
+        for (servers, as_worker, as_server) in [
+            (&["1.34"][..], true, true),
+            (&["1.33", "1.34"], false, true),
+            (&["1.32", "1.33"], false, false),
+            (&["1.35"], true, true),
+            (&["1.36"], true, false),
+        ] {
+            let servers: Vec<Version> = servers.iter().copied().map(version).collect();
+            assert_eq!([false, true].map(|own| target.check_fit(&servers, own).is_ok()), [as_worker, as_server]);
+        }
+    }
 
     fn v(text: &str) -> Version {
         text.parse().unwrap()
@@ -143,7 +180,7 @@ mod tests {
         fn a_move_is_allowed_exactly_if_no_version_falls(from in [0..12_u8, 0..12, 0..12], to in [0..12_u8, 0..12, 0..12]) {
             let versions = |minors: [u8; 3]| {
                 let [release, billet, kubernetes] = minors.map(|minor| v(&format!("v1.{minor}.0+{}", 20 - minor)));
-                Versions { release, billet, kubernetes: Some(kubernetes) }
+                Versions { release, billet, kubernetes: Some(kubernetes), control_plane: false }
             };
             let rises = from.iter().zip(to).all(|(from, to)| *from <= to);
             prop_assert_eq!(versions(from).check_order(&versions(to)).is_ok(), rises);

@@ -9,6 +9,7 @@ use billet_api::config::{self, ENROL_PORT, Endpoint, Enrol, Kops, Peer, Source, 
 use billet_api::identity::PublicKey;
 use billet_api::input::{self, MAX_DUMP};
 use billet_api::name::DnsName;
+use billet_cluster::ClusterFile;
 use billet_server::fleet::Fleet;
 use billet_server::{discover, key};
 use serde::Serialize;
@@ -19,7 +20,7 @@ use crate::{ClusterArgs, io};
 pub enum Command {
     /// Print a site config for joining the current cluster
     Init(Init),
-    /// Check a site config, a manifest of HostConfigs, or a Fleet (`-` reads standard input)
+    /// Check a site config, a manifest of HostConfigs, a Fleet or a cluster file (`-` reads standard input)
     Check {
         /// A file of TOML or YAML
         file: PathBuf,
@@ -77,6 +78,12 @@ fn check_file(path: &Path, json: bool) -> Result<()> {
     let verdict = io::read_up_to(MAX_DUMP, path).and_then(|(name, bytes)| {
         if input::manifest(&name, &bytes).is_ok_and(|all| all.iter().any(|object| object["kind"] == "Fleet")) {
             return Ok(Fleet::parse(&name, &bytes).map(|_| ("the Fleet is valid".into(), Vec::new()))?);
+        }
+        let table = input::decode(&name, &bytes).ok().and_then(|text| text.parse::<toml::Table>().ok());
+        if table.is_some_and(|table| table.contains_key("control_plane")) {
+            let warnings = ClusterFile::parse(&name, &bytes)?.warnings();
+            warnings.iter().for_each(|warning| io::remark("warning", warning));
+            return Ok(("the cluster file is valid".into(), warnings));
         }
         Ok(match input::decode_up_to(MAX_DUMP, &name, &bytes).ok().filter(|text| host_config::is_manifest(text)) {
             Some(text) => match host_config::check_manifest(&name, &text)? {

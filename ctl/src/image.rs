@@ -21,6 +21,9 @@ pub struct Args {
     /// Version of kubelet and kube-proxy, such as 1.33 or 1.33.4 [default: the pinned one]
     #[arg(long, value_name = "VERSION")]
     kubernetes: Option<String>,
+    /// Add etcd, Kubernetes's servers, CoreDNS and this `billet`, for `billet cluster init`
+    #[arg(long)]
+    control_plane: bool,
     /// Your own version for this image, by which it is rolled out [default: Billet's version]
     #[arg(long, value_name = "VERSION")]
     release: Option<Version>,
@@ -56,17 +59,20 @@ pub fn run(args: Args) -> Result<()> {
     let mut inputs = Inputs::pinned(&Options { cache: args.cache, offline: args.offline, locked: args.locked })?;
     if let Some(version) = &args.kubernetes {
         inputs.follow("kubernetes-node", version)?;
+        args.control_plane.then(|| inputs.follow("kubernetes-server", version)).transpose()?;
     }
     args.input.iter().try_for_each(|replacement| inputs.replace(replacement))?;
     if args.prepare {
-        return billet_image::prepare(&mut inputs, config.as_ref());
+        return billet_image::prepare(&mut inputs, config.as_ref(), args.control_plane);
     }
+    let billet = std::env::current_exe()?;
     let order = Order {
         agent: &agent,
         name: args.release.as_ref(),
         config: config.as_ref(),
         images: &args.preload,
         formats: &args.format,
+        control_plane: args.control_plane.then_some(&billet),
     };
     billet_image::build(&mut inputs, &order, &args.out)?;
     for name in args.format.iter().map(|format| format.name()).chain(["billet.efi", "root.erofs", "billet-agent"]) {

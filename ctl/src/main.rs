@@ -5,6 +5,7 @@ macro_rules! say {
     ($($argument:tt)*) => { $crate::io::print(&format!("{}\n", format_args!($($argument)*))) };
 }
 
+mod cluster;
 mod config;
 mod config_show;
 mod disk;
@@ -63,10 +64,19 @@ struct ClusterArgs {
     /// The context to use from it
     #[arg(long, global = true, value_name = "NAME")]
     context: Option<String>,
+    /// The cluster file, whose secrets stand in if there is no kubeconfig [default: cluster.toml]
+    #[arg(long, global = true, value_name = "FILE", env = "BILLET_CLUSTER")]
+    cluster: Option<PathBuf>,
 }
 
 #[derive(Subcommand)]
 enum Command {
+    /// Run a whole cluster on Billet hosts: start it, change its control plane, save and restore it
+    #[command(subcommand)]
+    Cluster(cluster::Command),
+    /// Tend the control plane of this host. PID 1 runs this
+    #[command(hide = true)]
+    Steward,
     /// Install the CRDs, the namespace, the RBAC, the admission policies and the server's key into a cluster
     Install(serve::Install),
     /// Run the enrolment server
@@ -129,7 +139,11 @@ enum Command {
 
 impl ClusterArgs {
     async fn connect(&self) -> Result<Cluster> {
-        Cluster::connect(self.kubeconfig.as_deref(), self.context.as_deref()).await
+        let file = self.cluster.clone().or(Some(cluster::DEFAULT_FILE.into()).filter(|path: &PathBuf| path.exists()));
+        match file.filter(|_| self.context.is_none() && !Cluster::is_set(self.kubeconfig.as_deref())) {
+            Some(path) => cluster::open(&path)?.connect().await,
+            None => Cluster::connect(self.kubeconfig.as_deref(), self.context.as_deref()).await,
+        }
     }
 
     /// Does one piece of work on the cluster, under a deadline.
@@ -158,6 +172,8 @@ fn runtime() -> std::io::Result<tokio::runtime::Runtime> {
 fn main() -> ExitCode {
     let Cli { cluster, command } = Cli::parse();
     let result = match command {
+        Command::Cluster(command) => cluster::run(&cluster, command),
+        Command::Steward => runtime().map_err(Into::into).and_then(|one| one.block_on(billet_cluster::steward::run())),
         Command::Install(args) => serve::install(&cluster, args),
         Command::ServerImage(args) => serve::pack(args),
         Command::Key(command) => key::run(&cluster, command),

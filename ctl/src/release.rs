@@ -176,7 +176,8 @@ fn list(folder: &Folder, json: bool) -> Result<()> {
         });
         let kubernetes = versions.kubernetes.as_ref().map_or("-".into(), Version::to_string);
         let size = format!("{:.1} MB", (root.whole.size + uki.whole.size) as f64 / 1e6);
-        vec![versions.release.to_string(), versions.billet.to_string(), kubernetes, size, billet_api::text::list(roles)]
+        let name = format!("{}{}", versions.release, if versions.control_plane { " (control plane)" } else { "" });
+        vec![name, versions.billet.to_string(), kubernetes, size, billet_api::text::list(roles)]
     };
     let head = ["RELEASE", "BILLET", "KUBERNETES", "SIZE", "CHANNELS"].map(String::from).to_vec();
     show::table(&[head].into_iter().chain(releases.iter().map(row)).collect::<Vec<_>>());

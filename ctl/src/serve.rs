@@ -9,7 +9,7 @@ use billet_api::config::ENROL_PORT;
 use billet_image::inputs::{Inputs, Options};
 use billet_server::serve::page::Page;
 use billet_server::serve::{OPEN_FILES, Server, Settings};
-use billet_server::{deployment, install, key};
+use billet_server::{Cluster, deployment, install, key, machines};
 use ipnet::IpNet;
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use tokio::signal::unix::{SignalKind, signal};
@@ -26,6 +26,9 @@ pub struct Install {
     /// Also let kops-controller read Hosts
     #[arg(long)]
     kops: bool,
+    /// Also add the kinds and rights of the Cluster API provider
+    #[arg(long)]
+    cluster_api: bool,
     /// Also run two replicas of `billet serve` on the control plane, from this image
     #[arg(long, value_name = "NAME:TAG", value_parser = clap::builder::NonEmptyStringValueParser::new())]
     image: Option<String>,
@@ -59,7 +62,7 @@ pub struct Args {
     #[arg(long, value_name = "FILE", requires = "review_cert")]
     review_key: Option<PathBuf>,
     /// How long certificates last, from 10m to 365d [default: 3d for client ones, 30d for serving ones]
-    #[arg(long, value_name = "TIME", value_parser = lifetime)]
+    #[arg(long, value_name = "TIME", value_parser = |text: &str| lifetime(text, 365))]
     certificate_lifetime: Option<Duration>,
     /// A range that no serving certificate may name, beside the cluster's own
     #[arg(long, value_name = "CIDR")]
@@ -67,18 +70,24 @@ pub struct Args {
     /// A folder that `billet release` keeps, to serve to hosts
     #[arg(long, value_name = "DIR")]
     releases: Option<PathBuf>,
+    /// Wait for the API server, and for Billet to be installed in it, instead of failing
+    #[arg(long)]
+    wait: bool,
 }
 
-fn lifetime(text: &str) -> Result<Duration, String> {
+pub fn lifetime(text: &str, most_days: u64) -> Result<Duration, String> {
     let units = [("s", 1), ("m", 60), ("h", 3600), ("d", 86_400)];
     let seconds =
         units.iter().find_map(|(unit, size)| text.strip_suffix(unit)?.parse::<u64>().ok()?.checked_mul(*size));
-    let seconds = seconds.filter(|seconds| (600..=365 * 86_400).contains(seconds));
-    seconds.map(Duration::from_secs).ok_or_else(|| "expected a time from 10m to 365d, such as 12h".into())
+    let seconds = seconds.filter(|seconds| (600..=most_days * 86_400).contains(seconds));
+    seconds.map(Duration::from_secs).ok_or_else(|| format!("expected a time from 10m to {most_days}d, such as 12h"))
 }
 
 pub fn install(cluster: &ClusterArgs, args: Install) -> Result<()> {
-    let manifests = install::manifests(args.kops, args.image.as_deref());
+    let mut manifests = install::manifests(args.kops, args.image.as_deref());
+    if args.cluster_api {
+        manifests += &format!("---\n{}", machines::components());
+    }
     if args.print {
         io::print(&manifests);
         return Ok(());
@@ -103,6 +112,21 @@ pub fn pack(args: Pack) -> Result<()> {
     std::fs::write(&args.out, &archive).with_context(|| format!("cannot write {}", args.out.display()))?;
     say!("{:.1} MB  {}", archive.len() as f64 / 1e6, args.out.display());
     Ok(())
+}
+
+async fn until_installed(cluster: &Cluster) {
+    let mut last = String::new();
+    loop {
+        let cause = match crate::answered(Duration::from_secs(20), key::read(cluster)).await {
+            Ok(Some(_)) => break,
+            Ok(None) => "the cluster has no server key yet".into(),
+            Err(error) => format!("{error:#}"),
+        };
+        if std::mem::replace(&mut last, cause) != last {
+            io::remark("waiting", &last);
+        }
+        tokio::time::sleep(Duration::from_secs(2)).await;
+    }
 }
 
 pub fn run(cluster: &ClusterArgs, args: Args) -> Result<()> {
@@ -135,6 +159,12 @@ pub fn run(cluster: &ClusterArgs, args: Args) -> Result<()> {
             }
         });
         let (cluster, tls) = (cluster.connect().await?, args.review_cert.as_deref().zip(args.review_key.as_deref()));
+        if args.wait {
+            tokio::select! {
+                () = until_installed(&cluster) => {}
+                () = &mut stop => return Ok(()),
+            }
+        }
         let page = match args.review {
             Some(address) => Some(Page::listen(cluster.clone(), address, tls).await?),
             None => None,

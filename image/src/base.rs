@@ -96,7 +96,7 @@ impl Base {
         let tree = Tree::create(&scratch.path().join("root"))?;
         root::fill(recipe, &kernel, &firmware, &unpacked, &tree)?;
         eprintln!("Compressing the root file system; later builds reuse it");
-        let mut root = root::compress(&tree, &unpacked, inputs.epoch())?;
+        let mut root = root::compress(&tree, &unpacked, inputs.epoch(), root::LEVEL)?;
         let verity = Verity::append(&mut root);
         let loader = unpacked.path("systemd-boot").join(root::SYSTEMD_BOOT);
         let ipxe = |name: &str| read_file(&unpacked.path("ipxe").join("usr/lib/ipxe").join(name));

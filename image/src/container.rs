@@ -20,7 +20,9 @@ pub fn bundle(
     entrypoint: &[&str],
     user: &str,
 ) -> Result<Image> {
-    let mut contents = BTreeMap::new();
+    // A program may need the loader though it names no library.
+    let loader = format!("{LIBRARIES}/{LOADER}");
+    let mut contents = BTreeMap::from([(loader.clone(), crate::read_file(&tools.path("libc").join(loader))?)]);
     for (path, source) in files {
         let libraries =
             tools.libraries_of(source)?.into_iter().map(|(name, from)| (format!("{LIBRARIES}/{name}"), from));
@@ -38,16 +40,20 @@ pub fn bundle(
     Image::new(&entries.into_iter().collect::<Vec<(&str, Entry)>>(), entrypoint, user)
 }
 
-/// An OCI archive whose entry point is `billet`, as an unprivileged user.
-pub fn server(inputs: &mut Inputs, billet: &Path, name: &str) -> Result<Vec<u8>> {
-    let tools = inputs.tools(&["libc".into(), "gcc-runtime".into()])?;
+pub(crate) fn check_runs(tools: &Unpacked, billet: &Path) -> Result<()> {
     let library = tools.path("libc").join(LIBRARIES);
     let mut trial = std::process::Command::new(library.join(LOADER));
     trial.arg("--library-path").arg(std::env::join_paths([library, tools.path("gcc-runtime").join(LIBRARIES)])?);
     let trial = trial.arg(billet).arg("--version").output()?;
     let fault = String::from_utf8_lossy(&trial.stderr);
     ensure!(trial.status.success(), "this `billet` does not run on the pinned C library; build it on Debian: {fault}");
+    Ok(())
+}
 
+/// An OCI archive whose entry point is `billet`, as an unprivileged user.
+pub fn server(inputs: &mut Inputs, billet: &Path, name: &str) -> Result<Vec<u8>> {
+    let tools = inputs.tools(&["libc".into(), "gcc-runtime".into()])?;
+    check_runs(&tools, billet)?;
     let image = bundle(&tools, &[("bin/billet".into(), billet.into())], &[], &["/bin/billet"], "65532:65532")?;
     let mut archive = tar::Builder::new(Vec::new());
     for (path, mut bytes) in image.layout() {

@@ -1,7 +1,7 @@
 //! What the builder needs to know of programs and kernel modules.
 
 use anyhow::{Context, Result};
-use object::read::elf::ElfFile64;
+use object::read::elf::{ElfFile64, SectionHeader};
 use object::{Endianness, Object, ObjectSection, elf};
 
 fn parse(bytes: &[u8]) -> Result<ElfFile64<'_, Endianness>> {
@@ -15,7 +15,10 @@ pub fn is_elf(bytes: &[u8]) -> bool {
 /// The libraries that a program or library names.
 pub fn needed(bytes: &[u8]) -> Result<Vec<String>> {
     let file = parse(bytes)?;
-    let table = file.elf_section_table().dynamic_table(file.endian(), bytes)?;
+    // Section 0 means nothing, and in conda-forge's kube-scheduler it is garbage.
+    let sections = file.elf_section_table();
+    let mut tables = sections.iter().skip(1).map(|section| section.dynamic_table(file.endian(), bytes, sections));
+    let table = tables.find_map(Result::transpose).transpose()?.unwrap_or_default();
     let names = table.iter().filter(|entry| entry.tag == elf::DT_NEEDED);
     names.map(|entry| Ok(String::from_utf8_lossy(table.string(entry)?).into_owned())).collect()
 }

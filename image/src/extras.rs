@@ -1,9 +1,9 @@
-//! What a site's `[image]` adds, as a small file system of its own that a host lays over the root.
+//! What a site's `[image]` and a control plane add, as a small file system of its own that a host lays over the root.
 
 use std::fs::{self, File};
 use std::io::Read;
 use std::os::unix::fs::PermissionsExt;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 use billet_api::config::{ImageFile, RootPath};
@@ -22,9 +22,16 @@ const MAX_FILE: u64 = 256 << 20;
 const UNREAD: [&str; 5] = ["doc", "info", "lintian", "locale", "man"];
 
 /// The erofs image, if the site adds anything. Its modules also go into the base's initramfs archives.
-pub fn build(inputs: &mut Inputs, base: &mut Base, config: &SiteConfig) -> Result<Option<Vec<u8>>> {
-    let wanted = &config.source.config().image.expanded();
-    if wanted.modules.len() + wanted.packages.len() + wanted.files.len() == 0 {
+/// `programs` are further paths, with their sources.
+pub fn build(
+    inputs: &mut Inputs,
+    base: &mut Base,
+    config: Option<&SiteConfig>,
+    programs: &[(String, PathBuf)],
+) -> Result<Option<Vec<u8>>> {
+    let wanted = &config.map(|config| config.source.config().image.expanded()).unwrap_or_default();
+    let folder = config.map_or(Path::new(""), |config| &config.folder);
+    if wanted.modules.len() + wanted.packages.len() + wanted.files.len() + programs.len() == 0 {
         return Ok(None);
     }
     let mut add = |key: &str, packages: &[String]| -> Result<Vec<Vec<String>>> {
@@ -36,6 +43,7 @@ pub fn build(inputs: &mut Inputs, base: &mut Base, config: &SiteConfig) -> Resul
     if !wanted.modules.is_empty() {
         names.extend(inputs.named("firmware").into_iter().chain(["kmod".into(), "linux".into()]));
     }
+    names.extend(programs.first().map(|_| "gcc-runtime".into()));
     let unpacked = inputs.tools(&names)?;
     for name in inputs.named("site-") {
         base.about.inputs.insert(name.clone(), inputs.pin(&name)?.clone());
@@ -47,11 +55,12 @@ pub fn build(inputs: &mut Inputs, base: &mut Base, config: &SiteConfig) -> Resul
     let add_files = |executable: bool| {
         let mut files = wanted.files.iter().enumerate().filter(|(_, file)| file.executable == executable);
         files.try_for_each(|(index, file)| {
-            add_file(file, &config.folder, &base.about.paths, &tree).with_context(|| format!("image.files[{index}]"))
+            add_file(file, folder, &base.about.paths, &tree).with_context(|| format!("image.files[{index}]"))
         })
     };
     // Only programs get libraries: firmware can look like one, for another processor.
     add_files(true)?;
+    programs.iter().try_for_each(|(path, source)| tree.file(path, &read_file(source)?, 0o755))?;
     root::add_libraries(&unpacked, &tree, &base.about.paths).context("add its package to image.packages")?;
     add_files(false)?;
 
@@ -68,7 +77,8 @@ pub fn build(inputs: &mut Inputs, base: &mut Base, config: &SiteConfig) -> Resul
             let _ = fs::remove_file(tree.path().join(path));
         }
     }
-    root::compress(&tree, &unpacked, inputs.epoch()).map(Some)
+    // Nothing here is cached, and the control plane's programs would take minutes at the root's level.
+    root::compress(&tree, &unpacked, inputs.epoch(), if programs.is_empty() { root::LEVEL } else { 3 }).map(Some)
 }
 
 /// Its files, as they are. No script of the package runs.

@@ -3,6 +3,7 @@
 mod artefacts;
 mod base;
 pub mod container;
+mod control_plane;
 mod elf;
 mod extras;
 mod firmware;
@@ -52,21 +53,31 @@ pub struct Order<'a> {
     pub config: Option<&'a SiteConfig>,
     pub images: &'a [preload::Archive],
     pub formats: &'a [Format],
+    /// For a control-plane image: the `billet` that it runs.
+    pub control_plane: Option<&'a Path>,
 }
 
 /// Does the slow part of a build, and fetches all that the rest needs.
-pub fn prepare(inputs: &mut Inputs, config: Option<&SiteConfig>) -> Result<()> {
+pub fn prepare(inputs: &mut Inputs, config: Option<&SiteConfig>, control_plane: bool) -> Result<()> {
     let mut base = Base::get(inputs)?;
-    config.map(|config| extras::build(inputs, &mut base, config)).transpose()?;
+    extras::build(inputs, &mut base, config, &[])?;
+    control_plane.then(|| control_plane::tools(inputs)).transpose()?;
     iso::tools(inputs).map(drop)
 }
 
 /// Builds the artefacts into `out`. Equal inputs give equal bytes.
 pub fn build(inputs: &mut Inputs, order: &Order<'_>, out: &Path) -> Result<()> {
-    let Order { agent, name, config, images, formats } = *order;
+    let Order { agent, name, config, images, formats, control_plane } = *order;
     ensure!(elf::is_static(agent)?, "the agent must be a static program; build it for the musl target");
     let mut base = Base::get(inputs)?;
-    let additions = config.map(|config| extras::build(inputs, &mut base, config)).transpose()?.flatten();
+    let (mut programs, mut built) = (Vec::new(), Vec::new());
+    if let Some(billet) = control_plane {
+        control_plane::Additions { programs, images: built } = control_plane::gather(inputs, billet)?;
+        for name in control_plane::inputs() {
+            base.about.inputs.insert(name.into(), inputs.pin(name)?.clone());
+        }
+    }
+    let additions = extras::build(inputs, &mut base, config, &programs)?;
     let (mut extension, mut preloaded) = (None, None);
     // Both lie behind the root's file system, under the same verity tree, so nothing is compressed again.
     if additions.is_some() || !images.is_empty() {
@@ -75,7 +86,8 @@ pub fn build(inputs: &mut Inputs, order: &Order<'_>, out: &Path) -> Result<()> {
             extension = Some(Extent { offset: base.root.len() as u64, size: bytes.len() as u64 });
             base.root.extend(bytes);
         }
-        preloaded = (!images.is_empty()).then(|| preload::append(&mut base.root, images)).transpose()?;
+        preloaded =
+            (images.len() + built.len() > 0).then(|| preload::append(&mut base.root, images, &built)).transpose()?;
         base.about.verity = Verity::append(&mut base.root);
     }
     let release = Release {
@@ -87,6 +99,7 @@ pub fn build(inputs: &mut Inputs, order: &Order<'_>, out: &Path) -> Result<()> {
         built: inputs.epoch(),
         preload: preloaded.as_ref().map(|(extent, _)| *extent),
         extension,
+        control_plane: control_plane.is_some(),
     };
     let settings = config.map(|config| config.source.config().clone()).unwrap_or_default();
     if let Some(warning) = release.skew(&settings.cluster) {

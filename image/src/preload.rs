@@ -13,7 +13,7 @@ use billet_api::config::Registry;
 use billet_api::release::{DEFAULT_REGISTRY, Extent, Preload};
 use serde_json::{Value, json};
 
-use crate::oci::{MANIFEST_TYPE, digest};
+use crate::oci::{Image, MANIFEST_TYPE, digest};
 
 /// More than a root partition holds.
 const MAX_ARCHIVE: u64 = 1 << 30;
@@ -64,11 +64,14 @@ struct Packer<'a> {
 }
 
 /// Appends the images and their list to the root's data, and returns where the list is.
-pub fn append(root: &mut Vec<u8>, archives: &[Archive]) -> Result<(Extent, Preload)> {
+pub fn append(root: &mut Vec<u8>, archives: &[Archive], built: &[(String, Image)]) -> Result<(Extent, Preload)> {
     let mut packer = Packer { root, list: Preload::default() };
+    for (name, image) in built {
+        packer.add(&image.layout().into_iter().collect(), Some(name))?;
+    }
     for archive in archives {
         read(archive)
-            .and_then(|files| packer.add(&files, archive))
+            .and_then(|files| packer.add(&files, archive.name.as_ref()))
             .with_context(|| archive.path.display().to_string())?;
     }
     Ok((packer.place(&serde_json::to_vec(&packer.list)?), packer.list))
@@ -123,7 +126,7 @@ impl Packer<'_> {
         digest
     }
 
-    fn add(&mut self, files: &Files, archive: &Archive) -> Result<()> {
+    fn add(&mut self, files: &Files, given: Option<&String>) -> Result<()> {
         let parse = |name: &str| {
             files.get(name).map(|json| serde_json::from_slice::<Value>(json).context(name.to_owned())).transpose()
         };
@@ -157,8 +160,7 @@ impl Packer<'_> {
         }
         ensure!(!images.is_empty(), "it holds no image");
         for (name, digest) in images {
-            let name =
-                archive.name.clone().or(name).context("its image has no name; give one with --preload NAME=FILE")?;
+            let name = given.cloned().or(name).context("its image has no name; give one with --preload NAME=FILE")?;
             let name = full_name(&name).map_err(anyhow::Error::msg)?;
             let other = self.list.images.insert(name.clone(), digest.clone());
             ensure!(other.is_none_or(|other| other == digest), "two different images are called {name}");
@@ -227,7 +229,7 @@ fn check_platform(config: &[u8]) -> Result<()> {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::oci::{Entry, Image};
+    use crate::oci::Entry;
 
     fn pack(files: &[(String, Vec<u8>)], prefix: &str) -> Result<(Vec<u8>, Preload), String> {
         let mut archive = tar::Builder::new(tempfile::NamedTempFile::new().unwrap());
@@ -238,7 +240,7 @@ mod tests {
         }
         let (file, mut root) = (archive.into_inner().unwrap(), vec![7; 5]);
         let archives = [format!("{prefix}{}", file.path().display()).parse()?];
-        let (_, list) = append(&mut root, &archives).map_err(|error| format!("{error:#}"))?;
+        let (_, list) = append(&mut root, &archives, &[]).map_err(|error| format!("{error:#}"))?;
         Ok((root, list))
     }
 

@@ -110,7 +110,14 @@ impl Folder {
         };
         let (name, size) = (&manifest.versions.release, manifest.root.whole.size + manifest.uki.whole.size);
         ensure!(size <= SLOT_SIZE, "the root and the kernel image together are larger than a slot of 1 GiB");
-        let is_taken = self.releases()?.iter().any(|other| other.versions.release == *name && *other != manifest);
+        let mut namesakes = self.releases()?;
+        namesakes.retain(|other| other.versions.release == *name);
+        let is_taken = namesakes.iter().any(|other| other.path() == manifest.path() && *other != manifest);
+        for other in namesakes.iter().filter(|other| other.path() != manifest.path()).map(|other| &other.versions) {
+            let is_alike =
+                (&other.billet, &other.kubernetes) == (&manifest.versions.billet, &manifest.versions.kubernetes);
+            ensure!(is_alike, "both images of a release must have the same versions, and the other is {other}");
+        }
         ensure!(!is_taken, "another image is release {name} already; build this one with a new `--release`");
         blobs.iter().try_for_each(|(path, bytes)| self.write(path, bytes))?;
         self.seal(&manifest, key).map(|()| manifest)
@@ -149,8 +156,8 @@ impl Folder {
         for Channel { name, recommended, required, .. } in self.channels()? {
             ensure!(recommended != *release && required.as_ref() != Some(release), "the channel {name} names it");
         }
-        fs::remove_file(self.path.join(signed::release_path(release)))?;
         let gone = releases.extract_if(.., |one| one.versions.release == *release).collect::<Vec<Manifest>>();
+        gone.iter().try_for_each(|one| fs::remove_file(self.path.join(one.path())))?;
         let blobs = |all: &[Manifest]| -> Vec<String> {
             let parts = all.iter().flat_map(|one| [&one.root, &one.uki]);
             parts.flat_map(|part| [&part.whole, &part.index]).map(|blob| blob.sha256.clone()).collect()

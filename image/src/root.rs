@@ -18,7 +18,9 @@ pub const RECIPE: &str = include_str!("../root.toml");
 pub const SYSTEMD_BOOT: &str = "usr/lib/systemd/boot/efi/systemd-bootx64.efi";
 
 /// Larger clusters pack better, but every page that is read costs a whole cluster's unpacking.
-const COMPRESSION: [&str; 4] = ["-zzstd,level=15", "-C262144", "--max-extent-bytes=1048576", "-Eztailpacking"];
+const COMPRESSION: [&str; 3] = ["-C262144", "--max-extent-bytes=1048576", "-Eztailpacking"];
+/// zstd's.
+pub const LEVEL: u8 = 15;
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -72,10 +74,10 @@ pub fn fill(recipe: &Recipe, kernel: &Kernel, firmware: &Firmware, inputs: &Unpa
     kernel.install(&modules, Form::Plain, firmware, inputs, tree)
 }
 
-pub fn compress(tree: &Tree, inputs: &Unpacked, epoch: u64) -> Result<Vec<u8>> {
-    let image = tree.path().with_extension("erofs");
+pub fn compress(tree: &Tree, inputs: &Unpacked, epoch: u64, level: u8) -> Result<Vec<u8>> {
+    let (image, method) = (tree.path().with_extension("erofs"), format!("-zzstd,level={level}"));
     let (time, target, source) = (format!("-T{epoch}"), image.to_string_lossy(), tree.path().to_string_lossy());
-    let fixed = ["--quiet", "--all-root", "-b4096", "-x-1", "-Uclear", &time, &target, &source];
+    let fixed = [&method, "--quiet", "--all-root", "-b4096", "-x-1", "-Uclear", &time, &target, &source];
     inputs.run("erofs-utils", "mkfs.erofs", &[&COMPRESSION[..], &fixed].concat())?;
     read_file(&image)
 }

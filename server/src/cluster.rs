@@ -24,10 +24,33 @@ pub struct Cluster {
 impl Cluster {
     /// Uses `kubeconfig`, else KUBECONFIG, else `~/.kube/config`, else the ServiceAccount of the pod that this runs in.
     pub async fn connect(kubeconfig: Option<&Path>, context: Option<&str>) -> Result<Self> {
+        Self::by(load(kubeconfig)?, context).await
+    }
+
+    /// Whether [`Self::connect`] has anything to go by.
+    pub fn is_set(kubeconfig: Option<&Path>) -> bool {
+        !matches!(load(kubeconfig), Ok(None)) || std::env::var_os("KUBERNETES_SERVICE_HOST").is_some()
+    }
+
+    /// By the text of a kubeconfig, once the API server is ready. It has `patience` to say so.
+    pub async fn when_ready(kubeconfig: &str, patience: Duration) -> Result<Self> {
+        let cluster = Self::by(Some(Kubeconfig::from_yaml(kubeconfig)?), None).await?;
+        let ask = cluster.client.request_text(hyper::Request::get("/readyz").body(Vec::new())?);
+        match tokio::time::timeout(patience, ask).await {
+            Ok(Ok(_)) => Ok(cluster),
+            Ok(Err(kube::Error::Api(status))) if status.code != 401 => {
+                bail!("{} is not ready", cluster.config.cluster_url)
+            }
+            Ok(Err(error)) => Err(cluster.failed("reach the API server")(error)),
+            Err(_) => bail!("{} does not answer", cluster.config.cluster_url),
+        }
+    }
+
+    async fn by(file: Option<Kubeconfig>, context: Option<&str>) -> Result<Self> {
         // This fails only if a provider is already installed, which is as good.
         let _ = billet_wire::tls::provider().install_default();
         let options = KubeConfigOptions { context: context.map(String::from), ..KubeConfigOptions::default() };
-        let mut config = match load(kubeconfig)? {
+        let mut config = match file {
             Some(file) => Config::from_custom_kubeconfig(file, &options).await.context("the kubeconfig is unusable")?,
             None if context.is_none() && std::env::var_os("KUBERNETES_SERVICE_HOST").is_some() => Config::incluster()?,
             None => bail!("no cluster is set: give --kubeconfig, set KUBECONFIG or create ~/.kube/config"),

@@ -29,8 +29,16 @@ pub(crate) fn objects(manifests: &str) -> Result<Vec<DynamicObject>> {
 }
 
 /// Applies every manifest, telling `report` of each, and waits until the new kinds can be used.
-pub async fn apply(cluster: &Cluster, manifests: &str, mut report: impl FnMut(&str)) -> Result<()> {
-    for object in objects(manifests)? {
+pub async fn apply(cluster: &Cluster, manifests: &str, report: impl FnMut(&str)) -> Result<()> {
+    apply_objects(cluster, objects(manifests)?, report).await
+}
+
+pub(crate) async fn apply_objects(
+    cluster: &Cluster,
+    objects: Vec<DynamicObject>,
+    mut report: impl FnMut(&str),
+) -> Result<()> {
+    for object in objects {
         let kind = GroupVersionKind::try_from(object.types.as_ref().context("a manifest has no kind")?)?;
         let (resource, client, name) = (ApiResource::from_gvk(&kind), cluster.client.clone(), object.name_any());
         let api: Api<DynamicObject> = match &object.metadata.namespace {

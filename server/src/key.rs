@@ -45,7 +45,7 @@ pub struct Spare {
     successions: Vec<Succession>,
 }
 
-pub(crate) fn random_seed() -> Result<Seed> {
+pub fn random_seed() -> Result<Seed> {
     let mut seed = Seed::default();
     getrandom::fill(&mut seed)?;
     Ok(seed)
@@ -161,10 +161,14 @@ pub async fn read(cluster: &Cluster) -> Result<Option<Keyring>> {
 
 /// Makes the key if there is none. A damaged one is never replaced: every host has it pinned.
 pub async fn ensure(cluster: &Cluster) -> Result<Keyring> {
+    ensure_from(cluster, random_seed()?).await
+}
+
+pub(crate) async fn ensure_from(cluster: &Cluster, seed: Seed) -> Result<Keyring> {
     if let Some(keyring) = read(cluster).await? {
         return Ok(keyring);
     }
-    let keyring = Keyring::new()?;
+    let keyring = Keyring { seed, ..Keyring::new()? };
     match secrets(cluster).create(&PostParams::default(), &keyring.encode(Secret::default())?).await {
         Err(kube::Error::Api(status)) if status.code == 409 => read(cluster).await?.context("the key was deleted"),
         result => result.map(|_| keyring).map_err(cluster.failed("store the server's key")),

@@ -83,6 +83,8 @@ struct ReportSpec {
     via: Option<Via>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     update: Option<update::Report>,
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    idle: bool,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -94,14 +96,16 @@ pub struct Report {
     pub config: Option<ConfigReport>,
     pub via: Option<Via>,
     pub update: Option<update::Report>,
+    /// Whether it is of a pool, and runs nothing.
+    pub idle: bool,
 }
 
 /// The report in an object, unless it is damaged or filed under another key's name.
 pub fn report(object: &DynamicObject) -> Option<Report> {
-    let ReportSpec { signed, source, last_seen, rejected, config, via, update } =
+    let ReportSpec { signed, source, last_seen, rejected, config, via, update, idle } =
         ReportSpec::deserialize(&object.data["spec"]).ok()?;
     let statement = signed.verify().ok().filter(|statement| statement.fingerprint.label() == object.name_any())?;
-    Some(Report { statement, source, last_seen, rejected, config, via, update })
+    Some(Report { statement, source, last_seen, rejected, config, via, update, idle })
 }
 
 impl Report {
@@ -119,6 +123,7 @@ impl Report {
             config: None,
             via: self.via.clone(),
             update: self.update.clone(),
+            idle: self.idle,
         };
         DynamicObject::new(&self.name(), &crate::cluster::report_resource()).data(json!({ "spec": spec }))
     }

@@ -1,6 +1,7 @@
 //! What a host is sent beside its certificates: the HostConfigs that apply to it, and the Secrets that they name.
 
 use anyhow::Result;
+use billet_api::config::host_config::Scope;
 use billet_api::config::{HostConfig, Layer};
 use billet_api::input::InputError;
 use billet_api::message::{ConfigReport, Login, MAX_RESPONSE, Provision};
@@ -42,6 +43,11 @@ pub(crate) fn logins(secret: &Secret) -> Logins {
 
 fn select<'a>(configs: &'a ByName<Result<HostConfig, InputError>>, host: &Record) -> Vec<&'a HostConfig> {
     HostConfig::select(configs.values().flatten(), host.name.as_str(), host.instance_group.as_deref())
+}
+
+pub(crate) fn claim(configs: &ByName<Result<HostConfig, InputError>>, host: &Record) -> Option<String> {
+    let is_own = |config: &&HostConfig| matches!(&config.scope, Scope::Host(name) if name == host.name.as_str());
+    configs.values().flatten().filter(is_own).find_map(|config| config.claim.clone())
 }
 
 pub(crate) fn assemble(

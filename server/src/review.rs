@@ -193,6 +193,10 @@ impl<'a> Review<'a> {
         self.nodes.get(record.name.as_str()).filter(|node| node.owner.is_some_and(is_own))
     }
 
+    pub(crate) fn host(&self, name: &str) -> Option<&Record> {
+        self.hosts.get(name)?.as_ref().ok()
+    }
+
     /// The key that registered the Node of this name.
     pub fn node_owner(&self, name: &str) -> Option<Fingerprint> {
         self.nodes.get(name)?.owner

@@ -1,6 +1,7 @@
 //! Takes a host out of the cluster. Each step can be repeated, so one that was cut short is finished by the next try.
 
 use anyhow::{Result, bail};
+use billet_api::control_plane::ADDRESS_ANNOTATION;
 use billet_api::record::Record;
 use kube::api::DeleteParams;
 
@@ -31,6 +32,9 @@ impl Review<'_> {
         if host.is_none() && owner.is_none() && !Register::read(cluster, CERTIFIED).await?.entries().contains_key(name)
         {
             bail!("there is no approved host named {name:?}; `billet host list` shows those that there are");
+        }
+        if record.is_some_and(|record| record.annotations.contains_key(ADDRESS_ANNOTATION)) {
+            bail!("{name} is in the control plane; take it out of the cluster file, and run `billet cluster init`");
         }
         if let Some(fingerprint) = record.map(Record::fingerprint).or(owner) {
             let twin =

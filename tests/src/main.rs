@@ -79,8 +79,14 @@ fn run(list: bool, all: bool, names: &[String]) -> Result<()> {
         kit.packages(&scenarios::ops::storage::PACKAGES)?;
     }
     if chosen.iter().any(|scenario| ["update-kubernetes", "update-skew"].contains(&scenario.name)) {
-        kit.fetch_kubernetes(scenarios::update::kubernetes::OLD)?;
+        kit.fetch_for(&["--kubernetes", scenarios::update::kubernetes::OLD])?;
         kit.servers(scenarios::update::kubernetes::OLD, false)?;
+    }
+    if chosen.iter().any(|scenario| scenario.name.starts_with("cluster-")) {
+        kit.fetch_for(&["--control-plane"])?;
+    }
+    if chosen.iter().any(|scenario| scenario.name == "cluster-upgrade") {
+        kit.fetch_for(&["--control-plane", "--kubernetes", scenarios::update::kubernetes::OLD])?;
     }
     println!("Running {} scenarios under {}", chosen.len(), billet_qemu::vm::accelerator());
     let mut failed = Vec::new();

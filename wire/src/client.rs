@@ -12,6 +12,7 @@ use billet_api::statement::Statement;
 use billet_api::{succession, text, update};
 use hyper::StatusCode;
 use hyper::body::Bytes;
+use hyper::http::request::Builder;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use tokio::net::TcpStream;
@@ -66,21 +67,37 @@ impl Client {
     }
 
     pub async fn announce(&mut self, statement: &Statement) -> Result<Welcome, LinkError> {
-        self.announce_with(statement, None).await
+        self.announce_with(statement, None, false).await
     }
 
     pub async fn announce_with(
         &mut self,
         statement: &Statement,
         update: Option<update::Report>,
+        idle: bool,
     ) -> Result<Welcome, LinkError> {
-        self.post(message::ANNOUNCE, &Announce { record: statement.signed.clone(), update }).await
+        self.post(message::ANNOUNCE, &Announce { record: statement.signed.clone(), update, idle }).await
     }
 
     /// A file in the server's folder of releases. It can be read for as long as this connection is kept.
     pub async fn file(&mut self, path: &str, span: Span) -> Result<Download, LinkError> {
         let request = web::request(&format!("{}{path}", update::FILES), span);
-        let response = within(web::PATIENCE, self.link.send(request, Vec::new())).await?;
+        self.download(request, Vec::new().into(), web::PATIENCE, span).await
+    }
+
+    /// Posts a body of any size, and gives the answer as it comes. The `deadline` is for its beginning.
+    pub async fn transfer(&mut self, route: &str, body: Stream, deadline: Duration) -> Result<Download, LinkError> {
+        self.download(hyper::Request::post(route), body, deadline, web::WHOLE).await
+    }
+
+    async fn download(
+        &mut self,
+        request: Builder,
+        body: Stream,
+        deadline: Duration,
+        span: Span,
+    ) -> Result<Download, LinkError> {
+        let response = within(deadline, self.link.send(request, body)).await?;
         if response.status().is_success() {
             return Download::of(response, span);
         }

@@ -81,6 +81,11 @@ fn perform(verb: Verb) -> Result<()> {
         }
         Verb::Image(passed) => {
             let mut billet = prepare(&workspace, "billet", BUILD, &passed)?;
+            // That image has the `billet` that builds it.
+            if passed.has(&["--control-plane"]) && !passed.only_prints() {
+                billet = Command::new(workspace.build_release()?);
+                billet.env("BILLET_AGENT", agent::build(&workspace)?);
+            }
             billet.arg("image").args(&passed.arguments);
             Err(billet.args(passed.out_unless_given(workspace.target.join("image"))).exec().into())
         }

@@ -3,6 +3,7 @@
 use std::thread;
 use std::time::Duration;
 
+use billet_api::control_plane::STEWARD;
 use nix::mount::MsFlags;
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
@@ -29,7 +30,7 @@ pub fn run(supervisor: &mut Supervisor) {
     stop(supervisor, &["kubelet"]);
     workloads::stop(supervisor);
     // Only now is the network no longer needed.
-    stop(supervisor, &["kube-proxy", "containerd", "iscsid", AGENT]);
+    stop(supervisor, &["kube-proxy", "containerd", "iscsid", STEWARD, AGENT]);
     let _ = kill(Pid::from_raw(-1), Signal::SIGKILL);
     supervisor.until("processes to end", GRACE, || !["kubepods", "system"].into_iter().any(workloads::is_populated));
 

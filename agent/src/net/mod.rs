@@ -145,7 +145,8 @@ pub async fn run(
             (observed, observed_at) = (manager.kernel.observe().await?, began);
         }
         let topology = topology::arrange(&network, &observed);
-        let (changes, mut faults) = manager.plan(&topology, &observed, pods.borrow_and_update().as_ref());
+        let (changes, mut faults) =
+            manager.plan(&topology, &observed, pods.borrow_and_update().as_ref(), network.keep_leases);
         let mut changed = false;
         for change in &changes {
             match manager.kernel.apply(change).await {
@@ -187,6 +188,7 @@ impl Manager {
         topology: &Topology,
         observed: &Observed,
         pods: Option<&PodRoutes>,
+        keeps_leases: bool,
     ) -> (Vec<Change>, Vec<String>) {
         self.prepared.retain(|index, _| observed.link(*index).is_some());
         for link in observed.links.iter().filter(|link| link.is_managed()) {
@@ -201,7 +203,8 @@ impl Manager {
 
         let (now, duplicates) = (uptime(), self.kernel.duplicates());
         let announce = pods.and_then(|pods| pods.announce);
-        let mut pass = Pass { now, observed, duplicates: &duplicates, announce, leases: &mut self.leases };
+        let mut pass =
+            Pass { now, observed, duplicates: &duplicates, announce, leases: &mut self.leases, keeps_leases };
         let (mut wanted, mut faults) = (Wanted::default(), Vec::new());
         for (link, settings) in topology.addressed.keys().filter_map(wanted_as) {
             let interface = match self.interfaces.entry(link.index) {

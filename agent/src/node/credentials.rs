@@ -3,9 +3,10 @@
 use std::net::IpAddr;
 
 use billet_api::config::{Certificates, Cluster, Endpoint};
+use billet_api::control_plane::{API_PORT, endpoint};
 use billet_api::identity::PublicKey;
 use billet_api::marks::Taint;
-use billet_api::message::{ClusterInfo, Issued};
+use billet_api::message::{ClusterInfo, Credential};
 use billet_api::name::HostName;
 use serde::{Deserialize, Serialize};
 
@@ -42,28 +43,12 @@ pub struct More {
     pub withdrawn: Option<Certificates>,
     /// Counts the times that the programs could not be left to pick up new credentials by themselves.
     pub restarts: u32,
-    /// An operator has revoked the host, and it runs no kubelet until it is approved again.
+    /// The host was revoked or given back to its pool, and runs no kubelet until it is approved again.
     pub revoked: bool,
-}
-
-#[derive(Clone, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Credential {
-    #[serde(flatten)]
-    pub issued: Issued,
-    pub key: String,
-    /// The addresses that a serving certificate names.
-    #[serde(default)]
-    pub ips: Vec<IpAddr>,
-}
-
-impl Credential {
-    pub fn is_current(&self, ips: &[IpAddr], now: u64) -> bool {
-        self.ips == ips && self.issued.is_fresh(now)
-    }
-
-    pub fn pem(&self) -> String {
-        format!("{}{}", self.issued.certificate, self.key)
-    }
+    /// Its address in a control plane, if it is in one. It then signs its certificates itself.
+    pub control_plane: Option<IpAddr>,
+    /// Whose pods and volumes are on DATA, if the host is from a pool.
+    pub claim: Option<String>,
 }
 
 impl Enrolment {
@@ -94,11 +79,22 @@ impl Enrolment {
         cluster.ca = follow(&cluster.ca, &self.cluster.ca);
         cluster.client_ca = follow(&cluster.client_ca, &self.cluster.client_ca);
         self.cluster.fill(cluster);
+        self.put_own_first(&mut cluster.api_servers, API_PORT);
+    }
+
+    /// A control-plane host goes to its own servers before any other's, even if its config does not list them.
+    pub fn put_own_first(&self, servers: &mut Vec<Endpoint>, port: u16) {
+        if let Some(own) = self.more.control_plane.map(|address| endpoint(address, port)) {
+            servers.retain(|server| *server != own);
+            servers.insert(0, own);
+        }
     }
 }
 
 #[cfg(test)]
 pub mod tests {
+    use billet_api::message::Issued;
+
     use super::*;
 
     /// Valid from `from` for 6000 s.

@@ -3,6 +3,7 @@
 //! It may die at any moment and start again: each part looks at what is there and adds what is missing.
 
 mod clock;
+mod control_plane;
 mod credentials;
 mod dashboard;
 mod enrol;
@@ -36,6 +37,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
 use billet_api::config::Config;
+use billet_api::control_plane::{RELAY, endpoint};
 use billet_api::identity::HostKey;
 use billet_api::message::Provision;
 use billet_api::ops::{Delivery, Finding};
@@ -104,7 +106,15 @@ impl Node {
         if let Some(enrolment) = &*self.enrolment.borrow() {
             enrolment.fill(&mut config.cluster);
         }
+        if !config.cluster.api_servers.is_empty() {
+            config.cluster.api_server = Some(endpoint(RELAY.0, RELAY.1));
+        }
         config
+    }
+
+    /// The host's address in a control plane, if it is in one.
+    fn control_plane(&self) -> Option<std::net::IpAddr> {
+        self.enrolment.borrow().as_ref()?.more.control_plane
     }
 }
 
@@ -140,7 +150,9 @@ pub fn run() -> Result<()> {
         mount_data(home.clone(), &state, &data);
     }
 
-    let (key, enrolment) = (persist("identity", || state.host_key()), state.enrolment());
+    let (key, mut enrolment) = (persist("identity", || state.host_key()), state.enrolment());
+    // The steward signs anew at each boot, and kubelet had better wait for that than be restarted.
+    enrolment.iter_mut().filter(|held| held.more.control_plane.is_some()).for_each(|held| held.serving = None);
     status::identify(key.fingerprint(), enrolment.as_ref().is_some_and(|held| !held.more.revoked));
     status::enter(Phase::Identity);
     let (orders, to_do) = mpsc::unbounded_channel();
@@ -197,6 +209,9 @@ async fn converge(node: &Node, orders: manage::Orders) {
         () = keep("http", async || publish::over_http(node).await) => {}
         () = keep("clock", async || clock::run(node).await) => {}
         () = keep("enrolment", async || enrol::run(node).await) => {}
+        () = keep("control plane", async || control_plane::run(node).await) => {}
+        () = keep("api server", async || kube::relay::run(node).await) => {}
+        () = keep("rejoin", async || kube::rejoin::run(node).await) => {}
         () = keep("node-ip", async || node_ips::run(node).await) => {}
         () = keep("hosts", async || hosts_file::run(node).await) => {}
         () = keep("images", async || kube::images::serve(&node.boot).await) => {}

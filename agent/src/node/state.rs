@@ -65,6 +65,9 @@ pub struct SavedTime {
 #[derive(Serialize, Deserialize)]
 pub struct Data {
     pub formatted: bool,
+    /// Has the next boot delete all but etcd's data.
+    #[serde(default)]
+    pub to_empty: bool,
 }
 
 /// Set when a host that runs from memory restarts into its disk, and cleared by the next boot, wherever that is from.

@@ -4,9 +4,11 @@ use std::fs::{self, File};
 use std::io::{Read, Seek, SeekFrom};
 use std::os::fd::AsRawFd;
 use std::os::unix::fs::FileExt;
+use std::path::Path;
 use std::process::Command;
 
 use anyhow::{Context, Result, bail, ensure};
+use billet_api::control_plane::ETCD_FOLDER;
 use billet_disk::layout::{Part, Table};
 use nix::mount::MsFlags;
 
@@ -114,7 +116,7 @@ fn mount_data(device: &str, state: &State) -> Result<()> {
     // A note that cannot be read is still a note.
     if matches!(state.load::<Data>(), Ok(None)) {
         format(device, Part::Data, None)?;
-        state.save(&Data { formatted: true })?;
+        state.save(&Data { formatted: true, to_empty: false })?;
     }
     if let Err(error) = mount() {
         if Superblock::read(device)?.is_ext4 {
@@ -125,10 +127,29 @@ fn mount_data(device: &str, state: &State) -> Result<()> {
         format(device, Part::Data, None)?;
         mount()?;
     }
+    if state.load::<Data>().is_ok_and(|data| data.is_some_and(|data| data.to_empty)) {
+        status::fine("data", "this host was reset: deleting all but etcd's data");
+        empty(Path::new(DATA), Path::new(ETCD_FOLDER)).context("cannot empty DATA")?;
+        nix::unistd::syncfs(File::open(DATA)?)?;
+        state.save(&Data { formatted: true, to_empty: false })?;
+    }
     let blocks = File::open(device)?.seek(SeekFrom::End(0))? / BLOCK;
     // SAFETY: the call only reads the one number that it is given.
     if let Err(error) = unsafe { resize_ext4(File::open(DATA)?.as_raw_fd(), &blocks) } {
         tracing::warn!("cannot grow DATA: {error}");
+    }
+    Ok(())
+}
+
+fn empty(folder: &Path, spared: &Path) -> std::io::Result<()> {
+    for entry in fs::read_dir(folder)? {
+        let (path, is_folder) = entry.and_then(|entry| Ok((entry.path(), entry.file_type()?.is_dir())))?;
+        match is_folder {
+            _ if path == spared => {}
+            true if spared.starts_with(&path) => empty(&path, spared)?,
+            true => fs::remove_dir_all(path)?,
+            false => fs::remove_file(path)?,
+        }
     }
     Ok(())
 }

@@ -29,6 +29,8 @@ impl Config {
         self.check_kubernetes()?;
         within_limit("enrol.servers", self.enrol.servers.len(), MAX_SERVERS)?;
         within_limit("enrol.server_keys", self.enrol.server_keys.len(), MAX_SERVERS)?;
+        within_limit("cluster.api_servers", self.cluster.api_servers.len(), MAX_SERVERS)?;
+        within_limit("cluster.operator_keys", self.cluster.operator_keys.len(), MAX_SERVERS)?;
         within_limit("time.servers", self.time.servers.len(), MAX_SERVERS)?;
         require(self.proxy.url.as_ref().is_none_or(|url| url.path().is_empty()), "proxy.url", || {
             "a proxy's address has no path".into()
@@ -110,6 +112,7 @@ impl Config {
             warnings.push("kops.addresses has no effect, because kops.cluster is not set".into());
         }
         let api = self.cluster.api_server.iter().map(|server| ("cluster.api_server", server));
+        let api = api.chain(self.cluster.api_servers.iter().map(|server| ("cluster.api_servers", server)));
         for (field, server) in api.chain(self.enrol.servers.iter().map(|server| ("enrol.servers", server))) {
             if server.is_local() {
                 warnings.push(format!("{field}: on a host, {server} means the host itself"));

@@ -20,6 +20,8 @@ pub struct HostConfig {
     pub text: String,
     /// Names in the namespace of Secrets that hosts may be given.
     pub secrets: Vec<DnsName>,
+    /// Who has taken this host out of its pool. The host resets its DATA when that ends.
+    pub claim: Option<String>,
 }
 
 /// Later ones win.
@@ -45,12 +47,13 @@ struct Spec {
     config: Option<String>,
     #[serde(default)]
     secrets: Vec<DnsName>,
+    claim: Option<String>,
 }
 
 impl HostConfig {
     /// Reads the `spec` of an object. `file` names it in errors.
     pub fn from_spec(file: &str, name: &str, spec: &Value) -> Result<Self, InputError> {
-        let Spec { instance_group, host, config, secrets } = input::spec(file, spec)?;
+        let Spec { instance_group, host, config, secrets, claim } = input::spec(file, spec)?;
         let scope = match (instance_group, host) {
             (None, None) => Scope::Site,
             (Some(group), None) if !group.is_empty() => Scope::InstanceGroup(group),
@@ -58,7 +61,7 @@ impl HostConfig {
             (Some(_), None) => return Err(InputError::new(file, "spec.instanceGroup", "the name is empty")),
             (Some(_), Some(_)) => return Err(InputError::new(file, "spec", "give instanceGroup or host, not both")),
         };
-        Ok(Self { name: name.into(), scope, text: config.unwrap_or_else(|| "version = 1".into()), secrets })
+        Ok(Self { name: name.into(), scope, text: config.unwrap_or_else(|| "version = 1".into()), secrets, claim })
     }
 
     /// Those that apply to a host, in the order in which they are laid over each other.
@@ -91,6 +94,8 @@ impl Layer {
             ("node.name", "an approved host has the name of its Host")
         } else if !source.config().enrol.server_keys.is_empty() {
             ("enrol.server_keys", "a host keeps the keys that it enrolled with")
+        } else if !source.config().cluster.operator_keys.is_empty() {
+            ("cluster.operator_keys", "these come from the image or the ESP, so that the cluster cannot choose them")
         } else if !source.config().update.keys.is_empty() {
             ("update.keys", "release keys come from the image or the ESP, so that the cluster cannot choose them")
         } else if source.config().image != Image::default() {

@@ -47,7 +47,7 @@ fn setting(word: &str) -> Result<Table, InputError> {
     }
     let attempt = |value: Value| {
         let table = nest(&keys, value);
-        typed(ORIGIN, &table).map(|_| table)
+        typed::<super::Config>(ORIGIN, &table).map(|_| table)
     };
     // The key decides the type: a TOML value such as `true`, a word, or a list with commas.
     if let Some(table) = text.parse().ok().and_then(|value| attempt(value).ok()) {

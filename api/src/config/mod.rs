@@ -28,7 +28,7 @@ pub use self::network::{
     BondMode, Declared, Hardware, HashPolicy, Kind, LacpRate, Link, LinkName, LinkRef, LinkSelector, Network, PciPath,
     Route,
 };
-pub use self::source::{Setting, Source};
+pub use self::source::{Setting, Source, read_toml};
 pub use self::update::Update;
 use self::value::cidrs;
 pub use self::value::{Bypass, Certificates, Endpoint, Mac, Mirror, Peer, Registry, Size, Subnet};
@@ -106,6 +106,12 @@ impl Default for Shutdown {
 #[serde(default, deny_unknown_fields, expecting = "a table")]
 pub struct Cluster {
     pub api_server: Option<Endpoint>,
+    /// In place of `api_server`: the host uses whichever of these is ready.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub api_servers: Vec<Endpoint>,
+    /// Whose `billet cluster init` may put a host with a control-plane image in a control plane.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub operator_keys: Vec<PublicKey>,
     pub kubernetes_version: Option<String>,
     #[serde(deserialize_with = "cidrs", skip_serializing_if = "Vec::is_empty")]
     #[cfg_attr(feature = "schema", schemars(with = "Vec<String>"))]

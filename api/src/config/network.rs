@@ -23,6 +23,8 @@ pub struct Network {
     pub dns: Option<Vec<IpAddr>>,
     pub search: Option<Vec<DnsName>>,
     pub hosts: BTreeMap<DnsName, Vec<IpAddr>>,
+    /// Whether a DHCPv4 lease is used past its end, for as long as no server answers.
+    pub keep_leases: bool,
     #[serde(deserialize_with = "links")]
     #[cfg_attr(feature = "schema", schemars(with = "super::schema::Links"))]
     pub links: Vec<Link>,

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 
+use serde::de::DeserializeOwned;
 use toml::de::{DeTable, DeValue};
 use toml::{Table, Value};
 
@@ -36,21 +37,7 @@ impl Source {
 
     /// Reads a site config that may leave keys to other sources, such as the id of a VLAN that it gives an address.
     pub fn parse_part(file: &str, bytes: &[u8]) -> Result<Self, InputError> {
-        let text = input::decode(file, bytes)?;
-        let table: Table = text.parse().map_err(|error: toml::de::Error| {
-            let line = error.span().map(|span| input::line_at(text.as_bytes(), span.start));
-            let key = line.and_then(|line| text.lines().nth(line - 1)?.split_once('=')).map_or("", |(key, _)| key);
-            InputError { line, ..InputError::new(file, key.trim(), format!("not valid TOML: {}", error.message())) }
-        })?;
-        let version = |cause: String| InputError::new(file, "version", cause);
-        let source = match table.get("version") {
-            Some(Value::Integer(found)) if *found == i64::from(VERSION) => Self::from_table(file, table),
-            Some(found) => Err(version(format!("this release reads `version = {VERSION}`, not {found}"))),
-            // A misspelt or misplaced `version` is better reported as the unknown key that it is.
-            None => Self::from_table(file, table)
-                .and(Err(version(format!("missing: start the file with `version = {VERSION}`")))),
-        };
-        let source = source.map_err(|error| InputError { line: line_of(&text, &error.field), ..error })?;
+        let (source, text) = read_versioned(file, bytes, |table| Self::from_table(file, table))?;
         Ok(Self { text, ..source })
     }
 
@@ -114,10 +101,46 @@ impl Source {
     }
 
     fn from_table(file: &str, table: Table) -> Result<Self, InputError> {
-        let config = typed(file, &table)?;
+        let config: Config = typed(file, &table)?;
         config.check().map_err(|(field, cause)| InputError::new(file, &field, cause))?;
         Ok(Self { table, config, text: String::new() })
     }
+}
+
+/// Also returns the text. Errors get the line of their field.
+fn read_versioned<T>(
+    file: &str,
+    bytes: &[u8],
+    read: impl Fn(Table) -> Result<T, InputError>,
+) -> Result<(T, String), InputError> {
+    let text = input::decode(file, bytes)?;
+    let table: Table = text.parse().map_err(|error: toml::de::Error| {
+        let line = error.span().map(|span| input::line_at(text.as_bytes(), span.start));
+        let key = line.and_then(|line| text.lines().nth(line - 1)?.split_once('=')).map_or("", |(key, _)| key);
+        InputError { line, ..InputError::new(file, key.trim(), format!("not valid TOML: {}", error.message())) }
+    })?;
+    let version = |cause: String| InputError::new(file, "version", cause);
+    let value = match table.get("version") {
+        Some(Value::Integer(found)) if *found == i64::from(VERSION) => read(table),
+        Some(found) => Err(version(format!("this release reads `version = {VERSION}`, not {found}"))),
+        // A misspelt or misplaced `version` is better reported as the unknown key that it is.
+        None => read(table).and(Err(version(format!("missing: start the file with `version = {VERSION}`")))),
+    };
+    let value = value.map_err(|error| InputError { line: line_of(&text, &error.field), ..error })?;
+    Ok((value, text))
+}
+
+/// Reads another kind of TOML file as a site config is read. `check` gives the field and the cause of a fault.
+pub fn read_toml<T: DeserializeOwned>(
+    file: &str,
+    bytes: &[u8],
+    check: impl Fn(&T) -> Result<(), (String, String)>,
+) -> Result<T, InputError> {
+    let read = |table: Table| {
+        let value = typed(file, &table)?;
+        check(&value).map(|()| value).map_err(|(field, cause)| InputError::new(file, &field, cause))
+    };
+    Ok(read_versioned(file, bytes, read)?.0)
 }
 
 /// The values that are not tables, by their dotted keys.
@@ -133,7 +156,7 @@ fn leaves(prefix: &str, table: &Table) -> Vec<(String, Value)> {
     table.iter().flat_map(entry).collect()
 }
 
-pub(super) fn typed(file: &str, table: &Table) -> Result<Config, InputError> {
+pub(super) fn typed<T: DeserializeOwned>(file: &str, table: &Table) -> Result<T, InputError> {
     serde_path_to_error::deserialize(table.clone())
         .map_err(|error| InputError::from_serde(file, error.path(), error.inner().message()))
 }

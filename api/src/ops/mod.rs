@@ -44,9 +44,11 @@ pub enum Order {
     Poweroff,
     /// Reboots into the release in the other slot, on trial. Gives its version.
     Rollback,
-    /// Reboots to a new DATA, and with `identity` to a new key.
+    /// Reboots to a new DATA, and with `identity` to a new key. etcd's data stays, unless `etcd` is set.
     Reset {
         identity: bool,
+        #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+        etcd: bool,
     },
     /// Gives the paths of the disks that [`Order::Erase`] would erase whole.
     PlanErase {
@@ -89,8 +91,9 @@ impl fmt::Display for Order {
             Self::Reboot => f.write_str("a reboot"),
             Self::Rollback => f.write_str("a rollback"),
             Self::Poweroff => f.write_str("a power-off"),
-            Self::Reset { identity: false } => f.write_str("a reset of DATA"),
-            Self::Reset { identity: true } => f.write_str("a reset of DATA and the identity"),
+            Self::Reset { identity: false, etcd: false } => f.write_str("a reset of DATA"),
+            Self::Reset { identity: false, etcd: true } => f.write_str("a reset of DATA and etcd"),
+            Self::Reset { identity: true, .. } => f.write_str("a reset of DATA and the identity"),
             Self::Erase { disks } if disks.is_empty() => f.write_str("the erasure of DATA and STATE"),
             Self::Erase { disks } => write!(f, "the erasure of DATA, STATE and {}", disks.join(", ")),
             Self::Unknown => f.write_str("something that needs a later release"),

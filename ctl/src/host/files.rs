@@ -30,6 +30,8 @@ pub struct Reviewed {
     hosts: BTreeMap<String, Known>,
     space: Space,
     pub pools: Vec<Pool>,
+    /// Those that are signed.
+    pub records: Vec<Record>,
     faults: Vec<anyhow::Error>,
 }
 
@@ -92,7 +94,10 @@ impl Reviewed {
         }
         let name = object["metadata"]["name"].as_str().unwrap_or_default();
         let (fingerprint, pod_cidrs) = match Record::from_file(file, object) {
-            Ok(record) => (Some(record.fingerprint()), record.pod_cidrs),
+            Ok(record) => {
+                self.records.push(record.clone());
+                (Some(record.fingerprint()), record.pod_cidrs)
+            }
             Err(error) if allow_unsigned && Unverified::is_unsigned(object) => {
                 (None, Unverified::of(object, &error).pod_cidrs)
             }

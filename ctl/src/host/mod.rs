@@ -2,7 +2,7 @@
 
 mod approve;
 mod collect;
-mod files;
+pub mod files;
 mod list;
 mod many;
 

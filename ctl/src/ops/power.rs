@@ -13,6 +13,9 @@ pub struct Reset {
     /// Also erase the host's key and credentials. It comes back as a new machine, which needs a new review
     #[arg(long)]
     identity: bool,
+    /// On a control-plane host, also delete its copy of etcd's data
+    #[arg(long)]
+    etcd: bool,
     /// Do not ask
     #[arg(short, long)]
     yes: bool,
@@ -37,13 +40,14 @@ pub fn roll_back(cluster: &ClusterArgs, target: Target) -> Result<()> {
     })
 }
 
-pub fn reset(cluster: &ClusterArgs, Reset { target, identity, yes }: Reset) -> Result<()> {
+pub fn reset(cluster: &ClusterArgs, Reset { target, identity, etcd, yes }: Reset) -> Result<()> {
     with_host(cluster, target, async |remote| {
         let (host, key) = (text::plain(&remote.host), if identity { ", and its key" } else { "" });
         if !yes {
-            io::confirm(&format!("This deletes the images, logs and local volumes on DATA of {host}{key}."), &host)?;
+            let kept = if etcd { "images, logs, etcd data" } else { "images, logs" };
+            io::confirm(&format!("This deletes the {kept} and local volumes on DATA of {host}{key}."), &host)?;
         }
-        remote.ask::<Status>(&Order::Reset { identity }).await?;
+        remote.ask::<Status>(&Order::Reset { identity, etcd }).await?;
         say!("{host} is stopping its pods, and will reboot with an empty DATA");
         if identity {
             io::remark(

@@ -73,7 +73,7 @@ async fn plan(cluster: &Cluster, args: &Args, given: Option<(Fleet, Value)>) -> 
     };
     let Rollout { order: old, state, is_seen } = before.unwrap_or_default();
     let mut order = Order { fleet: declared, paused: false, ..old.clone() };
-    let keys = target::resolve(&mut order, &source).await?;
+    let keys = target::resolve(&mut order, &source, snapshot.kinds()).await?;
     order.allow_downgrade = args.allow_downgrade || (old.allow_downgrade && order.target == old.target);
     let is_troubled = state.stopped.is_some() || state.late.values().any(|late| late.is_fault);
     if old.id == 0 || args.retry || is_troubled || order != (Order { paused: false, ..old.clone() }) {

@@ -45,7 +45,7 @@ impl Source {
 }
 
 /// Sets the order's target, and notes the channel's serial number. Whether hosts trust the keys is for the plan.
-pub async fn resolve(order: &mut Order, source: &Source) -> Result<Option<Keys>> {
+pub async fn resolve(order: &mut Order, source: &Source, [workers, control_plane]: [bool; 2]) -> Result<Option<Keys>> {
     if order.fleet.release.is_none() && order.fleet.channel.is_none() {
         order.target = None;
         return Ok(None);
@@ -64,7 +64,13 @@ pub async fn resolve(order: &mut Order, source: &Source) -> Result<Option<Keys>>
             ensure!(*chosen >= required, "spec.release: the channel {name} requires {required} or later, not {chosen}");
         }
     }
-    let path = signed::release_path(&release.context("there is no release")?);
-    order.target = Some(signed::open::<Manifest>(&path, &source.read(&path).await?, &[keys.signer])?.versions);
+    let release = release.context("there is no release")?;
+    // Each kind of image that a host runs must be there. The two have the same versions.
+    for kind in [control_plane, !workers && control_plane] {
+        let path = signed::release_path(&release, kind);
+        let missing = || format!("is there a {} image of {release}?", if kind { "control-plane" } else { "worker's" });
+        let bytes = source.read(&path).await.with_context(missing)?;
+        order.target = Some(signed::open::<Manifest>(&path, &bytes, &[keys.signer])?.versions);
+    }
     Ok(Some(keys))
 }

@@ -30,6 +30,8 @@ pub fn is_within(version: &str, prefix: &str) -> bool {
 struct Repodata {
     #[serde(rename = "packages.conda")]
     packages: BTreeMap<String, Record>,
+    #[serde(rename = "packages")]
+    older: BTreeMap<String, Record>,
 }
 
 #[derive(Deserialize)]
@@ -50,7 +52,8 @@ impl Index {
             let url = format!("{}/{folder}/repodata.json.zst", address());
             let json = zstd::decode_all(&downloader.index(&url)?[..]).with_context(|| url.clone())?;
             let repodata: Repodata = serde_json::from_slice(&json).with_context(|| url.clone())?;
-            let usable = repodata.packages.into_iter().filter(|(file, _)| !file.contains("-win_"));
+            let usable =
+                repodata.packages.into_iter().chain(repodata.older).filter(|(file, _)| !file.contains("-win_"));
             all.extend(usable.map(|(file, record)| (format!("{folder}/{file}"), record)));
         }
         Ok(Self(all))
@@ -59,7 +62,9 @@ impl Index {
     pub fn newest(&self, package: &str, prefix: &str) -> Result<Pin> {
         let builds = || self.0.iter().filter(|(_, record)| record.name == package);
         let fitting = builds().filter(|(_, record)| is_within(&record.version, prefix));
-        let newest = fitting.max_by_key(|(_, record)| (record.version.parse::<Version>().ok(), record.build_number));
+        let newest = fitting.max_by_key(|(path, record)| {
+            (record.version.parse::<Version>().ok(), record.build_number, path.ends_with(".conda"))
+        });
         let (path, record) = newest.with_context(|| {
             let mut versions: Vec<&String> = builds().map(|(_, record)| &record.version).collect();
             versions.dedup();

@@ -52,6 +52,7 @@ fn untar(mut stream: impl Read, folder: &Path) -> Result<()> {
     let plain: Box<dyn Read> = match magic {
         [0xfd, b'7'] => Box::new(liblzma::read::XzDecoder::new(whole)),
         [0x28, 0xb5] => Box::new(zstd::Decoder::new(whole)?),
+        [b'B', b'Z'] => Box::new(bzip2::read::MultiBzDecoder::new(whole)),
         [0x1f, 0x8b] => Box::new(flate2::read::GzDecoder::new(whole)),
         _ => Box::new(whole),
     };

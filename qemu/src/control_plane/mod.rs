@@ -4,7 +4,7 @@ mod by_hand;
 mod kubeadm;
 
 use std::net::{IpAddr, SocketAddr};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use anyhow::{Context, Result};
@@ -55,7 +55,7 @@ pub struct Layout {
 pub struct ControlPlane {
     /// Newest first, which is the order in which they must stop.
     processes: Vec<Process>,
-    etcd: Process,
+    etcd: Option<Process>,
     /// Unless kubeadm has made them.
     authorities: Option<Authorities>,
     arguments: [Vec<String>; 3],
@@ -80,7 +80,7 @@ impl ControlPlane {
         let kubeconfig = lab.path("admin.kubeconfig").display().to_string();
         let mut plane = Self {
             processes: Vec::new(),
-            etcd: lab.spawn("etcd", etcd)?,
+            etcd: Some(lab.spawn("etcd", etcd)?),
             authorities: None,
             arguments: by_hand::arguments(&layout, &kubeconfig),
             layout,
@@ -103,6 +103,21 @@ impl ControlPlane {
             plane.restart(lab, &[])?;
         }
         Ok(plane)
+    }
+
+    /// One that VMs run, or will. Only [`Self::kubectl`] is of use.
+    pub fn elsewhere(lab: &Lab, Programs { servers, kubectl, .. }: Programs, kubeconfig: &Path) -> Self {
+        Self {
+            processes: Vec::new(),
+            etcd: None,
+            authorities: None,
+            arguments: Default::default(),
+            layout: Layout { pods: POD_RANGES, services: SERVICE_RANGES, flavour: Flavour::Kubeadm },
+            servers,
+            kubectl,
+            folder: lab.path(""),
+            kubeconfig: kubeconfig.display().to_string(),
+        }
     }
 
     /// Stops all but etcd.
@@ -140,7 +155,7 @@ impl ControlPlane {
 
     fn wait_until(&self, what: &str, arguments: &[&str]) -> Result<()> {
         wait_for(what, 180, || {
-            self.processes.iter().chain([&self.etcd]).try_for_each(Process::check)?;
+            self.processes.iter().chain(&self.etcd).try_for_each(Process::check)?;
             Ok(self.kubectl().args(arguments).output()?.status.success().then_some(()))
         })
     }

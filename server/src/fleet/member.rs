@@ -3,7 +3,9 @@
 use std::collections::BTreeMap;
 
 use billet_api::config::{HostConfig, Source};
+use billet_api::control_plane::{ADDRESS_ANNOTATION, ROLE_LABEL};
 use billet_api::input::InputError;
+use billet_api::record::POOL_LABEL;
 use billet_api::update::{self, Failure, Progress};
 
 use super::Group;
@@ -14,7 +16,6 @@ use crate::provision;
 /// Of the HostConfigs that the controller writes, one for each host. They sort before the operator's own for that
 /// host, which therefore win.
 const PREFIX: &str = "0-fleet.";
-const CONTROL_PLANE_LABEL: &str = "node-role.kubernetes.io/control-plane";
 
 pub type Configs = ByName<Result<HostConfig, InputError>>;
 
@@ -24,6 +25,10 @@ pub struct Member {
     /// Empty if it has none.
     pub group: String,
     pub is_control_plane: bool,
+    /// Whether its release brings the API server that it runs.
+    pub runs_api_server: bool,
+    /// Whether it waits in a pool.
+    pub is_free: bool,
     pub node: Option<NodeState>,
     pub update: Option<update::Report>,
     /// What the controller last gave it, and what the order has for it.
@@ -71,8 +76,9 @@ impl Objects<'_> {
             members.push(Member {
                 name: name.clone(),
                 group,
-                is_control_plane: settings.control_plane
-                    || node.is_some_and(|n| n.labels.contains_key(CONTROL_PLANE_LABEL)),
+                is_control_plane: settings.control_plane || node.is_some_and(|n| n.labels.contains_key(ROLE_LABEL)),
+                runs_api_server: host.annotations.contains_key(ADDRESS_ANNOTATION),
+                is_free: host.labels.contains_key(POOL_LABEL) && provision::claim(self.configs, host).is_none(),
                 node: node.map(|n| NodeState { is_ready: n.ready, is_silent: n.is_silent, is_cordoned: n.is_cordoned }),
                 update: report.and_then(|report| report.update.clone()),
                 config: own.and_then(|own| own.as_ref().ok()).map_or_else(no_config, |own| own.text.clone()),
@@ -107,6 +113,7 @@ impl Member {
     pub fn exemption(&self, order: &Order) -> Option<String> {
         match &self.update {
             _ if order.fleet.skips(&self.name) => Some("the Fleet skips it".into()),
+            _ if self.is_free => Some("it is free in its pool, and catches up once it is claimed".into()),
             None => Some("it has not called `billet serve`".into()),
             Some(report) => report.unable.clone().filter(|_| self.differs(order)),
         }
@@ -121,7 +128,7 @@ impl Member {
     }
 
     pub fn needs_config(&self, order: &Order) -> bool {
-        self.config != self.declared_config && self.update.is_some() && !order.fleet.skips(&self.name)
+        self.config != self.declared_config && self.update.is_some() && !self.is_free && !order.fleet.skips(&self.name)
     }
 
     pub fn is_pending(&self, order: &Order) -> bool {

@@ -71,7 +71,10 @@ impl Plan {
             });
             let stranger = keys.filter(|_| !moving.is_empty() && !moving.iter().any(|member| trusts(member)));
             let may_change = members.iter().any(|member| member.is_control_plane && member.needs_config(order));
-            let skew = target.check_skew(&api_servers).err().filter(|_| !may_change && !moving.is_empty());
+            let skew = target
+                .check_fit(&api_servers, moving.iter().any(|member| member.runs_api_server))
+                .err()
+                .filter(|_| !may_change && !moving.is_empty());
             let stranger = stranger.map(|keys| format!("no host trusts {}, which signed the release", keys.signer));
             stranger.or(skew.map(|broken| broken.to_string())).or(downgrade).or(failure)
         });

@@ -77,12 +77,12 @@ impl Judge<'_> {
     }
 
     /// Whether the API servers are ready, and with `with_release` new enough.
-    fn api_servers_allow(&self, with_release: bool) -> Result<(), String> {
+    fn api_servers_allow(&self, member: &Member, with_release: bool) -> Result<(), String> {
         let versions = self.world.api_servers.as_ref().map_err(|cause| format!("the API servers: {cause}"))?;
         let target = self.order.target.iter().filter(|_| with_release);
         target
             .into_iter()
-            .try_for_each(|target| target.check_skew(versions))
+            .try_for_each(|target| target.check_fit(versions, member.runs_api_server))
             .map_err(|broken| format!("the API servers: {broken}"))
     }
 
@@ -98,7 +98,7 @@ impl Judge<'_> {
         let peers = self.members.iter().filter(|peer| member.is_control_plane && peer.is_control_plane);
         match peers.into_iter().find(|peer| peer.name != member.name && peer.node.is_some() && !peer.is_ready()) {
             Some(peer) => Err(format!("{}, of the control plane, to be Ready", peer.name)),
-            None => self.api_servers_allow(with_release),
+            None => self.api_servers_allow(member, with_release),
         }
     }
 
@@ -241,8 +241,9 @@ impl Judge<'_> {
                     break;
                 }
                 // The control plane's config may be what brings the API servers that its release needs.
-                let config_first =
-                    member.is_control_plane && member.needs_config(order) && self.api_servers_allow(true).is_err();
+                let config_first = member.is_control_plane
+                    && member.needs_config(order)
+                    && self.api_servers_allow(member, true).is_err();
                 let with_release = member.needs_release(order) && !config_first;
                 match self.gate(member, with_release) {
                     Err(cause) => held = held.or(Some(cause)),

@@ -30,6 +30,7 @@ struct Sim {
 
 fn versions(release: &str, kubernetes: &str) -> Versions {
     Versions {
+        control_plane: false,
         release: release.parse().unwrap(),
         billet: "0.1.0".parse().unwrap(),
         kubernetes: kubernetes.parse().ok(),

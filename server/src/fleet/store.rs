@@ -55,6 +55,13 @@ impl Snapshot {
         found
     }
 
+    /// Whether a host runs the worker's image, and whether one runs the control plane's.
+    pub fn kinds(&self) -> [bool; 2] {
+        let reports = self.hosts.values().flatten().filter_map(|host| self.reports.get(&host.fingerprint().label()));
+        let updates = reports.flatten().filter_map(|report| report.update.as_ref());
+        [false, true].map(|kind| updates.clone().any(|update| update.running.control_plane == kind))
+    }
+
     pub fn plan(&self, order: &Order, keys: Option<&Keys>) -> Plan {
         let objects =
             Objects { hosts: &self.hosts, nodes: &self.nodes, reports: &self.reports, configs: &self.configs };

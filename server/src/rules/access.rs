@@ -97,6 +97,7 @@ mod tests {
             (
                 statement.fingerprint.label(),
                 Some(Report {
+                    idle: false,
                     statement,
                     source,
                     last_seen: 0,

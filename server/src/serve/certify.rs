@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use anyhow::Result;
 use billet_api::message::{CertificateRequest, Issued, Usage};
-use billet_api::record::Record;
+use billet_api::record::{POOL_LABEL, Record};
 use billet_api::text;
 use hyper::StatusCode;
 use tokio::sync::Semaphore;
@@ -55,6 +55,9 @@ impl Desk {
 impl Service {
     pub async fn certify(&self, caller: &Caller, request: CertificateRequest) -> Result<Issued, Refused> {
         let host = self.approved_host(caller.key)?;
+        if host.labels.contains_key(POOL_LABEL) && self.claim(&host).is_none() {
+            return Err(Refused(StatusCode::FORBIDDEN, "this host is free in its pool".into()));
+        }
         let queued = |_| Refused(StatusCode::ACCEPTED, "many hosts are ahead of this one".into());
         let _place = tokio::time::timeout(QUEUE_DEADLINE, self.desk.places.acquire()).await.map_err(queued)?;
         self.spend(Some(caller.key))?;

@@ -16,6 +16,7 @@ use kube_lease_manager::{LeaseCreateMode, LeaseManager, LeaseManagerBuilder};
 use tokio::time::{Instant, sleep, timeout};
 
 use super::view::View;
+use crate::machines::Provider;
 use crate::rules::node;
 use crate::{Cluster, cluster};
 
@@ -33,6 +34,7 @@ pub struct Controller<'a> {
     view: &'a View,
     identity: String,
     recorder: Recorder,
+    provider: Provider,
 }
 
 /// What a leader remembers.
@@ -50,7 +52,8 @@ impl<'a> Controller<'a> {
         let machine = std::fs::read_to_string("/proc/sys/kernel/hostname").unwrap_or_default();
         let identity = format!("{}-{:08x}", machine.trim(), getrandom::u32()?);
         let reporter = kube::runtime::events::Reporter { controller: LEASE.into(), instance: Some(identity.clone()) };
-        Ok(Self { cluster, view, identity, recorder: Recorder::new(cluster.client.clone(), reporter) })
+        let recorder = Recorder::new(cluster.client.clone(), reporter);
+        Ok(Self { cluster, view, identity, recorder, provider: Provider::default() })
     }
 
     async fn lease(&self) -> Result<LeaseManager> {
@@ -78,6 +81,7 @@ impl<'a> Controller<'a> {
             lost = lease.changed() => lost.map(|_| tracing::info!("{} no longer leads", self.identity)),
             () = self.lead() => Ok(()),
             () = super::rollout::run(self.cluster, self.view) => Ok(()),
+            () = self.provider.run(self.cluster, self.view) => Ok(()),
         };
         self.view.leads.store(false, Ordering::Relaxed);
         Ok(ended?)

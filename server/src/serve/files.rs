@@ -15,7 +15,7 @@ use super::switchboard::Body;
 /// Whether a path is one that a folder of releases has, and if so whether it is a large file's.
 fn is_large(path: &str) -> Option<bool> {
     let is_plain =
-        |name: &str| !name.starts_with('.') && name.bytes().all(|b| b.is_ascii_alphanumeric() || b"-.".contains(&b));
+        |name: &str| !name.starts_with('.') && name.bytes().all(|b| b.is_ascii_alphanumeric() || b"-._".contains(&b));
     match path.split_once('/') {
         None => (path == KEYS_FILE).then_some(false),
         Some((RELEASES | CHANNELS, name)) => (is_plain(name) && name.ends_with(".json")).then_some(false),

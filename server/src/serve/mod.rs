@@ -8,7 +8,7 @@ mod gate;
 mod health;
 mod http;
 mod metrics;
-mod mirror;
+pub(crate) mod mirror;
 mod news;
 mod operate;
 pub mod page;
@@ -16,7 +16,7 @@ mod rollout;
 mod service;
 mod signer;
 mod switchboard;
-mod view;
+pub(crate) mod view;
 
 use std::net::{IpAddr, SocketAddr};
 use std::sync::{Arc, OnceLock};
@@ -43,6 +43,7 @@ pub const OPEN_FILES: u64 = (MAX_STRANGERS + MAX_MEMBERS + 256) as u64;
 const HANDSHAKE_DEADLINE: Duration = Duration::from_secs(10);
 const CONNECTION_DEADLINE: Duration = Duration::from_secs(1200);
 
+#[derive(Clone)]
 pub struct Settings {
     pub listen: SocketAddr,
     /// Where to answer probes, and give metrics.

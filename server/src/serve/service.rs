@@ -11,9 +11,9 @@ use billet_api::config::Endpoint;
 use billet_api::identity::{Fingerprint, PublicKey};
 use billet_api::message::{self, Announce, ConfigReport, Provision, Standing, Welcome};
 use billet_api::ops::{Delivery, Via};
-use billet_api::record::Record;
+use billet_api::record::{POOL_LABEL, Record};
 use billet_api::statement::Statement;
-use billet_api::{text, update};
+use billet_api::text;
 use hyper::StatusCode;
 use kube::api::{DeleteParams, Patch, PatchParams};
 use tokio::sync::watch::Receiver;
@@ -122,11 +122,17 @@ impl Service {
         }
         caller.news.lock().await.mark_unchanged();
         let known = self.view.reports.lock().get(&statement.fingerprint.label()).cloned().flatten();
+        let approved = self.approved_host(caller.key).ok();
+        let claim = approved.as_ref().and_then(|host| self.claim(host));
         let standing = self.view.with_names(|names| match names.approval(caller.key) {
+            Ok(Some(host)) if host.labels.contains_key(POOL_LABEL) && claim.is_none() => {
+                Standing::Free { name: host.name.clone() }
+            }
             Ok(Some(host)) => Standing::Approved {
                 name: host.name.clone(),
                 cluster: self.view.info.borrow().clone().into(),
                 taints: host.taints().unwrap_or_default(),
+                claim,
             },
             Err(cause) => Standing::Conflict { cause },
             Ok(None) if known.as_ref().is_some_and(|report| report.rejected) => Standing::Rejected,
@@ -136,7 +142,7 @@ impl Service {
             },
         });
         let wanted = self.view.rollout().and_then(|rollout| {
-            let host = self.approved_host(caller.key).ok()?;
+            let host = approved.as_ref()?;
             rollout.wanted(host.name.as_str(), host.instance_group.as_deref().unwrap_or_default(), now())
         });
         // A host that has just booted may not have looked at its slots yet.
@@ -150,28 +156,25 @@ impl Service {
         let needs_report = known.is_none() && !self.view.knows(caller.key);
         let away =
             |_| Err(anyhow::anyhow!("the API server did not answer within {} s", WRITE_DEADLINE.as_secs()).into());
-        match tokio::time::timeout(WRITE_DEADLINE, self.file_report(caller, server, statement, update, known))
-            .await
-            .unwrap_or_else(away)
-        {
+        let via = server.map(|server| Via { server, key: self.view.face.borrow().key });
+        let idle = announce.idle && approved.is_some_and(|host| host.labels.contains_key(POOL_LABEL));
+        let (source, rejected) = (caller.source, known.as_ref().is_some_and(|known| known.rejected));
+        let report = Report { statement, source, last_seen: now(), rejected, config: None, via, update, idle };
+        match tokio::time::timeout(WRITE_DEADLINE, self.file_report(caller, report, known)).await.unwrap_or_else(away) {
             Err(refused) if needs_report => Err(refused),
             _ => Ok(Welcome { time: now(), standing, update: wanted, outage }),
         }
     }
 
-    async fn file_report(
-        &self,
-        caller: &Caller,
-        server: Option<Endpoint>,
-        statement: Statement,
-        update: Option<update::Report>,
-        known: Option<Report>,
-    ) -> Result<(), Refused> {
-        let rejected = known.as_ref().is_some_and(|known| known.rejected);
-        let via = server.map(|server| Via { server, key: self.view.face.borrow().key });
-        let report = Report { statement, source: caller.source, last_seen: now(), rejected, config: None, via, update };
+    /// Who has taken the host out of its pool.
+    pub fn claim(&self, host: &Record) -> Option<String> {
+        provision::claim(&self.view.configs.lock(), host)
+    }
+
+    async fn file_report(&self, caller: &Caller, report: Report, known: Option<Report>) -> Result<(), Refused> {
         let is_current = |known: &Report| {
             (&known.statement, &known.via, &known.update) == (&report.statement, &report.via, &report.update)
+                && known.idle == report.idle
                 && known.last_seen.abs_diff(report.last_seen) < limits::REFRESH
         };
         if known.as_ref().is_some_and(is_current) {

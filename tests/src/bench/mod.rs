@@ -1,6 +1,7 @@
 //! Billet's budgets and its boot timeline, beside the least that could boot the same kubelet.
 
 mod carrier;
+mod cluster;
 mod deltas;
 mod floor;
 mod rollout;
@@ -53,6 +54,7 @@ pub enum Part {
     Builds,
     Boots,
     Carrier,
+    Cluster,
     Deltas,
     Rollout,
     Scale,
@@ -62,7 +64,10 @@ pub enum Part {
 /// Measures the parts in `only`, or all.
 pub fn run(kit: &Kit, json: Option<&Path>, only: &[Part]) -> Result<()> {
     if only.is_empty() || only.contains(&Part::Deltas) {
-        kit.fetch_kubernetes(deltas::BEFORE)?;
+        kit.fetch_for(&["--kubernetes", deltas::BEFORE])?;
+    }
+    if only.is_empty() || only.contains(&Part::Cluster) {
+        kit.fetch_for(&["--control-plane"])?;
     }
     let (mut measures, mut timelines) = (Vec::new(), None);
     let mut run = |part: Part, title: &str, story: &mut (dyn FnMut(&Lab) -> Result<Vec<Measure>> + Send)| {
@@ -81,6 +86,7 @@ pub fn run(kit: &Kit, json: Option<&Path>, only: &[Part]) -> Result<()> {
     run(Part::Carrier, "Plugging cables into Billet and into systemd-networkd", &mut |lab| carrier::run(kit, lab))?;
     run(Part::Rollout, "Flashing beside dd, serving a crowd, and netbooting", &mut |lab| rollout::run(kit, lab))?;
     run(Part::Deltas, "Updating, beside the whole image and zstd", &mut |lab| deltas::run(kit, lab))?;
+    run(Part::Cluster, "Running a whole cluster on one host of 1 GiB", &mut |lab| cluster::run(kit, lab))?;
     run(Part::Upkeep, "Idling before and after 200 pod starts and 50 link flaps", &mut |lab| upkeep::run(kit, lab))?;
     let mut baseline = 0.0;
     run(Part::Scale, "Enrolling 100 simulated hosts", &mut |lab| scale::few(kit, lab, &mut baseline))?;

@@ -1,5 +1,6 @@
 //! The scenarios, a file per theme. Each has a lab of its own, and boots the image as it is shipped.
 
+mod cluster;
 mod enrol;
 pub mod install;
 mod main_job;
@@ -108,4 +109,10 @@ pub const SCENARIOS: &[Scenario] = &[
     long("update-outage", update::faults::outage),
     long("update-forged", update::forgeries::refused),
     long("update-cuts", update::cuts::update),
+    long("cluster-single", cluster::single),
+    long("cluster-cold", cluster::cold),
+    long("cluster-restore", cluster::restore),
+    long("cluster-three", cluster::several::three),
+    long("cluster-upgrade", cluster::several::upgrade),
+    long("cluster-machines", cluster::machines::claims),
 ];

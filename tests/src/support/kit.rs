@@ -95,10 +95,10 @@ impl Kit {
         command
     }
 
-    /// Fills the cache for images of another version of Kubernetes.
-    pub fn fetch_kubernetes(&self, version: &str) -> Result<()> {
-        let status = Command::new(&self.billet).args(["image", "--prepare", "--kubernetes", version]).status()?;
-        ensure!(status.success(), "an image of Kubernetes {version} cannot be built");
+    /// Fills the cache for images that are built with these arguments.
+    pub fn fetch_for(&self, arguments: &[&str]) -> Result<()> {
+        let status = Command::new(&self.billet).args(["image", "--prepare"]).args(arguments).status()?;
+        ensure!(status.success(), "an image with {arguments:?} cannot be built");
         Ok(())
     }
 

@@ -81,11 +81,16 @@ impl Site<'_> {
 
     /// Runs `billet reconcile` to its end, and returns whether it succeeded and all that it said.
     pub fn roll_out(&self, mut reconcile: Command) -> Result<(bool, String)> {
-        let log = self.lab.path("reconcile.log");
+        self.to_its_end("reconcile", reconcile.arg("--yes"), 900)
+    }
+
+    /// The same for any command, whose words are added to `NAME.log` as they come.
+    pub fn to_its_end(&self, name: &str, command: &mut Command, seconds: u64) -> Result<(bool, String)> {
+        let log = self.lab.path(&format!("{name}.log"));
         let (earlier, file) =
             (log.metadata().map_or(0, |old| old.len()), std::fs::File::options().create(true).append(true).open(&log)?);
-        let mut child = reconcile.arg("--yes").stdout(file.try_clone()?).stderr(file).spawn()?;
-        let ended = wait_for("the rollout", 900, || Ok(child.try_wait()?)).inspect_err(|_| drop(child.kill()));
+        let mut child = command.stdout(file.try_clone()?).stderr(file).spawn()?;
+        let ended = wait_for(name, seconds, || Ok(child.try_wait()?)).inspect_err(|_| drop(child.kill()));
         let said = String::from_utf8_lossy(&std::fs::read(log)?[earlier.try_into()?..]).into_owned();
         Ok((ended.context(said.clone())?.success(), said))
     }

@@ -43,7 +43,7 @@ pub struct Site<'a> {
     pub config: String,
     pub server: Option<Process>,
     pub dnsmasq: Option<Process>,
-    _registry: Process,
+    pub(super) _registry: Process,
     pub cluster: ControlPlane,
 }
 

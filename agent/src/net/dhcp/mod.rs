@@ -19,6 +19,8 @@ const REQUEST_TRIES: u32 = 4;
 const CONFIRM_TRIES: u32 = 2;
 /// The longest pause between broadcasts, which is how late a port that starts to pass traffic is noticed.
 const LONGEST_PAUSE: Duration = Duration::from_secs(16);
+/// Longer than the network goes without a pass.
+const PROLONGED: Duration = Duration::from_secs(40);
 const AFTER_DECLINE: Duration = Duration::from_secs(10);
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -85,6 +87,13 @@ impl Client {
     /// The cable was plugged in, perhaps into another network. The lease stays in use meanwhile.
     pub fn confirm(&mut self, now: Duration) {
         self.enter(if self.held.is_some() { Phase::Confirming } else { Phase::Selecting }, now);
+    }
+
+    /// Prolongs a lease that is about to end. A server that refuses the address still takes it away.
+    pub fn prolong(&mut self, now: Duration) {
+        if let Some(held) = self.held.as_mut().filter(|held| held.expires < now + PROLONGED) {
+            held.expires = now + 3 * PROLONGED;
+        }
     }
 
     pub fn lease(&self) -> Option<&Held> {

@@ -70,6 +70,21 @@ fn bound() -> Client {
 }
 
 #[test]
+fn a_prolonged_lease_outlasts_silence_but_not_a_refusal() {
+    let mut client = bound();
+    for now in (0..86_400).step_by(30).map(at) {
+        client.prolong(now);
+        client.poll(now);
+        assert!(client.lease().is_some(), "{now:?}");
+    }
+    client.confirm(at(86_400));
+    client.prolong(at(86_400));
+    answer(&mut client, MessageType::Request, NAK);
+    client.prolong(at(86_401));
+    assert!(client.lease().is_none());
+}
+
+#[test]
 fn a_week_of_renewals_goes_to_the_leases_own_server() {
     let mut client = bound();
     for round in 1..=7 * 48 {

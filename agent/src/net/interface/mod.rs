@@ -39,6 +39,7 @@ pub struct Pass<'a> {
     /// The pod range to announce, on the link that has this address.
     pub announce: Option<(IpAddr, Ipv6Net)>,
     pub leases: &'a mut Leases,
+    pub keeps_leases: bool,
 }
 
 /// Before a link comes up: the agent listens to routers, not the kernel, and a member has no IPv6 of its own.

@@ -50,6 +50,9 @@ impl Dhcp {
         if plugged_in {
             self.client.confirm(now);
         }
+        if pass.keeps_leases {
+            self.client.prolong(now);
+        }
         if let Some(transmit) = self.client.poll(now).filter(|_| link.carrier) {
             self.send(link, &transmit);
         }

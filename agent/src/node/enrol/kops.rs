@@ -8,13 +8,14 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, anyhow, bail};
 use billet_api::config::{Certificates, Enrol};
 use billet_api::message::ClusterInfo;
+use billet_api::message::Credential;
 use billet_api::name::HostName;
 use billet_api::statement::Statement;
 use billet_wire::LinkError;
 use billet_wire::kops::{Controller, KUBE_PROXY, KUBELET, KUBELET_SERVER, MAX_SKEW};
 
 use super::{Round, store};
-use crate::node::credentials::{Credential, Enrolment, More};
+use crate::node::credentials::{Enrolment, More};
 use crate::node::state::KopsConfig;
 use crate::node::status::{self, Phase};
 use crate::node::{Node, provision, publish, update};

@@ -10,7 +10,7 @@ use std::convert::Infallible;
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
-use billet_api::config::{Endpoint, Enrol};
+use billet_api::config::{ENROL_PORT, Endpoint, Enrol};
 use billet_api::identity::PublicKey;
 use billet_api::statement::Statement;
 use tokio::time::sleep;
@@ -30,6 +30,8 @@ const LEAST_PAUSE: Duration = Duration::from_millis(250);
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 enum Round {
     Current,
+    /// It waits in a pool.
+    Free,
     AwaitingReview,
     TurnedDown,
     Failed,
@@ -38,7 +40,7 @@ enum Round {
 /// `streak` counts the rounds before this one that ended alike.
 fn pause(round: Round, streak: u32, jitter: u8) -> Duration {
     let seconds = match round {
-        Round::Current => 60,
+        Round::Current | Round::Free => 60,
         // Someone is likely to be watching in the first minutes.
         Round::AwaitingReview => (2 + streak / 60).min(10),
         Round::TurnedDown => (5 + streak).min(30),
@@ -51,14 +53,20 @@ fn pause(round: Round, streak: u32, jitter: u8) -> Duration {
 /// Whether a connection of this `age` can serve for the next round, which spares the handshake that is most of what an
 /// idle host does. It is given up before the server would end it, and by each host at another time.
 fn is_worth_keeping(round: Round, is_busy: bool, age: Duration, jitter: u8) -> bool {
-    round == Round::Current && !is_busy && age.as_secs() < 600 + u64::from(jitter)
+    [Round::Current, Round::Free].contains(&round) && !is_busy && age.as_secs() < 600 + u64::from(jitter)
 }
 
 /// Whom to call and whom to believe. Once keys are latched, they count whatever the config says.
 fn trusted(config: &Enrol, enrolment: Option<&Enrolment>) -> Enrol {
-    let Some(held) = enrolment.filter(|held| !held.server_keys.is_empty()) else { return config.clone() };
-    let servers = if config.servers.is_empty() { &held.servers } else { &config.servers };
-    Enrol { servers: servers.clone(), server_keys: held.server_keys.clone() }
+    let mut trust = config.clone();
+    if let Some(held) = enrolment.filter(|held| !held.server_keys.is_empty()) {
+        trust.server_keys.clone_from(&held.server_keys);
+        if trust.servers.is_empty() {
+            trust.servers.clone_from(&held.servers);
+        }
+    }
+    enrolment.inspect(|held| held.put_own_first(&mut trust.servers, ENROL_PORT));
+    trust
 }
 
 pub fn servers(node: &Node) -> Vec<Endpoint> {
@@ -75,6 +83,7 @@ fn standing(node: &Node, round: Round, is_linked: bool) -> Standing {
     let has_kops = node.site_config.borrow().kops.cluster.is_some();
     match round {
         Round::AwaitingReview => Standing::Pending,
+        Round::Free => Standing::Free,
         Round::TurnedDown => Standing::Refused(said),
         Round::Failed if !is_linked => Standing::Unanswered(said),
         Round::Current if !is_linked && !has_kops => Standing::NoServer,
@@ -181,6 +190,7 @@ async fn round(
     let is_valid = held.as_ref().map(|held| held.client.issued.not_after > crate::now());
     if !faults.is_empty() {
         let stakes = match is_valid {
+            _ if node.control_plane().is_some() => "",
             Some(true) => "; the node runs on until its certificate expires",
             Some(false) => "; the node's certificate has expired",
             None => "",
@@ -197,7 +207,7 @@ async fn round(
     }
 }
 
-fn store(node: &Node, enrolment: Enrolment) {
+pub fn store(node: &Node, enrolment: Enrolment) {
     let enrolment = enrolment.after(node.enrolment.borrow().as_ref(), crate::now());
     node.state.remember(&enrolment);
     update(&node.enrolment, Some(enrolment));

@@ -5,14 +5,14 @@ use std::time::Instant;
 
 use anyhow::Result;
 use billet_api::config::{Endpoint, Enrol};
-use billet_api::marks::Taint;
-use billet_api::message::{ClusterInfo, Standing};
+use billet_api::message::{ClusterInfo, Credential, Standing};
 use billet_api::name::HostName;
 use billet_api::statement::Statement;
 use billet_wire::{Client, LinkError, Request};
 
 use super::{PART, Round, kops, store};
-use crate::node::credentials::{Credential, Enrolment, More};
+use crate::node::credentials::{Enrolment, More};
+use crate::node::state::Data;
 use crate::node::status::{self, Phase};
 use crate::node::{Node, events, manage, provision, publish};
 use crate::services;
@@ -43,9 +43,11 @@ pub async fn visit(
     kops: &mut kops::Backend,
     answered: &mut Option<Link>,
 ) -> Result<Round> {
-    let held = node.enrolment.borrow().clone();
+    let is_idle = node.enrolment.borrow().as_ref().is_none_or(|held| held.more.revoked);
     let report = node.updates.borrow().clone();
-    let welcome = link.client.announce_with(statement, report).await?;
+    let welcome = link.client.announce_with(statement, report, is_idle).await?;
+    let held = node.enrolment.borrow().clone();
+    let held_claim = held.as_ref().and_then(|held| held.more.claim.clone());
     crate::node::update(&node.wanted, welcome.update);
     node.clock.heard(welcome.time, "the enrolment server");
     let Link { client, dialled, .. } = answered.insert(link);
@@ -54,12 +56,24 @@ pub async fn visit(
         _ if manage::is_erased() => {
             return services::shut_down(services::POWER_OFF, "it was retired").map(|()| Round::Current);
         }
-        (Standing::Approved { name, cluster, taints }, _) => {
+        (Standing::Approved { claim, .. }, _) if held_claim.is_some() && claim != held_claim => return release(node),
+        (Standing::Free { .. }, _) if held_claim.is_some() => return release(node),
+        (Standing::Free { name }, _) if is_idle => {
+            fetch_config(node, client, *dialled).await?;
+            status::fine(PART, format!("approved as {name}, and free in its pool"));
+            return Ok(Round::Free);
+        }
+        (Standing::Free { .. }, _) => "it was put in a pool while in use; revoke it and approve it again".into(),
+        (Standing::Approved { name, cluster, taints, claim }, _) => {
             node.heard.set(Some((Instant::now(), welcome.outage)));
             // Both come before the first credentials, so that a Node is created with the config that is meant for it.
             kops.configure(node, &name, cluster.ca.as_ref()).await;
             fetch_config(node, client, *dialled).await?;
-            return renew(node, client, name, *cluster, taints, trust).await;
+            if node.control_plane().is_some() {
+                status::fine(PART, format!("approved as {name}"));
+                return Ok(Round::Current);
+            }
+            return renew(node, client, name, *cluster, More { taints, claim, ..More::default() }, trust).await;
         }
         (Standing::Pending, None) => {
             let (name, url) = (&statement.name, publish::url(node).unwrap_or_default());
@@ -68,6 +82,10 @@ pub async fn visit(
         }
         (Standing::Pending, Some(_)) => "its Host was deleted, so its certificates will not be renewed".into(),
         (Standing::Rejected, None) => "an operator rejected it; `billet host approve` can still admit it".into(),
+        // To stop could be to stop the only API server by which that can be undone.
+        (Standing::Rejected, Some(_)) if node.control_plane().is_some() => {
+            "it is revoked, but runs on as part of the control plane".into()
+        }
         (Standing::Rejected, Some(_)) => {
             stand_down(node)?;
             "an operator revoked it; `billet host approve` can admit it again".into()
@@ -90,6 +108,18 @@ fn stand_down(node: &Node) -> Result<()> {
     services::shut_down(services::REBOOT, "an operator revoked it")
 }
 
+/// Nothing of one claim may reach the next. DATA is given up first, so that after a power cut this is done again.
+fn release(node: &Node) -> Result<Round> {
+    let Some(mut held) = node.enrolment.borrow().clone() else { return Ok(Round::Failed) };
+    node.state.forget::<Data>()?;
+    (held.more.revoked, held.more.claim, held.serving) = (true, None, None);
+    (held.client.key, held.client.issued.token) = (String::new(), None);
+    // The parts of this boot are not told, so the host says that it is idle only after the next.
+    node.state.save(&held)?;
+    status::fine(PART, "its claim has ended; restarting with an empty DATA");
+    services::shut_down(services::REBOOT, "its claim ended").map(|()| Round::Failed)
+}
+
 async fn fetch_config(node: &Node, client: &mut Client, dialled: Instant) -> Result<()> {
     let report = node.provision.borrow().report();
     node.provision.borrow_mut().reached(dialled);
@@ -109,13 +139,13 @@ async fn renew(
     client: &mut Client,
     name: HostName,
     cluster: ClusterInfo,
-    taints: Vec<Taint>,
+    more: More,
     trust: &Enrol,
 ) -> Result<Round> {
     // Credentials for another name are of no use, and those from before a change of authority may soon be of none.
     let is_kept = |held: &Enrolment| {
         (&held.name, &held.cluster.ca, &held.cluster.client_ca) == (&name, &cluster.ca, &cluster.client_ca)
-            && !(held.more.from_kops || held.more.revoked)
+            && !(held.more.from_kops || held.more.revoked || held.more.proxy.is_some())
     };
     let (old, serving) =
         node.enrolment.borrow().clone().filter(is_kept).map(|held| (held.client, held.serving)).unzip();
@@ -130,7 +160,7 @@ async fn renew(
         cluster,
         client: credential,
         serving: serving.flatten(),
-        more: More { taints, ..More::default() },
+        more,
     };
     store(node, enrolment.clone());
     status::fine(PART, format!("approved as {}", enrolment.name));

@@ -53,6 +53,7 @@ pub enum Standing {
     NoServer,
     Unanswered(String),
     Pending,
+    Free,
     Refused(String),
     Approved(String),
 }
@@ -183,6 +184,7 @@ fn server(seen: &Observations) -> Judgement {
 fn approval(seen: &Observations) -> Judgement {
     match &seen.standing {
         Standing::Pending => waiting("the host is not approved", "`billet host approve NAME --fingerprint FP`"),
+        Standing::Free => waiting("the host is free in its pool", "nothing, until a Machine claims it"),
         Standing::Refused(cause) => broken(cause, "see `billet host show NAME`"),
         Standing::Approved(name) => ok(format!("as {name}")),
         _ => unknown(),

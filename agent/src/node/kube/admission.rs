@@ -28,7 +28,8 @@ pub async fn run(node: &Node) -> Result<Infallible> {
     if let Some(own) = own.filter(|own| node.state.recall::<Joined>().kubelet.as_ref() != Some(own)) {
         node.enrolment.subscribe().wait_for(Option::is_some).await?;
         node.node_ips.subscribe().wait_for(|ips| !ips.is_empty()).await?;
-        loop {
+        // A control-plane host brings an API server of its own version.
+        while node.control_plane().is_none() {
             let ask = async { version(&mut Access::as_kubelet(node)?.connect().await.ok()?).await.ok() };
             match timeout(DEADLINE, ask).await.ok().flatten().map(|theirs| check_skew(&own, &theirs)) {
                 Some(Err(broken @ Broken::TooNew(..))) => {

@@ -27,7 +27,7 @@ const BLOB: &str = "application/octet-stream";
 #[derive(Default)]
 pub struct Store {
     device: String,
-    preload: Preload,
+    pub preload: Preload,
     /// The pause image's name, with the digest of its manifest.
     pub pause: String,
 }

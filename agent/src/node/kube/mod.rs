@@ -12,6 +12,8 @@ pub mod object;
 pub mod pods;
 mod proxy;
 mod registries;
+pub mod rejoin;
+pub mod relay;
 pub mod roster;
 pub mod watch;
 

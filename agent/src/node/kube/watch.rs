@@ -37,6 +37,10 @@ impl Access {
         Some(Self { name: enrolment.name, server: cluster.api_server?, ca: cluster.ca?, proof, ips })
     }
 
+    pub fn at(self, server: Endpoint) -> Self {
+        Self { server, ..self }
+    }
+
     pub async fn connect(&self) -> Result<ApiServer, LinkError> {
         ApiServer::connect(&self.server, &self.ca, &self.proof).await
     }

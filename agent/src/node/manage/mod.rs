@@ -71,13 +71,19 @@ async fn answer(node: &Node, order: &Order, cause: &str, others: usize) -> Resul
             );
             return logs::open(query, secrets(node));
         }
-        Order::Reset { identity } => {
+        Order::Reset { identity, etcd } => {
+            let spares_etcd = node.control_plane().is_some() && !etcd;
+            ensure!(!(*identity && spares_etcd), "this host is in a control plane; --etcd deletes its etcd too");
             // The next boot does the work, so a power cut cannot leave it half done.
             match home {
                 Some(disk) if *identity => storage::condemn_state(&disk)?,
+                _ if spares_etcd => node.state.save(&Data { formatted: true, to_empty: true })?,
                 _ => node.state.forget::<Data>()?,
             }
             serde_json::to_vec(&read_status(node))?
+        }
+        Order::PlanErase { .. } | Order::Erase { .. } if node.control_plane().is_some() => {
+            bail!("this host is in a control plane; take it out of the cluster file, and run `billet cluster init`")
         }
         Order::PlanErase { disks } => serde_json::to_vec(&erase::plan(home.as_deref(), disks)?)?,
         Order::Erase { disks } => {

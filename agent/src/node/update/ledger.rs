@@ -121,7 +121,12 @@ mod tests {
     use super::*;
 
     fn versions(release: &str) -> Versions {
-        Versions { release: release.parse().unwrap(), billet: "0.1.0".parse().unwrap(), kubernetes: None }
+        Versions {
+            release: release.parse().unwrap(),
+            billet: "0.1.0".parse().unwrap(),
+            kubernetes: None,
+            control_plane: false,
+        }
     }
 
     fn trying() -> Ledger {

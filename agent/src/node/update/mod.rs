@@ -89,7 +89,8 @@ pub async fn roll_back(node: &Node, order: &str) -> Result<Version> {
         Finding::OnTrial => updater.abandon(Fault { cause: order.into(), is_silence: false }).await,
         _ => {
             let contact = probe::contact(node).await.ok();
-            let skew = previous.check_skew(&Vec::from_iter(contact.as_ref().map(|contact| contact.api_server.clone())));
+            let servers = Vec::from_iter(contact.as_ref().map(|contact| contact.api_server.clone()));
+            let skew = previous.check_fit(&servers, node.control_plane().is_some());
             let was_ready = contact.is_some_and(|contact| contact.unready.is_none());
             async { updater.arm(skew.map(|()| previous)?, was_ready, Some(order.into())).await }.await
         }
@@ -265,7 +266,9 @@ impl<'a> Updater<'a> {
             // A trial that began in an outage could only fail.
             match probe::contact(self.node).await {
                 Ok(contact) => {
-                    versions.check_skew(&[contact.api_server]).context(stage::Refusal)?;
+                    versions
+                        .check_fit(&[contact.api_server], self.node.control_plane().is_some())
+                        .context(stage::Refusal)?;
                     self.arm(versions, contact.unready.is_none(), None).await?;
                     let next = self.slots.on_esp(|esp| Ok(entries::next(&esp.entries()?).map(|entry| entry.side)));
                     ensure!(next.await? == Some(idle), "the ESP has not taken the new boot entry");

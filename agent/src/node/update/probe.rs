@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use billet_api::control_plane::{API_PORT, endpoint};
 use billet_api::text;
 use billet_api::version::Version;
 use billet_wire::{LinkError, web};
@@ -30,6 +31,9 @@ pub struct Contact {
 pub async fn contact(node: &Node) -> Result<Contact, Health> {
     let ask = async {
         let access = Access::as_kubelet(node).ok_or(LinkError::Unreachable("the host has no node IP".into()))?;
+        // A control-plane host must show that its own works.
+        let own = node.control_plane().map(|address| endpoint(address, API_PORT));
+        let access = own.into_iter().fold(access, Access::at);
         let mut server = access.connect().await?;
         let api_server = admission::version(&mut server).await?;
         let own = Object::read(&mut server, &nodes::only_own(&access)).await?;
@@ -42,6 +46,9 @@ pub async fn contact(node: &Node) -> Result<Contact, Health> {
     match (answer, outage) {
         (_, None) => Err(Health::Silence("`billet serve` has not answered".into())),
         (Ok(contact), _) => Ok(contact),
+        (Err(error), _) if node.control_plane().is_some() => {
+            Err(Health::Silence(format!("its own API server does not serve: {error}")))
+        }
         (Err(LinkError::Refused { status: 500.., .. }), _) | (_, Some(true)) => {
             Err(Health::Outage("the API server is down".into()))
         }

@@ -105,7 +105,8 @@ impl Job<'_> {
     }
 
     async fn manifest(&mut self) -> Result<Manifest> {
-        let (node, path) = (self.updater.node, signed::release_path(&self.wanted.release));
+        let (node, path) =
+            (self.updater.node, signed::release_path(&self.wanted.release, self.updater.running.control_plane));
         let keys = Keys::parse(&self.source.read(node, KEYS_FILE, MAX_FILE).await?)?;
         let follow = |ledger: &mut super::Ledger| {
             ledger.keys = succession::follow(&ledger.keys, &keys.successions).into();

@@ -28,7 +28,7 @@ fn boots(host: &Host) -> usize {
 }
 
 /// Fails unless `said` has these pieces, in this order.
-fn in_order(said: &str, pieces: &[&str]) -> Result<()> {
+pub fn in_order(said: &str, pieces: &[&str]) -> Result<()> {
     let found = pieces.iter().try_fold(said, |rest, piece| Some(rest.split_once(piece)?.1));
     ensure!(found.is_some(), "expected {pieces:?} in:\n{said}");
     Ok(())

@@ -1,0 +1,67 @@
+//! Files that only their owner may read, and that a power cut cannot tear.
+
+use std::fs::{self, File};
+use std::io::{ErrorKind, Write};
+use std::path::Path;
+
+use anyhow::{Context, Result, anyhow, ensure};
+use billet_api::input;
+use serde::de::DeserializeOwned;
+use serde_json::Value;
+use tempfile::NamedTempFile;
+
+/// Of every file that this crate stores.
+pub const VERSION: u32 = 1;
+
+fn folder_of(path: &Path) -> &Path {
+    path.parent().filter(|folder| *folder != Path::new("")).unwrap_or(Path::new("."))
+}
+
+/// A hidden file beside `path`. kubelet passes over those.
+pub fn draft(path: &Path) -> Result<NamedTempFile> {
+    let made = fs::create_dir_all(folder_of(path)).and_then(|()| NamedTempFile::new_in(folder_of(path)));
+    made.with_context(|| format!("cannot write {}", path.display()))
+}
+
+pub fn commit(draft: NamedTempFile, path: &Path, may_replace: bool) -> Result<()> {
+    let attempt = || {
+        draft.as_file().sync_all()?;
+        if may_replace { draft.persist(path) } else { draft.persist_noclobber(path) }?;
+        File::open(folder_of(path))?.sync_all()
+    };
+    attempt().with_context(|| format!("cannot write {}", path.display()))
+}
+
+/// Equal contents are left alone.
+pub fn write(path: impl AsRef<Path>, bytes: impl AsRef<[u8]>) -> Result<()> {
+    let (path, bytes) = (path.as_ref(), bytes.as_ref());
+    if fs::read(path).is_ok_and(|old| old == bytes) {
+        return Ok(());
+    }
+    let mut draft = draft(path)?;
+    draft.write_all(bytes).with_context(|| format!("cannot write {}", path.display()))?;
+    commit(draft, path, true)
+}
+
+/// A file or a folder, if it is there.
+pub fn remove(path: impl AsRef<Path>) -> Result<()> {
+    let path = path.as_ref();
+    match if path.is_dir() { fs::remove_dir_all(path) } else { fs::remove_file(path) } {
+        Err(error) if error.kind() == ErrorKind::NotFound => Ok(()),
+        result => result.and_then(|()| File::open(folder_of(path))?.sync_all()),
+    }
+    .with_context(|| format!("cannot remove {}", path.display()))
+}
+
+/// JSON with a `version`. Errors never quote it, because it may hold secrets.
+pub fn load<T: DeserializeOwned>(path: impl AsRef<Path>) -> Result<Option<T>> {
+    let name = path.as_ref().display().to_string();
+    let bytes = match fs::read(path) {
+        Err(error) if error.kind() == ErrorKind::NotFound => return Ok(None),
+        result => result.with_context(|| format!("cannot read {name}"))?,
+    };
+    let damaged = |_| anyhow!("{name} is damaged; restore it from a copy");
+    let value: Value = serde_json::from_str(&input::decode(&name, &bytes)?).map_err(damaged)?;
+    ensure!(value["version"].as_u64() <= Some(VERSION.into()), "{name}: version: this needs a later release of Billet");
+    serde_json::from_value(value).map(Some).map_err(damaged)
+}

@@ -1,0 +1,15 @@
+//! Control planes on Billet hosts.
+//!
+//! The [`operator`] holds the cluster's secrets and a [`ClusterFile`]. Each control-plane host runs a [`steward`],
+//! which takes the operator's orders, and from then on starts the control plane at every boot without help.
+
+mod file;
+mod files;
+mod membership;
+pub mod operator;
+mod pki;
+mod protocol;
+mod snapshot;
+pub mod steward;
+
+pub use file::ClusterFile;

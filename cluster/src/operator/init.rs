@@ -1,0 +1,273 @@
+//! `billet cluster init`: takes the hosts from whatever state they are in to that of the cluster file.
+
+use std::cell::RefCell;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, anyhow, bail, ensure};
+use billet_api::input::InputError;
+use billet_api::record::Record;
+use billet_api::text;
+use billet_api::version::Version;
+use billet_server::furnish::{self, Furniture};
+use billet_server::now;
+
+use super::remote::Remote;
+use super::{Operator, objects, secrets};
+use crate::file::{Component, Listed};
+use crate::files::VERSION;
+use crate::membership::{self, Step};
+use crate::protocol::{Charter, Member, Order, Seat, Survey, digest};
+use crate::steward::CLOCK_TOLERANCE;
+
+/// Needs no binding, which a new cluster lacks.
+const MASTERS: &str = "system:masters";
+const PACE: Duration = Duration::from_secs(3);
+
+/// One command's work on the control-plane hosts.
+pub struct Session<'a> {
+    pub(super) operator: &'a Operator,
+    records: &'a [Record],
+    /// In the order of the cluster file.
+    pub(super) remotes: Vec<Remote<'a>>,
+    /// How long any one thing is waited for.
+    patience: Duration,
+    report: &'a dyn Fn(&str),
+    last: RefCell<String>,
+}
+
+impl<'a> Session<'a> {
+    /// Checks the verified `records` against the cluster file. It touches no host.
+    pub fn new(
+        operator: &'a Operator,
+        records: &'a [Record],
+        patience: Duration,
+        report: &'a dyn Fn(&str),
+    ) -> Result<Self> {
+        if let Some(record) = records.iter().find(|record| !record.pod_cidrs.is_empty()) {
+            bail!("Host {}: spec.podCIDRs: leave this out; the cluster gives each Node its ranges", record.name);
+        }
+        let remote = |(index, Listed { name, address }): (usize, &Listed)| {
+            let (field, folder) = (format!("control_plane[{index}].name"), operator.file.hosts());
+            let cause = format!("no reviewed Host in {} is named {name}; see `billet host approve`", folder.display());
+            let record = records.iter().find(|record| record.name == *name);
+            let record = record.ok_or_else(|| InputError::new(&operator.origin, &field, cause))?;
+            Ok(Remote { record, address: *address, key: operator.key() })
+        };
+        let remotes = operator.file.control_plane.iter().enumerate().map(remote).collect::<Result<_>>()?;
+        Ok(Self { operator, records, remotes, patience, report, last: RefCell::default() })
+    }
+
+    /// Unless it has just been said.
+    pub(super) fn tell(&self, line: &str) {
+        if self.last.replace(line.into()) != line {
+            (self.report)(line);
+        }
+    }
+
+    /// Tries until the step succeeds. Its last error is what a person is told at the deadline.
+    async fn until<T>(&self, what: &str, mut step: impl AsyncFnMut() -> Result<T>) -> Result<T> {
+        let begun = Instant::now();
+        loop {
+            let attempt = tokio::time::timeout(self.patience, step()).await;
+            match attempt.unwrap_or_else(|_| Err(anyhow!("there was no answer"))) {
+                Ok(value) => return Ok(value),
+                Err(error) if begun.elapsed() > self.patience => return Err(error.context(self.late(what))),
+                Err(_) => self.tell(&format!("waiting for {what}")),
+            }
+            tokio::time::sleep(PACE).await;
+        }
+    }
+
+    fn late(&self, what: &str) -> String {
+        format!("waited {} s for {what}; running this again goes on from here", self.patience.as_secs())
+    }
+
+    async fn survey(&self) -> Result<Vec<(&'a Listed, Survey)>> {
+        let mut all = Vec::new();
+        for (host, remote) in self.operator.file.control_plane.iter().zip(&self.remotes) {
+            all.push((host, remote.ask(&Order::Survey).await?));
+        }
+        Ok(all)
+    }
+
+    /// Asks every host how it stands, and refuses what cannot work. It changes nothing.
+    pub(super) async fn inspect(&self) -> Result<Vec<(&'a Listed, Survey)>> {
+        let hosts =
+            self.survey().await.context("nothing was changed; a host that is gone must leave the cluster file")?;
+        let (settings, origin) = (self.operator.file.settings(), &self.operator.origin);
+        for (index, (Listed { name, address }, survey)) in hosts.iter().enumerate() {
+            if !survey.addresses.contains(address) {
+                let cause = format!("{address} leads to {name}, but its own are {}", text::list(&survey.addresses));
+                bail!(InputError::new(origin, &format!("control_plane[{index}].address"), cause));
+            }
+            if let Some((_, held)) = survey.charter.as_ref().filter(|_| survey.has_seat) {
+                for (field, old, new) in [
+                    ("pod_cidrs", text::list(&held.pod_cidrs), text::list(&settings.pod_cidrs)),
+                    ("service_cidrs", text::list(&held.service_cidrs), text::list(&settings.service_cidrs)),
+                    ("domain", held.domain.clone(), settings.domain.clone()),
+                ] {
+                    let cause = format!("the cluster runs with {old}, and that cannot be changed");
+                    ensure!(old == new, InputError::new(origin, field, cause));
+                }
+            }
+        }
+        let minor = |survey: &Survey| survey.kubernetes.parse::<Version>().ok().map(|version| version.minor());
+        let seated: Vec<_> =
+            hosts.iter().filter(|(_, survey)| survey.has_seat).map(|(_, survey)| minor(survey)).collect();
+        for (host, survey) in &hosts {
+            let fits =
+                if seated.is_empty() { minor(survey) == minor(&hosts[0].1) } else { seated.contains(&minor(survey)) };
+            let (name, version) = (&host.name, text::plain(&survey.kubernetes));
+            ensure!(fits, "{name} has Kubernetes {version}; a new control-plane host needs the others' minor version");
+        }
+        Ok(hosts)
+    }
+
+    /// Sends the host its charter, unless it has that very one and the right time.
+    pub(super) async fn charter(&self, index: usize) -> Result<()> {
+        let (Operator { file, secrets, .. }, remote) = (self.operator, &self.remotes[index]);
+        let (name, survey) = (&remote.record.name, remote.ask::<Survey>(&Order::Survey).await?);
+        let charter = Charter {
+            version: VERSION,
+            operator: remote.key.public(),
+            name: name.clone(),
+            address: remote.address,
+            settings: file.settings(),
+            authorities: secrets.authorities.clone(),
+        };
+        if survey.time.abs_diff(now()) > CLOCK_TOLERANCE {
+            self.tell(&format!("{name}: setting its clock, which says {}", text::timestamp(survey.time)));
+        } else if survey.charter.is_some_and(|(held, _)| held == digest(&charter)) {
+            return Ok(());
+        }
+        self.tell(&format!("{name} has proved its key, and gets the cluster's secrets and settings"));
+        remote.order(&Order::Charter(charter.into(), now())).await
+    }
+
+    pub async fn init(&self) -> Result<()> {
+        let hosts = self.inspect().await?;
+        if let Step::Refuse(cause) = membership::next(&hosts, None, secrets::is_founded(&self.operator.folder)) {
+            bail!(cause);
+        }
+        for (index, _) in hosts.iter().enumerate().filter(|(_, (_, survey))| survey.etcd.is_none()) {
+            self.charter(index).await?;
+        }
+        self.seat_all().await?;
+        // New settings restart a host's servers. So they go to one at a time, and stop at the first that they break.
+        for index in 0..hosts.len() {
+            self.charter(index).await?;
+            self.until_it_runs(index, &Component::ALL.map(Component::name)).await?;
+        }
+        self.furnish().await?;
+        self.until_it_runs(0, &["billet"]).await
+    }
+
+    async fn seat_all(&self) -> Result<()> {
+        let (mut last, mut since) = (Step::Done, Instant::now());
+        loop {
+            let (step, fault) = match self.next_step().await {
+                Ok((Step::Done, _)) => return secrets::mark_founded(&self.operator.folder),
+                Ok((Step::Refuse(cause), _)) => bail!(cause),
+                Ok((step, asked)) => (step.clone(), self.take(step, asked).await.err()),
+                Err(error) => (last.clone(), Some(error)),
+            };
+            if step != last {
+                (last, since) = (step, Instant::now());
+            } else if since.elapsed() > self.patience {
+                let late = self.late("etcd; if most of its members are lost, see `billet cluster restore`");
+                return Err(fault.unwrap_or_else(|| anyhow!(self.last.take())).context(late));
+            }
+            tokio::time::sleep(PACE).await;
+        }
+    }
+
+    /// Also returns the host that has answered for etcd's majority.
+    async fn next_step(&self) -> Result<(Step, &Remote<'a>)> {
+        let (hosts, is_founded) = (self.survey().await?, secrets::is_founded(&self.operator.folder));
+        for (remote, _) in self.remotes.iter().zip(&hosts).filter(|(_, (_, survey))| survey.etcd.is_some()) {
+            if let Ok(members) = remote.ask::<Vec<Member>>(&Order::Members).await {
+                return Ok((membership::next(&hosts, Some(&members), is_founded), remote));
+            }
+        }
+        Ok((membership::next(&hosts, None, is_founded), &self.remotes[0]))
+    }
+
+    async fn take(&self, step: Step, asked: &Remote<'_>) -> Result<()> {
+        let about = |index: usize, news: &str| {
+            self.tell(&format!("{} {news}", self.remotes[index].record.name));
+            &self.remotes[index]
+        };
+        match step {
+            Step::Found => {
+                let first = about(0, "begins a new etcd cluster");
+                first.order(&Order::Seat(Seat::founding(&first.record.name, first.address)?)).await
+            }
+            Step::Remove(ids) => {
+                let mut result = Ok(());
+                for id in ids {
+                    result = asked.order(&Order::Remove(id)).await;
+                    if result.is_ok() {
+                        self.tell(&format!("the etcd member {id:x} is removed: no host in the file has its data"));
+                        break;
+                    }
+                }
+                result
+            }
+            Step::Unseat(index) => about(index, "sets aside the data of a former member").order(&Order::Unseat).await,
+            Step::Move(id, index) => asked.order(&Order::Move(id, about(index, "has a new address").address)).await,
+            Step::Add(index) => {
+                let new = about(index, "joins etcd as a learner");
+                asked.order(&Order::AddLearner(new.record.name.clone(), new.address)).await
+            }
+            Step::Join(index, peers) => {
+                about(index, "is starting etcd")
+                    .order(&Order::Seat(Seat { version: VERSION, peers, token: None }))
+                    .await
+            }
+            Step::Promote(id, index) => {
+                about(index, "gets its vote in etcd, once it has caught up");
+                asked.order(&Order::Promote(id)).await
+            }
+            Step::Wait(what) => {
+                self.tell(&format!("waiting for {what}"));
+                Ok(())
+            }
+            Step::Refuse(_) | Step::Done => Ok(()),
+        }
+    }
+
+    async fn until_it_runs(&self, index: usize, pods: &[&str]) -> Result<()> {
+        let (remote, name) = (&self.remotes[index], &self.remotes[index].record.name);
+        let check = async || {
+            let cluster = self.operator.reach(MASTERS).await?.0;
+            furnish::check_pods(&cluster, name, pods, &remote.ask::<Survey>(&Order::Survey).await?.stamp).await
+        };
+        self.until(&format!("{} on {name}", text::list(pods)), check).await
+    }
+
+    async fn furnish(&self) -> Result<()> {
+        let address =
+            |record: &Record| self.remotes.iter().find(|one| one.record.name == record.name).map(|one| one.address);
+        let furniture = Furniture {
+            seed: self.operator.secrets.server_seed.0,
+            hosts: self.records.iter().map(|record| (record, address(record))).collect(),
+            is_dedicated: self.operator.file.is_dedicated(),
+            objects: objects::all(self.operator),
+        };
+        let apply =
+            async || furnish::furnish(&self.operator.reach(MASTERS).await?.0, &furniture, |line| self.tell(line)).await;
+        for (record, address) in self.until("the API server to take Billet's objects", apply).await? {
+            let (name, remote) = (&record.name, Remote { record: &record, address, key: self.operator.key() });
+            self.tell(&match remote.order(&Order::Dismiss).await {
+                Ok(()) => format!("{name} has deleted the cluster's secrets and its etcd data, and is now a worker"),
+                Err(error) => format!(
+                    "{name} has left the control plane, but still holds the cluster's secrets ({error:#}); \
+                     erase its disk, and run `billet host revoke {name}`"
+                ),
+            });
+            let demote = async || furnish::demote(&self.operator.reach(MASTERS).await?.0, record.clone()).await;
+            self.until(&format!("the Host {name} to lose its role"), demote).await?;
+        }
+        Ok(())
+    }
+}

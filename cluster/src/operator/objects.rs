@@ -1,0 +1,60 @@
+//! What a cluster needs beside that which `billet install` applies.
+
+use billet_api::config::{ENROL_PORT, host_config};
+use billet_api::control_plane::API_PORT;
+use billet_api::record::NAMESPACE;
+use serde_json::{Value, json};
+
+use super::{ADMINS, Operator};
+
+const RBAC: &str = "rbac.authorization.k8s.io";
+
+fn binding(kind: &str, subject: &str, role: &str) -> Value {
+    json!({
+        "apiVersion": format!("{RBAC}/v1"),
+        "kind": "ClusterRoleBinding",
+        "metadata": { "name": subject },
+        "roleRef": { "apiGroup": RBAC, "kind": "ClusterRole", "name": role },
+        "subjects": [{ "apiGroup": RBAC, "kind": kind, "name": subject }],
+    })
+}
+
+pub fn all(operator: &Operator) -> Vec<Value> {
+    let (dns, label) = (operator.file.settings().dns(), json!({ "k8s-app": "kube-dns" }));
+    let reads =
+        |group: &str, all: &[&str]| json!({ "apiGroups": [group], "resources": all, "verbs": ["list", "watch"] });
+    let (servers, api_servers) = (json!(operator.servers(ENROL_PORT)), json!(operator.servers(API_PORT)));
+    let config = format!("version = 1\nenrol.servers = {servers}\ncluster.api_servers = {api_servers}\n");
+    vec![
+        binding("Group", ADMINS, "cluster-admin"),
+        binding("User", "system:coredns", "system:coredns"),
+        json!({
+            "apiVersion": format!("{RBAC}/v1"),
+            "kind": "ClusterRole",
+            "metadata": { "name": "system:coredns" },
+            "rules": [
+                reads("", &["endpoints", "namespaces", "pods", "services"]),
+                reads("discovery.k8s.io", &["endpointslices"]),
+            ],
+        }),
+        json!({
+            "apiVersion": "v1",
+            "kind": "Service",
+            "metadata": { "name": "kube-dns", "namespace": "kube-system", "labels": label },
+            "spec": {
+                "selector": label,
+                "clusterIP": dns[0],
+                "clusterIPs": dns,
+                "ipFamilyPolicy": if dns.len() == 2 { "RequireDualStack" } else { "SingleStack" },
+                "ports": [{ "name": "dns", "port": 53, "protocol": "UDP" }, { "name": "dns-tcp", "port": 53, "protocol": "TCP" }],
+            },
+        }),
+        // By this, hosts learn of a control plane that has changed since their config was made.
+        json!({
+            "apiVersion": host_config::API_VERSION,
+            "kind": host_config::KIND,
+            "metadata": { "name": "0-cluster", "namespace": NAMESPACE },
+            "spec": { "config": config },
+        }),
+    ]
+}

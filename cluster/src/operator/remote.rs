@@ -1,0 +1,55 @@
+//! Calls on one host's steward. Nothing is sent before the host has proved the key in its reviewed record.
+
+use std::net::IpAddr;
+use std::time::Duration;
+
+use anyhow::{Context, Result, anyhow};
+use billet_api::control_plane::endpoint;
+use billet_api::identity::SecretKey;
+use billet_api::message::MAX_RESPONSE;
+use billet_api::record::Record;
+use billet_wire::web::Download;
+use billet_wire::{Client, LinkError, Stream};
+use serde::de::DeserializeOwned;
+
+use crate::protocol::{ORDER, Order, PORT};
+
+/// Longer than a steward takes to stop its pods and to run kubeadm.
+const ORDER_DEADLINE: Duration = Duration::from_secs(400);
+
+pub struct Remote<'a> {
+    pub record: &'a Record,
+    pub address: IpAddr,
+    pub key: SecretKey,
+}
+
+impl Remote<'_> {
+    /// The answer can be read for as long as the connection is kept.
+    pub async fn transfer(&self, route: &str, body: Stream, deadline: Duration) -> Result<(Download, Client)> {
+        let (Self { record, address, key }, server) = (self, endpoint(self.address, PORT));
+        let mut client = Client::connect(&server, key, &[record.statement.key]).await.map_err(|error| {
+            let cause = match error.to_string() {
+                cause if cause.contains("is not one that") => {
+                    "another machine answers there than that of its record".into()
+                }
+                cause => format!("{cause}; is it on, with a control-plane image?"),
+            };
+            anyhow!("{} at {address}: {cause}", record.name)
+        })?;
+        match client.transfer(route, body, deadline).await {
+            Ok(answer) => Ok((answer, client)),
+            Err(LinkError::Refused { cause, .. } | LinkError::Unreachable(cause)) => {
+                Err(anyhow!("{}: {cause}", record.name))
+            }
+        }
+    }
+
+    pub async fn ask<T: DeserializeOwned>(&self, order: &Order) -> Result<T> {
+        let (mut answer, _connection) = self.transfer(ORDER, serde_json::to_vec(order)?.into(), ORDER_DEADLINE).await?;
+        serde_json::from_slice(&answer.take(MAX_RESPONSE).await?).with_context(|| self.record.name.to_string())
+    }
+
+    pub async fn order(&self, order: &Order) -> Result<()> {
+        self.ask(order).await
+    }
+}

@@ -1,0 +1,114 @@
+//! What an operator and a steward say to each other, over TLS in which the host proves the key in its record.
+
+use std::net::IpAddr;
+
+use billet_api::control_plane::endpoint;
+use billet_api::identity::PublicKey;
+use billet_api::name::HostName;
+use data_encoding::HEXLOWER;
+use serde::{Deserialize, Serialize};
+use sha2::{Digest, Sha256};
+
+use crate::file::Settings;
+use crate::pki::Authorities;
+
+pub const PORT: u16 = 7446;
+/// Takes an [`Order`], and gives JSON.
+pub const ORDER: &str = "/v1/order";
+/// Gives a snapshot of etcd.
+pub const SNAPSHOT: &str = "/v1/snapshot";
+/// Takes one, and makes a store of it for [`Order::Adopt`].
+pub const RESTORE: &str = "/v1/restore";
+/// The largest snapshot, which is past what etcd is meant to hold.
+pub const MAX_SNAPSHOT: u64 = 16 << 30;
+
+#[derive(Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Order {
+    /// Gives a [`Survey`].
+    Survey,
+    /// Comes with the operator's clock.
+    Charter(Box<Charter>, u64),
+    Seat(Seat),
+    /// Stops etcd, and sets its data aside.
+    Unseat,
+    /// The same, and starts it on the snapshot that was sent.
+    Adopt,
+    /// Deletes the charter and all of etcd's data.
+    Dismiss,
+    /// Gives the [`Member`]s, if a majority of them answers.
+    Members,
+    AddLearner(HostName, IpAddr),
+    Promote(u64),
+    Move(u64, IpAddr),
+    Remove(u64),
+}
+
+/// All that a host needs to run its part of the control plane. It is kept on STATE.
+#[derive(Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Charter {
+    pub version: u32,
+    /// From now on, the host obeys this key alone.
+    pub operator: PublicKey,
+    pub name: HostName,
+    pub address: IpAddr,
+    pub settings: Settings,
+    pub authorities: Authorities,
+}
+
+/// How a host's etcd begins. It is kept beside etcd's data, so a host that loses the data starts no empty cluster.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Seat {
+    pub version: u32,
+    /// Each as `NAME=URL`.
+    pub peers: Vec<String>,
+    /// Set on the host that begins a cluster. It tells that cluster from every other.
+    pub token: Option<String>,
+}
+
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct Survey {
+    pub kubernetes: String,
+    pub time: u64,
+    pub addresses: Vec<IpAddr>,
+    /// The digest of its charter, and the settings in it.
+    pub charter: Option<(String, Settings)>,
+    /// What its static pods are marked with.
+    pub stamp: String,
+    pub has_seat: bool,
+    /// The ids of etcd's cluster and member, if it answers.
+    pub etcd: Option<(u64, u64)>,
+}
+
+/// As etcdctl prints it.
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Member {
+    #[serde(rename = "ID")]
+    pub id: u64,
+    /// Empty until it has started.
+    pub name: String,
+    #[serde(rename = "peerURLs")]
+    pub urls: Vec<String>,
+    #[serde(rename = "isLearner")]
+    pub is_learner: bool,
+}
+
+pub fn peer_url(address: IpAddr) -> String {
+    endpoint(address, 2380).to_string()
+}
+
+pub fn digest(value: &impl Serialize) -> String {
+    HEXLOWER.encode(&Sha256::digest(serde_json::to_vec(value).unwrap_or_default())[..16])
+}
+
+impl Seat {
+    /// For a cluster of this one host.
+    pub fn founding(name: &HostName, address: IpAddr) -> anyhow::Result<Self> {
+        let (peers, token) =
+            (vec![format!("{name}={}", peer_url(address))], digest(&billet_server::key::random_seed()?));
+        Ok(Self { version: crate::files::VERSION, peers, token: Some(token) })
+    }
+}

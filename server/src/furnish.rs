@@ -1,0 +1,123 @@
+//! What `billet cluster init` puts in a cluster once its API server answers. Each step can be repeated.
+
+use std::net::IpAddr;
+
+use anyhow::{Context, Result, ensure};
+use billet_api::control_plane::{ADDRESS_ANNOTATION, ROLE_LABEL, STAMP_ANNOTATION};
+use billet_api::identity::Seed;
+use billet_api::name::HostName;
+use billet_api::record::{REPLACES_ANNOTATION, Record, TAINTS_ANNOTATION};
+use billet_api::text;
+use k8s_openapi::api::core::v1::Pod;
+use kube::{Api, ResourceExt};
+use serde_json::Value;
+
+use crate::review::{Review, State};
+use crate::{Cluster, install, key};
+
+pub struct Furniture<'a> {
+    /// Of the server's key, which hosts have pinned already.
+    pub seed: Seed,
+    /// With the address of each that is in the control plane.
+    pub hosts: Vec<(&'a Record, Option<IpAddr>)>,
+    pub is_dedicated: bool,
+    pub objects: Vec<Value>,
+}
+
+/// The record as it should be for a host that is in the control plane at `address`, or is not.
+fn with_role(mut record: Record, address: Option<IpAddr>, is_dedicated: bool) -> Record {
+    let mut taints: Vec<String> = record.taints().unwrap_or_default().iter().map(ToString::to_string).collect();
+    taints.retain(|taint| !taint.starts_with(ROLE_LABEL));
+    record.labels.remove(ROLE_LABEL);
+    record.annotations.retain(|key, _| ![ADDRESS_ANNOTATION, TAINTS_ANNOTATION].contains(&&**key));
+    if let Some(address) = address {
+        record.labels.insert(ROLE_LABEL.into(), String::new());
+        record.annotations.insert(ADDRESS_ANNOTATION.into(), address.to_string());
+        taints.extend(is_dedicated.then(|| format!("{ROLE_LABEL}:NoSchedule")));
+    }
+    record.annotations.extend((!taints.is_empty()).then(|| (TAINTS_ANNOTATION.into(), taints.join(","))));
+    record
+}
+
+/// Returns the Hosts that have left the control plane, each with the address that it had.
+pub async fn furnish(
+    cluster: &Cluster,
+    furniture: &Furniture<'_>,
+    mut tell: impl FnMut(&str),
+) -> Result<Vec<(Record, IpAddr)>> {
+    // Without its rights `billet serve` waits, and so neither makes a key of its own nor finds a Host missing.
+    let mut objects = install::objects(&install::manifests(false, None))?;
+    let is_binding = |object: &mut kube::api::DynamicObject| object.data.get("roleRef").is_some();
+    let mut last: Vec<_> = objects.extract_if(.., is_binding).collect();
+    last.splice(
+        ..0,
+        furniture.objects.iter().map(|object| serde_json::from_value(object.clone())).collect::<Result<Vec<_>, _>>()?,
+    );
+    install::apply_objects(cluster, objects, |_| {}).await?;
+    key::ensure_from(cluster, furniture.seed).await?;
+
+    let (review, mut left) = (Review::read(cluster).await?, Vec::new());
+    let entries = review.entries();
+    for (record, address) in &furniture.hosts {
+        let (name, fingerprint) = (record.name.as_str(), record.fingerprint());
+        let own = entries.iter().find(|entry| entry.record.as_ref().is_some_and(|r| r.fingerprint() == fingerprint));
+        let live = review.host(name).filter(|live| live.fingerprint() == fingerprint);
+        if address.is_some() {
+            let mut wanted = with_role(live.unwrap_or(record).clone(), *address, furniture.is_dedicated);
+            let former = review.node_owner(name).filter(|owner| *owner != fingerprint);
+            wanted.annotations.extend(former.map(|owner| (REPLACES_ANNOTATION.into(), owner.to_string())));
+            if live != Some(&wanted) && review.approve(&wanted, true).await? {
+                tell(&format!("{name} is approved for the control plane"));
+            }
+        } else if own.is_some_and(|entry| entry.state == State::Rejected) {
+            tell(&format!("{name} stays out, because it was revoked or rejected; remove its file, or approve it"));
+        } else if live.is_none() {
+            match review.approve(record, false).await {
+                Ok(_) => tell(&format!("{name} is approved")),
+                Err(error) => tell(&format!("{name} stays out: {}", text::brief(&format!("{error:#}"), 400))),
+            }
+        }
+    }
+    install::apply_objects(cluster, last, |_| {}).await?;
+    for record in entries.iter().filter(|entry| entry.has_host).filter_map(|entry| review.host(&entry.name)) {
+        let stays = furniture.hosts.iter().any(|(other, address)| other.name == record.name && address.is_some());
+        let address = record.annotations.get(ADDRESS_ANNOTATION).and_then(|address| address.parse().ok());
+        left.extend(address.filter(|_| !stays).map(|address| (record.clone(), address)));
+    }
+    Ok(left)
+}
+
+/// Fails unless these static pods are Ready on a host, as they were started with this `stamp`.
+pub async fn check_pods(cluster: &Cluster, host: &HostName, pods: &[&str], stamp: &str) -> Result<()> {
+    let api = Api::<Pod>::namespaced(cluster.client.clone(), "kube-system");
+    for name in pods {
+        let pod = api.get_opt(&format!("{name}-{host}")).await.map_err(cluster.failed("read the static pods"))?;
+        let pod = pod.filter(|pod| pod.annotations().get(STAMP_ANNOTATION).is_some_and(|own| own == stamp));
+        let status = pod.with_context(|| format!("{host} has not reported its new {name}"))?.status.unwrap_or_default();
+        let is_ready = status.conditions.iter().flatten().any(|one| one.type_ == "Ready" && one.status == "True");
+        ensure!(is_ready, "{name} is not ready; see `billet logs {host} kube-system/{name}-{host}`");
+    }
+    Ok(())
+}
+
+/// Makes an ordinary Host of one that has left the control plane.
+pub async fn demote(cluster: &Cluster, record: Record) -> Result<()> {
+    Review::read(cluster).await?.approve(&with_role(record, None, false), true).await.map(drop)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::rules::statement;
+
+    #[test]
+    fn the_role_comes_and_goes_and_the_operators_marks_stay() {
+        let annotations = [(TAINTS_ANNOTATION.into(), "gpu=a:NoSchedule".into())].into();
+        let (plain, address) = (Record { annotations, ..statement(1, "a").into() }, "192.0.2.5".parse().ok());
+        let dedicated = with_role(plain.clone(), address, true);
+        assert_eq!((dedicated.taints().unwrap().len(), dedicated.labels.len()), (2, 1));
+        assert_eq!(with_role(dedicated.clone(), address, true), dedicated);
+        assert_eq!(with_role(dedicated.clone(), address, false).taints(), plain.taints());
+        assert_eq!(with_role(dedicated, None, true), plain);
+    }
+}

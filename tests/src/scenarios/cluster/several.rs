@@ -1,0 +1,103 @@
+//! Control planes with workers: losing a host, replacing it, and a new release.
+
+use anyhow::{Context, Result, ensure};
+use billet_qemu::vm::Machine;
+use billet_qemu::{Lab, output, wait_for};
+use serde_json::{Value, json};
+
+use super::{back, publish, resolves};
+use crate::scenarios::update::in_order;
+use crate::scenarios::update::kubernetes::OLD;
+use crate::support::own_cluster::{PATIENT, address};
+use crate::support::{Host, Kit, Site, is_ready, pods, refused, shop};
+
+/// The number of the host whose API server a worker has chosen last.
+fn in_use(worker: &Host) -> Option<u8> {
+    let line = worker.vm.console().into_iter().rfind(|line| line.text.contains("api server: using"))?;
+    (1..9).find(|number| line.text.contains(&format!("{}:", address(*number))))
+}
+
+/// Three hosts and a worker. The one that the worker uses is lost, and then replaced.
+pub fn three(kit: &Kit, lab: &Lab) -> Result<()> {
+    let mut site = Site::planned(kit, lab, &[1, 2, 3], PATIENT)?;
+    let mut hosts = site.found(&[1, 2, 3])?;
+    let worker = site.review(&Machine { memory_mib: 512, ..site.machine(4, "")? })?;
+    let dedicated = format!("workloads = false\n{PATIENT}");
+    site.declare(&[1, 2, 3], &dedicated)?;
+    site.tend(&["init"])?;
+    worker.ready(&site)?;
+    publish(&site, "web")?;
+    assert_eq!(site.running("web")?["spec"]["nodeName"], "h4");
+
+    let lost = in_use(&worker).context("the worker has chosen no API server")?;
+    hosts.retain(|(_, machine)| machine.number != lost);
+    let mut left: Vec<u8> = hosts.iter().map(|(_, machine)| machine.number).collect();
+    wait_for("the worker to fail over", 300, || Ok(in_use(&worker).filter(|number| *number != lost)))?;
+    site.kubectl(&["config", "use-context", &format!("edge-h{}", left[0])])?;
+    // A new pod takes etcd, the scheduler, the controller manager and the worker's kubelet and kube-proxy.
+    publish(&site, "later")?;
+    resolves(&site, "later", "web")?;
+    resolves(&site, "web", "later")?;
+    assert!(site.restarts("web")? == 0 && is_ready(&site.get("node", "h4")?));
+    refused(&mut site.operate(&["cluster", "init"]), "a host that is gone must leave the cluster file")?;
+
+    left.push(5);
+    site.declare(&left, &dedicated)?;
+    let _new = site.review_steward(&site.control_plane_machine(5)?)?;
+    in_order(&site.tend(&["init"])?, &["is removed", "h5 joins etcd", &format!("h{lost} has left the control plane")])?;
+    // Only if the new host votes, and the lost one no longer counts, can another be lost.
+    hosts.remove(0);
+    site.kubectl(&["config", "use-context", "edge-h5"])?;
+    wait_for("a write", 300, || Ok(site.kubectl(&["create", "configmap", "written"]).ok()))?;
+    let told =
+        || Ok(site.billet(&["config", "show", "h4"]).ok().filter(|config| config.contains(&address(5).to_string())));
+    wait_for("the worker to learn of the new host", 300, told).map(drop)
+}
+
+/// `billet reconcile` takes the control plane to the next Kubernetes, and then the worker. Then a second host takes
+/// the control plane over, and the first becomes a worker.
+pub fn upgrade(kit: &Kit, lab: &Lab) -> Result<()> {
+    let mut site = Site::planned(kit, lab, &[1], PATIENT)?;
+    site.open_shop()?;
+    site.config += "trial_seconds = 900\n";
+    let _web = site.web_server()?;
+    let mut hosts = Vec::new();
+    for (number, kind) in [(1, &["--control-plane"][..]), (2, &[])] {
+        site.build("1.0.0", "", &[&["--kubernetes", OLD], kind].concat())?;
+        hosts.push(site.review(&Machine { memory_mib: 1024, ..site.machine_on(number, "1.0.0", "")? })?);
+    }
+    hosts[0].vm.expect("control plane: in none yet")?;
+    site.tend(&["init"])?;
+    let earlier = hosts[0].ready(&site)?;
+    hosts.iter().try_for_each(|host| site.settled_on(&host.fingerprint, "1.0.0").map(drop))?;
+    hosts[1].ready(&site)?;
+
+    let fleet = json!({ "release": "1.1.0", "url": shop::url() });
+    site.publish("1.1.0", "", &[])?;
+    refused(&mut site.reconcile(&fleet, &[])?, "is there a control-plane image of 1.1.0?")?;
+    site.build("1.1.0", "", &["--control-plane"])?;
+    output(&mut site.release(&["add", "1.1.0"]))?;
+    let (is_done, said) = site.to_its_end("reconcile", &mut site.reconcile(&fleet, &["--yes"])?, 2400)?;
+    ensure!(is_done, "{said}");
+    let start = |host: &Host| host.vm.expect("release 1.1.0").map(|line| line.at);
+    assert!(hosts[0].vm.expect("has passed its trial")?.at < start(&hosts[1])?);
+    let version: Value = serde_json::from_str(&site.kubectl(&["get", "--raw=/version"])?)?;
+    for node in [back(&site, &hosts[0], &earlier)?, hosts[1].ready(&site)?] {
+        assert_eq!(
+            (&node["status"]["nodeInfo"]["kubeletVersion"], &version["minor"]),
+            (&version["gitVersion"], &json!("34"))
+        );
+    }
+
+    drop(hosts.pop());
+    site.declare(&[1, 3], PATIENT)?;
+    let _new = site.review_steward(&site.control_plane_machine(3)?)?;
+    in_order(&site.tend(&["init"])?, &["2 hosts outlast no more failures", "h3 gets its vote"])?;
+    site.declare(&[3], PATIENT)?;
+    in_order(&site.tend(&["init"])?, &["is removed", "h1 has deleted the cluster's secrets"])?;
+    let mut probe = pods::probe("probe");
+    probe["spec"]["nodeName"] = json!("h1");
+    site.run(&probe)?;
+    let secrets = "/host/state/control-plane.json /host/var/lib/etcd /host/etc/kubernetes/control-plane";
+    site.eventually("probe", &format!("for path in {secrets}; do test ! -e $path || exit 1; done")).map(drop)
+}
