@@ -76,7 +76,11 @@ pub fn run(cluster: &ClusterArgs, command: Command) -> Result<()> {
 
 fn check_file(path: &Path, json: bool) -> Result<()> {
     let verdict = io::read_up_to(MAX_DUMP, path).and_then(|(name, bytes)| {
-        if input::manifest(&name, &bytes).is_ok_and(|all| all.iter().any(|object| object["kind"] == "Fleet")) {
+        let configs = input::decode_up_to(MAX_DUMP, &name, &bytes).ok().filter(|text| host_config::is_manifest(text));
+        // A Fleet that is too broken to show its kind is still no TOML.
+        let is_yaml = path.extension().is_some_and(|end| end == "yaml" || end == "yml");
+        let has_fleet = input::manifest(&name, &bytes).is_ok_and(|all| all.iter().any(|one| one["kind"] == "Fleet"));
+        if has_fleet || (is_yaml && configs.is_none()) {
             return Ok(Fleet::parse(&name, &bytes).map(|_| ("the Fleet is valid".into(), Vec::new()))?);
         }
         let table = input::decode(&name, &bytes).ok().and_then(|text| text.parse::<toml::Table>().ok());
@@ -85,7 +89,7 @@ fn check_file(path: &Path, json: bool) -> Result<()> {
             warnings.iter().for_each(|warning| io::remark("warning", warning));
             return Ok(("the cluster file is valid".into(), warnings));
         }
-        Ok(match input::decode_up_to(MAX_DUMP, &name, &bytes).ok().filter(|text| host_config::is_manifest(text)) {
+        Ok(match configs {
             Some(text) => match host_config::check_manifest(&name, &text)? {
                 1 => ("the HostConfig is valid".into(), Vec::new()),
                 count => (format!("the {count} HostConfigs are valid"), Vec::new()),

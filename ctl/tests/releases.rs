@@ -96,3 +96,14 @@ fn releases_and_keys_of_version_1_open_whole() {
         json!({ "release": "1.1.0", "billet": "0.1.0", "kubernetes": "1.34.3" })
     );
 }
+
+#[test]
+fn a_broken_fleet_is_not_taken_for_toml() {
+    let file = tempfile::Builder::new().suffix(".yaml").tempfile().unwrap();
+    for (text, cause) in [("kind: Fleet\nspec:\n\tskip: [", "not valid YAML"), ("kind: fleet", "kind: expected Fleet")]
+    {
+        fs::write(&file, text).unwrap();
+        let (status, _, errors) = billet(&["config", "check", file.path().to_str().unwrap()], b"");
+        assert!(status == 1 && errors.contains(cause), "{errors}");
+    }
+}
