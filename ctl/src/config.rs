@@ -77,10 +77,11 @@ pub fn run(cluster: &ClusterArgs, command: Command) -> Result<()> {
 fn check_file(path: &Path, json: bool) -> Result<()> {
     let verdict = io::read_up_to(MAX_DUMP, path).and_then(|(name, bytes)| {
         let configs = input::decode_up_to(MAX_DUMP, &name, &bytes).ok().filter(|text| host_config::is_manifest(text));
-        // A Fleet that is too broken to show its kind is still no TOML.
-        let is_yaml = path.extension().is_some_and(|end| end == "yaml" || end == "yml");
+        // A Fleet that is too broken to be read as YAML is still no TOML.
+        let names_fleet = |line: &str| line.starts_with("kind:") && line.to_lowercase().contains("fleet");
+        let seems_fleet = String::from_utf8_lossy(&bytes).lines().any(names_fleet);
         let has_fleet = input::manifest(&name, &bytes).is_ok_and(|all| all.iter().any(|one| one["kind"] == "Fleet"));
-        if has_fleet || (is_yaml && configs.is_none()) {
+        if has_fleet || (seems_fleet && configs.is_none()) {
             return Ok(Fleet::parse(&name, &bytes).map(|_| ("the Fleet is valid".into(), Vec::new()))?);
         }
         let table = input::decode(&name, &bytes).ok().and_then(|text| text.parse::<toml::Table>().ok());
