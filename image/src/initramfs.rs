@@ -61,14 +61,19 @@ impl Drivers {
 /// The part that follows the drivers. The agent is compressed by itself, so that an update can reuse it.
 pub fn agent(agent: &[u8], release: &Release, config: Option<&[u8]>) -> Result<Vec<u8>> {
     let program = [("init".into(), PROGRAM, agent.into()), ("sbin/modprobe".into(), LINK, "/init".into())];
-    let mut notes: Vec<Entry> = vec![(RELEASE_FILE.into(), FILE, serde_json::to_vec(release)?)];
-    notes.extend(config.map(|config| (CONFIG_FILE.into(), FILE, config.into())));
-    Ok([compressed(&program)?, compressed(&notes)?].concat())
+    let mut files = vec![(RELEASE_FILE.into(), serde_json::to_vec(release)?)];
+    files.extend(config.map(|config| (CONFIG_FILE.into(), config.into())));
+    Ok([compressed(&program)?, notes(files)?].concat())
 }
 
 /// The last part, for a host that has no root on a disk.
 pub fn medium(medium: &Medium) -> Result<Vec<u8>> {
-    compressed(&[(MEDIUM_FILE.into(), FILE, serde_json::to_vec(medium)?)])
+    notes(vec![(MEDIUM_FILE.into(), serde_json::to_vec(medium)?)])
+}
+
+/// A part with these files, which replace any of the same path in earlier parts.
+pub fn notes(files: Vec<(String, Vec<u8>)>) -> Result<Vec<u8>> {
+    compressed(&files.into_iter().map(|(path, bytes)| (path, FILE, bytes)).collect::<Vec<Entry>>())
 }
 
 fn compressed(entries: &[Entry]) -> Result<Vec<u8>> {
