@@ -70,6 +70,10 @@ spec:
                   description: The address by which the machine reached the server, and the server's public key.
                   type: object
                   properties: {server: {type: string}, key: {type: string}}
+                attestation:
+                  description: What the server has made of the machine's last attestation.
+                  type: object
+                  x-kubernetes-preserve-unknown-fields: true
                 config:
                   description: The host's own config sources, and what it has made of its HostConfigs.
                   type: object
@@ -168,6 +172,7 @@ metadata:
 rules:
   - {apiGroups: [kops.k8s.io], resources: [hosts], verbs: [get, list, watch]}
   - {apiGroups: [billet.dev], resources: [hostconfigs], verbs: [list, watch, create, patch, delete]}
+  - {apiGroups: [billet.dev], resources: [trustpolicies], verbs: [list, watch]}
   - {apiGroups: [billet.dev], resources: [rollouts], verbs: [get, list, watch]}
   - {apiGroups: [billet.dev], resources: [rollouts/status], verbs: [update]}
   - {apiGroups: [billet.dev], resources: [hostreports], verbs: [list, watch, create, patch, delete]}

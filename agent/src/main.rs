@@ -1,4 +1,4 @@
-//! `billet-agent`: PID 1, the children that fetch a root and do the node's work, and three small tools,
+//! `billet-agent`: PID 1, the children that unseal, fetch a root and do the node's work, and three small tools,
 //! in one static binary.
 
 #![warn(clippy::expect_used, clippy::indexing_slicing, clippy::panic, clippy::unwrap_used)]
@@ -13,11 +13,13 @@ mod init;
 mod kernel_log;
 mod live;
 mod logs;
+mod mapper;
 mod modules;
 mod net;
 mod node;
 mod services;
 mod tools;
+mod trust;
 mod workloads;
 
 use std::process::ExitCode;
@@ -46,6 +48,7 @@ fn main() -> ExitCode {
         ("mount", _) => tools::mount::mount(words),
         ("umount", _) => tools::mount::umount(words),
         (_, ["fetch"]) => live::run(),
+        (_, ["seal"]) => trust::seal::run(),
         (_, ["node"]) => node::run(),
         (_, ["--version" | "-V"]) => {
             println!("billet-agent {}", env!("CARGO_PKG_VERSION"));

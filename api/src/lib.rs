@@ -21,5 +21,6 @@ pub mod signed;
 pub mod statement;
 pub mod succession;
 pub mod text;
+pub mod trust;
 pub mod update;
 pub mod version;

@@ -54,6 +54,9 @@ pub struct Welcome {
     /// Whether the server itself cannot reach the API server.
     #[serde(default)]
     pub outage: bool,
+    /// Whether the host is to attest now, and announce itself again.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub attest: bool,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
@@ -76,6 +79,10 @@ pub enum Standing {
     Pending,
     Rejected,
     Conflict {
+        cause: String,
+    },
+    /// It is approved, but has not passed the attestation that the site requires.
+    Untrusted {
         cause: String,
     },
     /// A state from a newer server. It grants nothing.

@@ -44,6 +44,9 @@ pub struct Manifest {
     pub root_blocks: u64,
     pub root: Part,
     pub uki: Part,
+    /// [`crate::trust::Signer::id`], if the kernel image is signed for Secure Boot.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub signer: Option<crate::trust::Digest>,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]

@@ -6,6 +6,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::identity::{Fingerprint, HostKey, KopsKey, PublicKey};
 use crate::name::HostName;
+use crate::trust;
 
 /// The largest statement, in bytes.
 pub const MAX_STATEMENT: usize = 16 * 1024;
@@ -31,6 +32,9 @@ pub struct Facts {
     /// The host has no disk for its key, so its next boot makes another.
     pub volatile_key: bool,
     pub devices_without_driver: Vec<Device>,
+    /// Older releases say nothing of this.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub trust: Option<Box<trust::Facts>>,
 }
 
 impl Facts {
@@ -54,9 +58,19 @@ impl Facts {
             self.nics.iter().map(|n| ("NIC", words(&[&n.name, &n.mac, &n.driver, &crate::text::list(&n.addresses)]))),
         );
         rows.extend(self.devices_without_driver.iter().map(|d| ("No driver", words(&[&d.address, &d.id, &d.kind]))));
+        rows.extend(self.trust.iter().flat_map(|trust| trust.rows()));
         rows.push(("Image", format!("Billet {}, Kubernetes {}", self.image.version, self.image.kubernetes)));
         rows.push(("Root hash", self.image.root_hash.clone()));
         rows
+    }
+
+    pub fn tpm(&self) -> Option<&trust::Tpm> {
+        self.trust.as_ref()?.tpm.as_ref()
+    }
+
+    /// Whether the TPM has not opened the host's disk, so that this key only stands in for its own.
+    pub fn is_locked(&self) -> bool {
+        self.trust.as_ref().is_some_and(|trust| trust.encryption == trust::Encryption::Locked)
     }
 
     /// The machine's serial number, or its board's where the maker has left a placeholder.

@@ -21,6 +21,7 @@ mod reconcile;
 mod release;
 mod serve;
 mod show;
+mod trust;
 mod version;
 
 use std::path::PathBuf;
@@ -94,6 +95,9 @@ enum Command {
     /// Sign releases, and keep a folder of them and their channels
     #[command(subcommand)]
     Release(release::Command),
+    /// Make Secure Boot keys, sign an image with them, or unlock a host whose seal has broken
+    #[command(subcommand)]
+    Trust(trust::Command),
     /// Take the fleet to the declared release and config; without --yes, only print the plan
     Reconcile(reconcile::Args),
     /// Reboot a host into the release that it ran before
@@ -181,6 +185,7 @@ fn main() -> ExitCode {
         Command::Config(command) => config::run(&cluster, command),
         Command::Image(args) => image::run(args),
         Command::Release(command) => release::run(command),
+        Command::Trust(command) => trust::run(&cluster, command),
         Command::Reconcile(args) => reconcile::run(&cluster, args),
         Command::Rollback(target) => ops::power::roll_back(&cluster, target),
         Command::Version(command) => version::run(command),

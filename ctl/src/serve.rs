@@ -29,6 +29,9 @@ pub struct Install {
     /// Also add the kinds and rights of the Cluster API provider
     #[arg(long)]
     cluster_api: bool,
+    /// Also let the server approve the machines that a TrustPolicy lists. It can then write any Host
+    #[arg(long)]
+    admit_listed: bool,
     /// Also run two replicas of `billet serve` on the control plane, from this image
     #[arg(long, value_name = "NAME:TAG", value_parser = clap::builder::NonEmptyStringValueParser::new())]
     image: Option<String>,
@@ -87,6 +90,9 @@ pub fn install(cluster: &ClusterArgs, args: Install) -> Result<()> {
     let mut manifests = install::manifests(args.kops, args.image.as_deref());
     if args.cluster_api {
         manifests += &format!("---\n{}", machines::components());
+    }
+    if args.admit_listed {
+        manifests += &format!("---\n{}", install::ADMIT_LISTED);
     }
     if args.print {
         io::print(&manifests);

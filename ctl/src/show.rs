@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 use anyhow::Result;
 use billet_api::record::Record;
 use billet_api::text;
+use billet_api::trust::Attestation;
 use billet_server::review::{Entry, State};
 use ipnet::IpNet;
 use serde_json::{Value, json};
@@ -37,12 +38,22 @@ pub fn entry(entry: &Entry, json: bool) {
     rows.extend(entry.cause.as_ref().map(|cause| row("Cause", cause)));
     rows.extend([row("Node", node(entry)), row("Seen", seen(entry))]);
     rows.extend(entry.source.map(|source| row("From", source)));
+    rows.extend(attestation_rows(entry));
     rows.extend(entry.record.iter().flat_map(record_rows));
     if let Some(host) = &entry.unverified {
         rows.extend(setting_rows(host.instance_group.as_deref(), &host.pod_cidrs, &host.labels));
     }
     rows.retain(|row| !row[1].is_empty());
     table(&rows);
+}
+
+pub fn attestation_rows(entry: &Entry) -> Vec<Vec<String>> {
+    let Some(Attestation { faults, release, inherited, .. }) = &entry.attestation else { return Vec::new() };
+    let past = if *inherited { ", with a STATE that has been unencrypted" } else { "" };
+    match &faults[..] {
+        [] => vec![row("Attestation", format!("passed: release {}{past}", text::list(release)))],
+        faults => faults.iter().map(|fault| row("Attestation", format!("FAILED: {fault}"))).collect(),
+    }
 }
 
 pub fn list(entries: &[Entry], format: ListFormat) -> Result<()> {
@@ -78,6 +89,11 @@ pub fn list(entries: &[Entry], format: ListFormat) -> Result<()> {
             faults
                 .filter_map(|entry| Some(format!("{}: {}", entry.name, entry.cause.as_ref()?)))
                 .for_each(|fault| crate::io::remark("warning", &fault));
+            for entry in entries.iter().filter(|entry| entry.has_host) {
+                if let Some(fault) = entry.attestation.as_ref().and_then(|verdict| verdict.faults.first()) {
+                    crate::io::remark("warning", &format!("{} has failed attestation: {fault}", entry.name));
+                }
+            }
         }
     }
     Ok(())
@@ -124,6 +140,7 @@ pub fn entry_json(entry: &Entry) -> Value {
     }
     value["state"] = json!(entry.state);
     value["cause"] = json!(entry.cause);
+    value["attestation"] = json!(entry.attestation);
     value["ready"] = json!(entry.ready);
     value["source"] = json!(entry.source);
     value["lastSeen"] = json!(entry.last_seen);

@@ -5,4 +5,5 @@ pub mod contents;
 pub mod entries;
 pub mod esp;
 pub mod layout;
+pub mod luks;
 pub mod verity;

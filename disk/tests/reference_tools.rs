@@ -2,10 +2,12 @@
 
 use std::fs::{self, File};
 use std::io::{Read, Seek, SeekFrom};
+use std::os::unix::fs::FileExt;
 use std::process::Command;
 
 use billet_disk::esp::Esp;
 use billet_disk::layout::{IMAGE_SIZE, Part, Table};
+use billet_disk::luks::Header;
 use billet_disk::verity::Verity;
 
 fn run(package: &str, program: &str, args: &[&str]) -> (bool, String) {
@@ -69,4 +71,36 @@ fn sgdisk_and_fsck_find_no_fault_in_a_disk() {
     }
     let (clean, report) = run("dosfstools", "fsck.fat", &["-n", part.to_str().unwrap()]);
     assert!(clean, "{report}");
+}
+
+#[test]
+fn cryptsetup_takes_a_luks_header_by_its_key_and_either_copy_is_enough() {
+    let folder = tempfile::tempdir().unwrap();
+    let path = |name: &str| folder.path().join(name).display().to_string();
+    let device = File::options().read(true).write(true).create_new(true).open(path("device")).unwrap();
+    device.set_len(8 << 20).unwrap();
+    assert!(Header::read(&device).unwrap().is_none());
+    let mut header = Header::new("BILLET-STATE", [0x11; 16], |_| [7; 64]);
+    header.set_token(serde_json::json!({ "type": "billet-tpm2", "keyslots": [], "mark": 1 }));
+    header.write(&device).unwrap();
+
+    let add_key = |byte: u8| {
+        fs::write(path("key"), [byte; 64]).unwrap();
+        let (key, quick) = (path("key"), ["--pbkdf=pbkdf2", "--pbkdf-force-iterations=1000", "--key-size=512"]);
+        let files = ["--volume-key-file", &key, &path("device"), &key];
+        run("cryptsetup-bin", "cryptsetup", &[&["luksAddKey", "--disable-locks"], &quick[..], &files].concat())
+    };
+    assert!(!add_key(8).0);
+    assert_eq!(add_key(7), (true, String::new()));
+    Header::read(&device).unwrap().unwrap().write(&device).unwrap();
+    let (_, dump) = run("cryptsetup-bin", "cryptsetup", &["luksDump", "--disable-locks", &path("device")]);
+    for line in ["BILLET-STATE", "aes-xts-plain64", "0: luks2", "0: billet-tpm2", &header.uuid] {
+        assert!(dump.contains(line), "{line} is not in:\n{dump}");
+    }
+
+    device.write_all_at(b"torn", 5000).unwrap();
+    let header = Header::read(&device).unwrap().unwrap();
+    assert!(header.is_for(&[7; 64]) && !header.is_for(&[8; 64]) && header.token()["mark"] == 1);
+    device.write_all_at(b"torn", 16_384 + 5000).unwrap();
+    assert!(Header::read(&device).is_err());
 }

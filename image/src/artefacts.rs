@@ -9,6 +9,7 @@ use std::str::FromStr;
 use anyhow::{Context, Result, ensure};
 use billet_api::netboot::{INITRAMFS, IPXE_BIOS, IPXE_UEFI, KERNEL, SCRIPT, UKI, URL_ARGUMENT};
 use billet_api::release::{Blob, Medium};
+use billet_api::trust::{KEYS_ON_ESP, LOADER_FILE};
 use billet_disk::esp::Esp;
 use billet_disk::layout::{IMAGE_SIZE, Part, SLOT_SIZE, Table};
 use serde_json::{Value, json};
@@ -16,6 +17,7 @@ use sha2::{Digest, Sha256};
 
 use crate::base::Base;
 use crate::inputs::Inputs;
+use crate::signing::Signing;
 use crate::{initramfs, iso, replace, sha256, sha256_file, uki, write_file};
 
 const SUMS: &str = "SHA256SUMS";
@@ -54,48 +56,72 @@ impl FromStr for Format {
 }
 
 pub struct Parts<'a> {
-    base: &'a Base,
-    /// The part of the initramfs that every format has.
-    common: Vec<u8>,
-    command_line: String,
-    disk_uki: Vec<u8>,
+    pub root: &'a [u8],
+    pub kernel: &'a [u8],
+    pub stub: &'a [u8],
+    pub boot_loader: &'a [u8],
+    /// For a BIOS, and for UEFI.
+    pub ipxe: [&'a [u8]; 2],
+    pub disk_initramfs: Vec<u8>,
+    pub network_initramfs: Vec<u8>,
+    pub command_line: String,
+    pub signing: Option<&'a Signing>,
 }
 
 impl<'a> Parts<'a> {
-    pub fn new(base: &'a Base, common: Vec<u8>, arguments: &[String]) -> Result<Self> {
+    /// `common` is the part of the initramfs that every format has.
+    pub fn new(base: &'a Base, common: &[u8], arguments: &[String]) -> Result<Self> {
         ensure!(base.root.len() as u64 <= SLOT_SIZE, "the root is larger than its partition of {SLOT_SIZE} bytes");
-        let command_line = [&[uki::COMMAND_LINE.to_owned()], arguments].concat().join(" ");
-        let disk_uki =
-            uki::build(&base.stub, &base.kernel, &[&base.drivers.disk[..], &common].concat(), &command_line)?;
-        Ok(Self { base, common, command_line, disk_uki })
+        Ok(Self {
+            root: &base.root,
+            kernel: &base.kernel,
+            stub: &base.stub,
+            boot_loader: &base.boot_loader,
+            ipxe: [&base.ipxe_bios, &base.ipxe_uefi],
+            disk_initramfs: [&base.drivers.disk, common].concat(),
+            network_initramfs: [&base.drivers.network, common].concat(),
+            command_line: [&[uki::COMMAND_LINE.to_owned()], arguments].concat().join(" "),
+            signing: None,
+        })
+    }
+
+    fn uki(&self, initramfs: &[u8], command_line: &str) -> Result<Vec<u8>> {
+        let unsigned = uki::build(self.stub, self.kernel, initramfs, command_line)?;
+        match self.signing {
+            Some(signing) => signing.kernel_image(&unsigned),
+            None => Ok(unsigned),
+        }
     }
 
     pub fn write(&self, formats: &[Format], inputs: &mut Inputs, out: &mut Out) -> Result<()> {
-        let Base { root, kernel, stub, drivers, ipxe_bios, ipxe_uefi, .. } = self.base;
+        let Self { root, kernel, ipxe: [ipxe_bios, ipxe_uefi], .. } = *self;
+        let disk_uki = self.uki(&self.disk_initramfs, &self.command_line)?;
         if formats.contains(&Format::Disk) {
-            out.fill(Format::Disk.name(), |disk| self.write_disk(disk))?;
+            out.fill(Format::Disk.name(), |disk| self.write_disk(disk, &disk_uki))?;
         }
+        out.file(LOADER_FILE, self.boot_loader, 0o644)?;
         let mut blob = |name: &str, bytes: &[u8], kind: [&str; 2]| {
             out.file(name, bytes, 0o644).map(|sha256| Blob::new(kind, sha256, bytes.len() as u64))
         };
         let medium = Medium {
             is_iso: false,
-            disk_uki: blob("billet.efi", &self.disk_uki, Blob::DISK_UKI)?,
+            disk_uki: blob("billet.efi", &disk_uki, Blob::DISK_UKI)?,
             root: blob("root.erofs", root, Blob::ROOT)?,
         };
-        let blobs: [(&str, &[u8]); 2] = [(&medium.root.name, root), (&medium.disk_uki.name, &self.disk_uki)];
+        let blobs: [(&str, &[u8]); 2] = [(&medium.root.name, root), (&medium.disk_uki.name, &disk_uki)];
         let command_line = format!("{} {LIVE_ARGUMENTS}", self.command_line);
-        let live = |drivers: &[u8], is_iso: bool| -> Result<(Vec<u8>, Vec<u8>)> {
-            let initramfs = [drivers, &self.common, &initramfs::medium(&Medium { is_iso, ..medium.clone() })?].concat();
-            Ok((uki::build(stub, kernel, &initramfs, &command_line)?, initramfs))
+        let for_install = self.signing.map_or(&[][..], |signing| &signing.for_install);
+        let live = |start: &[u8], is_iso: bool| -> Result<(Vec<u8>, Vec<u8>)> {
+            let initramfs = [start, for_install, &initramfs::medium(&Medium { is_iso, ..medium.clone() })?].concat();
+            Ok((self.uki(&initramfs, &command_line)?, initramfs))
         };
         if formats.contains(&Format::Iso) {
-            let (uki, draft) = (live(&drivers.disk, true)?.0, tempfile::tempdir_in(inputs.cache())?);
+            let (uki, draft) = (live(&self.disk_initramfs, true)?.0, tempfile::tempdir_in(inputs.cache())?);
             iso::write(inputs, &uki, &blobs, &draft.path().join("iso"))?;
             out.file(Format::Iso.name(), &crate::read_file(&draft.path().join("iso"))?, 0o644)?;
         }
         if formats.contains(&Format::Netboot) {
-            let ((uki, initramfs), script) = (live(&drivers.network, false)?, script(&command_line));
+            let ((uki, initramfs), script) = (live(&self.network_initramfs, false)?, script(&command_line));
             let rest: [(&str, &[u8]); 6] = [
                 (KERNEL, kernel),
                 (INITRAMFS, &initramfs),
@@ -113,8 +139,8 @@ impl<'a> Parts<'a> {
         Ok(())
     }
 
-    fn write_disk(&self, disk: &File) -> Result<()> {
-        let mut seed = Sha256::digest(&self.disk_uki);
+    fn write_disk(&self, disk: &File, uki: &[u8]) -> Result<()> {
+        let mut seed = Sha256::digest(uki);
         let mut derive = || {
             seed = Sha256::digest(seed);
             std::array::from_fn(|index| seed[index])
@@ -123,9 +149,12 @@ impl<'a> Parts<'a> {
         Table::for_image(disk, 512, &mut derive)?.write(disk)?;
         let [a, b, c, d, ..]: [u8; 16] = derive();
         let esp = Esp::format(disk, 512, u32::from_le_bytes([a, b, c, d]))?;
-        esp.make_bootable(&self.base.boot_loader, &self.disk_uki)?;
+        esp.make_bootable(self.boot_loader, uki)?;
+        for (name, bytes) in self.signing.iter().flat_map(|signing| &signing.variables) {
+            esp.write(&format!("{KEYS_ON_ESP}/{name}"), bytes)?;
+        }
         esp.close()?;
-        Ok(disk.write_all_at(&self.base.root, Part::RootA.start())?)
+        Ok(disk.write_all_at(self.root, Part::RootA.start())?)
     }
 }
 

@@ -15,6 +15,7 @@ pub mod oci;
 pub mod preload;
 pub mod publish;
 mod root;
+pub mod signing;
 mod tree;
 mod uki;
 
@@ -62,6 +63,7 @@ pub fn prepare(inputs: &mut Inputs, config: Option<&SiteConfig>, control_plane: 
     let mut base = Base::get(inputs)?;
     extras::build(inputs, &mut base, config, &[])?;
     control_plane.then(|| control_plane::tools(inputs)).transpose()?;
+    signing::keys::tools(inputs)?;
     iso::tools(inputs).map(drop)
 }
 
@@ -106,7 +108,7 @@ pub fn build(inputs: &mut Inputs, order: &Order<'_>, out: &Path) -> Result<()> {
         eprintln!("warning: {warning}");
     }
     let common = initramfs::agent(agent, &release, config.map(|config| &config.bytes[..]))?;
-    let parts = Parts::new(&base, common, &settings.image.kernel_arguments)?;
+    let parts = Parts::new(&base, &common, &settings.image.kernel_arguments)?;
 
     let mut out = Out::open(out)?;
     parts.write(formats, inputs, &mut out)?;

@@ -1,5 +1,7 @@
 //! The unified kernel image: systemd's stub with the kernel, the initramfs and the command line as PE sections.
 
+use std::collections::BTreeMap;
+
 use anyhow::{Context, Result, anyhow, ensure};
 use object::pe::{self, ImageNtHeaders64, ImageSectionHeader};
 use object::read::pe::PeFile64;
@@ -19,7 +21,34 @@ pub fn build(stub: &[u8], kernel: &[u8], initramfs: &[u8], command_line: &str) -
     append_sections(stub, &sections).context("cannot add sections to systemd-boot's stub")
 }
 
-fn append_sections(stub: &[u8], sections: &[(&str, &[u8])]) -> Result<Vec<u8>> {
+/// By name, as they are in memory.
+pub fn sections(image: &[u8]) -> Result<BTreeMap<&str, &[u8]>> {
+    let table = PeFile64::parse(image)?.section_table();
+    table.iter().map(|section| Ok((str::from_utf8(section.raw_name())?, section.pe_data(image)?))).collect()
+}
+
+/// Takes away what [`build`] has added.
+pub fn stub(image: &[u8]) -> Result<Vec<u8>> {
+    let file = PeFile64::parse(image)?;
+    let all: Vec<&ImageSectionHeader> = file.section_table().iter().collect();
+    let own = all.iter().position(|section| section.raw_name() == b".osrel").context("this is no kernel image")?;
+    let (mut headers, headers_at) = (*file.nt_headers(), file.dos_header().nt_headers_offset() as usize);
+    let added: u32 = all[own..].iter().map(|section| section.size_of_raw_data.get(LE)).sum();
+    let optional = &mut headers.optional_header;
+    optional.size_of_image = all[own].virtual_address;
+    optional.size_of_initialized_data.set(LE, optional.size_of_initialized_data.get(LE).saturating_sub(added));
+    headers.file_header.number_of_sections.set(LE, own.try_into()?);
+    let mut stub = image.get(..all[own].pointer_to_raw_data.get(LE) as usize).context("it is cut short")?.to_vec();
+    put_headers(&mut stub, headers_at, &headers).map(|()| stub)
+}
+
+fn put_headers(image: &mut [u8], at: usize, headers: &ImageNtHeaders64) -> Result<()> {
+    let place = image.get_mut(at..at + size_of::<ImageNtHeaders64>());
+    place.ok_or_else(|| anyhow!("its headers are cut short"))?.copy_from_slice(pod::bytes_of(headers));
+    Ok(())
+}
+
+pub fn append_sections(stub: &[u8], sections: &[(&str, &[u8])]) -> Result<Vec<u8>> {
     let file = PeFile64::parse(stub)?;
     let headers_at = file.dos_header().nt_headers_offset() as usize;
     let mut headers: ImageNtHeaders64 = *file.nt_headers();
@@ -51,7 +80,5 @@ fn append_sections(stub: &[u8], sections: &[(&str, &[u8])]) -> Result<Vec<u8>> {
     }
     image.resize(image.len().next_multiple_of(file_unit), 0);
     optional.check_sum.set(LE, 0);
-    let place = image.get_mut(headers_at..headers_at + size_of::<ImageNtHeaders64>());
-    place.ok_or_else(|| anyhow!("its headers are cut short"))?.copy_from_slice(pod::bytes_of(&headers));
-    Ok(image)
+    put_headers(&mut image, headers_at, &headers).map(|()| image)
 }

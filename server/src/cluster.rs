@@ -100,6 +100,10 @@ impl Cluster {
         self.custom(&ApiResource::from_gvk(&GroupVersionKind::gvk("billet.dev", "v1", "Rollout")))
     }
 
+    pub(crate) fn trust_policies(&self) -> Api<DynamicObject> {
+        self.custom(&ApiResource::from_gvk(&GroupVersionKind::gvk("billet.dev", "v1", billet_api::trust::policy::KIND)))
+    }
+
     pub(crate) fn secrets(&self) -> Api<Secret> {
         Api::namespaced(self.client.clone(), SECRETS)
     }

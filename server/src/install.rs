@@ -9,6 +9,7 @@ use kube::api::{Api, ApiResource, DynamicObject, GroupVersionKind, ListParams, P
 use crate::ticket::Kind;
 use crate::{Cluster, deployment};
 
+pub const ADMIT_LISTED: &str = include_str!("../admit.yaml");
 /// Someone else may own this one.
 const KOPS_CRD: &str = "hosts.kops.k8s.io";
 
@@ -19,6 +20,7 @@ pub fn manifests(kops: bool, image: Option<&str>) -> String {
         include_str!("../policies.yaml"),
         include_str!("../operators.yaml"),
         include_str!("../fleet.yaml"),
+        include_str!("../trust.yaml"),
     ];
     let texts = always.into_iter().chain(kops.then_some(include_str!("../kops.yaml"))).map(String::from);
     texts.chain(image.map(deployment::manifests)).collect::<Vec<String>>().join("---\n")
@@ -62,7 +64,7 @@ pub(crate) async fn apply_objects(
     let usable = async {
         let tickets = [Kind::Query, Kind::Action].map(|kind| kind.api(cluster));
         let kinds = [cluster.hosts(), cluster.reports(), cluster.host_configs(), cluster.pod_pools()];
-        for api in kinds.into_iter().chain(tickets).chain([cluster.fleets(), cluster.rollouts()]) {
+        for api in kinds.into_iter().chain(tickets).chain([cluster.fleets(), cluster.rollouts(), cluster.trust_policies()]) {
             while api.list(&ListParams::default().limit(1)).await.is_err() {
                 tokio::time::sleep(Duration::from_millis(100)).await;
             }

@@ -9,6 +9,8 @@ use billet_api::message::ConfigReport;
 use billet_api::ops::Via;
 use billet_api::record::{self, FINGERPRINT_LABEL, Record, SIGNATURE_ANNOTATION, STATEMENT_ANNOTATION};
 use billet_api::statement::{Signed, Statement};
+use billet_api::trust::Attestation;
+use billet_api::trust::policy::{self, Policy};
 use billet_api::update;
 use ipnet::IpNet;
 use k8s_openapi::api::core::v1::Node;
@@ -67,6 +69,11 @@ pub fn ranges(host: &Host) -> &[IpNet] {
     host.as_ref().map_or_else(|unverified| &unverified.pod_cidrs, |record| &record.pod_cidrs)
 }
 
+pub fn trust_policy(object: &DynamicObject) -> Result<Policy, String> {
+    let name = format!("{} {}", policy::KIND, object.name_any());
+    billet_api::input::spec(&name, &object.data["spec"]).map_err(|error| error.to_string())
+}
+
 /// The fields of a HostReport that the server writes.
 #[derive(Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
@@ -85,6 +92,8 @@ struct ReportSpec {
     update: Option<update::Report>,
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     idle: bool,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    attestation: Option<Attestation>,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -98,14 +107,15 @@ pub struct Report {
     pub update: Option<update::Report>,
     /// Whether it is of a pool, and runs nothing.
     pub idle: bool,
+    pub attestation: Option<Attestation>,
 }
 
 /// The report in an object, unless it is damaged or filed under another key's name.
 pub fn report(object: &DynamicObject) -> Option<Report> {
-    let ReportSpec { signed, source, last_seen, rejected, config, via, update, idle } =
+    let ReportSpec { signed, source, last_seen, rejected, config, via, update, idle, attestation } =
         ReportSpec::deserialize(&object.data["spec"]).ok()?;
     let statement = signed.verify().ok().filter(|statement| statement.fingerprint.label() == object.name_any())?;
-    Some(Report { statement, source, last_seen, rejected, config, via, update, idle })
+    Some(Report { statement, source, last_seen, rejected, config, via, update, idle, attestation })
 }
 
 impl Report {
@@ -124,6 +134,7 @@ impl Report {
             via: self.via.clone(),
             update: self.update.clone(),
             idle: self.idle,
+            attestation: self.attestation.clone(),
         };
         DynamicObject::new(&self.name(), &crate::cluster::report_resource()).data(json!({ "spec": spec }))
     }

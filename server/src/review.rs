@@ -8,6 +8,7 @@ use billet_api::name::HostName;
 use billet_api::ops::Via;
 use billet_api::pod_ranges::check_unchanged;
 use billet_api::record::Record;
+use billet_api::trust::Attestation;
 use ipnet::IpNet;
 use kube::api::{Api, DeleteParams, DynamicObject, ListParams, Patch, PatchParams, PostParams};
 use kube::{Resource, ResourceExt};
@@ -49,6 +50,7 @@ pub struct Entry {
     pub via: Option<Via>,
     /// Whether its Node is Ready, if it has one.
     pub ready: Option<bool>,
+    pub attestation: Option<Attestation>,
 }
 
 /// One reading of a cluster's Hosts, reports and Nodes.
@@ -152,12 +154,15 @@ impl<'a> Review<'a> {
             last_seen: report.map(|report| report.last_seen),
             via: report.and_then(|report| report.via.clone()),
             ready: self.nodes.get(name).filter(|_| state != State::Conflict).map(|node| node.ready),
+            attestation: report.and_then(|report| report.attestation.clone()),
         }
     }
 
     fn announced(&self, report: &Report) -> Entry {
         let statement = &report.statement;
-        let cause = self.names().taken(&statement.name, statement.fingerprint);
+        let locked = || "its TPM does not open its disk; see `billet trust unlock`".into();
+        let cause = statement.facts.is_locked().then(locked);
+        let cause = cause.or_else(|| self.names().taken(&statement.name, statement.fingerprint));
         Entry {
             name: statement.name.to_string(),
             state: match cause {
@@ -173,6 +178,7 @@ impl<'a> Review<'a> {
             last_seen: Some(report.last_seen),
             via: report.via.clone(),
             ready: None,
+            attestation: report.attestation.clone(),
         }
     }
 
@@ -193,7 +199,7 @@ impl<'a> Review<'a> {
         self.nodes.get(record.name.as_str()).filter(|node| node.owner.is_some_and(is_own))
     }
 
-    pub(crate) fn host(&self, name: &str) -> Option<&Record> {
+    pub fn host(&self, name: &str) -> Option<&Record> {
         self.hosts.get(name)?.as_ref().ok()
     }
 
@@ -205,7 +211,9 @@ impl<'a> Review<'a> {
     /// Whether [`Self::approve`] would write a Host. It is an error if it would refuse.
     pub(crate) fn admits(&self, record: &Record, replace: bool) -> Result<bool> {
         let (name, mut own) = (&record.name, self.names().hosts_of(record.statement.key));
-        if replace {
+        if record.statement.facts.is_locked() {
+            bail!("this machine is locked, and its key only a stand-in; see `billet trust unlock`");
+        } else if replace {
             return Ok(true);
         } else if let Some(cause) = self.names().taken(name, record.fingerprint()) {
             bail!("{cause}; choose another name with --name, or take it over with `billet host replace`");

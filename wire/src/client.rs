@@ -9,6 +9,7 @@ use billet_api::message::{
 };
 use billet_api::ops::{self, Call, Delivery};
 use billet_api::statement::Statement;
+use billet_api::trust::{self, Challenge, Claim, Digest, Evidence};
 use billet_api::{succession, text, update};
 use hyper::StatusCode;
 use hyper::body::Bytes;
@@ -138,6 +139,16 @@ impl Client {
                 result => return result,
             }
         }
+    }
+
+    /// Also returns what the quote must be bound to.
+    pub async fn challenge(&mut self, statement: &Statement, key: trust::Bytes) -> Result<(Challenge, Digest), LinkError> {
+        let claim = Claim { record: statement.signed.clone(), attestation_key: key };
+        Ok((self.post(trust::CHALLENGE, &claim).await?, tls::connection(self.link.exported, statement.key)))
+    }
+
+    pub async fn attest(&mut self, evidence: &Evidence) -> Result<(), LinkError> {
+        self.post(trust::ATTEST, evidence).await
     }
 
     pub async fn config(&mut self, report: &ConfigReport) -> Result<Provision, LinkError> {

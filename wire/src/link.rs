@@ -57,6 +57,8 @@ pub(crate) struct Link {
     authority: String,
     /// The bare key that the server has proved, if it showed one.
     pub peer_key: Option<PublicKey>,
+    /// What only the two ends of this connection know.
+    pub exported: [u8; 32],
     /// The connection's task, which ends with this.
     _task: JoinSet<hyper::Result<()>>,
 }
@@ -75,10 +77,11 @@ impl Link {
         stream.set_nodelay(true)?;
         let stream = TlsConnector::from(std::sync::Arc::new(tls)).connect(server.host().try_into()?, stream).await?;
         let peer_key = tls::peer_key(stream.get_ref().1);
+        let exported = stream.get_ref().1.export_keying_material([0; 32], tls::BINDING, None)?;
         let stream: Box<dyn Pipe> = Box::new(stream);
         let ((sender, connection), mut task) = (http1::handshake(TokioIo::new(stream)).await?, JoinSet::new());
         task.spawn(connection);
-        Ok(Self { sender, authority: server.to_string().replace("https://", ""), peer_key, _task: task })
+        Ok(Self { sender, authority: server.to_string().replace("https://", ""), peer_key, exported, _task: task })
     }
 
     pub async fn send(&mut self, request: Builder, body: impl Into<Stream>) -> Result<Response<Incoming>, Failure> {

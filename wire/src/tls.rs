@@ -15,6 +15,14 @@ use rustls::{
     PeerIncompatible, ServerConfig, SignatureScheme, WantsVerifier,
 };
 
+/// The label under which both ends export a value that names their connection (RFC 9266).
+pub const BINDING: &[u8] = b"EXPORTER-Channel-Binding";
+
+/// Stands for one connection of one host, in a quote.
+pub fn connection(exported: [u8; 32], host: PublicKey) -> billet_api::trust::Digest {
+    billet_api::trust::Digest::of(&[&exported, &host.to_spki()])
+}
+
 /// The cryptography behind every TLS connection that Billet makes.
 #[allow(deprecated, reason = "ring lacks post-quantum key exchange; the alternative would double the agent's size")]
 pub fn provider() -> CryptoProvider {

@@ -13,8 +13,9 @@ use nix::sys::resource::{Resource, setrlimit};
 use nix::unistd;
 use serde::{Deserialize, Serialize};
 
-use super::{boot_disk, loops, mapper};
-use crate::console;
+use super::{boot_disk, loops};
+use crate::trust::seal;
+use crate::{console, mapper};
 use crate::files::{self, HARDENED, mount};
 use crate::live::{self, Live};
 use crate::modules::Index;
@@ -41,6 +42,7 @@ pub fn enter_root() -> Result<()> {
     mount("devtmpfs", "/dev", "devtmpfs", MsFlags::MS_NOSUID, "mode=755")?;
     mount("proc", "/proc", "proc", HARDENED, "")?;
     mount("sysfs", "/sys", "sysfs", HARDENED, "")?;
+    mount("tmpfs", "/run", "tmpfs", MsFlags::MS_NOSUID | MsFlags::MS_NODEV, "mode=755,size=25%")?;
     let null = File::options().read(true).write(true).open("/dev/null")?;
     unistd::dup2_stdin(null.as_fd()).and(unistd::dup2_stdout(null.as_fd())).and(unistd::dup2_stderr(null.as_fd()))?;
 
@@ -54,15 +56,17 @@ pub fn enter_root() -> Result<()> {
     if modules.require("efivarfs").is_ok() {
         let _ = mount("efivarfs", files::EFI_VARIABLES, "efivarfs", HARDENED | MsFlags::MS_RDONLY, "");
     }
+    let sealing = seal::begin()?;
     let (start, slot) = if fs::exists(format!("/{MEDIUM_FILE}"))? {
         (Start::Live(fetch()?), loops::attach(&modules, live::ROOT, Extent { offset: 0, size: 0 })?)
     } else {
         boot_disk::find_root(&modules, &verity).map(|(disk, slot)| (Start::Disk(disk), slot))?
     };
-    let root = mapper::open_verity(&verity, &slot)?;
+    let root = mapper::open("billet-root", "verity", verity.data_size(), &verity.target_parameters(&slot))?;
     mount_root(&modules, &root, release.extension).context("the root fails verification or is unreadable")?;
 
     let boot = Boot { release, start, slot, root, built_in_config: fs::read(format!("/{CONFIG_FILE}")).ok() };
+    seal::finish(sealing)?;
     switch_root()?;
     mount_system()?;
     raise_loopback().context("cannot bring up the loopback link")?;
@@ -94,7 +98,7 @@ fn switch_root() -> Result<()> {
     let agent = format!("/root{}", files::AGENT);
     mount("/init", &agent, "", MsFlags::MS_BIND, "")?;
     mount("", &agent, "", MsFlags::MS_BIND | MsFlags::MS_REMOUNT | MsFlags::MS_RDONLY, "")?;
-    for path in ["/dev", "/proc", "/sys"] {
+    for path in ["/dev", "/proc", "/run", "/sys"] {
         mount(path, &format!("/root{path}"), "", MsFlags::MS_MOVE, "")?;
     }
     // The boot modules would otherwise hold memory for good.
@@ -121,7 +125,6 @@ fn raise_loopback() -> Result<()> {
 
 fn mount_system() -> Result<()> {
     let plain = MsFlags::MS_NOSUID | MsFlags::MS_NODEV;
-    mount("tmpfs", "/run", "tmpfs", plain, "mode=755,size=25%")?;
     mount("tmpfs", "/tmp", "tmpfs", plain, "size=10%")?;
     mount("tmpfs", "/dev/shm", "tmpfs", plain, "")?;
     mount("devpts", "/dev/pts", "devpts", MsFlags::MS_NOSUID | MsFlags::MS_NOEXEC, "gid=5,mode=620,ptmxmode=666")?;

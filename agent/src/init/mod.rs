@@ -5,7 +5,6 @@ mod early;
 mod guard;
 pub mod last_resort;
 mod loops;
-mod mapper;
 mod output;
 mod policy;
 mod shutdown;

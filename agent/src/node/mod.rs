@@ -2,6 +2,7 @@
 //!
 //! It may die at any moment and start again: each part looks at what is there and adds what is missing.
 
+mod attest;
 mod clock;
 mod control_plane;
 mod credentials;
@@ -24,10 +25,12 @@ mod recover;
 pub mod settings;
 mod sntp;
 pub mod state;
+mod state_volume;
 pub mod status;
 mod storage;
 mod sysctls;
 mod update;
+mod vault;
 
 use std::cell::{Cell, RefCell};
 use std::convert::Infallible;
@@ -53,6 +56,7 @@ use self::state::{KopsConfig, LastGood, State};
 use self::status::Phase;
 use crate::drivers::Drivers;
 use crate::init::{Boot, Start};
+use crate::trust::seal::Purpose;
 use crate::{disk_links, files, kernel_log, net};
 
 /// What the parts share. Each value has one writer.
@@ -139,6 +143,7 @@ pub fn run() -> Result<()> {
     std::thread::spawn(kernel_log::follow);
     std::thread::spawn(status::remind);
 
+    attest::enrol_keys(&boot);
     let state = State::at(Path::new(files::STATE));
     let home = persist("disk", || install::find_home(&boot, &state));
     let clock = clock::Clock::start(boot.release.built, &state);
@@ -150,7 +155,8 @@ pub fn run() -> Result<()> {
         mount_data(home.clone(), &state, &data);
     }
 
-    let (key, mut enrolment) = (persist("identity", || state.host_key()), state.enrolment());
+    let seed = Purpose::Identity.key().ok().filter(|_| home.is_none()).map(|seed| seed.0);
+    let (key, mut enrolment) = (persist("identity", || state.host_key(seed)), state.enrolment());
     // The steward signs anew at each boot, and kubelet had better wait for that than be restarted.
     enrolment.iter_mut().filter(|held| held.more.control_plane.is_some()).for_each(|held| held.serving = None);
     status::identify(key.fingerprint(), enrolment.as_ref().is_some_and(|held| !held.more.revoked));

@@ -12,9 +12,10 @@ use billet_api::statement::{Facts, Signed, Statement};
 use billet_disk::esp::RECORD;
 use tokio::task::spawn_blocking;
 
-use super::{Node, esp, facts, http, manage, status, update};
+use super::{Node, attest, esp, facts, http, manage, status, update, vault};
 use crate::drivers;
 use crate::init::Start;
+use crate::trust::seal::Purpose;
 
 /// Keeps the statement true as ports and addresses come and go.
 pub async fn sign(node: &Node) -> Result<Infallible> {
@@ -36,12 +37,13 @@ pub async fn sign(node: &Node) -> Result<Infallible> {
             );
         }
         let name = configured.clone().or(offered).unwrap_or_else(|| fallback.clone());
-        let volatile_key = home.borrow_and_update().is_none();
+        let volatile_key = home.borrow_and_update().is_none() && Purpose::Identity.key().is_err();
+        let trust = Some(Box::new(attest::facts(node).await?));
         let devices_without_driver = if *scanned.borrow_and_update() { drivers::driverless() } else { Vec::new() };
-        let subject = Some((name.clone(), view.nics.clone(), volatile_key, devices_without_driver.clone()));
+        let subject = Some((name.clone(), view.nics.clone(), volatile_key, devices_without_driver.clone(), trust.clone()));
         if signed != subject {
             let facts =
-                Facts { nics: view.nics, volatile_key, devices_without_driver, ..facts::gather(&node.boot.release)? };
+                Facts { nics: view.nics, volatile_key, devices_without_driver, trust, ..facts::gather(&node.boot.release)? };
             update(&node.statement, Some(Statement::sign(&node.key, &name, &facts)?));
             signed = subject;
         }
@@ -70,7 +72,7 @@ fn author(file: &[u8]) -> Option<Fingerprint> {
 /// current only until enrolment, and at ever longer intervals.
 pub async fn to_esp(node: &Node) -> Result<Infallible> {
     let (mut statements, mut pause) = (node.statement.subscribe(), Duration::from_secs(2));
-    let Start::Disk(disk) = &node.boot.start else { return std::future::pending().await };
+    let (Start::Disk(disk), None) = (&node.boot.start, vault::locked()) else { return std::future::pending().await };
     let to_read = disk.clone();
     let mut on_esp = spawn_blocking(move || esp::read(&to_read, RECORD)).await??.unwrap_or_default();
     loop {

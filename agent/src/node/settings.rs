@@ -8,6 +8,7 @@ use super::state::State;
 use super::{esp, status};
 use crate::files;
 use crate::init::{Boot, Start};
+use crate::trust::secure_boot;
 
 const BUILT_IN: &str = "the built-in config";
 const ON_ESP: &str = "billet.toml on the ESP";
@@ -20,6 +21,8 @@ struct Sources<'a> {
     file: Result<Option<Vec<u8>>, String>,
     last_good: Option<Vec<u8>>,
     command_line: &'a str,
+    /// Whether only the built-in one may say whom to trust.
+    is_guarded: bool,
 }
 
 #[derive(Default)]
@@ -48,7 +51,7 @@ pub fn peek(boot: &Boot) -> Local {
 /// For before there is a root.
 pub fn early(built_in: Option<&[u8]>) -> Local {
     let command_line = &files::attribute("/proc/cmdline");
-    resolve(Sources { built_in, origin: ON_MEDIUM, file: Ok(None), last_good: None, command_line }).0
+    resolve(Sources { built_in, origin: ON_MEDIUM, file: Ok(None), last_good: None, command_line, is_guarded: secure_boot::is_enforced() }).0
 }
 
 fn gather(boot: &Boot, last_good: Option<Vec<u8>>) -> (Local, Option<Vec<u8>>) {
@@ -57,7 +60,7 @@ fn gather(boot: &Boot, last_good: Option<Vec<u8>>) -> (Local, Option<Vec<u8>>) {
         Start::Live(live) => (ON_MEDIUM, join(&live.configs).map_err(|error| error.to_string())),
     };
     let (built_in, command_line) = (boot.built_in_config.as_deref(), &files::attribute("/proc/cmdline"));
-    resolve(Sources { built_in, origin, file, last_good, command_line })
+    resolve(Sources { built_in, origin, file, last_good, command_line, is_guarded: secure_boot::is_enforced() })
 }
 
 /// Makes one file of the site's and the machine's own.
@@ -94,8 +97,15 @@ impl Local {
 /// A source that is broken is passed over, and the others still count. Also returns the file that is in force:
 /// today's, or the last good one.
 fn resolve(sources: Sources<'_>) -> (Local, Option<Vec<u8>>) {
-    let (mut local, mut faults) = (Local::default(), Vec::new());
+    let (mut local, mut faults, mut ignored) = (Local::default(), Vec::new(), Vec::new());
     let mut add = |origin: &'static str, source: Result<Source, InputError>| {
+        let source = source.and_then(|source| match sources.is_guarded && origin != BUILT_IN {
+            true => source.without_trust(origin).map(|(kept, keys)| {
+                ignored.extend((!keys.is_empty()).then(|| format!("{} in {origin}", billet_api::text::list(keys))));
+                kept
+            }),
+            false => Ok(source),
+        });
         let fitting = source.and_then(|source| local.with(&[(origin, &source)]).map(|_| source));
         fitting.map(|source| local.sources.push((origin, source))).map_err(|error| error.to_string())
     };
@@ -115,6 +125,7 @@ fn resolve(sources: Sources<'_>) -> (Local, Option<Vec<u8>>) {
         last_good
     });
     faults.extend(add(kernel_arguments::ORIGIN, Source::from_kernel_arguments(sources.command_line)).err());
+    faults.extend(ignored.iter().map(|keys| format!("under Secure Boot only the image may set {keys}")));
     (Local { faults, ..local }, site_file)
 }
 
@@ -143,11 +154,33 @@ mod tests {
         ] {
             let built_in = named("image");
             let (local, site_file) =
-                resolve(Sources { built_in: built_in.as_deref(), origin: ON_ESP, file, last_good, command_line });
+                resolve(Sources { built_in: built_in.as_deref(), origin: ON_ESP, file, last_good, command_line, is_guarded: false });
             assert_eq!((local.config().node.name.unwrap().as_str(), site_file), (name, kept));
             let faults = local.faults.concat();
             assert!(faults.contains(fault) && faults.is_empty() == fault.is_empty(), "{faults}");
         }
+    }
+
+    #[test]
+    fn under_secure_boot_an_unsigned_source_sets_only_the_way_to_others() {
+        let key = |n: u8| billet_api::identity::SecretKey::for_server(&[n; 32]).public();
+        let built_in = format!("version = 1\nenrol.server_keys = ['{}']", key(1));
+        let file = format!(
+            "version = 1\nenrol = {{ server_keys = ['{0}'], servers = ['https://a'] }}\nupdate.keys = ['{0}']\n\
+             static_pods.a = 'kind: Pod'\nnode = {{ name = 'b', labels.c = 'd' }}\nnetwork.dns = ['192.0.2.1']",
+            key(2)
+        );
+        let (built_in, file) = (Some(built_in.as_bytes()), Ok(Some(file.into_bytes())));
+        let command_line = "billet.cluster.api_server=https://e";
+        let (local, _) = resolve(Sources { built_in, origin: ON_ESP, file, last_good: None, command_line, is_guarded: true });
+        let kept = format!(
+            "version = 1\nenrol = {{ server_keys = ['{}'], servers = ['https://a'] }}\nnode.name = 'b'\n\
+             network.dns = ['192.0.2.1']",
+            key(1)
+        );
+        assert_eq!(&local.config(), Source::parse("kept", kept.as_bytes()).unwrap().config());
+        assert!(local.faults[0].contains("enrol.server_keys, node.labels.c, static_pods.a, update.keys in billet.toml"));
+        assert!(local.faults[1].contains("cluster.api_server in"));
     }
 
     #[test]
@@ -157,9 +190,9 @@ mod tests {
         let served = [file("site", "node.name = 'a'\nnetwork.vlans.v.mtu = 1400"), file("own", "node.name = 'b'")];
         let command_line = "ip=192.0.2.9::192.0.2.1:24::eth0:none billet.time.servers=t";
         let file = Ok(join(&served).unwrap());
-        let (before, _) = resolve(Sources { built_in, origin: ON_MEDIUM, file, last_good: None, command_line });
+        let (before, _) = resolve(Sources { built_in, origin: ON_MEDIUM, file, last_good: None, command_line, is_guarded: false });
         let file = Ok(Some(before.for_esp().unwrap().into_bytes()));
-        let (after, _) = resolve(Sources { built_in, origin: ON_ESP, file, last_good: None, command_line: "" });
+        let (after, _) = resolve(Sources { built_in, origin: ON_ESP, file, last_good: None, command_line: "", is_guarded: false });
         assert_eq!((after.config(), &after.faults, &before.faults), (before.config(), &vec![], &vec![]));
         assert_eq!(after.config().node.name.unwrap().as_str(), "b");
     }

@@ -62,12 +62,14 @@ pub struct SavedTime {
 }
 
 /// Once this file exists, DATA is repaired and never just formatted.
-#[derive(Serialize, Deserialize)]
+#[derive(Default, Serialize, Deserialize)]
 pub struct Data {
     pub formatted: bool,
     /// Has the next boot delete all but etcd's data.
     #[serde(default)]
     pub to_empty: bool,
+    #[serde(default)]
+    pub encrypted: bool,
 }
 
 /// Set when a host that runs from memory restarts into its disk, and cleared by the next boot, wherever that is from.
@@ -156,11 +158,12 @@ impl State {
     }
 
     /// Makes the key on the first boot, and returns only once it is on the disk. A damaged key is never replaced.
-    pub fn host_key(&self) -> Result<HostKey> {
+    /// A new one is random, unless the TPM has `given` a seed.
+    pub fn host_key(&self, given: Option<Seed>) -> Result<HostKey> {
         const REMEDY: &str = "the host key is lost; flash the disk again, and approve the new key with --replace";
         let Some(identity) = self.load::<Identity>().context(REMEDY)? else {
             ensure!(!self.0.join(Enrolment::FILE).exists(), "{REMEDY}: {IDENTITY} on STATE is missing");
-            let seed: Seed = files::random()?;
+            let seed: Seed = given.map_or_else(files::random, Ok)?;
             let key = HostKey::from_seed(&seed);
             self.save(&Identity { seed: BASE64.encode(&seed), fingerprint: key.fingerprint() })?;
             return Ok(key);
@@ -209,10 +212,10 @@ mod tests {
     fn the_key_is_made_once_and_never_replaced() {
         let folder = tempfile::tempdir().unwrap();
         let (state, path) = (State::at(folder.path()), folder.path().join(IDENTITY));
-        let fingerprint = state.host_key().unwrap().fingerprint();
+        let fingerprint = state.host_key(None).unwrap().fingerprint();
         let good = fs::read_to_string(&path).unwrap();
         fs::write(&path, good.replace('{', "{\"sealed\": false,")).unwrap();
-        assert_eq!(state.host_key().unwrap().fingerprint(), fingerprint);
+        assert_eq!(state.host_key(None).unwrap().fingerprint(), fingerprint);
 
         let seed = serde_json::from_str::<Identity>(&good).unwrap().seed;
         for (damaged, cause) in [
@@ -222,13 +225,13 @@ mod tests {
             (good.replace("\"version\": 1", "\"version\": 2"), "needs a later release"),
         ] {
             fs::write(&path, &damaged).unwrap();
-            let error = format!("{:#}", state.host_key().err().unwrap());
+            let error = format!("{:#}", state.host_key(None).err().unwrap());
             assert!(error.contains(cause), "{error}");
             assert_eq!(fs::read_to_string(&path).unwrap(), damaged);
         }
 
         fs::rename(&path, folder.path().join(Enrolment::FILE)).unwrap();
-        assert!(state.host_key().err().unwrap().to_string().contains("is missing"));
+        assert!(state.host_key(None).err().unwrap().to_string().contains("is missing"));
     }
 
     #[test]
@@ -269,7 +272,7 @@ mod tests {
         let record =
             billet_api::record::Record::parse("host.yaml", &fs::read(fixtures.join("host.yaml")).unwrap()).unwrap();
         assert!(state.load::<Identity>().unwrap().is_some());
-        assert_eq!(state.host_key().unwrap().fingerprint(), record.fingerprint());
+        assert_eq!(state.host_key(None).unwrap().fingerprint(), record.fingerprint());
 
         let site =
             billet_api::config::Source::parse(SITE_CONFIG, &fs::read(fixtures.join(SITE_CONFIG)).unwrap()).unwrap();

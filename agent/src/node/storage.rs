@@ -1,7 +1,7 @@
-//! Lays out the host's disk, and formats, repairs, grows and mounts STATE and DATA.
+//! Lays out the host's disk, and formats, repairs, grows and mounts its file systems.
 
 use std::fs::{self, File};
-use std::io::{Read, Seek, SeekFrom};
+use std::io::{Seek, SeekFrom};
 use std::os::fd::AsRawFd;
 use std::os::unix::fs::FileExt;
 use std::path::Path;
@@ -10,55 +10,19 @@ use std::process::Command;
 use anyhow::{Context, Result, bail, ensure};
 use billet_api::control_plane::ETCD_FOLDER;
 use billet_disk::layout::{Part, Table};
+use billet_disk::luks::Header;
 use nix::mount::MsFlags;
 
 use super::state::{Data, State};
-use super::{events, recover, status};
+use super::vault::{self, Vault};
+use super::{events, recover, state_volume, status};
 use crate::disks::{self, partition_device};
-use crate::files::{self, DATA, STATE};
-use crate::modules::Index;
+use crate::files::{self, DATA};
 
 const BLOCK: u64 = 4096;
-/// At the start of the spare STATE, this has the next boot make STATE anew.
-const CONDEMNED: [u8; 24] = *b"billet: reset STATE, v1\n";
+const LEFT: &str = "DATA is damaged, and is left as it is";
 
 nix::ioctl_write_ptr!(resize_ext4, b'f', 16, u64);
-
-/// Lays out what the disk lacks, and mounts its STATE.
-pub fn mount_state(disk: &str) -> Result<()> {
-    let file = disks::open(disk)?;
-    lay_out(disk, &file, Table::read(&file)?, None)?;
-    renew_condemned_state(disk)?;
-    Index::open()?.require("ext4")?;
-    mount_repaired(&device(disk, Part::State)?, STATE, files::HARDENED, "data=journal,errors=remount-ro")
-        .with_context(|| format!("STATE on {disk}, which holds the host key, is beyond repair; flash the disk again"))
-}
-
-/// From the next boot on the host has a new key, and with it a new DATA.
-pub fn condemn_state(disk: &str) -> Result<()> {
-    write_spare(disk, &CONDEMNED)
-}
-
-fn write_spare(disk: &str, bytes: &[u8]) -> Result<()> {
-    let spare = File::options().write(true).open(device(disk, Part::StateSpare)?)?;
-    Ok(spare.write_all_at(bytes, 0).and_then(|()| spare.sync_all())?)
-}
-
-/// The mark goes last, so that after a power cut this is done again.
-fn renew_condemned_state(disk: &str) -> Result<()> {
-    let mut mark = [0; CONDEMNED.len()];
-    if File::open(device(disk, Part::StateSpare)?)?.read_exact_at(&mut mark, 0).is_err() || mark != CONDEMNED {
-        return Ok(());
-    }
-    status::fine("disk", "this host was reset: erasing its identity");
-    let state = device(disk, Part::State)?;
-    let mut file = File::options().write(true).open(&state)?;
-    let size = file.seek(SeekFrom::End(0)).and_then(|size| file.rewind().map(|()| size))?;
-    std::io::copy(&mut std::io::repeat(0).take(size), &mut std::io::BufWriter::with_capacity(1 << 20, &file))?;
-    file.sync_all()?;
-    format(&state, Part::State, None)?;
-    write_spare(disk, &[0; CONDEMNED.len()])
-}
 
 /// Completes the table and writes it. A new STATE starts with the files in `seed`.
 pub fn lay_out(disk: &str, file: &File, mut table: Table, seed: Option<&str>) -> Result<()> {
@@ -70,7 +34,7 @@ pub fn lay_out(disk: &str, file: &File, mut table: Table, seed: Option<&str>) ->
     // STATE is formatted before the table lists it. So a listed STATE that will not mount is damaged, not new.
     if changed.contains(&Part::State) {
         status::fine("disk", format!("first boot: laying out {disk}"));
-        format(&device(disk, Part::State)?, Part::State, seed)?;
+        state_volume::create(&device(disk, Part::State)?, seed)?;
     }
     // This also mends a copy that a power cut has torn.
     Ok(table.write(file)?)
@@ -111,16 +75,39 @@ pub fn device(disk: &str, part: Part) -> Result<String> {
     partition_device(disk, part).with_context(|| format!("{disk} has no partition {}", part.label()))
 }
 
-fn mount_data(device: &str, state: &State) -> Result<()> {
-    let mount = || mount_repaired(device, DATA, MsFlags::empty(), "errors=remount-ro");
+/// Returns the device with DATA's file system. A new DATA is encrypted if STATE is, and an old one stays as it is.
+fn open_data(partition: &str, state: &State) -> Result<String> {
     // A note that cannot be read is still a note.
-    if matches!(state.load::<Data>(), Ok(None)) {
-        format(device, Part::Data, None)?;
-        state.save(&Data { formatted: true, to_empty: false })?;
+    let (note, vault) = (state.load::<Data>(), Vault::open());
+    let is_new = matches!(note, Ok(None));
+    let is_plain = |vault: &Vault| match &note {
+        Ok(note) => note.as_ref().is_some_and(|note| !note.encrypted),
+        Err(_) => vault.disk.inherited && matches!(vault::header(partition), Ok(None)),
+    };
+    let (device, vault) = match vault.filter(|vault| !is_plain(vault)) {
+        None => (partition.to_owned(), None),
+        Some(vault) => {
+            let old = if is_new { None } else { vault::header(partition).context(LEFT)? };
+            let fresh = || -> Result<Header> {
+                let mut header = vault.header(Part::Data)?;
+                Ok(header.write(&vault::writable(partition)?).map(|()| header)?)
+            };
+            (vault.map(Part::Data, &old.map_or_else(fresh, Ok)?, partition).context(LEFT)?, Some(vault))
+        }
+    };
+    if is_new {
+        format(&device, Part::Data, None)?;
+        state.save(&Data { formatted: true, to_empty: false, encrypted: vault.is_some() })?;
     }
+    Ok(device)
+}
+
+fn mount_data(partition: &str, state: &State) -> Result<()> {
+    let device = &open_data(partition, state)?;
+    let mount = || mount_repaired(device, DATA, MsFlags::empty(), "errors=remount-ro");
     if let Err(error) = mount() {
         if Superblock::read(device)?.is_ext4 {
-            return Err(error.context("DATA is damaged, and is left as it is"));
+            return Err(error.context(LEFT));
         }
         status::fine("data", "DATA holds no file system any more; making a new one");
         events::warning("StateRepaired", "DATA held no file system any more, and was made anew");
@@ -131,7 +118,7 @@ fn mount_data(device: &str, state: &State) -> Result<()> {
         status::fine("data", "this host was reset: deleting all but etcd's data");
         empty(Path::new(DATA), Path::new(ETCD_FOLDER)).context("cannot empty DATA")?;
         nix::unistd::syncfs(File::open(DATA)?)?;
-        state.save(&Data { formatted: true, to_empty: false })?;
+        state.save(&Data { to_empty: false, ..state.recall() })?;
     }
     let blocks = File::open(device)?.seek(SeekFrom::End(0))? / BLOCK;
     // SAFETY: the call only reads the one number that it is given.
@@ -154,7 +141,7 @@ fn empty(folder: &Path, spared: &Path) -> std::io::Result<()> {
     Ok(())
 }
 
-fn format(device: &str, part: Part, seed: Option<&str>) -> Result<()> {
+pub fn format(device: &str, part: Part, seed: Option<&str>) -> Result<()> {
     let mut command = Command::new("mke2fs");
     command.args(["-q", "-F", "-t", "ext4", "-b", "4096", "-m", "1", "-L", part.label()]);
     command.args(seed.iter().flat_map(|folder| ["-d", folder]));
@@ -179,7 +166,7 @@ impl Superblock {
 }
 
 /// The journal covers a power cut. The checker runs only if the kernel has noted an error or refuses the mount.
-fn mount_repaired(device: &str, target: &str, flags: MsFlags, options: &str) -> Result<()> {
+pub fn mount_repaired(device: &str, target: &str, flags: MsFlags, options: &str) -> Result<()> {
     let mount = || files::mount(device, target, "ext4", flags | MsFlags::MS_NOATIME, options);
     if !Superblock::read(device)?.has_errors && mount().is_ok() {
         return Ok(());

@@ -15,6 +15,7 @@ pub use self::answers::{
 };
 use crate::config::Endpoint;
 use crate::identity::PublicKey;
+use crate::trust::envelope::Envelope;
 
 /// Takes a [`Call`], gives the host's answer. Status 421 means that the host is not at this replica just now.
 pub const CALL: &str = "/v1/call";
@@ -58,6 +59,10 @@ pub enum Order {
     Erase {
         disks: Vec<String>,
     },
+    /// Has a locked host seal this secret of its disk anew, and reboot.
+    Unlock {
+        secret: Envelope,
+    },
     /// From a later release.
     #[serde(other)]
     Unknown,
@@ -96,6 +101,7 @@ impl fmt::Display for Order {
             Self::Reset { identity: true, .. } => f.write_str("a reset of DATA and the identity"),
             Self::Erase { disks } if disks.is_empty() => f.write_str("the erasure of DATA and STATE"),
             Self::Erase { disks } => write!(f, "the erasure of DATA, STATE and {}", disks.join(", ")),
+            Self::Unlock { .. } => f.write_str("the unlocking of its disk"),
             Self::Unknown => f.write_str("something that needs a later release"),
             _ => f.write_str("a reading"),
         }

@@ -58,3 +58,7 @@ pub fn reset(cluster: &ClusterArgs, Reset { target, identity, etcd, yes }: Reset
         Ok(())
     })
 }
+
+pub fn unlock(cluster: &ClusterArgs, target: Target, order: &Order) -> Result<()> {
+    with_host(cluster, target, async |remote| remote.ask::<Status>(order).await.map(drop))
+}

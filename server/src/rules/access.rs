@@ -97,7 +97,7 @@ mod tests {
             (
                 statement.fingerprint.label(),
                 Some(Report {
-                    idle: false,
+                    idle: false, attestation: None,
                     statement,
                     source,
                     last_seen: 0,

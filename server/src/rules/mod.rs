@@ -6,6 +6,7 @@ pub mod csr;
 pub mod limits;
 pub mod names;
 pub mod node;
+pub mod trust;
 
 #[cfg(test)]
 pub(crate) fn statement(seed: u16, name: &str) -> billet_api::statement::Statement {

@@ -54,7 +54,7 @@ impl Desk {
 
 impl Service {
     pub async fn certify(&self, caller: &Caller, request: CertificateRequest) -> Result<Issued, Refused> {
-        let host = self.approved_host(caller.key)?;
+        let host = self.trusted_host(caller)?;
         if host.labels.contains_key(POOL_LABEL) && self.claim(&host).is_none() {
             return Err(Refused(StatusCode::FORBIDDEN, "this host is free in its pool".into()));
         }

@@ -4,7 +4,7 @@ use std::convert::Infallible;
 use std::time::Duration;
 
 use billet_api::message::{self, MAX_CONFIG_REPORT, MAX_REQUEST, Refusal};
-use billet_api::{ops, update};
+use billet_api::{ops, trust, update};
 use http_body_util::{BodyExt, Full, Limited};
 use hyper::body::{Bytes, Incoming};
 use hyper::header::{CONTENT_TYPE, HOST, HeaderValue, RANGE};
@@ -21,8 +21,8 @@ use super::service::{Caller, Refused, Service};
 use super::switchboard::{Body, Reply};
 
 /// Those that are counted by themselves.
-const ROUTES: [&str; 6] =
-    [message::ANNOUNCE, message::CERTIFICATE, message::CONFIG, message::KEYS, message::WAIT, ops::CALL];
+const ROUTES: [&str; 8] =
+    [trust::ATTEST, trust::CHALLENGE, message::ANNOUNCE, message::CERTIFICATE, message::CONFIG, message::KEYS, message::WAIT, ops::CALL];
 
 pub async fn serve(service: &Service, stream: impl AsyncRead + AsyncWrite + Unpin, caller: &Caller) {
     let handler = service_fn(|request: Request<Incoming>| async move {
@@ -59,6 +59,11 @@ async fn route(service: &Service, caller: &Caller, request: Request<Incoming>) -
         }
         (&Method::POST, message::CERTIFICATE) => {
             serde_json::to_vec(&service.certify(caller, body(request, MAX_REQUEST).await?).await?)
+        }
+        (&Method::POST, trust::CHALLENGE) => serde_json::to_vec(&caller.challenge(body(request, MAX_REQUEST).await?)?),
+        (&Method::POST, trust::ATTEST) => {
+            caller.attest(body(request, MAX_REQUEST).await?)?;
+            serde_json::to_vec(&())
         }
         (&Method::POST, message::WAIT) => {
             body::<()>(request, MAX_REQUEST).await?;

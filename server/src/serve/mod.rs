@@ -1,6 +1,7 @@
 //! `billet serve`: takes hosts' announcements, has the cluster sign certificates for the approved ones, and keeps
 //! their Nodes in step with their Hosts. Operators' orders and rollouts reach hosts through it.
 
+mod attest;
 mod certify;
 mod controller;
 mod files;
@@ -19,7 +20,7 @@ mod switchboard;
 pub(crate) mod view;
 
 use std::net::{IpAddr, SocketAddr};
-use std::sync::{Arc, OnceLock};
+use std::sync::{Arc, Mutex, OnceLock};
 use std::time::Duration;
 
 use anyhow::{Context, Result};
@@ -148,7 +149,9 @@ impl Shared {
         let stream = pass.guard(handshake).await?.ok()?.ok()?;
         let key = billet_wire::tls::peer_key(stream.get_ref().1)?;
         let mut news = view.news.subscribe(key);
-        let caller = Caller { key, source, news: news.clone().into(), reply: None.into() };
+        let exported = stream.get_ref().1.export_keying_material([0; 32], billet_wire::tls::BINDING, None).ok()?;
+        let (connection, attestation) = (billet_wire::tls::connection(exported, key), Mutex::default());
+        let caller = Caller { key, source, connection, attestation, news: news.clone().into(), reply: None.into() };
         let (mut talk, mut is_member) = (Box::pin(http::serve(&self.service, stream, &caller)), false);
         loop {
             match (is_member, view.knows(key)) {

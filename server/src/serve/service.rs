@@ -12,13 +12,15 @@ use billet_api::identity::{Fingerprint, PublicKey};
 use billet_api::message::{self, Announce, ConfigReport, Provision, Standing, Welcome};
 use billet_api::ops::{Delivery, Via};
 use billet_api::record::{POOL_LABEL, Record};
-use billet_api::statement::Statement;
+use billet_api::statement::{Signed, Statement};
 use billet_api::text;
+use billet_api::trust::Digest;
 use hyper::StatusCode;
 use kube::api::{DeleteParams, Patch, PatchParams};
 use tokio::sync::watch::Receiver;
 
 use super::Settings;
+use super::attest::{Judgement, Progress};
 use super::certify::Desk;
 use super::metrics::Requests;
 use super::mirror::Mirror;
@@ -39,10 +41,21 @@ const WRITE_DEADLINE: Duration = Duration::from_secs(20);
 pub struct Caller {
     pub key: PublicKey,
     pub source: IpAddr,
+    /// What a quote must be bound to.
+    pub connection: Digest,
+    pub attestation: Mutex<Progress>,
     /// Changed if there is anything that its last announcement did not tell it.
     pub news: tokio::sync::Mutex<Receiver<()>>,
     /// Where the answer to the order that it was last given goes.
     pub reply: tokio::sync::Mutex<Option<Reply>>,
+}
+
+impl Caller {
+    pub fn own(&self, record: &Signed) -> Result<Statement, Refused> {
+        let statement = record.verify().map_err(|error| Refused(StatusCode::BAD_REQUEST, error.to_string()))?;
+        let foreign = || Refused(StatusCode::FORBIDDEN, "this record is signed by another key than the caller's".into());
+        Some(statement).filter(|statement| statement.key == self.key).ok_or_else(foreign)
+    }
 }
 
 /// A status and its cause, for the host to show.
@@ -112,19 +125,27 @@ impl Service {
         server: Option<Endpoint>,
         announce: Announce,
     ) -> Result<Welcome, Refused> {
-        let statement =
-            announce.record.verify().map_err(|error| Refused(StatusCode::BAD_REQUEST, error.to_string()))?;
-        if statement.key != caller.key {
-            return Err(Refused(
-                StatusCode::FORBIDDEN,
-                "this record is signed by another key than the caller's".into(),
-            ));
-        }
+        let statement = caller.own(&announce.record)?;
         caller.news.lock().await.mark_unchanged();
         let known = self.view.reports.lock().get(&statement.fingerprint.label()).cloned().flatten();
         let approved = self.approved_host(caller.key).ok();
         let claim = approved.as_ref().and_then(|host| self.claim(host));
+        let (attest, mut attestation) = match self.judge(caller, &statement, approved.as_ref()) {
+            Judgement::NotWanted => (false, None),
+            Judgement::Open => (true, known.as_ref().and_then(|known| known.attestation.clone())),
+            Judgement::Made(verdict) => (false, Some(verdict)),
+        };
+        if let Some(verdict) = attestation.as_mut().filter(|_| !attest && !self.view.knows(caller.key))
+            && let Ok(Err(error)) = tokio::time::timeout(WRITE_DEADLINE, Box::pin(self.admit(&statement, verdict))).await
+        {
+            verdict.faults.push(text::brief(&format!("{error:#}"), 400));
+        }
+        let distrust = self.requires_attestation().then(|| self.trusted_host(caller).err()).flatten();
         let standing = self.view.with_names(|names| match names.approval(caller.key) {
+            Ok(Some(_)) if let Some(Refused(_, cause)) = &distrust => {
+                let faults = attestation.as_ref().filter(|_| !attest).map(|verdict| verdict.faults.join("; "));
+                Standing::Untrusted { cause: faults.unwrap_or_else(|| cause.clone()) }
+            }
             Ok(Some(host)) if host.labels.contains_key(POOL_LABEL) && claim.is_none() => {
                 Standing::Free { name: host.name.clone() }
             }
@@ -150,7 +171,7 @@ impl Service {
         let update = update.or_else(|| known.as_ref()?.update.clone());
         let outage = self.view.outage.load(Ordering::Relaxed);
         if outage && known.is_some() {
-            return Ok(Welcome { time: now(), standing, update: wanted, outage });
+            return Ok(Welcome { time: now(), standing, update: wanted, outage, attest });
         }
         // Only a newcomer depends on its report: without one, nobody could review it.
         let needs_report = known.is_none() && !self.view.knows(caller.key);
@@ -159,10 +180,10 @@ impl Service {
         let via = server.map(|server| Via { server, key: self.view.face.borrow().key });
         let idle = announce.idle && approved.is_some_and(|host| host.labels.contains_key(POOL_LABEL));
         let (source, rejected) = (caller.source, known.as_ref().is_some_and(|known| known.rejected));
-        let report = Report { statement, source, last_seen: now(), rejected, config: None, via, update, idle };
+        let report = Report { statement, source, last_seen: now(), rejected, config: None, via, update, idle, attestation };
         match tokio::time::timeout(WRITE_DEADLINE, self.file_report(caller, report, known)).await.unwrap_or_else(away) {
             Err(refused) if needs_report => Err(refused),
-            _ => Ok(Welcome { time: now(), standing, update: wanted, outage }),
+            _ => Ok(Welcome { time: now(), standing, update: wanted, outage, attest }),
         }
     }
 
@@ -174,7 +195,7 @@ impl Service {
     async fn file_report(&self, caller: &Caller, report: Report, known: Option<Report>) -> Result<(), Refused> {
         let is_current = |known: &Report| {
             (&known.statement, &known.via, &known.update) == (&report.statement, &report.via, &report.update)
-                && known.idle == report.idle
+                && (known.idle, &known.attestation) == (report.idle, &report.attestation)
                 && known.last_seen.abs_diff(report.last_seen) < limits::REFRESH
         };
         if known.as_ref().is_some_and(is_current) {
@@ -235,7 +256,7 @@ impl Service {
     }
 
     pub async fn provide(&self, caller: &Caller, report: ConfigReport) -> Result<Provision, Refused> {
-        let host = self.approved_host(caller.key)?;
+        let host = self.trusted_host(caller)?;
         let label = host.fingerprint().label();
         let is_news = self
             .view

@@ -11,6 +11,7 @@ use billet_api::config::host_config::Scope;
 use billet_api::identity::PublicKey;
 use billet_api::input::InputError;
 use billet_api::message::{ClusterInfo, Keys};
+use billet_api::trust::policy::Policy;
 use tokio::sync::watch::Sender;
 use tokio_rustls::TlsAcceptor;
 
@@ -44,6 +45,7 @@ pub struct View {
     pub configs: Mirror<Result<HostConfig, InputError>>,
     pub secrets: Mirror<Logins>,
     pub rollouts: Mirror<Result<Arc<Rollout>, String>>,
+    pub policies: Mirror<Result<Policy, String>>,
     pub queries: Mirror<Option<Ticket>>,
     pub actions: Mirror<Option<Ticket>>,
     pub rescuers: Sender<Vec<Rescuer>>,
@@ -141,6 +143,14 @@ impl View {
         let bell = news.clone();
         let source = Source { api: cluster.secrets(), kind: "Secrets for hosts", only: None, read: provision::logins };
         let secrets = Mirror::start(cluster, source, move |_, _, _| bell.tell_all()).await?;
+
+        let (bell, read) = (news.clone(), objects::trust_policy);
+        let source = Source { api: cluster.trust_policies(), kind: "TrustPolicies", only: None, read };
+        let policies = Mirror::start(cluster, source, move |_, _, new| {
+            new.and_then(|new| new.as_ref().err()).inspect(|fault| tracing::warn!("{fault}; requiring attestation"));
+            bell.tell_all();
+        })
+        .await?;
         let tickets = async |kind: Kind| {
             let source = Source { api: kind.api(cluster), kind: kind.name(), only: None, read: Ticket::read };
             Mirror::start(cluster, source, |_, _, _| {}).await
@@ -153,6 +163,7 @@ impl View {
             configs,
             secrets,
             rollouts,
+            policies,
             queries,
             actions,
             rescuers,

@@ -14,7 +14,7 @@ use super::{PART, Round, kops, store};
 use crate::node::credentials::{Enrolment, More};
 use crate::node::state::Data;
 use crate::node::status::{self, Phase};
-use crate::node::{Node, events, manage, provision, publish};
+use crate::node::{Node, attest, events, manage, provision, publish};
 use crate::services;
 
 pub struct Link {
@@ -45,13 +45,18 @@ pub async fn visit(
 ) -> Result<Round> {
     let is_idle = node.enrolment.borrow().as_ref().is_none_or(|held| held.more.revoked);
     let report = node.updates.borrow().clone();
-    let welcome = link.client.announce_with(statement, report, is_idle).await?;
+    let mut welcome = link.client.announce_with(statement, report.clone(), is_idle).await?;
+    if welcome.attest {
+        attest::prove(&mut link.client, statement).await;
+        welcome = link.client.announce_with(statement, report, is_idle).await?;
+    }
     let held = node.enrolment.borrow().clone();
     let held_claim = held.as_ref().and_then(|held| held.more.claim.clone());
     crate::node::update(&node.wanted, welcome.update);
     node.clock.heard(welcome.time, "the enrolment server");
     let Link { client, dialled, .. } = answered.insert(link);
     let cause = match (welcome.standing, &held) {
+        _ if statement.facts.is_locked() => "its disk is locked; `billet trust unlock` can open it".into(),
         (Standing::Approved { .. }, _) if manage::is_erased() => return Ok(Round::Current),
         _ if manage::is_erased() => {
             return services::shut_down(services::POWER_OFF, "it was retired").map(|()| Round::Current);
@@ -91,6 +96,7 @@ pub async fn visit(
             "an operator revoked it; `billet host approve` can admit it again".into()
         }
         (Standing::Conflict { cause }, _) => format!("{cause}; approve it with --name, or see `billet host replace`"),
+        (Standing::Untrusted { cause }, _) => format!("the site requires attestation, and {cause}"),
         (Standing::Unknown, _) => "the server's answer needs a later release of Billet".into(),
     };
     status::problem(PART, format!("this host is refused: {cause}"));

@@ -8,9 +8,9 @@ use billet_disk::esp::LOADER;
 use billet_disk::layout::{Guid, Part, Table};
 
 use crate::files::EFI_VARIABLES;
-use crate::{disks, firmware};
+use crate::disks;
+use crate::firmware::{self, GLOBAL, global as read};
 
-const GLOBAL: &str = "8be4df61-93ca-11d2-aa0d-00e098032b8c";
 const TITLE: &str = "Billet";
 /// Kept without power, and visible before and after the firmware hands over.
 const ATTRIBUTES: [u8; 4] = [7, 0, 0, 0];
@@ -28,10 +28,6 @@ fn load_option(sectors: Range<u64>, guid: Guid) -> Vec<u8> {
     let file = wide(&format!("\\{}", LOADER.replace('/', "\\")));
     let path = [node([4, 1], &partition), node([4, 4], &file), node([0x7f, 0xff], &[])].concat();
     [&[1, 0, 0, 0][..], &length(path.len()), &wide(TITLE), &path].concat()
-}
-
-fn read(name: &str) -> Option<Vec<u8>> {
-    Some(fs::read(format!("{EFI_VARIABLES}/{name}-{GLOBAL}")).ok()?.get(4..)?.into())
 }
 
 /// Flash memory wears, so what is already right is left alone.

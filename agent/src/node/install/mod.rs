@@ -11,7 +11,7 @@ use std::convert::Infallible;
 use std::fs::{self, File};
 use std::time::{Duration, Instant};
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use billet_api::config::{Install, InstallMode};
 use billet_api::disk::{self, Choice, Contents, Drive};
 use billet_disk::contents::{self, Found};
@@ -19,7 +19,7 @@ use tokio::task::spawn_blocking;
 
 use self::plan::Situation;
 use super::state::{HandOver, State};
-use super::{Node, settings, status, storage, update};
+use super::{Node, settings, state_volume, status, update, vault};
 use crate::files::{self, STATE};
 use crate::init::{Boot, Start};
 use crate::live::Live;
@@ -43,9 +43,9 @@ pub fn find_home(boot: &Boot, state: &State) -> Result<Option<String>> {
             Start::Live(live) => take_disk(boot, live),
         };
         files::write(HOME, home.as_deref().unwrap_or_default(), files::PUBLIC)?;
-        match &home {
-            Some(disk) => storage::mount_state(disk)?,
-            None => files::mount("tmpfs", STATE, "tmpfs", files::HARDENED, "mode=700,size=16m")?,
+        if !home.map_or(Ok(false), |disk| state_volume::mount(boot, &disk))? {
+            files::write(HOME, "", files::PUBLIC)?;
+            files::mount("tmpfs", STATE, "tmpfs", files::HARDENED, "mode=700,size=16m")?;
         }
     }
     if state.recall::<HandOver>().pending {
@@ -107,7 +107,9 @@ pub async fn run(node: &Node) -> Result<Infallible> {
     loop {
         let install = configs.borrow_and_update().install.clone();
         let stamp = format!("{install:?}");
-        let restarts = if files::attribute(HANDLED) == stamp { Ok(false) } else { act(node, live, &install).await };
+        // A disk that is locked is neither written nor booted.
+        let is_settled = files::attribute(HANDLED) == stamp || vault::locked().is_some();
+        let restarts = if is_settled { Ok(false) } else { act(node, live, &install).await };
         if let Ok(true) = restarts {
             services::shut_down(services::REBOOT, "it was installed on its disk")?;
             return std::future::pending().await;
@@ -145,7 +147,7 @@ async fn act(node: &Node, live: &Live, install: &Install) -> Result<bool> {
         node.state.copy_to(SEED)?;
         write::claim(drive, Some(SEED))?;
         fs::remove_dir_all(SEED)?;
-        storage::mount_state(&disk)?;
+        ensure!(state_volume::mount(&node.boot, &disk)?, "the new STATE does not open");
         files::write(HOME, &disk, files::PUBLIC)?;
         update(&node.home, Some(disk.clone()));
     }

@@ -7,13 +7,14 @@ use std::os::unix::fs::{FileExt, OpenOptionsExt};
 use anyhow::{Context, Result, ensure};
 use billet_api::disk::Drive;
 use billet_api::release::BOOT_LOADER;
+use billet_api::trust::{KEYS_ON_ESP, LOADER_FILE, VARIABLES};
 use billet_disk::contents;
 use billet_disk::esp::{CONFIG, Esp};
 use billet_disk::layout::{Part, Table};
 use nix::fcntl::{PosixFadviseAdvice, posix_fadvise};
 
 use crate::node::{status, storage};
-use crate::{disks, files};
+use crate::{disks, files, trust};
 
 const _: () = assert!(billet_api::disk::MIN_SIZE == billet_disk::layout::MIN_DISK);
 
@@ -57,7 +58,11 @@ pub fn system(disk: &str, slot: &str, uki: &str, config: &str) -> Result<()> {
     })?;
 
     let esp = Esp::format(&file, disks::sector_size(disk)?, u32::from_ne_bytes(files::random()?))?;
-    esp.make_bootable(&fs::read(format!("/{BOOT_LOADER}"))?, &fs::read(uki)?)?;
+    let loader = trust::signing_file(LOADER_FILE).map_or_else(|| fs::read(format!("/{BOOT_LOADER}")), Ok)?;
+    esp.make_bootable(&loader, &fs::read(uki)?)?;
+    for name in VARIABLES.map(|name| format!("{name}.auth")) {
+        trust::signing_file(&name).map(|bytes| esp.write(&format!("{KEYS_ON_ESP}/{name}"), &bytes)).transpose()?;
+    }
     esp.write(CONFIG, config.as_bytes())?;
     esp.close().context("cannot write the ESP")
 }

@@ -13,7 +13,7 @@ use billet_api::ops::Erasure;
 use billet_api::text;
 use billet_disk::layout::Part;
 
-use crate::node::{status, storage};
+use crate::node::{state_volume, status, storage};
 use crate::workloads::{self, Waiter};
 use crate::{disks, files, services};
 
@@ -117,7 +117,7 @@ fn erase(home: Option<&str>, mut erased: Vec<String>) -> Result<Vec<String>> {
     let Some(disk) = home else { return Ok(erased) };
     for (name, part, folder) in [("DATA", Part::Data, files::DATA), ("STATE", Part::State, files::STATE)] {
         if part == Part::State {
-            storage::condemn_state(disk)?;
+            state_volume::condemn(disk)?;
         }
         // Containers leave mounts that keep it from being unmounted. This writes it out, and ends all writing.
         // SAFETY: the call only reads the one number that it is given.

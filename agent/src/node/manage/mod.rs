@@ -15,7 +15,8 @@ use tokio::sync::mpsc::UnboundedReceiver;
 
 pub use self::erase::is_done as is_erased;
 use super::state::Data;
-use super::{Node, events, health, recover, status, storage, update};
+use super::{Node, attest, events, health, recover, state_volume, status, update, vault};
+use crate::trust::seal::Purpose;
 use crate::{files, services};
 
 /// Logs that are followed at once. The server allows a host eight connections.
@@ -38,7 +39,7 @@ async fn serve(node: &Node, Delivery { order, by }: Delivery, client: Client, ot
     let cause = format!("{} ordered {order}", billet_api::text::brief(&by, 200));
     let answer = answer(node, &order, &cause, others).await.map_err(|error| format!("{error:#}"));
     let ending = match order {
-        Order::Reboot | Order::Rollback | Order::Reset { .. } if answer.is_ok() => Some(services::REBOOT),
+        Order::Reboot | Order::Rollback | Order::Reset { .. } | Order::Unlock { .. } if answer.is_ok() => Some(services::REBOOT),
         Order::Poweroff => Some(services::POWER_OFF),
         _ => None,
     };
@@ -75,9 +76,13 @@ async fn answer(node: &Node, order: &Order, cause: &str, others: usize) -> Resul
             let spares_etcd = node.control_plane().is_some() && !etcd;
             ensure!(!(*identity && spares_etcd), "this host is in a control plane; --etcd deletes its etcd too");
             // The next boot does the work, so a power cut cannot leave it half done.
-            match home {
-                Some(disk) if *identity => storage::condemn_state(&disk)?,
-                _ if spares_etcd => node.state.save(&Data { formatted: true, to_empty: true })?,
+            match home.or_else(vault::locked) {
+                Some(disk) if *identity => state_volume::condemn(&disk)?,
+                None if *identity && Purpose::Identity.key().is_ok() => {
+                    bail!("this host's key comes from its TPM; for another, clear that in the firmware's setup")
+                }
+                _ if vault::locked().is_some() => bail!("this host is locked; unlock it, or give it up with --identity"),
+                _ if spares_etcd => node.state.save(&Data { formatted: true, to_empty: true, ..node.state.recall() })?,
                 _ => node.state.forget::<Data>()?,
             }
             serde_json::to_vec(&read_status(node))?
@@ -85,6 +90,10 @@ async fn answer(node: &Node, order: &Order, cause: &str, others: usize) -> Resul
         Order::PlanErase { .. } | Order::Erase { .. } if node.control_plane().is_some() => {
             bail!("this host is in a control plane; take it out of the cluster file, and run `billet cluster init`")
         }
+        Order::PlanErase { .. } | Order::Erase { .. } if vault::locked().is_some() => {
+            bail!("this host is locked; unlock it first, or `billet reset --identity`")
+        }
+        Order::Unlock { secret } => attest::unlock(node, secret).map(|()| serde_json::to_vec(&read_status(node)))??,
         Order::PlanErase { disks } => serde_json::to_vec(&erase::plan(home.as_deref(), disks)?)?,
         Order::Erase { disks } => {
             if erase::begin(home, disks)? {

@@ -18,6 +18,8 @@ use super::slot::{self, apart};
 use super::source::{self, Source};
 use super::{PART, Updater};
 use crate::node::status;
+use crate::node::vault::Vault;
+use crate::trust::{self, secure_boot};
 
 /// Between reports of progress, each of which costs the cluster a write.
 const PACE: Duration = Duration::from_secs(20);
@@ -114,6 +116,11 @@ impl Job<'_> {
         };
         let (trusted, bytes) = (self.updater.note(follow)?, self.source.read(node, &path, MAX_FILE).await?);
         let manifest: Manifest = signed::open(&path, &bytes, &trusted).context(Refusal)?;
+        // Firmware that refuses a kernel image may wait for a person, and nothing could count that as a failed try.
+        if let Some(own) = trust::signer().filter(|_| secure_boot::is_enforced() || Vault::open().is_some()) {
+            let cause = || anyhow!("it could not boot or unseal here; `billet trust sign` it with this host's keys");
+            ensure!(manifest.signer == Some(own.id()), cause().context(Refusal));
+        }
         if !self.wanted.allow_downgrade {
             self.updater.running.check_order(&manifest.versions).context(Refusal)?;
         }

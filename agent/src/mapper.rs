@@ -1,13 +1,14 @@
-//! Sets up the dm-verity device, with the three device-mapper calls that this takes (`linux/dm-ioctl.h`).
+//! Sets up dm-verity and dm-crypt devices, with the four device-mapper calls that this takes (`linux/dm-ioctl.h`).
 
 use std::fs::File;
 use std::os::fd::AsRawFd;
 
 use anyhow::{Context, Result, ensure};
-use billet_disk::verity::Verity;
 use nix::sys::stat::minor;
 
 const READ_ONLY: u32 = 1;
+/// Has the kernel wipe its copies of the request.
+const SECURE_DATA: u32 = 1 << 15;
 
 /// `struct dm_ioctl`, followed by one `struct dm_target_spec` and its parameters.
 #[repr(C)]
@@ -44,6 +45,7 @@ const _: () = assert!(
 );
 
 nix::ioctl_readwrite_bad!(create, nix::request_code_readwrite!(0xfd, 3, HEADER_SIZE), Request);
+nix::ioctl_readwrite_bad!(delete, nix::request_code_readwrite!(0xfd, 4, HEADER_SIZE), Request);
 nix::ioctl_readwrite_bad!(resume, nix::request_code_readwrite!(0xfd, 6, HEADER_SIZE), Request);
 nix::ioctl_readwrite_bad!(load_table, nix::request_code_readwrite!(0xfd, 9, HEADER_SIZE), Request);
 
@@ -51,39 +53,52 @@ fn padded<const N: usize>(text: &str) -> [u8; N] {
     std::array::from_fn(|index| text.as_bytes().get(index).copied().unwrap_or(0))
 }
 
-/// Returns the path of a device on which any block that fails its hash is an I/O error.
-pub fn open_verity(verity: &Verity, partition: &str) -> Result<String> {
-    let parameters = verity.target_parameters(partition);
-    ensure!(parameters.len() < 512, "the verity parameters are too long");
-    let request = || Request {
+fn request(name: &str, kind: &str, size: u64, parameters: &str) -> Request {
+    Request {
         version: [4, 0, 0],
         data_size: HEADER_SIZE + TARGET_SIZE,
         data_start: HEADER_SIZE,
         target_count: 1,
         open_count: 0,
-        flags: READ_ONLY,
+        flags: if kind == "verity" { READ_ONLY } else { SECURE_DATA },
         event_nr: 0,
         padding: 0,
         dev: 0,
-        name: padded("billet-root"),
+        name: padded(name),
         uuid: padded(""),
         data: padded(""),
         target: Target {
             sector_start: 0,
-            length: verity.data_size() / 512,
+            length: size / 512,
             status: 0,
             next: 0,
-            kind: padded("verity"),
-            parameters: padded(&parameters),
+            kind: padded(kind),
+            parameters: padded(parameters),
         },
-    };
-    let control = File::options().read(true).write(true).open("/dev/mapper/control").context("no device-mapper")?;
+    }
+}
+
+fn control() -> Result<File> {
+    File::options().read(true).write(true).open("/dev/mapper/control").context("no device-mapper")
+}
+
+/// Returns the path of a new device of `size` bytes, with one target of this kind.
+pub fn open(name: &str, kind: &str, size: u64, parameters: &str) -> Result<String> {
+    ensure!(parameters.len() < 512, "the {kind} parameters are too long");
+    let (control, request) = (control()?, || request(name, kind, size, parameters));
     let mut created = request();
     // SAFETY: each request has the layout that the kernel expects, and `data_size` is its true size.
-    unsafe {
-        create(control.as_raw_fd(), &mut created).context("cannot create the verity device")?;
-        load_table(control.as_raw_fd(), &mut request()).context("cannot load the verity table")?;
-        resume(control.as_raw_fd(), &mut request()).context("cannot start the verity device")?;
-    }
+    let made = unsafe {
+        create(control.as_raw_fd(), &mut created)
+            .and_then(|_| load_table(control.as_raw_fd(), &mut request()))
+            .and_then(|_| resume(control.as_raw_fd(), &mut request()))
+    };
+    made.with_context(|| format!("cannot set up the {kind} device {name}"))?;
     Ok(format!("/dev/dm-{}", minor(created.dev)))
+}
+
+/// Unless there is none, or it is in use.
+pub fn remove(name: &str) {
+    // SAFETY: as above.
+    let _ = control().map(|control| unsafe { delete(control.as_raw_fd(), &mut request(name, "", 0, "")) });
 }

@@ -1,0 +1,162 @@
+//! Encrypted STATE and DATA. One random secret gives the keys of both. It is kept in STATE's LUKS header, under a key
+//! from the TPM, and in the host's record, under the operator's recovery key.
+
+use std::fs::File;
+
+use anyhow::{Context, Result, anyhow, ensure};
+use billet_api::trust::envelope::Envelope;
+use billet_api::trust::{Bytes, Digest, DiskSecret};
+use billet_disk::layout::Part;
+use billet_disk::luks::{self, Header};
+use chacha20poly1305::aead::{Aead, KeyInit};
+use chacha20poly1305::ChaCha20Poly1305;
+use serde::{Deserialize, Serialize};
+use serde_json::{Value, json};
+
+use crate::modules::Index;
+use crate::trust::seal::Purpose;
+use crate::{files, mapper, trust};
+
+/// Notes for the next child: the [`Vault`] while STATE is open, and the disk whose STATE is not.
+const OPEN: &str = "/run/billet/vault/open.json";
+const LOCKED: &str = "/run/billet/vault/locked";
+const VERSION: u32 = 1;
+
+#[derive(Serialize, Deserialize)]
+pub struct Vault {
+    pub disk: DiskSecret,
+    pub escrow: Envelope,
+}
+
+pub fn writable(device: &str) -> Result<File> {
+    File::options().read(true).write(true).open(device).with_context(|| format!("cannot open {device}"))
+}
+
+pub fn header(device: &str) -> Result<Option<Header>> {
+    Ok(File::open(device).and_then(|file| Header::read(&file))?)
+}
+
+/// The disk whose STATE this boot could not open.
+pub fn locked() -> Option<String> {
+    Some(files::attribute(LOCKED)).filter(|disk| !disk.is_empty())
+}
+
+pub fn note_locked(disk: &str) -> Result<()> {
+    files::write(LOCKED, disk, files::PUBLIC)
+}
+
+pub fn close(part: Part) {
+    mapper::remove(part.label());
+}
+
+/// A token says itself which of the TPM's keys it is for. If that is a lie, it does not open.
+pub fn is_inherited(header: &Header) -> bool {
+    header.token()["inherited"] == true
+}
+
+impl Vault {
+    /// That of the STATE which is mounted.
+    pub fn open() -> Option<Self> {
+        files::read_json(OPEN).ok()
+    }
+
+    pub fn note_open(&self) -> Result<()> {
+        files::write(OPEN, serde_json::to_vec(self)?, files::SECRET)
+    }
+
+    /// An error says why this boot can seal nothing.
+    pub fn new(inherited: bool) -> Result<Self> {
+        Purpose::of_state(inherited).key()?;
+        Self::of(DiskSecret { secret: Digest(files::random()?), inherited })
+    }
+
+    fn of(disk: DiskSecret) -> Result<Self> {
+        let escrow = trust::signer().and_then(|signer| signer.recovery_key.seal(&disk));
+        Ok(Self { escrow: escrow.context("this image has no recovery key")?, disk })
+    }
+
+    fn token(&self, key: &Digest) -> Result<Value> {
+        let nonce: [u8; 12] = files::random()?;
+        let sealed = ChaCha20Poly1305::new(&key.0.into()).encrypt(&nonce.into(), &serde_json::to_vec(self)?[..]);
+        let sealed = Bytes([&nonce[..], &sealed.map_err(|_| anyhow!("it is too long"))?].concat());
+        Ok(json!({
+            "type": "billet-tpm2", "keyslots": [], "version": VERSION, "inherited": self.disk.inherited, "sealed": sealed,
+        }))
+    }
+
+    fn from_token(token: &Value, key: &Digest) -> Result<Self> {
+        ensure!(token["version"] == VERSION, "its seal is damaged, or needs a later release");
+        let Bytes(sealed) = Bytes::deserialize(&token["sealed"]).unwrap_or_default();
+        let cipher = ChaCha20Poly1305::new(&key.0.into());
+        let text = sealed.split_first_chunk::<12>().and_then(|(nonce, body)| cipher.decrypt(&(*nonce).into(), body).ok());
+        let text = text.context("it was sealed by another TPM, to other Secure Boot settings or under other keys")?;
+        Ok(serde_json::from_slice(&text)?)
+    }
+
+    pub fn unseal(header: &Header) -> Result<Self> {
+        Self::from_token(header.token(), &Purpose::of_state(is_inherited(header)).key()?)
+    }
+
+    fn key(&self, part: Part, uuid: &str) -> luks::Key {
+        let halves = [1, 2].map(|half| self.disk.secret.derive(&format!("{} {uuid} {half}", part.label())).0);
+        std::array::from_fn(|index| halves.as_flattened().get(index).copied().unwrap_or_default())
+    }
+
+    /// A header for a new volume, not yet written.
+    pub fn header(&self, part: Part) -> Result<Header> {
+        let mut header = Header::new(part.label(), files::random()?, |uuid| self.key(part, uuid));
+        if part == Part::State {
+            header.set_token(self.token(&Purpose::of_state(self.disk.inherited).key()?)?);
+        }
+        Ok(header)
+    }
+
+    /// Returns the device that has the volume's plain bytes.
+    pub fn map(&self, part: Part, header: &Header, device: &str) -> Result<String> {
+        let key = self.key(part, &header.uuid);
+        ensure!(header.is_for(&key), "{device} is encrypted with another host's key");
+        let modules = Index::open()?;
+        // Where the processor lacks AES, the kernel asks for what stands in.
+        let _ = modules.require("aesni-intel");
+        modules.require("dm-crypt")?;
+        let size = std::io::Seek::seek(&mut File::open(device)?, std::io::SeekFrom::End(0))?;
+        close(part);
+        mapper::open(part.label(), "crypt", size.saturating_sub(luks::OFFSET), &luks::target_parameters(&key, device))
+    }
+
+    /// Seals a STATE to the machine as it is now, if this is its secret. Nothing else on it changes.
+    pub fn reseal(disk: DiskSecret, device: &str) -> Result<()> {
+        let (vault, mut header) = (Self::of(disk)?, header(device)?.context("STATE is not encrypted")?);
+        ensure!(header.is_for(&vault.key(Part::State, &header.uuid)), "that is not the secret of this disk");
+        header.set_token(vault.token(&Purpose::of_state(vault.disk.inherited).key()?)?);
+        Ok(header.write(&writable(device)?)?)
+    }
+}
+
+/// Copies a partition over another of its size.
+pub fn copy(from: &str, to: &str) -> Result<()> {
+    let target = writable(to)?;
+    std::io::copy(&mut std::io::BufReader::with_capacity(1 << 20, File::open(from)?), &mut &target)?;
+    Ok(target.sync_all()?)
+}
+
+#[cfg(test)]
+mod tests {
+    use billet_api::trust::envelope::Recipient;
+
+    use super::*;
+
+    #[test]
+    fn a_token_opens_only_with_its_own_key_and_each_volume_has_another() {
+        let disk = DiskSecret { secret: Digest([1; 32]), inherited: false };
+        let vault = Vault { escrow: Recipient::of(&Digest([2; 32])).seal(&disk).unwrap(), disk };
+        let mut token = vault.token(&Digest([3; 32])).unwrap();
+        assert!(Vault::from_token(&token, &Digest([3; 32])).unwrap().disk == vault.disk);
+        assert!(Vault::from_token(&token, &Digest([4; 32])).err().unwrap().to_string().contains("another TPM"));
+        token["version"] = 2.into();
+        assert!(Vault::from_token(&token, &Digest([3; 32])).err().unwrap().to_string().contains("later release"));
+
+        let keys = [(Part::State, "a"), (Part::Data, "a"), (Part::Data, "b")].map(|(part, uuid)| vault.key(part, uuid));
+        assert_eq!(keys.iter().flat_map(|key| key.chunks(32)).collect::<std::collections::HashSet<_>>().len(), 6);
+    }
+}

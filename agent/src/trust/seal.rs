@@ -1,0 +1,117 @@
+//! The one secret that the TPM gives in each boot, and the keys that derive from it.
+//!
+//! A short-lived child of PID 1 asks for it in the initramfs, and extends PCR 11, so that nothing can ask again. Anyone
+//! with the disk can write an unencrypted STATE, and so become root. Before such a STATE is read, the keys that guard
+//! any other are therefore deleted, and PCR 11 is marked.
+
+use std::fs;
+use std::process::{Child, Command};
+
+use anyhow::{Context, Result, ensure};
+use billet_api::trust::{Approval, Digest};
+use billet_tpm::measure::{INHERITED, LEAVE_INITRD};
+
+use crate::{console, files, firmware};
+
+const FOLDER: &str = "/run/billet/seal";
+/// Where the stub puts the `.pcrsig` section.
+const APPROVAL: &str = "/.extra/tpm2-pcr-signature.json";
+const FAULT: &str = "/run/billet/seal/fault";
+const MARKED: &str = "/run/billet/seal/marked";
+
+#[derive(Clone, Copy)]
+pub enum Purpose {
+    /// The seed of a host with no disk.
+    Identity,
+    /// For a STATE that has always been encrypted, and for one that has not.
+    Clean,
+    Inherited,
+}
+
+impl Purpose {
+    const ALL: [Self; 3] = [Self::Identity, Self::Clean, Self::Inherited];
+
+    pub fn of_state(inherited: bool) -> Self {
+        if inherited { Self::Inherited } else { Self::Clean }
+    }
+
+    fn name(self) -> &'static str {
+        match self {
+            Self::Identity => "identity",
+            Self::Clean => "clean",
+            Self::Inherited => "inherited",
+        }
+    }
+
+    fn path(self) -> String {
+        format!("{FOLDER}/{}", self.name())
+    }
+
+    /// An error says why this boot has none.
+    pub fn key(self) -> Result<Digest> {
+        let key = fs::read(self.path()).ok().and_then(|key| key.try_into().ok()).map(Digest);
+        key.with_context(|| match fs::read_to_string(FAULT) {
+            Ok(fault) => fault,
+            Err(_) if !super::has_tpm() => "there is no TPM 2.0".into(),
+            Err(_) if super::signer().is_none() => "this image is not signed".into(),
+            Err(_) => "this boot has given up the TPM's key; reboot".into(),
+        })
+    }
+
+    pub fn forget(self) -> Result<()> {
+        Ok(if fs::exists(self.path())? { fs::remove_file(self.path()) } else { Ok(()) }?)
+    }
+}
+
+pub fn forget_all() -> Result<()> {
+    Purpose::ALL.into_iter().try_for_each(Purpose::forget)
+}
+
+/// For PID 1, which finds the root meanwhile.
+pub fn begin() -> Result<Option<Child>> {
+    super::keep_signing()?;
+    // The seal would stay open, for whoever brought the TPM back later.
+    let is_hidden = !super::has_tpm() && firmware::loader_text("StubPcrKernelImage").is_some();
+    ensure!(
+        !(is_hidden && super::signer().is_some()),
+        "the firmware has used a TPM that the kernel cannot reach; switch it off in the firmware's setup"
+    );
+    Ok(super::has_tpm().then(|| Command::new("/init").arg("seal").spawn()).transpose()?)
+}
+
+pub fn finish(child: Option<Child>) -> Result<()> {
+    let is_closed = child.map_or(Ok(true), |mut child| child.wait().map(|status| status.success()))?;
+    // An unsigned image can unseal no disk, so a failing TPM need not stop it.
+    ensure!(is_closed || super::signer().is_none(), "the TPM has not taken the measurement that closes its seal");
+    Ok(())
+}
+
+/// `billet-agent seal`
+pub fn run() -> Result<()> {
+    let signer = super::signer();
+    let ask = || match &signer {
+        None => super::tpm()?.secret(None),
+        Some(signer) => {
+            let approval = files::read_json::<Approval>(APPROVAL).context("it was not started as one kernel image")?;
+            super::tpm()?.secret(Some((&signer.policy_key, &approval)))
+        }
+    };
+    let secret = ask();
+    let closed = super::tpm().and_then(|mut tpm| tpm.extend(11, LEAVE_INITRD));
+    closed.inspect_err(|error| console::line(&format!("tpm: {error:#}")))?;
+    let purposes = if signer.is_some() { &Purpose::ALL[..] } else { &[Purpose::Identity] };
+    match secret {
+        Ok(secret) => purposes.iter().try_for_each(|one| files::write(one.path(), secret.derive(one.name()).0, files::SECRET)),
+        Err(error) => files::write(FAULT, format!("{error:#}"), files::PUBLIC),
+    }
+}
+
+/// Must succeed before anything is read from a STATE that has ever been unencrypted.
+pub fn inherit() -> Result<()> {
+    Purpose::Identity.forget().and(Purpose::Clean.forget())?;
+    if super::has_tpm() && super::signer().is_some() && !fs::exists(MARKED)? {
+        super::tpm()?.extend(11, INHERITED)?;
+        files::write(MARKED, "", files::PUBLIC)?;
+    }
+    Ok(())
+}

@@ -1,0 +1,148 @@
+//! What firmware, systemd's stub and the agent put in the PCRs (TCG PC Client Platform Firmware Profile, 3.3.4.8
+//! and 10).
+
+use anyhow::{Context, Result, ensure};
+use billet_api::trust::{Bytes, Digest, Measurements};
+
+use crate::codec::{Reader, SHA256};
+
+/// The kernel image, and whatever was added to it as it started, which must be nothing.
+pub const SIGNED: [u8; 2] = [11, 12];
+pub const QUOTED: [u8; 3] = [7, 11, 12];
+/// The agent puts this in PCR 11 at every boot, and so closes the seal until the next.
+pub const LEAVE_INITRD: &str = "leave-initrd";
+/// And then this, before it reads a STATE that has ever been unencrypted.
+pub const INHERITED: &str = "billet-inherited";
+
+/// The stub measures these sections of a kernel image, in this order.
+const SECTIONS: [&str; 9] =
+    [".linux", ".osrel", ".cmdline", ".initrd", ".ucode", ".splash", ".dtb", ".uname", ".sbat"];
+const GLOBAL: &[u8; 16] = b"\x61\xdf\xe4\x8b\xca\x93\xd2\x11\xaa\x0d\x00\xe0\x98\x03\x2b\x8c";
+const SECURITY_DATABASE: &[u8; 16] = b"\xcb\xb2\x19\xd7\x3a\x3d\x96\x45\xa3\xbc\xda\xd0\x0e\x67\x65\x6f";
+const SEPARATOR: [u8; 4] = [0; 4];
+/// The type of an event that is logged but not measured.
+const NO_ACTION: usize = 3;
+
+/// PCR 11 as the kernel starts.
+pub fn kernel_image<'a>(section: impl Fn(&str) -> Option<&'a [u8]>) -> Digest {
+    let present = SECTIONS.into_iter().filter_map(|name| Some((name, section(name)?)));
+    present.fold(Digest::default(), |pcr, (name, bytes)| {
+        pcr.extend(Digest::of(&[name.as_bytes(), &[0]])).extend(Digest::of(&[bytes]))
+    })
+}
+
+pub fn after(pcr: Digest, event: &str) -> Digest {
+    pcr.extend(Digest::of(&[event.as_bytes()]))
+}
+
+/// What a quote must name. Only the right TPM learns the `secret`.
+pub fn nonce(secret: &[u8], connection: &Digest) -> Digest {
+    Digest::of(&[b"billet quote v1\0", &connection.0, secret])
+}
+
+/// PCR 7's events: the digests before its separator, and the data after it.
+pub fn read_log(log: &[u8]) -> Result<(Vec<Digest>, Vec<Bytes>)> {
+    let mut log = Reader(log);
+    // The first event has an older form, and lists the algorithms with their sizes.
+    let length = log.take(28).and_then(|_| log.little())?;
+    let mut first = Reader(log.take(length)?);
+    let count = first.take(24).and_then(|_| first.little())?;
+    let algorithms = first.take(count.saturating_mul(4))?.as_chunks::<4>().0;
+    let (mut settings, mut verifications) = (Vec::new(), None::<Vec<Bytes>>);
+    while !log.0.is_empty() {
+        let (pcr, kind, mut digest) = (log.little()?, log.little()?, None);
+        for _ in 0..log.little()? {
+            let [low, high] = log.array()?;
+            let [.., size, _] = algorithms.iter().find(|known| known[..2] == [low, high]).context("unknown hash")?;
+            let value = log.take((*size).into())?;
+            digest = digest.or(value.try_into().ok().filter(|_| [high, low] == SHA256).map(Digest));
+        }
+        let length = log.little()?;
+        let data = log.take(length)?;
+        match (digest.filter(|_| pcr == 7 && kind != NO_ACTION), &mut verifications) {
+            (None, _) => {}
+            (Some(_), Some(verifications)) => verifications.push(Bytes(data.into())),
+            (Some(digest), None) if digest == Digest::of(&[&SEPARATOR]) => verifications = Some(Vec::new()),
+            (Some(digest), None) => settings.push(digest),
+        }
+    }
+    Ok((settings, verifications.unwrap_or_default()))
+}
+
+/// A `UEFI_VARIABLE_DATA`.
+fn variable(vendor: &[u8; 16], name: &str, value: &[u8]) -> Vec<u8> {
+    let wide: Vec<u8> = name.bytes().flat_map(|byte| [byte, 0]).collect();
+    [&vendor[..], &(name.len() as u64).to_le_bytes(), &(value.len() as u64).to_le_bytes(), &wide, value].concat()
+}
+
+/// The event by which firmware says that it has trusted a certificate in `db`.
+pub fn verification(certificate: &[u8]) -> Bytes {
+    Bytes(variable(SECURITY_DATABASE, "db", &[&[0; 16], certificate].concat()))
+}
+
+pub fn secure_boot(is_on: bool) -> Digest {
+    Digest::of(&[&variable(GLOBAL, "SecureBoot", &[is_on.into()])])
+}
+
+/// PCR 7, by the log.
+pub fn replay(boot: &Measurements) -> Digest {
+    let later = [&SEPARATOR[..]].into_iter().chain(boot.verifications.iter().map(|data| &data.0[..]));
+    boot.settings.iter().copied().chain(later.map(|data| Digest::of(&[data]))).fold(Digest::default(), Digest::extend)
+}
+
+/// The hashes of the certificates by which the firmware has verified all that it ran. A log does not prove the types
+/// of its events, so only their digests and their order count.
+pub fn authorities(boot: &Measurements) -> Result<Vec<Digest>> {
+    ensure!(replay(boot) == boot.pcr7, "the firmware's log does not add up to PCR 7");
+    let has = |event: Digest| boot.settings.contains(&event);
+    ensure!(has(secure_boot(true)) && !has(secure_boot(false)), "Secure Boot is off");
+    ensure!(!has(Digest::of(&[&SEPARATOR])), "the firmware's log has been rearranged");
+    ensure!(!boot.verifications.is_empty(), "the firmware has not said by which key it verified the image");
+    let authority = |Bytes(event): &Bytes| {
+        // After the variable's head, its name and the GUID of the entry's owner.
+        let is_of_db = event.starts_with(SECURITY_DATABASE) && event.get(32..36) == Some(b"d\0b\0");
+        let certificate = event.get(52..).filter(|_| is_of_db);
+        Ok(Digest::of(&[certificate.context("something other than the firmware's db has vouched for a program")?]))
+    };
+    boot.verifications.iter().map(authority).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+
+    fn boot(settings: &[Digest], verifications: &[Bytes]) -> Measurements {
+        let boot = Measurements { settings: settings.into(), verifications: verifications.into(), ..Default::default() };
+        Measurements { pcr7: replay(&boot), ..boot }
+    }
+
+    #[test]
+    fn only_a_log_in_which_secure_boot_was_on_from_the_start_names_authorities() {
+        let ([on, off], own) = ([true, false].map(secure_boot), [verification(b"own")]);
+        assert_eq!(authorities(&boot(&[on], &own)).unwrap(), [Digest::of(&[b"own"])]);
+        let (separator, other) = (Digest::of(&[&SEPARATOR]), Digest::of(&[&verification(b"other").0]));
+        for (boot, cause) in [
+            (boot(&[off], &[]), "is off"),
+            (boot(&[off, separator, on], &own), "is off"),
+            (boot(&[on, separator, other], &own), "rearranged"),
+            (boot(&[on], &[]), "has not said"),
+            (boot(&[on], &[own[0].clone(), Bytes(variable(GLOBAL, "MokList", &[0; 99]))]), "something other"),
+            (Measurements { pcr7: on, ..boot(&[on], &own) }, "does not add up"),
+        ] {
+            assert!(authorities(&boot).unwrap_err().to_string().contains(cause), "{cause}");
+        }
+    }
+
+    proptest! {
+        #![proptest_config(ProptestConfig { rng_seed: proptest::test_runner::RngSeed::Fixed(9), ..Default::default() })]
+        #[test]
+        fn events_that_are_noise_give_none_out_of_thin_air(noise in prop::collection::vec(0_u8..12, 0..300)) {
+            let first = [&[0; 28][..], &[32, 0, 0, 0], &[0; 24], &[1, 0, 0, 0, 0x0b, 0, 32, 0]].concat();
+            if let Ok((settings, verifications)) = read_log(&[first, noise.clone()].concat()) {
+                prop_assert!(50 * (settings.len() + verifications.len()) <= noise.len());
+            }
+        }
+    }
+}
