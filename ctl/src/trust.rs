@@ -98,7 +98,8 @@ pub fn run(cluster: &ClusterArgs, command: Command) -> Result<()> {
                 let own = review.addressee(&target.host)?;
                 Ok((own.clone(), review.host(&own.name).cloned(), review.entries()))
             })?;
-            let newest = own.record.as_ref().filter(|_| own.has_host).context("it is not approved; give its Host's name")?;
+            let newest =
+                own.record.as_ref().filter(|_| own.has_host).context("it is not approved; give its Host's name")?;
             // Both are signed by the approved key. The Host may be older than the seal.
             let sealed = [Some(newest), reviewed.as_ref()].into_iter().flatten().find_map(|record| {
                 let trust = record.statement.facts.trust.as_ref()?;
@@ -106,11 +107,14 @@ pub fn run(cluster: &ClusterArgs, command: Command) -> Result<()> {
             });
             let (escrow, tpm) = sealed.with_context(|| format!("{} has not told of an encrypted disk", own.name))?;
             let disk = escrow.open(&seed).with_context(|| format!("{name} is not the recovery key of {}", own.name))?;
-            let (locked, fingerprint, recipient) = stand_in(&all, tpm)
-                .with_context(|| format!("no locked machine has proved the TPM of {}; see `billet host list`", own.name))?;
+            let (locked, fingerprint, recipient) = stand_in(&all, tpm).with_context(|| {
+                format!("no locked machine has proved the TPM of {}; see `billet host list`", own.name)
+            })?;
             let faults = review(&own, locked);
             if !faults.is_empty() && !despite_faults {
-                bail!("it has not passed attestation; mend that, or if you know who has the machine give --despite-faults");
+                bail!(
+                    "it has not passed attestation; mend that, or if you know who has the machine give --despite-faults"
+                );
             } else if !yes {
                 say!("If you know why its firmware has changed, unlock it with --yes.");
                 return Ok(());
@@ -126,7 +130,8 @@ pub fn run(cluster: &ClusterArgs, command: Command) -> Result<()> {
 
 /// The latest of the records that this TPM's machine has announced while it was locked.
 fn stand_in(all: &[Entry], tpm: billet_api::trust::Digest) -> Option<(&Entry, Fingerprint, &Recipient)> {
-    let proved = all.iter().filter(|entry| entry.attestation.as_ref().is_some_and(|one| one.endorsement_key == Some(tpm)));
+    let proved =
+        all.iter().filter(|entry| entry.attestation.as_ref().is_some_and(|one| one.endorsement_key == Some(tpm)));
     let locked = proved.filter_map(|entry| {
         let statement = &entry.record.as_ref()?.statement;
         Some((entry, statement.fingerprint, statement.facts.trust.as_ref()?.unlock_key.as_ref()?))

@@ -107,7 +107,8 @@ impl Folder {
             root_blocks: release.root_blocks,
             root: part("root.erofs")?,
             uki: part("billet.efi")?,
-            signer: serde_json::from_value(built["signer"].clone()).with_context(|| format!("{}: signer", about.display()))?,
+            signer: serde_json::from_value(built["signer"].clone())
+                .with_context(|| format!("{}: signer", about.display()))?,
         };
         let (name, size) = (&manifest.versions.release, manifest.root.whole.size + manifest.uki.whole.size);
         ensure!(size <= SLOT_SIZE, "the root and the kernel image together are larger than a slot of 1 GiB");

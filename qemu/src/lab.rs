@@ -34,7 +34,7 @@ pub fn prepare() -> Result<()> {
     {
         system_command(program, package)?;
     }
-    vm::firmware()?;
+    vm::firmware(false)?;
     gain_network_rights().map_err(|error| {
         let command: Vec<String> = std::env::args().collect();
         let agent = std::env::var("BILLET_AGENT").map(|path| format!(" BILLET_AGENT={path}")).unwrap_or_default();

@@ -9,6 +9,7 @@ pub mod network;
 pub mod pki;
 pub mod power_cut;
 mod process;
+pub mod tpm;
 pub mod vm;
 
 pub use lab::{Lab, STALE_CODE, prepare, wait_for};

@@ -13,6 +13,7 @@ use anyhow::{Context, Result, bail};
 use serde_json::{Value, json};
 
 use crate::network::{self, BRIDGE};
+use crate::tpm::Chip;
 use crate::{Lab, Process, output, system_command, wait_for};
 
 const DISK_SIZE: u64 = 8 << 30;
@@ -25,10 +26,14 @@ pub fn accelerator() -> &'static str {
 }
 
 /// OVMF's code, and the template of its variables.
-pub(crate) fn firmware() -> Result<(PathBuf, PathBuf)> {
+pub(crate) fn firmware(secure_boot: bool) -> Result<(PathBuf, PathBuf)> {
     let places = ["/usr/share/OVMF/OVMF_*_4M.fd", "/usr/share/OVMF/OVMF_*.fd", "/usr/share/edk2/x64/OVMF_*.4m.fd"];
-    let pairs =
-        places.map(|place| (PathBuf::from(place.replace('*', "CODE")), PathBuf::from(place.replace('*', "VARS"))));
+    let code = |place: &str| match (secure_boot, place.contains("*.")) {
+        (false, _) => place.replace('*', "CODE"),
+        (true, true) => place.replace('*', "CODE.secboot"),
+        (true, false) => place.replace('*', "CODE").replace(".fd", ".secboot.fd"),
+    };
+    let pairs = places.map(|place| (PathBuf::from(code(place)), PathBuf::from(place.replace('*', "VARS"))));
     pairs
         .into_iter()
         .find(|(code, vars)| code.exists() && vars.exists())
@@ -60,6 +65,9 @@ pub struct Machine {
     pub netboot: Option<Netboot>,
     /// Where the disk is served by NBD, in place of its file.
     pub nbd_port: Option<u16>,
+    /// Whether its firmware is capable of that. It starts in setup mode.
+    pub secure_boot: bool,
+    pub tpm: Option<Chip>,
     /// Further arguments for QEMU.
     pub extra: Vec<String>,
 }
@@ -85,6 +93,8 @@ impl Machine {
             nics: vec!["virtio-net-pci"],
             netboot: None,
             nbd_port: None,
+            secure_boot: false,
+            tpm: None,
             extra: Vec::new(),
         })
     }
@@ -108,13 +118,24 @@ impl Machine {
 
     /// QEMU's flags for the firmware and the disk, with their values.
     fn boot_flags(&self, vars: &Path) -> Result<Vec<(&'static str, String)>> {
-        let ((code, template), mut flags) = (firmware()?, Vec::new());
+        let ((code, template), mut flags) = (firmware(self.secure_boot)?, Vec::new());
         if !vars.exists() {
             fs::write(vars, fs::read(template)?)?;
         }
         if self.netboot != Some(Netboot::Bios) {
             flags.push(("-drive", format!("if=pflash,format=raw,readonly=on,file={}", file(&code))));
             flags.push(("-drive", format!("if=pflash,format=raw,cache=unsafe,file={}", file(vars))));
+        }
+        if self.secure_boot {
+            flags.extend([
+                ("-machine", "smm=on".into()),
+                ("-global", "driver=cfi.pflash01,property=secure,value=on".into()),
+            ]);
+        }
+        if let Some(chip) = &self.tpm {
+            flags.push(("-chardev", format!("socket,id=chip,path={}", chip.control())));
+            flags
+                .extend([("-tpmdev", "emulator,id=tpm,chardev=chip".into()), ("-device", "tpm-crb,tpmdev=tpm".into())]);
         }
         // OVMF tries PXE before HTTP and IPv4 before IPv6, each for a minute or more.
         let off: &[&str] = match self.netboot {
@@ -174,7 +195,8 @@ impl Machine {
             };
             qemu.args(["-device", &format!("{model},id=nic{nic},netdev=net{nic},mac={},{boot}", self.mac(nic))]);
         }
-        qemu.args(&self.extra);
+        qemu.args(&self.extra).current_dir(lab.path(""));
+        let tpm = self.tpm.as_ref().map(|chip| chip.start(lab, None)).transpose()?;
 
         let ((reader, writer), started) = (std::io::pipe()?, Instant::now());
         let process = Process::spawn(qemu, &lab.path(&format!("{name}-qemu.log")), Some(writer.into()))?;
@@ -196,7 +218,7 @@ impl Machine {
                 shared.lock().unwrap_or_else(PoisonError::into_inner).push(line);
             }
         });
-        Ok(Vm { process, name, lines, mark: Cell::new(0), started })
+        Ok(Vm { process, _tpm: tpm, name, lines, mark: Cell::new(0), started })
     }
 }
 
@@ -215,6 +237,7 @@ pub struct Line {
 /// A running machine. Dropping it cuts its power.
 pub struct Vm {
     process: Process,
+    _tpm: Option<Process>,
     name: String,
     lines: Arc<Mutex<Vec<Line>>>,
     mark: Cell<usize>,

@@ -64,7 +64,9 @@ pub(crate) async fn apply_objects(
     let usable = async {
         let tickets = [Kind::Query, Kind::Action].map(|kind| kind.api(cluster));
         let kinds = [cluster.hosts(), cluster.reports(), cluster.host_configs(), cluster.pod_pools()];
-        for api in kinds.into_iter().chain(tickets).chain([cluster.fleets(), cluster.rollouts(), cluster.trust_policies()]) {
+        for api in
+            kinds.into_iter().chain(tickets).chain([cluster.fleets(), cluster.rollouts(), cluster.trust_policies()])
+        {
             while api.list(&ListParams::default().limit(1)).await.is_err() {
                 tokio::time::sleep(Duration::from_millis(100)).await;
             }

@@ -51,7 +51,9 @@ impl<T: Read + Write> Tpm<T> {
         let mut body: Vec<u8> = handles.iter().flat_map(|handle| handle.to_be_bytes()).collect();
         if !sessions.is_empty() {
             body.extend(u32::try_from(9 * sessions.len())?.to_be_bytes());
-            body.extend(sessions.iter().flat_map(|session| [&session.to_be_bytes()[..], &EMPTY, &[1], &EMPTY].concat()));
+            body.extend(
+                sessions.iter().flat_map(|session| [&session.to_be_bytes()[..], &EMPTY, &[1], &EMPTY].concat()),
+            );
         }
         body.extend(parts.concat());
         let (tag, size) = ([0x80, if sessions.is_empty() { 1 } else { 2 }], u32::try_from(body.len() + 10)?);
@@ -66,9 +68,11 @@ impl<T: Read + Write> Tpm<T> {
                 continue;
             }
             // BAD_AUTH, for whichever session.
-            let hint = if code & 0xff == 0xa2 { "; it has a password, so clear it in the firmware's setup" } else { "" };
+            let hint =
+                if code & 0xff == 0xa2 { "; it has a password, so clear it in the firmware's setup" } else { "" };
             ensure!(code == 0, "the TPM refuses {command:?} with {code:#x}{hint}");
-            let has_handle = matches!(command, Command::CreatePrimary | Command::LoadExternal | Command::StartAuthSession);
+            let has_handle =
+                matches!(command, Command::CreatePrimary | Command::LoadExternal | Command::StartAuthSession);
             let handle = if has_handle { u32::from_be_bytes(answer.array()?) } else { 0 };
             answer.take(if sessions.is_empty() { 0 } else { 4 })?;
             return Ok((handle, answer.0.into()));
@@ -94,8 +98,8 @@ impl<T: Read + Write> Tpm<T> {
     }
 
     /// In every bank.
-    pub fn extend(&mut self, pcr: u8, event: &str) -> Result<()> {
-        self.call(Command::PcrEvent, &[pcr.into()], &[PASSWORD], &[&sized(event.as_bytes())]).map(drop)
+    pub fn extend(&mut self, pcr: u8, event: impl AsRef<[u8]>) -> Result<()> {
+        self.call(Command::PcrEvent, &[pcr.into()], &[PASSWORD], &[&sized(event.as_ref())]).map(drop)
     }
 
     pub fn read(&mut self, pcr: u8) -> Result<Digest> {
@@ -110,10 +114,12 @@ impl<T: Read + Write> Tpm<T> {
     pub fn secret(&mut self, signer: Option<(&Bytes, &Approval)>) -> Result<Digest> {
         self.read(7)?;
         let session = self.policy_session()?;
-        let bind = |tpm: &mut Self, pcrs: &[u8]| tpm.call(Command::PolicyPcr, &[session], &[], &[&EMPTY, &selection(pcrs)]);
+        let bind =
+            |tpm: &mut Self, pcrs: &[u8]| tpm.call(Command::PolicyPcr, &[session], &[], &[&EMPTY, &selection(pcrs)]);
         if let Some((key, Approval { policy, signature })) = signer {
             let public = objects::with_point(&objects::policy_key(), &key.0)?;
-            let (key, _) = self.call(Command::LoadExternal, &[], &[], &[&EMPTY, &sized(&public), &OWNER.to_be_bytes()])?;
+            let (key, _) =
+                self.call(Command::LoadExternal, &[], &[], &[&EMPTY, &sized(&public), &OWNER.to_be_bytes()])?;
             let (r, s) = signature.0.split_at(signature.0.len() / 2);
             let parts: [&[u8]; 5] = [&sized(&Digest::of(&[&policy.0]).0), &ECDSA, &SHA256, &sized(r), &sized(s)];
             let ticket = self.call(Command::VerifySignature, &[key], &[], &parts);
@@ -151,7 +157,8 @@ impl<T: Read + Write> Tpm<T> {
         let Ok((_, about)) = self.call(Command::NvReadPublic, &[CERTIFICATE], &[], &[]) else {
             return Ok(billet_api::trust::Tpm::new(&modulus, None));
         };
-        let size = Reader(&about).sized()?.last_chunk().map_or(0, |size| u16::from_be_bytes(*size)).min(MAX_CERTIFICATE);
+        let size =
+            Reader(&about).sized()?.last_chunk().map_or(0, |size| u16::from_be_bytes(*size)).min(MAX_CERTIFICATE);
         let mut der = Vec::new();
         for offset in (0..size).step_by(512) {
             let parts: [&[u8]; 2] = [&(size - offset).min(512).to_be_bytes(), &offset.to_be_bytes()];

@@ -15,8 +15,7 @@ pub const LEAVE_INITRD: &str = "leave-initrd";
 pub const INHERITED: &str = "billet-inherited";
 
 /// The stub measures these sections of a kernel image, in this order.
-const SECTIONS: [&str; 9] =
-    [".linux", ".osrel", ".cmdline", ".initrd", ".ucode", ".splash", ".dtb", ".uname", ".sbat"];
+const SECTIONS: [&str; 9] = [".linux", ".osrel", ".cmdline", ".initrd", ".ucode", ".splash", ".dtb", ".uname", ".sbat"];
 const GLOBAL: &[u8; 16] = b"\x61\xdf\xe4\x8b\xca\x93\xd2\x11\xaa\x0d\x00\xe0\x98\x03\x2b\x8c";
 const SECURITY_DATABASE: &[u8; 16] = b"\xcb\xb2\x19\xd7\x3a\x3d\x96\x45\xa3\xbc\xda\xd0\x0e\x67\x65\x6f";
 const SEPARATOR: [u8; 4] = [0; 4];
@@ -80,8 +79,9 @@ pub fn verification(certificate: &[u8]) -> Bytes {
     Bytes(variable(SECURITY_DATABASE, "db", &[&[0; 16], certificate].concat()))
 }
 
-pub fn secure_boot(is_on: bool) -> Digest {
-    Digest::of(&[&variable(GLOBAL, "SecureBoot", &[is_on.into()])])
+/// The event by which it says whether Secure Boot is on.
+pub fn secure_boot(is_on: bool) -> Vec<u8> {
+    variable(GLOBAL, "SecureBoot", &[is_on.into()])
 }
 
 /// PCR 7, by the log.
@@ -94,9 +94,9 @@ pub fn replay(boot: &Measurements) -> Digest {
 /// of its events, so only their digests and their order count.
 pub fn authorities(boot: &Measurements) -> Result<Vec<Digest>> {
     ensure!(replay(boot) == boot.pcr7, "the firmware's log does not add up to PCR 7");
-    let has = |event: Digest| boot.settings.contains(&event);
-    ensure!(has(secure_boot(true)) && !has(secure_boot(false)), "Secure Boot is off");
-    ensure!(!has(Digest::of(&[&SEPARATOR])), "the firmware's log has been rearranged");
+    let has = |event: &[u8]| boot.settings.contains(&Digest::of(&[event]));
+    ensure!(has(&secure_boot(true)) && !has(&secure_boot(false)), "Secure Boot is off");
+    ensure!(!has(&SEPARATOR), "the firmware's log has been rearranged");
     ensure!(!boot.verifications.is_empty(), "the firmware has not said by which key it verified the image");
     let authority = |Bytes(event): &Bytes| {
         // After the variable's head, its name and the GUID of the entry's owner.
@@ -114,13 +114,14 @@ mod tests {
     use super::*;
 
     fn boot(settings: &[Digest], verifications: &[Bytes]) -> Measurements {
-        let boot = Measurements { settings: settings.into(), verifications: verifications.into(), ..Default::default() };
+        let boot =
+            Measurements { settings: settings.into(), verifications: verifications.into(), ..Default::default() };
         Measurements { pcr7: replay(&boot), ..boot }
     }
 
     #[test]
     fn only_a_log_in_which_secure_boot_was_on_from_the_start_names_authorities() {
-        let ([on, off], own) = ([true, false].map(secure_boot), [verification(b"own")]);
+        let ([on, off], own) = ([true, false].map(|is_on| Digest::of(&[&secure_boot(is_on)])), [verification(b"own")]);
         assert_eq!(authorities(&boot(&[on], &own)).unwrap(), [Digest::of(&[b"own"])]);
         let (separator, other) = (Digest::of(&[&SEPARATOR]), Digest::of(&[&verification(b"other").0]));
         for (boot, cause) in [

@@ -56,14 +56,18 @@ pub fn challenge(tpm: &Tpm, attestation_key: &Bytes) -> Result<(Challenge, Expec
     getrandom::fill(random.as_flattened_mut())?;
     let [seed, secret] = random;
 
-    let derive = |label: &[u8], context: &[u8], bits: u32| hmac(&seed, &[&[0, 0, 0, 1], label, context, &bits.to_be_bytes()]);
+    let derive =
+        |label: &[u8], context: &[u8], bits: u32| hmac(&seed, &[&[0, 0, 0, 1], label, context, &bits.to_be_bytes()]);
     let mut body = sized(&secret);
     cfb_mode::Encryptor::<aes::Aes128>::new_from_slices(&derive(b"STORAGE\0", &name, 128)?[..16], &[0; 16])?
         .encrypt(&mut body);
     let check = hmac(&derive(b"INTEGRITY\0", &[], 256)?, &[&body, &name])?;
     let padding = rsa::Oaep::<Sha256>::new_with_label(&b"IDENTITY\0"[..]);
     let seed = endorsement.encrypt(&mut getrandom::SysRng, padding, &seed)?;
-    Ok((Challenge { credential: Bytes([sized(&check), body].concat()), seed: Bytes(seed) }, Expectation { secret, key }))
+    Ok((
+        Challenge { credential: Bytes([sized(&check), body].concat()), seed: Bytes(seed) },
+        Expectation { secret, key },
+    ))
 }
 
 impl Expectation {
@@ -76,7 +80,10 @@ impl Expectation {
         let is_fresh = nonce == measure::nonce(&self.secret, connection).0;
         ensure!(is_fresh, "the quote was made for another challenge or another connection");
         let values = Digest::of(&[&boot.pcr7.0, &boot.pcr11.0, &boot.pcr12.0]);
-        ensure!(quote.0 == [selection(&measure::QUOTED), sized(&values.0)].concat(), "the quote is of other PCR values");
+        ensure!(
+            quote.0 == [selection(&measure::QUOTED), sized(&values.0)].concat(),
+            "the quote is of other PCR values"
+        );
         Ok(())
     }
 }

@@ -63,7 +63,9 @@ impl Emulator {
     /// As after firmware with these `settings`, and a kernel image that is this one section.
     fn boot(&mut self, settings: &str, kernel: &str) -> Digest {
         self.reboot();
-        [(7, settings), (11, ".linux\0"), (11, kernel)].iter().for_each(|(pcr, event)| self.tpm().extend(*pcr, event).unwrap());
+        [(7, settings), (11, ".linux\0"), (11, kernel)]
+            .iter()
+            .for_each(|(pcr, event)| self.tpm().extend(*pcr, event).unwrap());
         measure::kernel_image(|name| (name == ".linux").then_some(kernel.as_bytes()))
     }
 }
@@ -77,7 +79,9 @@ impl Drop for Emulator {
 #[test]
 fn a_secret_outlasts_signed_updates_and_nothing_else() {
     let [own, other] = [1, 2].map(|n| PolicyKey::from_seed(&Digest([n; 32])).unwrap());
-    let ask = |machine: &Emulator, key: &PolicyKey, pcr11| machine.tpm().secret(Some((&key.point(), &key.approve(pcr11)))).ok();
+    let ask = |machine: &Emulator, key: &PolicyKey, pcr11| {
+        machine.tpm().secret(Some((&key.point(), &key.approve(pcr11)))).ok()
+    };
     let mut machine = Emulator::new();
     let first = machine.boot("settings", "1.0.0");
     let secret = ask(&machine, &own, first).unwrap();
@@ -122,13 +126,16 @@ fn a_quote_holds_for_one_tpm_one_challenge_and_one_connection() {
     machine.write("quote", &[&evidence.quote.0]);
     machine.write("pcrs", &[&evidence.boot.pcr7.0, &evidence.boot.pcr11.0, &evidence.boot.pcr12.0]);
     let check = |nonce: Digest| {
-        machine.tool(&format!("checkquote -u ak.pem -m quote -s signature -f pcrs -l sha256:7,11,12 -g sha256 -q {nonce}"))
+        machine
+            .tool(&format!("checkquote -u ak.pem -m quote -s signature -f pcrs -l sha256:7,11,12 -g sha256 -q {nonce}"))
     };
     check(measure::nonce(&expectation.secret, &connection)).unwrap();
     check(connection).unwrap_err();
     expectation.check(&evidence, &connection).unwrap();
 
-    let refusal = |expectation: remote::Expectation, evidence, connection| expectation.check(evidence, connection).unwrap_err().to_string();
+    let refusal = |expectation: remote::Expectation, evidence, connection| {
+        expectation.check(evidence, connection).unwrap_err().to_string()
+    };
     let answer = || {
         let (challenge, expectation) = remote::challenge(&tpm, &key).unwrap();
         (expectation, machine.tpm().attest(&challenge, &connection, &[]).unwrap())
@@ -149,6 +156,8 @@ fn a_quote_holds_for_one_tpm_one_challenge_and_one_connection() {
     let theirs = stranger.tpm().attestation_key().unwrap();
     for (asked, key) in [(&stranger, &theirs), (&machine, &outside)] {
         let challenge: Challenge = remote::challenge(&tpm, key).unwrap().0;
-        assert!(asked.tpm().attest(&challenge, &connection, &[]).unwrap_err().to_string().contains("ActivateCredential"));
+        assert!(
+            asked.tpm().attest(&challenge, &connection, &[]).unwrap_err().to_string().contains("ActivateCredential")
+        );
     }
 }

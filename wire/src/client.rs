@@ -142,7 +142,11 @@ impl Client {
     }
 
     /// Also returns what the quote must be bound to.
-    pub async fn challenge(&mut self, statement: &Statement, key: trust::Bytes) -> Result<(Challenge, Digest), LinkError> {
+    pub async fn challenge(
+        &mut self,
+        statement: &Statement,
+        key: trust::Bytes,
+    ) -> Result<(Challenge, Digest), LinkError> {
         let claim = Claim { record: statement.signed.clone(), attestation_key: key };
         Ok((self.post(trust::CHALLENGE, &claim).await?, tls::connection(self.link.exported, statement.key)))
     }

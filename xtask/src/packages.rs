@@ -24,6 +24,9 @@ pub const LAB: &[Package] = &[
     ("dnsmasq-base", &["dnsmasq"]),
     ("iproute2", &["ip"]),
     ("openssl", &["openssl"]),
+    ("sbsigntool", &["sbverify"]),
+    ("swtpm-tools", &["swtpm_setup"]),
+    ("tpm2-tools", &["tpm2_eventlog"]),
 ];
 pub const BROWSER: &[Package] = &[("chromium", &["chromium"]), ("chromium-driver", &["chromedriver"])];
 pub const BENCH: &[Package] = &[("zstd", &["zstd"])];

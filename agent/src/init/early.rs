@@ -14,11 +14,11 @@ use nix::unistd;
 use serde::{Deserialize, Serialize};
 
 use super::{boot_disk, loops};
-use crate::trust::seal;
-use crate::{console, mapper};
 use crate::files::{self, HARDENED, mount};
 use crate::live::{self, Live};
 use crate::modules::Index;
+use crate::trust::seal;
+use crate::{console, mapper};
 
 #[derive(Serialize, Deserialize)]
 pub struct Boot {

@@ -40,10 +40,16 @@ pub async fn sign(node: &Node) -> Result<Infallible> {
         let volatile_key = home.borrow_and_update().is_none() && Purpose::Identity.key().is_err();
         let trust = Some(Box::new(attest::facts(node).await?));
         let devices_without_driver = if *scanned.borrow_and_update() { drivers::driverless() } else { Vec::new() };
-        let subject = Some((name.clone(), view.nics.clone(), volatile_key, devices_without_driver.clone(), trust.clone()));
+        let subject =
+            Some((name.clone(), view.nics.clone(), volatile_key, devices_without_driver.clone(), trust.clone()));
         if signed != subject {
-            let facts =
-                Facts { nics: view.nics, volatile_key, devices_without_driver, trust, ..facts::gather(&node.boot.release)? };
+            let facts = Facts {
+                nics: view.nics,
+                volatile_key,
+                devices_without_driver,
+                trust,
+                ..facts::gather(&node.boot.release)?
+            };
             update(&node.statement, Some(Statement::sign(&node.key, &name, &facts)?));
             signed = subject;
         }

@@ -51,7 +51,15 @@ pub fn peek(boot: &Boot) -> Local {
 /// For before there is a root.
 pub fn early(built_in: Option<&[u8]>) -> Local {
     let command_line = &files::attribute("/proc/cmdline");
-    resolve(Sources { built_in, origin: ON_MEDIUM, file: Ok(None), last_good: None, command_line, is_guarded: secure_boot::is_enforced() }).0
+    resolve(Sources {
+        built_in,
+        origin: ON_MEDIUM,
+        file: Ok(None),
+        last_good: None,
+        command_line,
+        is_guarded: secure_boot::is_enforced(),
+    })
+    .0
 }
 
 fn gather(boot: &Boot, last_good: Option<Vec<u8>>) -> (Local, Option<Vec<u8>>) {
@@ -153,8 +161,14 @@ mod tests {
             (Ok(named("new")), None, "billet.node.nmae=x", "new", named("new"), "did you mean `name`?"),
         ] {
             let built_in = named("image");
-            let (local, site_file) =
-                resolve(Sources { built_in: built_in.as_deref(), origin: ON_ESP, file, last_good, command_line, is_guarded: false });
+            let (local, site_file) = resolve(Sources {
+                built_in: built_in.as_deref(),
+                origin: ON_ESP,
+                file,
+                last_good,
+                command_line,
+                is_guarded: false,
+            });
             assert_eq!((local.config().node.name.unwrap().as_str(), site_file), (name, kept));
             let faults = local.faults.concat();
             assert!(faults.contains(fault) && faults.is_empty() == fault.is_empty(), "{faults}");
@@ -172,14 +186,17 @@ mod tests {
         );
         let (built_in, file) = (Some(built_in.as_bytes()), Ok(Some(file.into_bytes())));
         let command_line = "billet.cluster.api_server=https://e";
-        let (local, _) = resolve(Sources { built_in, origin: ON_ESP, file, last_good: None, command_line, is_guarded: true });
+        let (local, _) =
+            resolve(Sources { built_in, origin: ON_ESP, file, last_good: None, command_line, is_guarded: true });
         let kept = format!(
             "version = 1\nenrol = {{ server_keys = ['{}'], servers = ['https://a'] }}\nnode.name = 'b'\n\
              network.dns = ['192.0.2.1']",
             key(1)
         );
         assert_eq!(&local.config(), Source::parse("kept", kept.as_bytes()).unwrap().config());
-        assert!(local.faults[0].contains("enrol.server_keys, node.labels.c, static_pods.a, update.keys in billet.toml"));
+        assert!(
+            local.faults[0].contains("enrol.server_keys, node.labels.c, static_pods.a, update.keys in billet.toml")
+        );
         assert!(local.faults[1].contains("cluster.api_server in"));
     }
 
@@ -190,9 +207,11 @@ mod tests {
         let served = [file("site", "node.name = 'a'\nnetwork.vlans.v.mtu = 1400"), file("own", "node.name = 'b'")];
         let command_line = "ip=192.0.2.9::192.0.2.1:24::eth0:none billet.time.servers=t";
         let file = Ok(join(&served).unwrap());
-        let (before, _) = resolve(Sources { built_in, origin: ON_MEDIUM, file, last_good: None, command_line, is_guarded: false });
+        let (before, _) =
+            resolve(Sources { built_in, origin: ON_MEDIUM, file, last_good: None, command_line, is_guarded: false });
         let file = Ok(Some(before.for_esp().unwrap().into_bytes()));
-        let (after, _) = resolve(Sources { built_in, origin: ON_ESP, file, last_good: None, command_line: "", is_guarded: false });
+        let (after, _) =
+            resolve(Sources { built_in, origin: ON_ESP, file, last_good: None, command_line: "", is_guarded: false });
         assert_eq!((after.config(), &after.faults, &before.faults), (before.config(), &vec![], &vec![]));
         assert_eq!(after.config().node.name.unwrap().as_str(), "b");
     }

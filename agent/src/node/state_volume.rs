@@ -30,8 +30,9 @@ pub fn mount(boot: &Boot, disk: &str) -> Result<bool> {
     let (partition, spare) = (device(disk, Part::State)?, device(disk, Part::StateSpare)?);
     finish_encrypting(&spare, &partition)?;
     let mount = |device: &str| {
-        storage::mount_repaired(device, STATE, files::HARDENED, "data=journal,errors=remount-ro")
-            .with_context(|| format!("STATE on {disk}, which holds the host key, is beyond repair; flash the disk again"))
+        storage::mount_repaired(device, STATE, files::HARDENED, "data=journal,errors=remount-ro").with_context(|| {
+            format!("STATE on {disk}, which holds the host key, is beyond repair; flash the disk again")
+        })
     };
     if matches!(vault::header(&partition), Ok(None)) {
         seal::inherit()?;
@@ -55,7 +56,10 @@ pub fn mount(boot: &Boot, disk: &str) -> Result<bool> {
             seal::forget_all().map(|()| true)
         }
         Err(error) => {
-            status::problem(PART, format!("STATE is locked, and is left as it is: {error:#}; see `billet trust unlock`"));
+            status::problem(
+                PART,
+                format!("STATE is locked, and is left as it is: {error:#}; see `billet trust unlock`"),
+            );
             Purpose::Identity.forget().and_then(|()| vault::note_locked(disk)).map(|()| false)
         }
     }
@@ -65,7 +69,9 @@ pub fn mount(boot: &Boot, disk: &str) -> Result<bool> {
 pub fn create(partition: &str, seed: Option<&str>) -> Result<()> {
     match Vault::new(false) {
         Ok(vault) => create_encrypted(&vault, partition, seed),
-        Err(_) => Header::erase(&vault::writable(partition)?).map(|()| storage::format(partition, Part::State, seed))?,
+        Err(_) => {
+            Header::erase(&vault::writable(partition)?).map(|()| storage::format(partition, Part::State, seed))?
+        }
     }
 }
 

@@ -8,8 +8,8 @@ use billet_api::trust::envelope::Envelope;
 use billet_api::trust::{Bytes, Digest, DiskSecret};
 use billet_disk::layout::Part;
 use billet_disk::luks::{self, Header};
-use chacha20poly1305::aead::{Aead, KeyInit};
 use chacha20poly1305::ChaCha20Poly1305;
+use chacha20poly1305::aead::{Aead, KeyInit};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
@@ -88,7 +88,8 @@ impl Vault {
         ensure!(token["version"] == VERSION, "its seal is damaged, or needs a later release");
         let Bytes(sealed) = Bytes::deserialize(&token["sealed"]).unwrap_or_default();
         let cipher = ChaCha20Poly1305::new(&key.0.into());
-        let text = sealed.split_first_chunk::<12>().and_then(|(nonce, body)| cipher.decrypt(&(*nonce).into(), body).ok());
+        let text =
+            sealed.split_first_chunk::<12>().and_then(|(nonce, body)| cipher.decrypt(&(*nonce).into(), body).ok());
         let text = text.context("it was sealed by another TPM, to other Secure Boot settings or under other keys")?;
         Ok(serde_json::from_slice(&text)?)
     }

@@ -101,7 +101,9 @@ pub fn run() -> Result<()> {
     closed.inspect_err(|error| console::line(&format!("tpm: {error:#}")))?;
     let purposes = if signer.is_some() { &Purpose::ALL[..] } else { &[Purpose::Identity] };
     match secret {
-        Ok(secret) => purposes.iter().try_for_each(|one| files::write(one.path(), secret.derive(one.name()).0, files::SECRET)),
+        Ok(secret) => {
+            purposes.iter().try_for_each(|one| files::write(one.path(), secret.derive(one.name()).0, files::SECRET))
+        }
         Err(error) => files::write(FAULT, format!("{error:#}"), files::PUBLIC),
     }
 }

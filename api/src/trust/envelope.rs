@@ -26,8 +26,13 @@ impl Recipient {
     /// Nothing, if this is no key.
     pub fn seal(&self, disk: &DiskSecret) -> Option<Envelope> {
         let (key, text) = (Deserializable::from_bytes(&self.0.0).ok()?, [&disk.secret.0[..], &[disk.inherited.into()]]);
-        let sealed =
-            hpke::single_shot_seal::<ChaCha20Poly1305, HkdfSha256, Kem>(&OpModeS::Base, &key, INFO, &text.concat(), &[]);
+        let sealed = hpke::single_shot_seal::<ChaCha20Poly1305, HkdfSha256, Kem>(
+            &OpModeS::Base,
+            &key,
+            INFO,
+            &text.concat(),
+            &[],
+        );
         sealed.ok().map(|(head, body)| Envelope(Bytes([&head.to_bytes()[..], &body].concat())))
     }
 }

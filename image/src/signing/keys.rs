@@ -62,7 +62,10 @@ impl Keys {
         let scratch = tempfile::tempdir_in(&above).with_context(|| format!("cannot write in {}", above.display()))?;
         let draft = scratch.path().join("keys");
         fs::DirBuilder::new().mode(0o700).create(&draft)?;
-        let (work, path) = (|name: &str| scratch.path().join(name).display().to_string(), |name: String| draft.join(name).display().to_string());
+        let (work, path) = (
+            |name: &str| scratch.path().join(name).display().to_string(),
+            |name: String| draft.join(name).display().to_string(),
+        );
         let der = |certificate: &str| {
             let arguments = ["x509", "-in", certificate, "-outform", "DER", "-out", &work("der")];
             let converted = tools.run("openssl", "openssl", &arguments);
@@ -76,7 +79,11 @@ impl Keys {
             let subject = format!("/CN=Billet {name}");
             // Firmware takes only RSA-2048 for certain, and has no clock that it trusts.
             let kind = ["req", "-config", "/dev/null", "-x509", "-newkey", "rsa:2048", "-noenc", "-days", "36500"];
-            tools.run("openssl", "openssl", &[&kind[..], &["-subj", &subject, "-keyout", &key, "-out", &certificate]].concat())?;
+            tools.run(
+                "openssl",
+                "openssl",
+                &[&kind[..], &["-subj", &subject, "-keyout", &key, "-out", &certificate]].concat(),
+            )?;
             let mut all = vec![der(&certificate)?];
             if name == "db" {
                 all.extend(further.iter().cloned());
@@ -84,7 +91,8 @@ impl Keys {
             }
             fs::write(work("list"), all.iter().map(|der| signature_list(der)).collect::<Result<Vec<_>>>()?.concat())?;
             let [key, certificate] = ["key", "crt"].map(|end| path(format!("{by}.{end}")));
-            let arguments = ["--attr", ATTRIBUTES, "--key", &key, "--cert", &certificate, "--output", &auth, name, &work("list")];
+            let arguments =
+                ["--attr", ATTRIBUTES, "--key", &key, "--cert", &certificate, "--output", &auth, name, &work("list")];
             tools.run("sbsigntool", "sbvarsign", &arguments)?;
         }
         let seed = |name: &str| {
@@ -92,7 +100,8 @@ impl Keys {
             getrandom::fill(&mut seed.0)?;
             write_file(&draft.join(name), &serde_json::to_vec(&SeedFile { version: 1, seed })?, 0o600).map(|()| seed)
         };
-        let (policy_key, recovery_key) = (PolicyKey::from_seed(&seed(POLICY_KEY)?)?.point(), Recipient::of(&seed(RECOVERY_KEY)?));
+        let (policy_key, recovery_key) =
+            (PolicyKey::from_seed(&seed(POLICY_KEY)?)?.point(), Recipient::of(&seed(RECOVERY_KEY)?));
         let signer = Signer { version: 1, authorities, policy_key, recovery_key };
         write_file(&draft.join(SIGNER_FILE), &serde_json::to_vec_pretty(&signer)?, 0o644)?;
         fs::read_dir(&draft)?.try_for_each(|entry| File::open(entry?.path())?.sync_all())?;
@@ -103,13 +112,15 @@ impl Keys {
 
     /// It needs neither the recovery key nor those of PK and KEK.
     pub fn open(folder: &Path) -> Result<Self> {
-        let read = |name: &str| read_file(&folder.join(name)).map(|bytes| (folder.join(name).display().to_string(), bytes));
+        let read =
+            |name: &str| read_file(&folder.join(name)).map(|bytes| (folder.join(name).display().to_string(), bytes));
         let (name, bytes) = read(SIGNER_FILE).context("this is no folder that `billet trust keys` has made")?;
         let signer: Signer = versioned(&name, &bytes)?;
         let (name, bytes) = read(POLICY_KEY)?;
         let policy = PolicyKey::from_seed(&read_seed(&name, &bytes)?)?;
         ensure!(policy.point() == signer.policy_key, "{name}: seed: this is not the key that {SIGNER_FILE} names");
-        let variables = VARIABLES.map(|name| format!("{name}.auth")).map(|name| read(&name).map(|(_, bytes)| (name, bytes)));
+        let variables =
+            VARIABLES.map(|name| format!("{name}.auth")).map(|name| read(&name).map(|(_, bytes)| (name, bytes)));
         let variables: Vec<(String, Vec<u8>)> = variables.into_iter().collect::<Result<_>>()?;
         let (name, bytes) = read("db.crt")?;
         let certificate = CertificateDer::from_pem_slice(billet_api::input::decode(&name, &bytes)?.as_bytes()).ok();
@@ -121,7 +132,12 @@ impl Keys {
     /// Gives a UEFI program its Authenticode signature.
     pub fn sign(&self, tools: &Unpacked, program: &[u8]) -> Result<Vec<u8>> {
         let scratch = tempfile::tempdir()?;
-        let paths = [self.folder.join("db.key"), self.folder.join("db.crt"), scratch.path().join("out"), scratch.path().join("in")];
+        let paths = [
+            self.folder.join("db.key"),
+            self.folder.join("db.crt"),
+            scratch.path().join("out"),
+            scratch.path().join("in"),
+        ];
         let [key, certificate, signed, plain] = paths.map(|path| path.display().to_string());
         fs::write(&plain, program)?;
         let arguments = ["--key", &key, "--cert", &certificate, "--output", &signed, &plain];

@@ -55,7 +55,8 @@ pub fn sign(inputs: &mut Inputs, image: &Path, keys: Keys, enrols: bool, out: &P
     let mut manifest: Value = versioned(&name, &read_file(Path::new(&name))?)?;
     ensure!(manifest["signer"].is_null(), "{} is signed already; sign what `billet image` built", image.display());
     ensure!(out.canonicalize().ok() != image.canonicalize().ok(), "--out must be another folder than the image's");
-    let release: Release = serde_json::from_value(manifest["release"].clone()).with_context(|| format!("{name}: release"))?;
+    let release: Release =
+        serde_json::from_value(manifest["release"].clone()).with_context(|| format!("{name}: release"))?;
     let versions = release.versions().map_err(|cause| anyhow!("{name}: release.version: {cause}"))?;
     if manifest["configSha256"].is_null() {
         eprintln!("warning: this image has no built-in config, so under Secure Boot it will trust no server");
@@ -97,7 +98,8 @@ pub fn sign(inputs: &mut Inputs, image: &Path, keys: Keys, enrols: bool, out: &P
     out.file("billet-agent", &agent, 0o755)?;
 
     let (pcr11, release) = (signing.predicted.take(), versions.release.to_string());
-    let word: String = release.to_lowercase().chars().map(|c| if c.is_ascii_alphanumeric() { c } else { '-' }).collect();
+    let word: String =
+        release.to_lowercase().chars().map(|c| if c.is_ascii_alphanumeric() { c } else { '-' }).collect();
     // Another build of the same release must not take this one off the list.
     let metadata = json!({ "name": format!("release-{word}-{:.8}", pcr11[0].to_string()), "namespace": NAMESPACE });
     let releases = vec![Reference { name: release, pcr11, authorities: signer.authorities.clone() }];

@@ -97,7 +97,8 @@ mod tests {
             (
                 statement.fingerprint.label(),
                 Some(Report {
-                    idle: false, attestation: None,
+                    idle: false,
+                    attestation: None,
                     statement,
                     source,
                     last_seen: 0,

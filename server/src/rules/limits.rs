@@ -82,7 +82,8 @@ mod tests {
             config: None,
             via: None,
             update: None,
-            idle: false, attestation: None,
+            idle: false,
+            attestation: None,
         };
         let all: Vec<Report> = (0..MAX_PENDING).map(report).collect();
         let all: Vec<&Report> = all.iter().collect();

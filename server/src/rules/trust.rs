@@ -18,7 +18,8 @@ pub struct Proof {
 
 /// A policy that cannot be read may have been the strict one.
 pub fn mode(policies: &Policies) -> Mode {
-    let modes = policies.values().filter_map(|policy| policy.as_ref().map_or(Some(Mode::Require), |one| one.attestation));
+    let modes =
+        policies.values().filter_map(|policy| policy.as_ref().map_or(Some(Mode::Require), |one| one.attestation));
     modes.max().unwrap_or(Mode::Off)
 }
 
@@ -51,7 +52,10 @@ pub fn judge(policies: &Policies, proof: Result<&Proof, &str>, reviewed: &Statem
         [clean, measure::after(clean, INHERITED)].contains(&boot.pcr11).then_some((release, boot.pcr11 != clean))
     });
     if found.is_none() {
-        faults.push(format!("no TrustPolicy lists its release: PCR 11 is {}; apply the release's trust.yaml", boot.pcr11));
+        faults.push(format!(
+            "no TrustPolicy lists its release: PCR 11 is {}; apply the release's trust.yaml",
+            boot.pcr11
+        ));
         faults.extend(policies.values().filter_map(|policy| policy.clone().err()));
     }
     match measure::authorities(boot) {
@@ -97,20 +101,23 @@ mod tests {
     }
 
     fn statement(tpm: Option<Tpm>, encryption: Encryption) -> Statement {
-        let facts = Facts { trust: Some(trust::Facts { tpm, encryption, ..Default::default() }.into()), ..Facts::default() };
+        let facts =
+            Facts { trust: Some(trust::Facts { tpm, encryption, ..Default::default() }.into()), ..Facts::default() };
         Statement::sign(&HostKey::from_seed(&[1; 32]), &"a".parse().unwrap(), &facts).unwrap()
     }
 
     fn policies(names: &[&str]) -> Policies {
         let release = Reference { name: "1.0.0".into(), pcr11: vec![START], authorities: vec![Digest::of(&[b"own"])] };
-        let machine = |name: &&str| Machine { endorsement_key: tpm(1).hash(), name: name.parse().unwrap(), instance_group: None };
-        let policy = Policy { attestation: None, releases: vec![release], machines: names.iter().map(machine).collect() };
+        let machine =
+            |name: &&str| Machine { endorsement_key: tpm(1).hash(), name: name.parse().unwrap(), instance_group: None };
+        let policy =
+            Policy { attestation: None, releases: vec![release], machines: names.iter().map(machine).collect() };
         [("a".into(), Ok(policy))].into()
     }
 
     fn proof(change: fn(&mut Measurements)) -> Proof {
         let mut boot = Measurements {
-            settings: vec![measure::secure_boot(true)],
+            settings: vec![Digest::of(&[&measure::secure_boot(true)])],
             verifications: vec![measure::verification(b"own")],
             pcr11: measure::after(START, LEAVE_INITRD),
             ..Measurements::default()
@@ -128,7 +135,11 @@ mod tests {
             (good.clone(), Some(tpm(2)), "was approved"),
             (good, None, "names no TPM"),
             (proof(|boot| boot.pcr11 = START), own.clone(), "lists its release"),
-            (proof(|boot| boot.settings = vec![measure::secure_boot(false)]), own.clone(), "Secure Boot is off"),
+            (
+                proof(|boot| boot.settings = vec![Digest::of(&[&measure::secure_boot(false)])]),
+                own.clone(),
+                "Secure Boot is off",
+            ),
             (proof(|boot| boot.verifications.push(measure::verification(b"other"))), own.clone(), "another key"),
             (proof(|boot| boot.pcr12 = START), own, "were added"),
         ] {
@@ -160,9 +171,11 @@ mod tests {
     fn the_strictest_mode_counts_and_a_broken_policy_is_strict() {
         let with = |mode| Ok(Policy { attestation: Some(mode), ..Policy::default() });
         let mut all = policies(&[]);
-        for (name, policy, expected) in
-            [("b", with(Mode::Off), Mode::Off), ("c", with(Mode::Report), Mode::Report), ("d", Err(String::new()), Mode::Require)]
-        {
+        for (name, policy, expected) in [
+            ("b", with(Mode::Off), Mode::Off),
+            ("c", with(Mode::Report), Mode::Report),
+            ("d", Err(String::new()), Mode::Require),
+        ] {
             all.insert(name.into(), policy);
             assert_eq!(mode(&all), expected);
         }

@@ -48,9 +48,11 @@ impl Caller {
         progress.challenges += 1;
         let statement = self.own(&record)?;
         let made = statement.facts.tpm().context("the record names no TPM").and_then(|tpm| {
-            remote::challenge(tpm, &attestation_key).map(|(challenge, expectation)| (challenge, expectation, tpm.hash()))
+            remote::challenge(tpm, &attestation_key)
+                .map(|(challenge, expectation)| (challenge, expectation, tpm.hash()))
         });
-        let (challenge, expectation, key) = made.map_err(|error| Refused(StatusCode::BAD_REQUEST, error.to_string()))?;
+        let (challenge, expectation, key) =
+            made.map_err(|error| Refused(StatusCode::BAD_REQUEST, error.to_string()))?;
         progress.pending = Some((expectation, key));
         Ok(challenge)
     }
@@ -68,7 +70,12 @@ impl Caller {
                 Err(error) => Err(error.to_string()),
             },
         };
-        progress.outcome.insert(outcome).as_ref().map(drop).map_err(|cause| Refused(StatusCode::FORBIDDEN, cause.clone()))
+        progress
+            .outcome
+            .insert(outcome)
+            .as_ref()
+            .map(drop)
+            .map_err(|cause| Refused(StatusCode::FORBIDDEN, cause.clone()))
     }
 }
 
@@ -91,7 +98,9 @@ impl Service {
         }
         let is_new = {
             let mut progress = caller.progress();
-            statement.facts.tpm().is_some() && progress.outcome.is_none() && !std::mem::replace(&mut progress.is_asked, true)
+            statement.facts.tpm().is_some()
+                && progress.outcome.is_none()
+                && !std::mem::replace(&mut progress.is_asked, true)
         };
         match is_new {
             true => Judgement::Open,
@@ -131,7 +140,9 @@ impl Service {
             assign::release(&self.cluster, &[record]).await;
             anyhow::Ok(())
         };
-        write.await.with_context(|| format!("it is listed as {}, but (see `billet install --admit-listed`)", machine.name))?;
+        write
+            .await
+            .with_context(|| format!("it is listed as {}, but (see `billet install --admit-listed`)", machine.name))?;
         tracing::info!("approved {} by its TPM, with fingerprint {}", machine.name, statement.fingerprint);
         Ok(())
     }

@@ -21,8 +21,16 @@ use super::service::{Caller, Refused, Service};
 use super::switchboard::{Body, Reply};
 
 /// Those that are counted by themselves.
-const ROUTES: [&str; 8] =
-    [trust::ATTEST, trust::CHALLENGE, message::ANNOUNCE, message::CERTIFICATE, message::CONFIG, message::KEYS, message::WAIT, ops::CALL];
+const ROUTES: [&str; 8] = [
+    trust::ATTEST,
+    trust::CHALLENGE,
+    message::ANNOUNCE,
+    message::CERTIFICATE,
+    message::CONFIG,
+    message::KEYS,
+    message::WAIT,
+    ops::CALL,
+];
 
 pub async fn serve(service: &Service, stream: impl AsyncRead + AsyncWrite + Unpin, caller: &Caller) {
     let handler = service_fn(|request: Request<Incoming>| async move {

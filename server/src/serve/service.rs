@@ -53,7 +53,8 @@ pub struct Caller {
 impl Caller {
     pub fn own(&self, record: &Signed) -> Result<Statement, Refused> {
         let statement = record.verify().map_err(|error| Refused(StatusCode::BAD_REQUEST, error.to_string()))?;
-        let foreign = || Refused(StatusCode::FORBIDDEN, "this record is signed by another key than the caller's".into());
+        let foreign =
+            || Refused(StatusCode::FORBIDDEN, "this record is signed by another key than the caller's".into());
         Some(statement).filter(|statement| statement.key == self.key).ok_or_else(foreign)
     }
 }
@@ -136,7 +137,8 @@ impl Service {
             Judgement::Made(verdict) => (false, Some(verdict)),
         };
         if let Some(verdict) = attestation.as_mut().filter(|_| !attest && !self.view.knows(caller.key))
-            && let Ok(Err(error)) = tokio::time::timeout(WRITE_DEADLINE, Box::pin(self.admit(&statement, verdict))).await
+            && let Ok(Err(error)) =
+                tokio::time::timeout(WRITE_DEADLINE, Box::pin(self.admit(&statement, verdict))).await
         {
             verdict.faults.push(text::brief(&format!("{error:#}"), 400));
         }
@@ -180,7 +182,8 @@ impl Service {
         let via = server.map(|server| Via { server, key: self.view.face.borrow().key });
         let idle = announce.idle && approved.is_some_and(|host| host.labels.contains_key(POOL_LABEL));
         let (source, rejected) = (caller.source, known.as_ref().is_some_and(|known| known.rejected));
-        let report = Report { statement, source, last_seen: now(), rejected, config: None, via, update, idle, attestation };
+        let report =
+            Report { statement, source, last_seen: now(), rejected, config: None, via, update, idle, attestation };
         match tokio::time::timeout(WRITE_DEADLINE, self.file_report(caller, report, known)).await.unwrap_or_else(away) {
             Err(refused) if needs_report => Err(refused),
             _ => Ok(Welcome { time: now(), standing, update: wanted, outage, attest }),

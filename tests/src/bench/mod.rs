@@ -6,6 +6,7 @@ mod deltas;
 mod floor;
 mod rollout;
 mod scale;
+mod trust;
 mod upkeep;
 
 use std::path::Path;
@@ -58,6 +59,7 @@ pub enum Part {
     Deltas,
     Rollout,
     Scale,
+    Trust,
     Upkeep,
 }
 
@@ -87,6 +89,7 @@ pub fn run(kit: &Kit, json: Option<&Path>, only: &[Part]) -> Result<()> {
     run(Part::Rollout, "Flashing beside dd, serving a crowd, and netbooting", &mut |lab| rollout::run(kit, lab))?;
     run(Part::Deltas, "Updating, beside the whole image and zstd", &mut |lab| deltas::run(kit, lab))?;
     run(Part::Cluster, "Running a whole cluster on one host of 1 GiB", &mut |lab| cluster::run(kit, lab))?;
+    run(Part::Trust, "Booting with Secure Boot and a TPM, and without", &mut |lab| trust::run(kit, lab))?;
     run(Part::Upkeep, "Idling before and after 200 pod starts and 50 link flaps", &mut |lab| upkeep::run(kit, lab))?;
     let mut baseline = 0.0;
     run(Part::Scale, "Enrolling 100 simulated hosts", &mut |lab| scale::few(kit, lab, &mut baseline))?;
@@ -153,23 +156,25 @@ fn boots(kit: &Kit, lab: &Lab) -> Result<(Vec<Measure>, [Timeline; 3])> {
     let later = timeline(&site, &vm, &host.name)?;
     site.run(&pods::probe("probe"))?;
     std::thread::sleep(IDLE);
-    let resident = |commands: &[&str]| -> Result<f64> {
-        let mut total = 0.0;
-        for command in commands {
-            let pid = *site.pids("probe", command)?.first().with_context(|| format!("no process is {command}"))?;
-            total += site.exec("probe", &format!("awk '/VmRSS/ {{ print $2 }}' /proc/{pid}/status"))?.parse::<f64>()?;
-        }
-        Ok(total / 1024.0)
-    };
     let memory = vec![
-        measure("agent_resident", resident(&["/init", "/usr/bin/billet-agent node"])?, "MiB", Some(12.0)),
-        measure("kubelet_resident", resident(&["/usr/bin/kubelet"])?, "MiB", None),
+        measure("agent_resident", agent_resident(&site)?, "MiB", Some(12.0)),
+        measure("kubelet_resident", resident(&site, "/usr/bin/kubelet")?, "MiB", None),
         measure("ready_node_memory", capacity(&site.get("node", &host.name)?)?, "MiB", Some(MEMORY_MIB.into())),
     ];
     drop(vm);
 
     let vm = Machine { memory_mib: MEMORY_MIB, ..floor::machine(&site, 2)? }.start(lab)?;
     Ok((memory, [first, later, timeline(&site, &vm, floor::NAME)?]))
+}
+
+/// In MiB, as the probe sees it.
+fn resident(site: &Site, command: &str) -> Result<f64> {
+    let pid = *site.pids("probe", command)?.first().with_context(|| format!("no process is {command}"))?;
+    Ok(site.exec("probe", &format!("awk '/VmRSS/ {{ print $2 }}' /proc/{pid}/status"))?.parse::<f64>()? / 1024.0)
+}
+
+fn agent_resident(site: &Site) -> Result<f64> {
+    Ok(resident(site, "/init")? + resident(site, "/usr/bin/billet-agent node")?)
 }
 
 /// The most that a process has held resident, in MiB.

@@ -7,6 +7,7 @@ mod main_job;
 mod net;
 pub mod ops;
 mod tools;
+mod trust;
 pub mod update;
 
 use anyhow::Result;
@@ -115,4 +116,10 @@ pub const SCENARIOS: &[Scenario] = &[
     long("cluster-three", cluster::several::three),
     long("cluster-upgrade", cluster::several::upgrade),
     long("cluster-machines", cluster::machines::claims),
+    default("trust-quotes", trust::quotes::checked),
+    default("trust-join", trust::join),
+    long("trust-diskless", trust::diskless),
+    long("trust-theft", trust::theft::stolen),
+    long("trust-update", trust::updates::sealed),
+    long("trust-earlier", trust::updates::earlier),
 ];

@@ -7,6 +7,7 @@ pub mod kops_controller;
 pub mod own_cluster;
 pub mod pods;
 pub mod scripted;
+mod secure;
 pub mod servers;
 pub mod shop;
 mod simulated;

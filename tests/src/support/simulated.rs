@@ -39,7 +39,7 @@ impl Simulated {
         self.statement.fingerprint.to_string()
     }
 
-    fn talk<T>(&self, say: impl AsyncFnOnce(Client) -> Result<T, LinkError>) -> Result<T, LinkError> {
+    pub fn talk<T>(&self, say: impl AsyncFnOnce(Client) -> Result<T, LinkError>) -> Result<T, LinkError> {
         let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().expect("a runtime");
         runtime.block_on(async {
             say(Client::connect(&self.enrol.servers[0], self.key.signing(), &self.enrol.server_keys).await?).await

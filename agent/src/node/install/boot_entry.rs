@@ -7,8 +7,8 @@ use anyhow::{Context, Result};
 use billet_disk::esp::LOADER;
 use billet_disk::layout::{Guid, Part, Table};
 
-use crate::files::EFI_VARIABLES;
 use crate::disks;
+use crate::files::EFI_VARIABLES;
 use crate::firmware::{self, GLOBAL, global as read};
 
 const TITLE: &str = "Billet";

@@ -39,7 +39,9 @@ async fn serve(node: &Node, Delivery { order, by }: Delivery, client: Client, ot
     let cause = format!("{} ordered {order}", billet_api::text::brief(&by, 200));
     let answer = answer(node, &order, &cause, others).await.map_err(|error| format!("{error:#}"));
     let ending = match order {
-        Order::Reboot | Order::Rollback | Order::Reset { .. } | Order::Unlock { .. } if answer.is_ok() => Some(services::REBOOT),
+        Order::Reboot | Order::Rollback | Order::Reset { .. } | Order::Unlock { .. } if answer.is_ok() => {
+            Some(services::REBOOT)
+        }
         Order::Poweroff => Some(services::POWER_OFF),
         _ => None,
     };
@@ -81,8 +83,12 @@ async fn answer(node: &Node, order: &Order, cause: &str, others: usize) -> Resul
                 None if *identity && Purpose::Identity.key().is_ok() => {
                     bail!("this host's key comes from its TPM; for another, clear that in the firmware's setup")
                 }
-                _ if vault::locked().is_some() => bail!("this host is locked; unlock it, or give it up with --identity"),
-                _ if spares_etcd => node.state.save(&Data { formatted: true, to_empty: true, ..node.state.recall() })?,
+                _ if vault::locked().is_some() => {
+                    bail!("this host is locked; unlock it, or give it up with --identity")
+                }
+                _ if spares_etcd => {
+                    node.state.save(&Data { formatted: true, to_empty: true, ..node.state.recall() })?
+                }
                 _ => node.state.forget::<Data>()?,
             }
             serde_json::to_vec(&read_status(node))?

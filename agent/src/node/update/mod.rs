@@ -20,8 +20,8 @@ use billet_disk::entries;
 use tokio::time::{sleep, timeout};
 
 pub use self::ledger::Ledger;
-pub use self::loader::booted;
 use self::ledger::{Fault, Finding};
+pub use self::loader::booted;
 use self::slot::Slots;
 use self::trial::{Health, Trial, Verdict};
 use super::state::LastGood;
@@ -104,7 +104,7 @@ impl<'a> Updater<'a> {
         let Start::Disk(disk) = &node.boot.start else { bail!("it runs from memory, and boots what it is served") };
         // On trial, PID 1's deadline then takes the host back to a release that can open it.
         ensure!(super::vault::locked().is_none(), "its disk is locked");
-        let booted = loader::booted().context("it was not started by the boot loader on its disk")?;
+        let booted = booted().context("it was not started by the boot loader on its disk")?;
         let running = node.boot.release.versions().map_err(|cause| anyhow!(cause))?;
         Ok(Self { node, running, slots: Slots::find(&node.boot, disk, booted)? })
     }
