@@ -77,6 +77,12 @@ pub fn server_keys(node: &Node) -> Vec<PublicKey> {
     trusted(&node.site_config.borrow().enrol, node.enrolment.borrow().as_ref()).server_keys
 }
 
+/// Whether it may be the host that is to run the first server.
+fn awaits_init(node: &Node) -> bool {
+    let has_operator = !node.site_config.borrow().cluster.operator_keys.is_empty();
+    node.boot.release.control_plane && has_operator && node.enrolment.borrow().is_none()
+}
+
 /// For the diagnosis.
 fn standing(node: &Node, round: Round, is_linked: bool) -> Standing {
     let (name, said) = (node.enrolment.borrow().as_ref().map(|held| held.name.to_string()), status::message(PART));
@@ -85,6 +91,7 @@ fn standing(node: &Node, round: Round, is_linked: bool) -> Standing {
         Round::AwaitingReview => Standing::Pending,
         Round::Free => Standing::Free,
         Round::TurnedDown => Standing::Refused(said),
+        Round::Failed if !is_linked && awaits_init(node) => Standing::NoCluster,
         Round::Failed if !is_linked => Standing::Unanswered(said),
         Round::Current if !is_linked && !has_kops => Standing::NoServer,
         _ => Standing::Approved(name.unwrap_or_else(|| super::manage::name(node))),
@@ -188,7 +195,9 @@ async fn round(
     }
     let held = node.enrolment.borrow().clone();
     let is_valid = held.as_ref().map(|held| held.client.issued.not_after > crate::now());
-    if !faults.is_empty() {
+    if !faults.is_empty() && awaits_init(node) {
+        status::waiting(PART, "no server answers, as is to be expected before `billet cluster init`");
+    } else if !faults.is_empty() {
         let stakes = match is_valid {
             _ if node.control_plane().is_some() => "",
             Some(true) => "; the node runs on until its certificate expires",

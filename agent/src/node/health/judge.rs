@@ -51,6 +51,7 @@ pub struct Remote {
 pub enum Standing {
     #[default]
     NoServer,
+    NoCluster,
     Unanswered(String),
     Pending,
     Free,
@@ -167,6 +168,7 @@ fn clock(seen: &Observations) -> Judgement {
 fn server(seen: &Observations) -> Judgement {
     match (&seen.standing, &seen.api) {
         (Standing::NoServer, _) => waiting("no server is named", "put the output of `billet config init` on the ESP"),
+        (Standing::NoCluster, _) => waiting("no server answers yet", "review this host, and run `billet cluster init`"),
         (Standing::Unanswered(cause), _) if cause.contains("not one that this host trusts") => broken(
             cause,
             "compare enrol.server_keys with `billet key show`; if the key was lost, see `billet key recover`",
