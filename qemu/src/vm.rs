@@ -169,6 +169,8 @@ impl Machine {
         let name = format!("vm{}", self.number);
         // The emulated model is one that needs no Meltdown defences, which emulation makes very slow.
         let cpu = if accelerator() == "kvm" { "host" } else { "qemu64,+rdrand,+ssse3,+sse4.1,+sse4.2,+popcnt,+aes" };
+        // The kernel's AES driver takes this for granted.
+        let cpu = &format!("{cpu}{}", if self.secure_boot || self.tpm.is_some() { ",+pclmulqdq" } else { "" });
         let mut qemu = system_command("qemu-system-x86_64", "qemu-system-x86")?;
         qemu.args(["-nodefaults", "-display", "none", "-serial", "stdio", "-machine", "q35", "-smp", "2"]);
         qemu.args(["-accel", accelerator(), "-cpu", cpu, "-m", &self.memory_mib.to_string()]);

@@ -16,8 +16,9 @@ pub const INHERITED: &str = "billet-inherited";
 
 /// The stub measures these sections of a kernel image, in this order.
 const SECTIONS: [&str; 9] = [".linux", ".osrel", ".cmdline", ".initrd", ".ucode", ".splash", ".dtb", ".uname", ".sbat"];
-const GLOBAL: &[u8; 16] = b"\x61\xdf\xe4\x8b\xca\x93\xd2\x11\xaa\x0d\x00\xe0\x98\x03\x2b\x8c";
-const SECURITY_DATABASE: &[u8; 16] = b"\xcb\xb2\x19\xd7\x3a\x3d\x96\x45\xa3\xbc\xda\xd0\x0e\x67\x65\x6f";
+/// The vendors of the variables, in the byte order of UEFI.
+pub const GLOBAL: &[u8; 16] = b"\x61\xdf\xe4\x8b\xca\x93\xd2\x11\xaa\x0d\x00\xe0\x98\x03\x2b\x8c";
+pub const SECURITY_DATABASE: &[u8; 16] = b"\xcb\xb2\x19\xd7\x3a\x3d\x96\x45\xa3\xbc\xda\xd0\x0e\x67\x65\x6f";
 const SEPARATOR: [u8; 4] = [0; 4];
 /// The type of an event that is logged but not measured.
 const NO_ACTION: usize = 3;

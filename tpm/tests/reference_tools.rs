@@ -161,3 +161,19 @@ fn a_quote_holds_for_one_tpm_one_challenge_and_one_connection() {
         );
     }
 }
+
+/// Another template or policy would lock every host out of its disk.
+#[test]
+fn a_tpm_of_version_1_gives_the_same_secrets() {
+    let (mut machine, key) = (Emulator::new(), PolicyKey::from_seed(&Digest([1; 32])).unwrap());
+    machine.stop();
+    let fixture = concat!(env!("CARGO_MANIFEST_DIR"), "/../tests/fixtures/v1/trust/swtpm-state");
+    if std::env::var_os("MAKE").is_some() {
+        fs::write(fixture, machine.read("tpm2-00.permall")).unwrap();
+    } //TMP
+    machine.write("tpm2-00.permall", &[&fs::read(fixture).unwrap()]);
+    let pcr11 = machine.boot("settings", "1.0.0");
+    let (point, approval) = (key.point(), key.approve(pcr11));
+    let secrets = [Some((&point, &approval)), None].map(|signer| machine.tpm().secret(signer).unwrap().to_string());
+    assert_eq!(secrets, ["AAA", "BBB"]);
+}

@@ -15,6 +15,9 @@ pub fn build(workspace: &Workspace) -> Result<PathBuf> {
     cargo.args(["build", "--locked", "--package", "billet-agent", "--profile", "agent", "--target", TARGET]);
     cargo.env("CC_x86_64_unknown_linux_musl", "musl-gcc");
     let mut flags = Vec::from_iter(hide_paths().into_iter().chain(["-Cforce-unwind-tables=no".into()]));
+    // The agent has too little to encrypt or sign for their vector code to earn its size.
+    let portable = [("chacha20", "soft"), ("curve25519_dalek", "serial"), ("poly1305", "soft")];
+    flags.extend(portable.map(|(name, backend)| format!("--cfg={name}_backend=\"{backend}\"")));
 
     if env::var_os("BILLET_BUILD_STD").is_some() || !(has_target()? || add_target()) {
         let source = standard_library_source(workspace)?;

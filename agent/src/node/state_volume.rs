@@ -53,7 +53,9 @@ pub fn mount(boot: &Boot, disk: &str) -> Result<bool> {
             vault.note_open()?;
             mount(&vault.map(Part::State, &header, &partition)?)?;
             status::fine(PART, "the TPM has opened STATE");
-            seal::forget_all().map(|()| true)
+            // A host that runs from memory may yet be told to move to another disk.
+            if matches!(boot.start, Start::Disk(_)) { seal::forget_all() } else { Purpose::Identity.forget() }
+                .map(|()| true)
         }
         Err(error) => {
             status::problem(
@@ -66,20 +68,25 @@ pub fn mount(boot: &Boot, disk: &str) -> Result<bool> {
 }
 
 /// It is encrypted if this boot can seal it. It starts with the files in `seed`.
-pub fn create(partition: &str, seed: Option<&str>) -> Result<()> {
-    match Vault::new(false) {
-        Ok(vault) => create_encrypted(&vault, partition, seed),
+pub fn create(disk: &str, seed: Option<&str>) -> Result<()> {
+    let (partition, earlier) = (&device(disk, Part::State)?, Vault::open());
+    match Vault::new(earlier.as_ref().is_some_and(|earlier| earlier.disk.inherited)) {
+        Ok(vault) => create_encrypted(&vault, partition, seed)?,
+        Err(error) if earlier.is_some() => return Err(error),
         Err(_) => {
-            Header::erase(&vault::writable(partition)?).map(|()| storage::format(partition, Part::State, seed))?
+            Header::erase(&vault::writable(partition)?)?;
+            storage::format(partition, Part::State, seed)?;
         }
     }
+    // Neither the mark of a reset nor an earlier host's copy may outlast this.
+    Ok(Header::erase(&vault::writable(&device(disk, Part::StateSpare)?)?)?)
 }
 
 /// The header goes last, so a volume that has one is whole.
 fn create_encrypted(vault: &Vault, partition: &str, seed: Option<&str>) -> Result<()> {
     let mut header = vault.header(Part::State)?;
     storage::format(&vault.map(Part::State, &header, partition)?, Part::State, seed)?;
-    vault::close(Part::State);
+    vault::close(partition);
     Ok(header.write(&vault::writable(partition)?)?)
 }
 
@@ -130,6 +137,5 @@ fn renew_if_condemned(disk: &str) -> Result<()> {
     let size = file.seek(SeekFrom::End(0)).and_then(|size| file.rewind().map(|()| size))?;
     std::io::copy(&mut std::io::repeat(0).take(size), &mut std::io::BufWriter::with_capacity(1 << 20, &file))?;
     file.sync_all()?;
-    create(&state, None)?;
-    Ok(Header::erase(&vault::writable(&device(disk, Part::StateSpare)?)?)?)
+    create(disk, None)
 }

@@ -34,7 +34,7 @@ pub fn lay_out(disk: &str, file: &File, mut table: Table, seed: Option<&str>) ->
     // STATE is formatted before the table lists it. So a listed STATE that will not mount is damaged, not new.
     if changed.contains(&Part::State) {
         status::fine("disk", format!("first boot: laying out {disk}"));
-        state_volume::create(&device(disk, Part::State)?, seed)?;
+        state_volume::create(disk, seed)?;
     }
     // This also mends a copy that a power cut has torn.
     Ok(table.write(file)?)

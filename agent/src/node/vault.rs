@@ -45,12 +45,16 @@ pub fn note_locked(disk: &str) -> Result<()> {
     files::write(LOCKED, disk, files::PUBLIC)
 }
 
-pub fn close(part: Part) {
-    mapper::remove(part.label());
+fn mapped_name(device: &str) -> String {
+    device.replace("/dev/", "billet-")
+}
+
+pub fn close(device: &str) {
+    mapper::remove(&mapped_name(device));
 }
 
 /// A token says itself which of the TPM's keys it is for. If that is a lie, it does not open.
-pub fn is_inherited(header: &Header) -> bool {
+fn is_inherited(header: &Header) -> bool {
     header.token()["inherited"] == true
 }
 
@@ -121,8 +125,13 @@ impl Vault {
         let _ = modules.require("aesni-intel");
         modules.require("dm-crypt")?;
         let size = std::io::Seek::seek(&mut File::open(device)?, std::io::SeekFrom::End(0))?;
-        close(part);
-        mapper::open(part.label(), "crypt", size.saturating_sub(luks::OFFSET), &luks::target_parameters(&key, device))
+        close(device);
+        mapper::open(
+            &mapped_name(device),
+            "crypt",
+            size.saturating_sub(luks::OFFSET),
+            &luks::target_parameters(&key, device),
+        )
     }
 
     /// Seals a STATE to the machine as it is now, if this is its secret. Nothing else on it changes.
@@ -146,6 +155,27 @@ mod tests {
     use billet_api::trust::envelope::Recipient;
 
     use super::*;
+
+    #[test]
+    fn a_header_of_version_1_opens_whole() {
+        let file = concat!(env!("CARGO_MANIFEST_DIR"), "/../tests/fixtures/v1/trust/state-header");
+        if std::env::var_os("MAKE").is_some() {
+            //TMP
+            let disk = DiskSecret { secret: Digest([1; 32]), inherited: true }; //TMP
+            let vault = Vault { escrow: Recipient::of(&Digest([2; 32])).seal(&disk).unwrap(), disk }; //TMP
+            let mut header = Header::new(Part::State.label(), [9; 16], |uuid| vault.key(Part::State, uuid)); //TMP
+            header.set_token(vault.token(&Digest([3; 32]).derive("inherited")).unwrap()); //TMP
+            header.write(&File::create(file).unwrap()).unwrap(); //TMP
+        } //TMP
+        let header = header(file).unwrap().unwrap();
+        let key = Purpose::of_state(is_inherited(&header)).derive(&Digest([3; 32]));
+        let vault = Vault::from_token(header.token(), &key).unwrap();
+        assert!(header.is_for(&vault.key(Part::State, &header.uuid)));
+        assert!(vault.escrow.open(&Digest([2; 32])) == Some(vault.disk));
+        for (purpose, name) in [(Purpose::Identity, "identity"), (Purpose::Clean, "clean")] {
+            assert_eq!(purpose.derive(&key), key.derive(name));
+        }
+    }
 
     #[test]
     fn a_token_opens_only_with_its_own_key_and_each_volume_has_another() {

@@ -43,6 +43,10 @@ impl Purpose {
         }
     }
 
+    pub fn derive(self, secret: &Digest) -> Digest {
+        secret.derive(self.name())
+    }
+
     fn path(self) -> String {
         format!("{FOLDER}/{}", self.name())
     }
@@ -102,7 +106,7 @@ pub fn run() -> Result<()> {
     let purposes = if signer.is_some() { &Purpose::ALL[..] } else { &[Purpose::Identity] };
     match secret {
         Ok(secret) => {
-            purposes.iter().try_for_each(|one| files::write(one.path(), secret.derive(one.name()).0, files::SECRET))
+            purposes.iter().try_for_each(|one| files::write(one.path(), one.derive(&secret).0, files::SECRET))
         }
         Err(error) => files::write(FAULT, format!("{error:#}"), files::PUBLIC),
     }

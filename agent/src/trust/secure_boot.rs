@@ -3,14 +3,12 @@
 use std::fs;
 
 use anyhow::{Context, Result, ensure};
-use billet_api::trust::{SecureBoot, VARIABLES};
+use billet_api::trust::{AUTHENTICATED, SecureBoot, VARIABLES};
 
 use crate::files::EFI_VARIABLES;
 use crate::firmware::{self, GLOBAL};
 
 const SECURITY_DATABASE: &str = "d719b2cb-3d3a-4596-a3bc-dad00e67656f";
-/// As a boot entry's, and written with a signature and a time.
-const ATTRIBUTES: [u8; 4] = [0x27, 0, 0, 0];
 
 pub fn state() -> SecureBoot {
     match ["SecureBoot", "SetupMode"].map(|name| firmware::global(name).is_some_and(|value| value == [1])) {
@@ -37,7 +35,7 @@ pub fn enrol(read: impl Fn(&str) -> Option<Vec<u8>>) -> Result<bool> {
         let path = format!("{EFI_VARIABLES}/{name}-{}", if name == "db" { SECURITY_DATABASE } else { GLOBAL });
         let write = || {
             fs::exists(&path)?.then(|| firmware::make_mutable(&path)).transpose()?;
-            Ok(fs::write(&path, [&ATTRIBUTES[..], &value].concat())?)
+            Ok(fs::write(&path, [&AUTHENTICATED[..], &value].concat())?)
         };
         firmware::change(write).with_context(|| format!("the firmware refuses {name}"))?;
     }

@@ -22,7 +22,9 @@ pub const SIGNER_FILE: &str = "signer.json";
 pub const LOADER_FILE: &str = "boot-loader.efi";
 /// What enrols the operator's keys, each as `NAME.auth`, in the order of writing: the last ends setup mode.
 pub const VARIABLES: [&str; 3] = ["db", "KEK", "PK"];
-/// Where a disk has those. They are there only if its boot loader is signed.
+/// Their attributes: kept without power, always visible, and written with a signature and a time.
+pub const AUTHENTICATED: [u8; 4] = [0x27, 0, 0, 0];
+/// Where a disk has those files. They are there only if its boot loader is signed.
 pub const KEYS_ON_ESP: &str = "EFI/billet/keys";
 
 /// The fixed DER around the modulus of an RSA-2048 key with the exponent 65537 (RFC 8017, A.1.1, and RFC 5280).

@@ -1,4 +1,4 @@
-//! The operator's folder of keys. OpenSSL makes the RSA keys, and sbsigntool signs with them.
+//! The operator's folder of keys. OpenSSL makes the RSA keys, and sbsign signs programs with one.
 
 use std::fs::{self, File};
 use std::os::unix::fs::DirBuilderExt;
@@ -7,7 +7,8 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, anyhow, ensure};
 use billet_api::signed::versioned;
 use billet_api::trust::envelope::Recipient;
-use billet_api::trust::{Digest, SIGNER_FILE, Signer, VARIABLES};
+use billet_api::trust::{AUTHENTICATED, Digest, SIGNER_FILE, Signer, VARIABLES};
+use billet_tpm::measure::{GLOBAL, SECURITY_DATABASE};
 use billet_tpm::remote::PolicyKey;
 use rustls::pki_types::CertificateDer;
 use rustls::pki_types::pem::PemObject;
@@ -22,7 +23,10 @@ const MAX_FURTHER: usize = 15;
 /// `EFI_CERT_X509_GUID`, and the GUID that marks an entry as Billet's.
 const X509: &[u8; 16] = b"\xa1\x59\xc0\xa5\xe4\x94\xa7\x4a\x87\xb5\xab\x15\x5c\x2b\xf0\x72";
 const OWNER: &[u8; 16] = b"\x00\xe7\x11\xb1\x1d\x6c\x0a\x4f\x9d\x52\x7a\x3e\x58\xc4\xd2\xb6";
-const ATTRIBUTES: &str = "NON_VOLATILE,BOOTSERVICE_ACCESS,RUNTIME_ACCESS,TIME_BASED_AUTHENTICATED_WRITE_ACCESS";
+/// `EFI_CERT_TYPE_PKCS7_GUID`.
+const PKCS7: &[u8; 16] = b"\x9d\xd2\xaf\x4a\xdf\x68\xee\x49\x8a\xa9\x34\x7d\x37\x56\x65\xa7";
+/// An `EFI_TIME` of 1 January 2026. Firmware takes a change only with a later one.
+const TIME: [u8; 16] = [0xea, 0x07, 1, 1, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0];
 
 #[derive(Serialize, Deserialize)]
 struct SeedFile {
@@ -50,6 +54,18 @@ pub fn read_seed(name: &str, bytes: &[u8]) -> Result<Digest> {
 fn signature_list(der: &[u8]) -> Result<Vec<u8>> {
     let entry = u32::try_from(der.len() + OWNER.len())?;
     Ok([X509, &(entry + 28).to_le_bytes()[..], &[0; 4], &entry.to_le_bytes(), OWNER, der].concat())
+}
+
+/// A variable's value behind its `EFI_VARIABLE_AUTHENTICATION_2` (UEFI 8.2.6). `sign` gives PKCS #7 in DER.
+fn authenticated(name: &str, value: &[u8], sign: impl FnOnce(&[u8]) -> Result<Vec<u8>>) -> Result<Vec<u8>> {
+    let wide: Vec<u8> = name.bytes().flat_map(|byte| [byte, 0]).collect();
+    let vendor = if name == "db" { SECURITY_DATABASE } else { GLOBAL };
+    let signed = sign(&[&wide[..], vendor, &AUTHENTICATED, &TIME, value].concat())?;
+    // Firmware wants the SignedData without the ContentInfo around it.
+    let inner =
+        signed.get(19..).filter(|inner| inner.starts_with(&[0x30, 0x82])).context("OpenSSL's signature is odd")?;
+    let (length, revision_and_type) = (u32::try_from(inner.len() + 24)?, [0, 2, 0xf1, 0x0e]);
+    Ok([&TIME[..], &length.to_le_bytes(), &revision_and_type, PKCS7, inner, value].concat())
 }
 
 impl Keys {
@@ -89,11 +105,16 @@ impl Keys {
                 all.extend(further.iter().cloned());
                 authorities = all.iter().map(|der| Digest::of(&[der])).collect();
             }
-            fs::write(work("list"), all.iter().map(|der| signature_list(der)).collect::<Result<Vec<_>>>()?.concat())?;
+            let list = all.iter().map(|der| signature_list(der)).collect::<Result<Vec<_>>>()?.concat();
             let [key, certificate] = ["key", "crt"].map(|end| path(format!("{by}.{end}")));
-            let arguments =
-                ["--attr", ATTRIBUTES, "--key", &key, "--cert", &certificate, "--output", &auth, name, &work("list")];
-            tools.run("sbsigntool", "sbvarsign", &arguments)?;
+            let sign = |content: &[u8]| {
+                fs::write(work("content"), content)?;
+                let kind = ["smime", "-sign", "-binary", "-noattr", "-md", "sha256", "-outform", "DER"];
+                let files = ["-signer", &certificate, "-inkey", &key, "-in", &work("content"), "-out", &work("signed")];
+                tools.run("openssl", "openssl", &[kind, files].concat())?;
+                read_file(Path::new(&work("signed")))
+            };
+            fs::write(auth, authenticated(name, &list, sign)?)?;
         }
         let seed = |name: &str| {
             let mut seed = Digest::default();

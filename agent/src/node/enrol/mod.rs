@@ -197,6 +197,9 @@ async fn round(
     let is_valid = held.as_ref().map(|held| held.client.issued.not_after > crate::now());
     if !faults.is_empty() && awaits_init(node) {
         status::waiting(PART, "no server answers, as is to be expected before `billet cluster init`");
+    } else if !faults.is_empty() && faults.iter().all(|fault| fault.contains("Network unreachable")) {
+        // One family often comes before the other. If this lasts, the diagnosis calls it a fault.
+        status::waiting(PART, format!("waiting for a route to {}", faults.join("; ")));
     } else if !faults.is_empty() {
         let stakes = match is_valid {
             _ if node.control_plane().is_some() => "",

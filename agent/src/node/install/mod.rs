@@ -23,6 +23,7 @@ use super::{Node, settings, state_volume, status, update, vault};
 use crate::files::{self, STATE};
 use crate::init::{Boot, Start};
 use crate::live::Live;
+use crate::trust::seal::Purpose;
 use crate::{disks, services};
 
 const PART: &str = "install";
@@ -132,6 +133,7 @@ async fn act(node: &Node, live: &Live, install: &Install) -> Result<bool> {
         mode,
         chosen: chosen.clone(),
         home: home.as_deref(),
+        has_tpm_key: Purpose::Identity.key().is_ok(),
         is_uefi: files::is_mount_point(files::EFI_VARIABLES),
         came_back: fs::exists(CAME_BACK)?,
         has_faults: !node.provision.borrow().local().faults.is_empty(),

@@ -11,6 +11,7 @@ pub struct Situation<'a> {
     pub chosen: Result<&'a Drive, String>,
     /// The disk that the key in use is on.
     pub home: Option<&'a str>,
+    pub has_tpm_key: bool,
     pub is_uefi: bool,
     /// The last boot restarted into the disk, and the firmware came here instead.
     pub came_back: bool,
@@ -37,7 +38,11 @@ impl Plan {
 
 pub fn plan(situation: &Situation<'_>) -> Plan {
     let Situation { mode, home, is_uefi, came_back, has_faults, .. } = *situation;
-    let key = home.map_or("the key lasts only until the next boot".into(), |disk| format!("the key is on {disk}"));
+    let key = match home {
+        Some(disk) => format!("the key is on {disk}"),
+        None if situation.has_tpm_key => "the key comes from the TPM".into(),
+        None => "the key lasts only until the next boot".into(),
+    };
     let nothing = |is_problem: bool, cause: &str| Plan {
         is_problem,
         outcome: format!("{cause}; nothing is written, the host runs from memory, and {key}"),
@@ -82,7 +87,8 @@ mod tests {
                 for (bits, home) in (0..16).flat_map(|bits| [None, Some("sda"), Some("sdb")].map(|home| (bits, home))) {
                     let [is_chosen, is_uefi, came_back, has_faults] = [1, 2, 4, 8].map(|bit| bits & bit != 0);
                     let chosen = Some(&drive).filter(|_| is_chosen).ok_or_else(|| "none".into());
-                    let situation = Situation { mode, chosen, home, is_uefi, came_back, has_faults };
+                    let situation =
+                        Situation { mode, chosen, home, has_tpm_key: false, is_uefi, came_back, has_faults };
                     check(&situation, &contents, plan(&situation));
                 }
             }

@@ -155,6 +155,8 @@ pub fn restore(kit: &Kit, lab: &Lab) -> Result<()> {
     // And back in time on the same host, under a running kubelet.
     site.tend(&["restore", "edge.db", "--yes"])?;
     assert_eq!(site.get("service", "web")?, Value::Null);
+    // The snapshot has brought back the lost host's Node, as Ready as it was.
+    site.billet(&["host", "revoke", "h1"])?;
     publish(&site, "again")?;
     resolves(&site, "again", "again")
 }

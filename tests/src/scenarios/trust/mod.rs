@@ -122,6 +122,7 @@ pub fn diskless(kit: &Kit, lab: &Lab) -> Result<()> {
     let (node, entry) = (host.ready(&site)?, site.attested(&host.fingerprint, "")?);
     assert_eq!((&entry["instanceGroup"], &entry["facts"]["volatileKey"]), (&json!("edge"), &json!(false)));
     refused(&mut site.command(&["reset", "ordered", "--identity", "--yes"]), "comes from its TPM")?;
+    host.vm.expect("the key comes from the TPM")?;
     host.untroubled()?;
     let fingerprint = host.fingerprint.clone();
     drop(host);

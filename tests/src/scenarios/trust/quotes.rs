@@ -103,6 +103,9 @@ pub fn checked(kit: &Kit, lab: &Lab) -> Result<()> {
     assert!(matches!(host.provision(), Err(LinkError::Refused { status: 403, .. })));
     assert!(matches!(bare.announce()?, Standing::Untrusted { .. }));
     other.until(&host, "was approved")?;
+    own.until(&bare, "names no TPM")?;
+    site.billet(&["host", "approve", "bare", "--fingerprint", &bare.fingerprint(), "--replace"])?;
+    own.until(&bare, "Approved")?;
     let old = host.talk(async |mut client| Ok(own.answer(&mut client, &host.statement, None).await))??;
     for (is_challenged, is_replayed) in [(false, true), (true, true), (true, false)] {
         let answers = host.talk(async |mut client| {
