@@ -2,7 +2,7 @@
 
 use std::fs;
 use std::os::unix::net::UnixStream;
-use std::process::{Child, Command};
+use std::process::{Child, Command, Stdio};
 use std::time::Duration;
 
 use billet_api::trust::{Bytes, Challenge, Digest};
@@ -31,7 +31,8 @@ impl Emulator {
         self.stop();
         let line = "socket --tpm2 --tpmstate dir=. --server type=unixio,path=tpm --ctrl type=unixio,path=tpm.ctrl \
                     --flags not-need-init,startup-clear";
-        let process = Command::new("swtpm").args(line.split(' ')).current_dir(&self.folder).spawn();
+        let process =
+            Command::new("swtpm").args(line.split(' ')).current_dir(&self.folder).stderr(Stdio::null()).spawn();
         self.process = Some(process.expect("install the package swtpm"));
         self.tpm();
     }
@@ -41,7 +42,9 @@ impl Emulator {
             std::thread::sleep(Duration::from_millis(10));
             UnixStream::connect(self.folder.path().join("tpm")).ok()
         };
-        Tpm((0..3000).find_map(connect).expect("swtpm does not listen"))
+        let stream = (0..3000).find_map(connect).expect("swtpm does not listen");
+        stream.set_read_timeout(Some(Duration::from_secs(60))).unwrap();
+        Tpm(stream)
     }
 
     fn tool(&self, line: &str) -> Result<String, String> {
@@ -113,7 +116,8 @@ fn a_quote_holds_for_one_tpm_one_challenge_and_one_connection() {
     let (mut machine, connection) = (Emulator::new(), Digest([5; 32]));
     machine.boot("settings", "1.0.0");
     machine.tool("createek -c ek.ctx -G rsa -u ek.der -f der").and_then(|_| machine.tool("flushcontext -t")).unwrap();
-    let (tpm, key) = (machine.tpm().identify().unwrap(), machine.tpm().attestation_key().unwrap());
+    let tpm = machine.tpm().identify().unwrap();
+    let key = machine.tpm().attestation_key().unwrap();
     assert_eq!((&tpm.endorsement_key.0, &tpm.certificate), (&machine.read("ek.der"), &None));
 
     let (challenge, expectation) = remote::challenge(&tpm, &key).unwrap();
@@ -168,12 +172,15 @@ fn a_tpm_of_version_1_gives_the_same_secrets() {
     let (mut machine, key) = (Emulator::new(), PolicyKey::from_seed(&Digest([1; 32])).unwrap());
     machine.stop();
     let fixture = concat!(env!("CARGO_MANIFEST_DIR"), "/../tests/fixtures/v1/trust/swtpm-state");
-    if std::env::var_os("MAKE").is_some() {
-        fs::write(fixture, machine.read("tpm2-00.permall")).unwrap();
-    } //TMP
     machine.write("tpm2-00.permall", &[&fs::read(fixture).unwrap()]);
     let pcr11 = machine.boot("settings", "1.0.0");
     let (point, approval) = (key.point(), key.approve(pcr11));
     let secrets = [Some((&point, &approval)), None].map(|signer| machine.tpm().secret(signer).unwrap().to_string());
-    assert_eq!(secrets, ["AAA", "BBB"]);
+    assert_eq!(
+        secrets,
+        [
+            "17afbe2608042088bea18d63087d395fe6e342db3d681c359f8d9f6168b27450",
+            "8a5a57ec7c3ce9778302cf3bccce5b58b7e5bcf9f5f6c54003ff632da3c6b420"
+        ]
+    );
 }

@@ -159,14 +159,6 @@ mod tests {
     #[test]
     fn a_header_of_version_1_opens_whole() {
         let file = concat!(env!("CARGO_MANIFEST_DIR"), "/../tests/fixtures/v1/trust/state-header");
-        if std::env::var_os("MAKE").is_some() {
-            //TMP
-            let disk = DiskSecret { secret: Digest([1; 32]), inherited: true }; //TMP
-            let vault = Vault { escrow: Recipient::of(&Digest([2; 32])).seal(&disk).unwrap(), disk }; //TMP
-            let mut header = Header::new(Part::State.label(), [9; 16], |uuid| vault.key(Part::State, uuid)); //TMP
-            header.set_token(vault.token(&Digest([3; 32]).derive("inherited")).unwrap()); //TMP
-            header.write(&File::create(file).unwrap()).unwrap(); //TMP
-        } //TMP
         let header = header(file).unwrap().unwrap();
         let key = Purpose::of_state(is_inherited(&header)).derive(&Digest([3; 32]));
         let vault = Vault::from_token(header.token(), &key).unwrap();
