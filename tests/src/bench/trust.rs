@@ -20,14 +20,16 @@ pub fn run(kit: &Kit, lab: &Lab) -> Result<Vec<Measure>> {
         let machine = Machine::flashed(lab, number, &folder.join("billet.img"))?;
         anyhow::Ok(Machine { memory_mib: MEMORY_MIB, secure_boot: true, ..machine })
     };
-    let machines = [flash(1, &lab.path("1.0.0"))?, site.with_tpm(flash(2, &signed)?)?];
+    // The second shows what the firmware spends on a TPM whatever it boots.
+    let unsigned = lab.path("1.0.0");
+    let machines = [flash(1, &unsigned)?, site.with_tpm(flash(2, &unsigned)?)?, site.with_tpm(flash(3, &signed)?)?];
     let mut names = Vec::new();
     for machine in &machines {
         let host = Host::join(&site, machine)?;
         names.push(host.name.clone());
         host.vm.power_off()?;
     }
-    let (mut times, mut resident) = ([[Vec::new(), Vec::new()], [Vec::new(), Vec::new()]], 0.0);
+    let (mut times, mut resident) = (<[[Vec<f64>; 2]; 3]>::default(), 0.0);
     for round in 1..=ROUNDS {
         for ((machine, name), [firmware, system]) in machines.iter().zip(&names).zip(&mut times) {
             // With the Node gone, Ready is news again.
@@ -40,7 +42,7 @@ pub fn run(kit: &Kit, lab: &Lab) -> Result<Vec<Measure>> {
             let (ready, init) = (Instant::now(), vm.expect("billet: version")?.at);
             firmware.push((init - vm.started).as_secs_f64());
             system.push((ready - vm.started).as_secs_f64());
-            if round == ROUNDS && machine.tpm.is_some() {
+            if round == ROUNDS && machine.number == 3 {
                 site.attested(&Host::read_fingerprint(&vm)?, "")?;
                 let mut probe = pods::probe("probe");
                 probe["spec"]["nodeName"] = name.as_str().into();
@@ -52,7 +54,7 @@ pub fn run(kit: &Kit, lab: &Lab) -> Result<Vec<Measure>> {
             }
         }
     }
-    let [[plain_init, plain], [trusted_init, trusted]] = times.map(|pair| {
+    let [[plain_init, plain], [unused_init, unused], [trusted_init, trusted]] = times.map(|pair| {
         pair.map(|mut runs| {
             runs.sort_by(f64::total_cmp);
             runs[ROUNDS / 2]
@@ -61,9 +63,12 @@ pub fn run(kit: &Kit, lab: &Lab) -> Result<Vec<Measure>> {
     Ok(vec![
         measure("trust_plain_init", plain_init, "s", None),
         measure("trust_plain_ready", plain, "s", None),
+        measure("trust_unsigned_init", unused_init, "s", None),
+        measure("trust_unsigned_ready", unused, "s", None),
         measure("trust_sealed_init", trusted_init, "s", None),
         measure("trust_sealed_ready", trusted, "s", None),
         measure("trust_added", (trusted / plain - 1.0) * 100.0, "%", Some(15.0)),
+        measure("trust_added_to_unsigned", (trusted / unused - 1.0) * 100.0, "%", None),
         measure("trust_agent_resident", resident, "MiB", Some(12.0)),
     ])
 }
