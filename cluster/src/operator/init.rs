@@ -23,6 +23,11 @@ use crate::steward::CLOCK_TOLERANCE;
 const MASTERS: &str = "system:masters";
 const PACE: Duration = Duration::from_secs(3);
 
+/// A host that is slow to answer is busy starting, and asking it again at once would slow that.
+async fn rest(asked: Instant) {
+    tokio::time::sleep((2 * asked.elapsed()).clamp(PACE, 5 * PACE)).await;
+}
+
 /// One command's work on the control-plane hosts.
 pub struct Session<'a> {
     pub(super) operator: &'a Operator,
@@ -68,13 +73,14 @@ impl<'a> Session<'a> {
     async fn until<T>(&self, what: &str, mut step: impl AsyncFnMut() -> Result<T>) -> Result<T> {
         let begun = Instant::now();
         loop {
+            let asked = Instant::now();
             let attempt = tokio::time::timeout(self.patience, step()).await;
             match attempt.unwrap_or_else(|_| Err(anyhow!("there was no answer"))) {
                 Ok(value) => return Ok(value),
                 Err(error) if begun.elapsed() > self.patience => return Err(error.context(self.late(what))),
                 Err(_) => self.tell(&format!("waiting for {what}")),
             }
-            tokio::time::sleep(PACE).await;
+            rest(asked).await;
         }
     }
 
@@ -125,6 +131,11 @@ impl<'a> Session<'a> {
 
     /// Sends the host its charter, unless it has that very one and the right time.
     pub(super) async fn charter(&self, index: usize) -> Result<()> {
+        self.send_charter(index, true).await
+    }
+
+    /// A charter that `may_change` nothing only sets the clock.
+    async fn send_charter(&self, index: usize, may_change: bool) -> Result<()> {
         let (Operator { file, secrets, .. }, remote) = (self.operator, &self.remotes[index]);
         let (name, survey) = (&remote.record.name, remote.ask::<Survey>(&Order::Survey).await?);
         let charter = Charter {
@@ -135,12 +146,18 @@ impl<'a> Session<'a> {
             settings: file.settings(),
             authorities: secrets.authorities.clone(),
         };
-        if survey.time.abs_diff(now()) > CLOCK_TOLERANCE {
-            self.tell(&format!("{name}: setting its clock, which says {}", text::timestamp(survey.time)));
-        } else if survey.charter.is_some_and(|(held, _)| held == digest(&charter)) {
+        let is_new = survey.charter.is_none_or(|(held, _)| held != digest(&charter));
+        let is_off = survey.time.abs_diff(now()) > CLOCK_TOLERANCE;
+        let is_due = if is_new { may_change } else { is_off };
+        if !is_due {
             return Ok(());
         }
-        self.tell(&format!("{name} has proved its key, and gets the cluster's secrets and settings"));
+        if is_off {
+            self.tell(&format!("{name}: setting its clock, which says {}", text::timestamp(survey.time)));
+        }
+        if is_new {
+            self.tell(&format!("{name} has proved its key, and gets the cluster's secrets and settings"));
+        }
         remote.order(&Order::Charter(charter.into(), now())).await
     }
 
@@ -149,8 +166,9 @@ impl<'a> Session<'a> {
         if let Step::Refuse(cause) = membership::next(&hosts, None, secrets::is_founded(&self.operator.folder)) {
             bail!(cause);
         }
-        for (index, _) in hosts.iter().enumerate().filter(|(_, (_, survey))| survey.etcd.is_none()) {
-            self.charter(index).await?;
+        // A member whose clock is behind would refuse a newcomer's certificates.
+        for (index, (_, survey)) in hosts.iter().enumerate() {
+            self.send_charter(index, survey.etcd.is_none()).await?;
         }
         self.seat_all().await?;
         // New settings restart a host's servers. So they go to one at a time, and stop at the first that they break.
@@ -163,12 +181,24 @@ impl<'a> Session<'a> {
     }
 
     async fn seat_all(&self) -> Result<()> {
-        let (mut last, mut since) = (Step::Done, Instant::now());
+        let (mut last, mut since, mut newest) = (Step::Done, Instant::now(), None);
         loop {
-            let (step, fault) = match self.next_step().await {
+            let (asked, next) = (Instant::now(), self.next_step().await);
+            match (&next, newest) {
+                (Ok((Step::Found, _)), _) => newest = Some(0),
+                (Ok((Step::Join(index, _), _)), _) => newest = Some(*index),
+                // Servers that are starting give up if etcd stalls, as it may while its members change.
+                (Ok((Step::Add(_), _)), Some(index)) => {
+                    self.until_it_runs(index, &Component::ALL.map(Component::name)).await?;
+                    newest = None;
+                    continue;
+                }
+                _ => {}
+            }
+            let (step, fault) = match next {
                 Ok((Step::Done, _)) => return secrets::mark_founded(&self.operator.folder),
                 Ok((Step::Refuse(cause), _)) => bail!(cause),
-                Ok((step, asked)) => (step.clone(), self.take(step, asked).await.err()),
+                Ok((step, voter)) => (step.clone(), self.take(step, voter).await.err()),
                 Err(error) => (last.clone(), Some(error)),
             };
             if step != last {
@@ -177,7 +207,7 @@ impl<'a> Session<'a> {
                 let late = self.late("etcd; if most of its members are lost, see `billet cluster restore`");
                 return Err(fault.unwrap_or_else(|| anyhow!(self.last.take())).context(late));
             }
-            tokio::time::sleep(PACE).await;
+            rest(asked).await;
         }
     }
 
