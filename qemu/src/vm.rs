@@ -109,6 +109,22 @@ impl Machine {
         self.extra.extend(["-smbios".into(), string]);
     }
 
+    /// For a lab with more busy machines than there are cores, where Kubernetes would miss its own deadlines and start
+    /// over for good. Under emulation the machine's clock runs at a third of the true pace, and it gives up what costs
+    /// the most there: a second CPU, vector and AES instructions, fine timers, and the kernel's hardening.
+    pub fn in_slow_motion(mut self) -> Result<Self> {
+        if accelerator() == "tcg" {
+            // The guest counts time by this machine's TSC, which makes a tick for every two BogoMIPS.
+            let about = fs::read_to_string("/proc/cpuinfo")?;
+            let rate = about.lines().find_map(|line| line.strip_prefix("bogomips")?.rsplit(' ').next());
+            let khz = rate.context("/proc/cpuinfo has no bogomips")?.parse::<f64>()? * 500.0;
+            let savings = "highres=off mitigations=off init_on_alloc=0 norandmaps";
+            self.kernel_arguments(&format!("tsc=reliable tsc_early_khz={:.0} {savings}", 3.0 * khz));
+            self.extra.extend(["-smp", "1", "-cpu", "qemu64,+rdrand", "-action", "watchdog=none"].map(String::from));
+        }
+        Ok(self)
+    }
+
     /// Adds a drive. `device` is QEMU's name for it, with any of its options.
     pub fn attach(&mut self, path: &Path, device: &str) {
         let (id, access) = (self.extra.len(), if device.contains("-cd") { "readonly=on" } else { "cache=unsafe" });

@@ -24,7 +24,7 @@ pub fn image(kit: &Kit, lab: &Lab) -> Result<()> {
     let shared = plain.lines().filter(|line| configured.contains(line)).map(|line| &line[66..]);
     assert_eq!(
         shared.filter(|name| !name.starts_with("netboot/")).collect::<Vec<&str>>(),
-        ["root.erofs", "billet-agent"]
+        ["boot-loader.efi", "root.erofs", "billet-agent"]
     );
     output(system_command("sha256sum", "coreutils")?.args(["--check", "SHA256SUMS"]).current_dir(lab.path("b")))?;
 

@@ -14,10 +14,11 @@ use super::{Host, Kit, Site, pods};
 
 /// Emulated hosts share two cores, and would lose their leases at Kubernetes's pace.
 pub const PATIENT: &str = "\
-    arguments.kube-controller-manager = { leader-elect-lease-duration = '70s', leader-elect-renew-deadline = '60s', \
-    leader-elect-retry-period = '10s' }\n\
-    arguments.kube-scheduler = { leader-elect-lease-duration = '70s', leader-elect-renew-deadline = '60s', \
-    leader-elect-retry-period = '10s' }";
+    arguments.kube-apiserver = { etcd-healthcheck-timeout = '14s', etcd-readycheck-timeout = '14s' }\n\
+    arguments.kube-controller-manager = { leader-elect-lease-duration = '35s', leader-elect-renew-deadline = '30s', \
+    leader-elect-retry-period = '5s' }\n\
+    arguments.kube-scheduler = { leader-elect-lease-duration = '35s', leader-elect-renew-deadline = '30s', \
+    leader-elect-retry-period = '5s' }";
 
 /// What DHCP reserves for a machine.
 pub fn address(number: u8) -> Ipv4Addr {

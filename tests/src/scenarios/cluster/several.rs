@@ -19,12 +19,16 @@ fn in_use(worker: &Host) -> Option<u8> {
 
 /// Three hosts and a worker. The one that the worker uses is lost, and then replaced.
 pub fn three(kit: &Kit, lab: &Lab) -> Result<()> {
-    let mut site = Site::planned(kit, lab, &[1, 2, 3], PATIENT)?;
-    let mut hosts = site.found(&[1, 2, 3])?;
-    let worker = site.review(&Machine { memory_mib: 512, ..site.machine(4, "")? })?;
+    const INIT: [&str; 2] = ["init", "--timeout=1500"];
     let dedicated = format!("workloads = false\n{PATIENT}");
-    site.declare(&[1, 2, 3], &dedicated)?;
-    site.tend(&["init"])?;
+    let mut site = Site::planned(kit, lab, &[1, 2, 3], &dedicated)?;
+    let steward = |site: &Site, number: u8| {
+        let machine = Machine { memory_mib: 1536, ..site.control_plane_machine(number)? }.in_slow_motion()?;
+        anyhow::Ok((site.review_steward(&machine)?, machine))
+    };
+    let worker = site.review(&site.machine(4, "")?.in_slow_motion()?)?;
+    let mut hosts = [1, 2, 3].into_iter().map(|number| steward(&site, number)).collect::<Result<Vec<_>>>()?;
+    site.tend(&INIT)?;
     worker.ready(&site)?;
     publish(&site, "web")?;
     assert_eq!(site.running("web")?["spec"]["nodeName"], "h4");
@@ -43,8 +47,8 @@ pub fn three(kit: &Kit, lab: &Lab) -> Result<()> {
 
     left.push(5);
     site.declare(&left, &dedicated)?;
-    let _new = site.review_steward(&site.control_plane_machine(5)?)?;
-    in_order(&site.tend(&["init"])?, &["is removed", "h5 joins etcd", &format!("h{lost} has left the control plane")])?;
+    let _new = steward(&site, 5)?;
+    in_order(&site.tend(&INIT)?, &["is removed", "h5 joins etcd", &format!("h{lost} has left the control plane")])?;
     // Only if the new host votes, and the lost one no longer counts, can another be lost.
     hosts.remove(0);
     site.kubectl(&["config", "use-context", "edge-h5"])?;
