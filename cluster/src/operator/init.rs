@@ -129,13 +129,9 @@ impl<'a> Session<'a> {
         Ok(hosts)
     }
 
-    /// Sends the host its charter, unless it has that very one and the right time.
-    pub(super) async fn charter(&self, index: usize) -> Result<()> {
-        self.send_charter(index, true).await
-    }
-
-    /// A charter that `may_change` nothing only sets the clock.
-    async fn send_charter(&self, index: usize, may_change: bool) -> Result<()> {
+    /// Sends the host its charter, unless it has that very one and the right time. A new one is held back unless it
+    /// `may_change` the host.
+    pub(super) async fn charter(&self, index: usize, may_change: bool) -> Result<()> {
         let (Operator { file, secrets, .. }, remote) = (self.operator, &self.remotes[index]);
         let (name, survey) = (&remote.record.name, remote.ask::<Survey>(&Order::Survey).await?);
         let charter = Charter {
@@ -168,12 +164,12 @@ impl<'a> Session<'a> {
         }
         // A member whose clock is behind would refuse a newcomer's certificates.
         for (index, (_, survey)) in hosts.iter().enumerate() {
-            self.send_charter(index, survey.etcd.is_none()).await?;
+            self.charter(index, survey.etcd.is_none()).await?;
         }
         self.seat_all().await?;
         // New settings restart a host's servers. So they go to one at a time, and stop at the first that they break.
         for index in 0..hosts.len() {
-            self.charter(index).await?;
+            self.charter(index, true).await?;
             self.until_it_runs(index, &Component::ALL.map(Component::name)).await?;
         }
         self.furnish().await?;

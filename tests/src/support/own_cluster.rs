@@ -101,13 +101,12 @@ impl<'a> Site<'a> {
         Ok(said)
     }
 
-    /// From blank disks to a Ready control plane.
-    pub fn found(&self, numbers: &[u8]) -> Result<Vec<(Host, Machine)>> {
-        let boot =
-            |number: &u8| self.control_plane_machine(*number).and_then(|one| Ok((self.review_steward(&one)?, one)));
-        let hosts = numbers.iter().map(boot).collect::<Result<Vec<_>>>()?;
+    /// From a blank disk to a Ready control plane of one host.
+    pub fn found(&self, number: u8) -> Result<(Host, Machine)> {
+        let machine = self.control_plane_machine(number)?;
+        let host = self.review_steward(&machine)?;
         self.tend(&["init"])?;
-        hosts.iter().try_for_each(|(host, _)| host.ready(self).map(drop))?;
-        Ok(hosts)
+        host.ready(self)?;
+        Ok((host, machine))
     }
 }

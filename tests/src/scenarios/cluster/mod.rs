@@ -77,7 +77,7 @@ pub fn single(kit: &Kit, lab: &Lab) -> Result<()> {
 /// After a power cut and 400 days, with no DHCP server, router or operator. Then DATA is reset, but for etcd.
 pub fn cold(kit: &Kit, lab: &Lab) -> Result<()> {
     let mut site = Site::planned(kit, lab, &[1], "")?;
-    let (host, mut machine) = site.found(&[1])?.remove(0);
+    let (host, mut machine) = site.found(1)?;
     publish(&site, "web")?;
     site.run(&pods::probe("probe"))?;
     site.exec("probe", "echo kept > /host/var/mark && sync")?;
@@ -124,7 +124,7 @@ fn back(site: &Site, host: &Host, earlier: &Value) -> Result<Value> {
 /// The one host is lost for good, and a snapshot brings the cluster back on another.
 pub fn restore(kit: &Kit, lab: &Lab) -> Result<()> {
     let mut site = Site::planned(kit, lab, &[1], "")?;
-    let old = site.found(&[1])?;
+    let old = site.found(1)?;
     site.kubectl(&["create", "secret", "generic", "before", "--from-literal=word=kept"])?;
     site.tend(&["snapshot", "edge.db"])?;
     refused(&mut site.operate(&["cluster", "snapshot", "edge.db"]), "is there already")?;
