@@ -27,8 +27,9 @@ pub const MAX_SNAPSHOT: u64 = 16 << 30;
 pub enum Order {
     /// Gives a [`Survey`].
     Survey,
-    /// Comes with the operator's clock.
-    Charter(Box<Charter>, u64),
+    /// Sets it to the operator's, in seconds since 1970.
+    Clock(u64),
+    Charter(Box<Charter>),
     Seat(Seat),
     /// Stops etcd, and sets its data aside.
     Unseat,

@@ -63,7 +63,7 @@ impl Session<'_> {
         snapshot::verify(&file).with_context(|| path.display().to_string())?;
         let (hosts, first) = (self.inspect().await?, &self.remotes[0]);
         confirm()?;
-        self.charter(0, true).await?;
+        self.charter(0).await?;
         self.tell(&format!("sending the snapshot to {}", first.record.name));
         first.transfer(RESTORE, snapshot::stream(file), TRANSFER).await?;
         super::secrets::mark_founded(&self.operator.folder)?;

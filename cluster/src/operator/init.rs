@@ -17,11 +17,12 @@ use crate::file::{Component, Listed};
 use crate::files::VERSION;
 use crate::membership::{self, Step};
 use crate::protocol::{Charter, Member, Order, Seat, Survey, digest};
-use crate::steward::CLOCK_TOLERANCE;
 
 /// Needs no binding, which a new cluster lacks.
 const MASTERS: &str = "system:masters";
 const PACE: Duration = Duration::from_secs(3);
+/// A clock that is further from the operator's is set to it, in seconds.
+const CLOCK_TOLERANCE: u64 = 60;
 
 /// A host that is slow to answer is busy starting, and asking it again at once would slow that.
 async fn rest(asked: Instant) {
@@ -129,9 +130,16 @@ impl<'a> Session<'a> {
         Ok(hosts)
     }
 
-    /// Sends the host its charter, unless it has that very one and the right time. A new one is held back unless it
-    /// `may_change` the host.
-    pub(super) async fn charter(&self, index: usize, may_change: bool) -> Result<()> {
+    async fn set_clock(&self, remote: &Remote<'_>, survey: &Survey) -> Result<()> {
+        if survey.time.abs_diff(now()) <= CLOCK_TOLERANCE {
+            return Ok(());
+        }
+        self.tell(&format!("{}: setting its clock, which says {}", remote.record.name, text::timestamp(survey.time)));
+        remote.order(&Order::Clock(now())).await
+    }
+
+    /// Gives the host the right time and its charter, unless it has them.
+    pub(super) async fn charter(&self, index: usize) -> Result<()> {
         let (Operator { file, secrets, .. }, remote) = (self.operator, &self.remotes[index]);
         let (name, survey) = (&remote.record.name, remote.ask::<Survey>(&Order::Survey).await?);
         let charter = Charter {
@@ -142,19 +150,12 @@ impl<'a> Session<'a> {
             settings: file.settings(),
             authorities: secrets.authorities.clone(),
         };
-        let is_new = survey.charter.is_none_or(|(held, _)| held != digest(&charter));
-        let is_off = survey.time.abs_diff(now()) > CLOCK_TOLERANCE;
-        let is_due = if is_new { may_change } else { is_off };
-        if !is_due {
+        self.set_clock(remote, &survey).await?;
+        if survey.charter.is_some_and(|(held, _)| held == digest(&charter)) {
             return Ok(());
         }
-        if is_off {
-            self.tell(&format!("{name}: setting its clock, which says {}", text::timestamp(survey.time)));
-        }
-        if is_new {
-            self.tell(&format!("{name} has proved its key, and gets the cluster's secrets and settings"));
-        }
-        remote.order(&Order::Charter(charter.into(), now())).await
+        self.tell(&format!("{name} has proved its key, and gets the cluster's secrets and settings"));
+        remote.order(&Order::Charter(charter.into())).await
     }
 
     pub async fn init(&self) -> Result<()> {
@@ -162,14 +163,17 @@ impl<'a> Session<'a> {
         if let Step::Refuse(cause) = membership::next(&hosts, None, secrets::is_founded(&self.operator.folder)) {
             bail!(cause);
         }
-        // A member whose clock is behind would refuse a newcomer's certificates.
         for (index, (_, survey)) in hosts.iter().enumerate() {
-            self.charter(index, survey.etcd.is_none()).await?;
+            match survey.etcd {
+                // A member whose clock is behind would refuse a newcomer's certificates.
+                Some(_) => self.set_clock(&self.remotes[index], survey).await?,
+                None => self.charter(index).await?,
+            }
         }
         self.seat_all().await?;
         // New settings restart a host's servers. So they go to one at a time, and stop at the first that they break.
         for index in 0..hosts.len() {
-            self.charter(index, true).await?;
+            self.charter(index).await?;
             self.until_it_runs(index, &Component::ALL.map(Component::name)).await?;
         }
         self.furnish().await?;

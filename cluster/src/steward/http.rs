@@ -89,7 +89,7 @@ async fn route(steward: Arc<Steward>, key: PublicKey, request: Request<Incoming>
         ORDER => {
             let bytes = Limited::new(body, 2 * MAX_FILE).collect().await.map_err(|error| anyhow!(error))?.to_bytes();
             let order = serde_json::from_slice(&bytes).ok().context("this order needs a later release on the host")?;
-            ensure!(!matches!(&order, Order::Charter(new, _) if new.operator != key), "the charter names another key");
+            ensure!(!matches!(&order, Order::Charter(new) if new.operator != key), "the charter names another key");
             Ok(serde_json::to_vec(&steward.obey(order).await?)?.into())
         }
         SNAPSHOT => {

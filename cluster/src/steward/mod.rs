@@ -18,6 +18,7 @@ use billet_api::identity::SecretKey;
 use billet_api::message::{ClusterInfo, Credential, NODES_GROUP, node_user};
 use billet_api::text;
 use billet_server::now;
+use nix::time::{ClockId, clock_settime};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 use tokio::process::Command;
@@ -34,8 +35,6 @@ const TERM_FILE: &str = "/run/billet/control-plane/term.json";
 const PACE: Duration = Duration::from_secs(2);
 /// kubeadm's certificates may begin five minutes before they are made. A clock that goes back further needs new ones.
 const BACKDATING: u64 = 240;
-/// A clock that is further from the operator's is set to it, in seconds.
-pub(crate) const CLOCK_TOLERANCE: u64 = 60;
 
 /// One set of certificates and pods.
 #[derive(Serialize, Deserialize)]
@@ -198,11 +197,9 @@ impl Steward {
         match order {
             Order::Survey => return Ok(json!(survey().await?)),
             Order::Members => return Ok(json!(etcd::members().await?)),
-            Order::Charter(new, time) => {
+            Order::Clock(time) => clock_settime(ClockId::CLOCK_REALTIME, Duration::from_secs(time).into())?,
+            Order::Charter(new) => {
                 new.authorities.files().context("the charter is damaged")?;
-                if now().abs_diff(time) > CLOCK_TOLERANCE {
-                    nix::time::clock_settime(nix::time::ClockId::CLOCK_REALTIME, Duration::from_secs(time).into())?;
-                }
                 files::write(CHARTER_FILE, serde_json::to_vec(&new)?)?;
             }
             Order::Seat(seat) => etcd::take(&seat)?,
