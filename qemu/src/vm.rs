@@ -105,24 +105,46 @@ impl Machine {
 
     /// Adds to the kernel's command line, in the way that the image's stub takes from the firmware.
     pub fn kernel_arguments(&mut self, words: &str) {
-        let string = format!("type=11,value=io.systemd.stub.kernel-cmdline-extra={}", words.replace(',', ",,"));
-        self.extra.extend(["-smbios".into(), string]);
+        self.arguments_for("stub", words);
+    }
+
+    /// The same by way of systemd-boot, which also starts kernels that have no stub.
+    pub fn loader_arguments(&mut self, words: &str) {
+        self.arguments_for("boot", words);
+    }
+
+    /// A reader takes only the first such string, so later words join that.
+    fn arguments_for(&mut self, reader: &str, words: &str) {
+        let (key, words) =
+            (format!("type=11,value=io.systemd.{reader}.kernel-cmdline-extra="), words.replace(',', ",,"));
+        match self.extra.iter_mut().find(|string| string.starts_with(&key)) {
+            Some(string) => *string += &format!(" {words}"),
+            None => self.extra.extend(["-smbios".into(), key + &words]),
+        }
+    }
+
+    /// Under emulation the machine gives up what costs the most there: vector and AES instructions, fine timers, and
+    /// the kernel's hardening.
+    pub fn lean(mut self) -> Self {
+        if accelerator() == "tcg" {
+            self.kernel_arguments("highres=off mitigations=off init_on_alloc=0 norandmaps");
+            self.extra.extend(["-cpu", "qemu64,+rdrand"].map(String::from));
+        }
+        self
     }
 
     /// For a lab with more busy machines than there are cores, where Kubernetes would miss its own deadlines and start
-    /// over for good. Under emulation the machine's clock runs at a third of the true pace, and it gives up what costs
-    /// the most there: a second CPU, vector and AES instructions, fine timers, and the kernel's hardening.
+    /// over for good. Under emulation the machine is lean, has one CPU, and its clock runs at a third of the true pace.
     pub fn in_slow_motion(mut self) -> Result<Self> {
         if accelerator() == "tcg" {
             // The guest counts time by this machine's TSC, which makes a tick for every two BogoMIPS.
             let about = fs::read_to_string("/proc/cpuinfo")?;
             let rate = about.lines().find_map(|line| line.strip_prefix("bogomips")?.rsplit(' ').next());
             let khz = rate.context("/proc/cpuinfo has no bogomips")?.parse::<f64>()? * 500.0;
-            let savings = "highres=off mitigations=off init_on_alloc=0 norandmaps";
-            self.kernel_arguments(&format!("tsc=reliable tsc_early_khz={:.0} {savings}", 3.0 * khz));
-            self.extra.extend(["-smp", "1", "-cpu", "qemu64,+rdrand", "-action", "watchdog=none"].map(String::from));
+            self.kernel_arguments(&format!("tsc=reliable tsc_early_khz={:.0}", 3.0 * khz));
+            self.extra.extend(["-smp", "1", "-action", "watchdog=none"].map(String::from));
         }
-        Ok(self)
+        Ok(self.lean())
     }
 
     /// Adds a drive. `device` is QEMU's name for it, with any of its options.

@@ -11,6 +11,8 @@ use crate::scenarios::update::kubernetes::OLD;
 use crate::support::own_cluster::{PATIENT, address};
 use crate::support::{Host, Kit, Site, is_ready, pods, refused, shop};
 
+const INIT: [&str; 2] = ["init", "--timeout=1500"];
+
 /// The number of the host whose API server a worker has chosen last.
 fn in_use(worker: &Host) -> Option<u8> {
     let line = worker.vm.console().into_iter().rfind(|line| line.text.contains("api server: using"))?;
@@ -19,7 +21,6 @@ fn in_use(worker: &Host) -> Option<u8> {
 
 /// Three hosts and a worker. The one that the worker uses is lost, and then replaced.
 pub fn three(kit: &Kit, lab: &Lab) -> Result<()> {
-    const INIT: [&str; 2] = ["init", "--timeout=1500"];
     let dedicated = format!("workloads = false\n{PATIENT}");
     let mut site = Site::planned(kit, lab, &[1, 2, 3], &dedicated)?;
     let steward = |site: &Site, number: u8| {
@@ -29,6 +30,9 @@ pub fn three(kit: &Kit, lab: &Lab) -> Result<()> {
     let worker = site.review(&site.machine(4, "")?.in_slow_motion()?)?;
     let mut hosts = [1, 2, 3].into_iter().map(|number| steward(&site, number)).collect::<Result<Vec<_>>>()?;
     site.tend(&INIT)?;
+    for name in ["h1", "h2", "h3"] {
+        wait_for(name, 300, || Ok(is_ready(&site.get("node", name)?).then_some(())))?;
+    }
     worker.ready(&site)?;
     publish(&site, "web")?;
     assert_eq!(site.running("web")?["spec"]["nodeName"], "h4");
@@ -68,10 +72,10 @@ pub fn upgrade(kit: &Kit, lab: &Lab) -> Result<()> {
     let mut hosts = Vec::new();
     for (number, kind) in [(1, &["--control-plane"][..]), (2, &[])] {
         site.build("1.0.0", "", &[&["--kubernetes", OLD], kind].concat())?;
-        hosts.push(site.review(&Machine { memory_mib: 1024, ..site.machine_on(number, "1.0.0", "")? })?);
+        hosts.push(site.review(&Machine { memory_mib: 1024, ..site.machine_on(number, "1.0.0", "")? }.lean())?);
     }
     hosts[0].vm.expect("control plane: in none yet")?;
-    site.tend(&["init"])?;
+    site.tend(&INIT)?;
     let earlier = hosts[0].ready(&site)?;
     hosts.iter().try_for_each(|host| site.settled_on(&host.fingerprint, "1.0.0").map(drop))?;
     hosts[1].ready(&site)?;
@@ -95,10 +99,10 @@ pub fn upgrade(kit: &Kit, lab: &Lab) -> Result<()> {
 
     drop(hosts.pop());
     site.declare(&[1, 3], PATIENT)?;
-    let _new = site.review_steward(&site.control_plane_machine(3)?)?;
-    in_order(&site.tend(&["init"])?, &["2 hosts outlast no more failures", "h3 gets its vote"])?;
+    let _new = site.review_steward(&site.control_plane_machine(3)?.in_slow_motion()?)?;
+    in_order(&site.tend(&INIT)?, &["2 hosts outlast no more failures", "h3 gets its vote"])?;
     site.declare(&[3], PATIENT)?;
-    in_order(&site.tend(&["init"])?, &["is removed", "h1 has deleted the cluster's secrets"])?;
+    in_order(&site.tend(&INIT)?, &["is removed", "h1 has deleted the cluster's secrets"])?;
     let mut probe = pods::probe("probe");
     probe["spec"]["nodeName"] = json!("h1");
     site.run(&probe)?;
