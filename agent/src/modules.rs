@@ -52,6 +52,12 @@ fn options(module: &str, command_line: &str) -> String {
     own.map(|(_, option)| option).collect::<Vec<&str>>().join(" ")
 }
 
+/// Loads these on another processor. Whoever needs one still requires it, and so waits for it or learns what is wrong.
+pub fn load_ahead(names: &'static [&'static str]) {
+    let load = move || Index::open().map(|index| names.iter().for_each(|name| drop(index.load(name))));
+    let _ = std::thread::Builder::new().spawn(load);
+}
+
 impl Index {
     pub fn open() -> Result<Self> {
         let folder = format!("/usr/lib/modules/{}", crate::files::attribute("/proc/sys/kernel/osrelease"));

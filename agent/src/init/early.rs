@@ -16,9 +16,11 @@ use serde::{Deserialize, Serialize};
 use super::{boot_disk, loops};
 use crate::files::{self, HARDENED, mount};
 use crate::live::{self, Live};
-use crate::modules::Index;
+use crate::modules::{self, Index};
 use crate::trust::seal;
 use crate::{console, mapper};
+
+const FOR_ROOT: [&str; 3] = ["dm-verity", "erofs", "overlay"];
 
 #[derive(Serialize, Deserialize)]
 pub struct Boot {
@@ -51,7 +53,7 @@ pub fn enter_root() -> Result<()> {
     console::line(&format!("version {}, Kubernetes {}{name}", release.version, release.kubernetes));
     let verity = Verity { root_hash: release.root_hash.clone(), data_blocks: release.root_blocks };
     let modules = Index::open()?;
-    ["dm-verity", "erofs"].iter().try_for_each(|name| modules.require(name))?;
+    modules::load_ahead(&FOR_ROOT);
     // A BIOS has no variables.
     if modules.require("efivarfs").is_ok() {
         let _ = mount("efivarfs", files::EFI_VARIABLES, "efivarfs", HARDENED | MsFlags::MS_RDONLY, "");
@@ -62,12 +64,16 @@ pub fn enter_root() -> Result<()> {
     } else {
         boot_disk::find_root(&modules, &verity).map(|(disk, slot)| (Start::Disk(disk), slot))?
     };
+    FOR_ROOT.iter().try_for_each(|name| modules.require(name))?;
     let root = mapper::open("billet-root", "verity", verity.data_size(), &verity.target_parameters(&slot))?;
     mount_root(&modules, &root, release.extension).context("the root fails verification or is unreadable")?;
 
     let boot = Boot { release, start, slot, root, built_in_config: fs::read(format!("/{CONFIG_FILE}")).ok() };
     seal::finish(sealing)?;
     switch_root()?;
+    if matches!(boot.start, Start::Disk(_)) {
+        modules::load_ahead(&["ext4"]);
+    }
     mount_system()?;
     raise_loopback().context("cannot bring up the loopback link")?;
     files::write(files::BOOT, serde_json::to_vec(&boot)?, files::PUBLIC)?;
@@ -90,7 +96,6 @@ fn mount_root(modules: &Index, device: &str, extension: Option<Extent>) -> Resul
     let Some(extent) = extension else { return mount(device, "/root", "erofs", MsFlags::MS_RDONLY, "") };
     mount(device, "/base", "erofs", MsFlags::MS_RDONLY, "")?;
     mount(&loops::attach(modules, device, extent)?, "/site", "erofs", MsFlags::MS_RDONLY, "")?;
-    modules.require("overlay")?;
     mount("overlay", "/root", "overlay", MsFlags::MS_RDONLY, "lowerdir=/site:/base")
 }
 
@@ -133,7 +138,6 @@ fn mount_system() -> Result<()> {
     std::os::unix::fs::symlink("/proc/self/fd", "/dev/fd")?;
 
     // /etc is writable, and starts afresh at each boot.
-    Index::open()?.require("overlay")?;
     ["/run/billet/etc/upper", "/run/billet/etc/work"].iter().try_for_each(fs::create_dir_all)?;
     mount(
         "overlay",

@@ -16,6 +16,7 @@ use crate::disks::partition_device;
 use crate::files;
 use crate::modules::Index;
 
+pub const MODULES: [&str; 3] = ["vfat", "nls_cp437", "nls_ascii"];
 const FOLDER: &str = "/run/billet/esp";
 
 fn turn() -> MutexGuard<'static, ()> {
@@ -35,7 +36,7 @@ pub fn read(disk: &str, name: &str) -> Result<Option<Vec<u8>>> {
         umount(FOLDER)?;
     }
     let modules = Index::open()?;
-    ["vfat", "nls_cp437", "nls_ascii"].iter().try_for_each(|name| modules.require(name))?;
+    MODULES.iter().try_for_each(|name| modules.require(name))?;
     files::mount(&device(disk)?, FOLDER, "vfat", MsFlags::MS_RDONLY | MsFlags::MS_NOEXEC, "iocharset=ascii,utf8=0")?;
     let mut bytes = Vec::new();
     let read =

@@ -57,7 +57,7 @@ use self::status::Phase;
 use crate::drivers::Drivers;
 use crate::init::{Boot, Start};
 use crate::trust::seal::Purpose;
-use crate::{disk_links, files, kernel_log, net};
+use crate::{disk_links, files, kernel_log, modules, net};
 
 /// What the parts share. Each value has one writer.
 pub struct Node {
@@ -142,18 +142,19 @@ pub fn run() -> Result<()> {
     std::thread::spawn(move || persist("drivers", || Drivers::default().follow(&mut after_scan)));
     std::thread::spawn(kernel_log::follow);
     std::thread::spawn(status::remind);
+    modules::load_ahead(&esp::MODULES);
 
     attest::enrol_keys(&boot);
     let state = State::at(Path::new(files::STATE));
     let home = persist("disk", || install::find_home(&boot, &state));
     let clock = clock::Clock::start(boot.release.built, &state);
-    let keeper = Keeper::new(settings::load(&boot, &state), state.recall::<KopsConfig>().provision, state.recall());
-    let keeper = keeper.or_last_good(&state.recall::<LastGood>().provision);
     let data = Sender::new(false);
     // A host that runs from memory may be about to restart into its disk.
     if matches!(boot.start, Start::Disk(_)) {
         mount_data(home.clone(), &state, &data);
     }
+    let keeper = Keeper::new(settings::load(&boot, &state), state.recall::<KopsConfig>().provision, state.recall());
+    let keeper = keeper.or_last_good(&state.recall::<LastGood>().provision);
 
     let seed = Purpose::Identity.key().ok().filter(|_| home.is_none()).map(|seed| seed.0);
     let (key, mut enrolment) = (persist("identity", || state.host_key(seed)), state.enrolment());
@@ -192,6 +193,7 @@ pub fn run() -> Result<()> {
         orders,
     };
     status::enter(Phase::Network);
+    std::thread::spawn(kube::read_ahead);
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
     runtime.block_on(converge(&node, to_do));
     Ok(())

@@ -45,9 +45,10 @@ pub struct Pass<'a> {
 /// Before a link comes up: the agent listens to routers, not the kernel, and a member has no IPv6 of its own.
 pub fn prepare(link: &Link, is_member: bool) {
     let name = &link.name;
-    // The random pause before duplicate detection would add up to a second to each of two steps.
     let disabled = if is_member { "1" } else { "0" };
-    for (key, value) in [("accept_ra", "0"), ("router_solicitation_delay", "0"), ("disable_ipv6", disabled)] {
+    // Duplicate detection begins with no random pause, and the link-local address may solicit routers meanwhile.
+    let haste = [("router_solicitation_delay", "0"), ("optimistic_dad", "1")];
+    for (key, value) in haste.into_iter().chain([("accept_ra", "0"), ("disable_ipv6", disabled)]) {
         // A link with an MTU below 1280 has no IPv6 at all.
         let _ = files::sysctl(&format!("net/ipv6/conf/{name}/{key}"), value);
     }

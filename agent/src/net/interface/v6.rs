@@ -27,6 +27,8 @@ pub struct Routers {
     /// Whether the link can send, and whether it listens to routers.
     ready: bool,
     listens: bool,
+    /// Whether it has solicited before it was ready.
+    was_early: bool,
 }
 
 struct Dhcp {
@@ -44,7 +46,7 @@ impl Routers {
     pub fn open(link: &Link) -> Result<Self> {
         let learnt: Learnt = files::read_json(learnt_file(link)).unwrap_or_default();
         let (socket, stored, announcer) = (RouterSocket::open(link)?, learnt.clone(), Announcer::default());
-        Ok(Self { socket, learnt, stored, announcer, dhcp: None, ready: false, listens: false })
+        Ok(Self { socket, learnt, stored, announcer, dhcp: None, ready: false, listens: false, was_early: false })
     }
 
     pub fn lease(&self) -> Option<&Held> {
@@ -61,6 +63,10 @@ impl Routers {
         self.learnt.expire(now);
         if plugged_in {
             self.learnt.confirm(now);
+        }
+        // This one more lets the routers' addresses be tested for duplicates at the same time as the link-local one.
+        if link.carrier && self.listens && !self.ready && !self.was_early {
+            self.was_early = self.socket.send(&packet::EARLY_SOLICITATION, ALL_ROUTERS).is_ok();
         }
         // A solicitation that is lost is sent again.
         if self.ready && self.listens && self.learnt.solicit(now) {

@@ -107,9 +107,12 @@ pub fn servers(list: &[u8]) -> impl Iterator<Item = Ipv6Addr> {
     all.filter(|ip| is_routable((*ip).into()) || ip.is_unicast_link_local())
 }
 
+/// For an address that may yet prove to be another's, so it names no MAC address for a router to note (RFC 4429).
+pub const EARLY_SOLICITATION: [u8; 8] = [SOLICITATION, 0, 0, 0, 0, 0, 0, 0];
+
 /// The kernel fills in the checksum.
 pub fn solicitation(mac: Mac) -> Vec<u8> {
-    [&[SOLICITATION][..], &[0; 7], &[SOURCE, 1], &mac.0].concat()
+    [&EARLY_SOLICITATION[..], &[SOURCE, 1], &mac.0].concat()
 }
 
 /// Says "this range is behind me", and nothing else: with a router lifetime of 0, the sender is nobody's gateway.

@@ -12,6 +12,7 @@ use serde_json::{Value, json};
 use super::{CA_FILE, Inputs, Service, containerd, kubeconfig};
 use crate::files;
 
+pub const PROGRAM: &str = "/usr/bin/kubelet";
 const SETTINGS: &str = "/etc/kubernetes/kubelet.json";
 const KUBECONFIG: &str = "/etc/kubernetes/kubelet.conf";
 const CLIENT_CA: &str = "/etc/kubernetes/pki/client-ca.crt";
@@ -62,6 +63,10 @@ pub fn service(inputs: &Inputs<'_>) -> Result<Service> {
         "clusterDomain": cluster.domain(),
         // The agent renews, by the host key. A node that could renew by itself could not be revoked.
         "rotateCertificates": false,
+        // A kubelet that finds its Node still Ready from the last boot marks it NotReady, until the next such look.
+        "nodeStatusUpdateFrequency": "2s",
+        // The default, which setting the above would change.
+        "nodeStatusReportFrequency": "5m",
         "staticPodPath": STATIC_PODS,
         "systemReserved": { "memory": format!("{}Mi", reserved(inputs.memory_bytes) >> 20) },
         "volumePluginDir": "/var/lib/kubelet/volume-plugins",
@@ -92,7 +97,7 @@ pub fn service(inputs: &Inputs<'_>) -> Result<Service> {
     overlay(&mut settings, &json!({ "registerWithTaints": taints.iter().map(Taint::to_value).collect::<Value>() }));
     let labels: String = config.node.labels.iter().map(|(key, value)| format!(",{key}={value}")).collect();
     let command = [
-        "/usr/bin/kubelet".into(),
+        PROGRAM.into(),
         format!("--config={SETTINGS}"),
         format!("--kubeconfig={KUBECONFIG}"),
         format!("--hostname-override={}", enrolment.name),

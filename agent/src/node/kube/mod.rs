@@ -18,6 +18,8 @@ pub mod roster;
 pub mod watch;
 
 use std::convert::Infallible;
+use std::fs::File;
+use std::io;
 use std::net::IpAddr;
 use std::time::{Duration, Instant};
 
@@ -90,6 +92,11 @@ fn kubeconfig(cluster: &Cluster, user: Value) -> Result<String> {
         "users": [{ "name": "billet", "user": user }],
     });
     Ok(format!("{config:#}"))
+}
+
+/// Has kubelet unpacked and verified while the host waits for its addresses.
+pub fn read_ahead() -> io::Result<u64> {
+    io::copy(&mut io::BufReader::with_capacity(1 << 17, File::open(kubelet::PROGRAM)?), &mut io::sink())
 }
 
 pub async fn run(node: &Node) -> Result<Infallible> {
