@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result};
 use billet_api::version::Version;
 use billet_image::inputs::{Inputs, Options, Replacement};
-use billet_image::{Format, Order, SiteConfig, preload};
+use billet_image::{Format, Hardware, Order, SiteConfig, preload};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -18,6 +18,9 @@ pub struct Args {
     /// Which of `disk`, `iso` and `netboot` to build
     #[arg(long, value_name = "LIST", value_delimiter = ',', default_value = "disk,iso,netboot")]
     format: Vec<Format>,
+    /// `all`, or `virtual` for a smaller image that has drivers for virtual machines only
+    #[arg(long, value_name = "SET", default_value = "all")]
+    drivers: Hardware,
     /// Version of kubelet and kube-proxy, such as 1.33 or 1.33.4 [default: the pinned one]
     #[arg(long, value_name = "VERSION")]
     kubernetes: Option<String>,
@@ -33,7 +36,7 @@ pub struct Args {
     /// Build in a container image, from an archive that `docker save`, `podman save` or `skopeo copy` wrote
     #[arg(long, value_name = "[NAME=]FILE")]
     preload: Vec<preload::Archive>,
-    /// The static agent [default: billet-agent beside this program]
+    /// The static agent [default: billet-agent beside this program, or one compiled from its source]
     #[arg(long, value_name = "FILE", env = "BILLET_AGENT")]
     agent: Option<PathBuf>,
     /// Where downloads and compressed roots are kept [default: $BILLET_CACHE, or ~/.cache/billet]
@@ -52,28 +55,27 @@ pub struct Args {
 
 pub fn run(args: Args) -> Result<()> {
     let config = args.config.as_deref().map(site_config).transpose()?;
-    let agent = args.agent.map_or_else(|| std::env::current_exe().map(|exe| exe.with_file_name("billet-agent")), Ok)?;
-    let agent = std::fs::read(&agent).with_context(|| {
-        format!("cannot read the agent {}; give --agent, or run `cargo xtask image`", agent.display())
-    })?;
     let mut inputs = Inputs::pinned(&Options { cache: args.cache, offline: args.offline, locked: args.locked })?;
     if let Some(version) = &args.kubernetes {
         inputs.follow("kubernetes-node", version)?;
         args.control_plane.then(|| inputs.follow("kubernetes-server", version)).transpose()?;
     }
     args.input.iter().try_for_each(|replacement| inputs.replace(replacement))?;
-    if args.prepare {
-        return billet_image::prepare(&mut inputs, config.as_ref(), args.control_plane);
-    }
     let billet = std::env::current_exe()?;
+    let agent = args.agent.map_or_else(|| crate::agent::find(&billet, inputs.cache(), args.offline), Ok)?;
+    let agent = std::fs::read(&agent).with_context(|| format!("cannot read the agent {}", agent.display()))?;
     let order = Order {
         agent: &agent,
         name: args.release.as_ref(),
         config: config.as_ref(),
         images: &args.preload,
         formats: &args.format,
+        hardware: args.drivers,
         control_plane: args.control_plane.then_some(&billet),
     };
+    if args.prepare {
+        return billet_image::prepare(&mut inputs, &order);
+    }
     billet_image::build(&mut inputs, &order, &args.out)?;
     for name in args.format.iter().map(|format| format.name()).chain(["billet.efi", "root.erofs", "billet-agent"]) {
         let path = args.out.join(name);

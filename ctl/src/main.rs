@@ -5,6 +5,7 @@ macro_rules! say {
     ($($argument:tt)*) => { $crate::io::print(&format!("{}\n", format_args!($($argument)*))) };
 }
 
+mod agent;
 mod cluster;
 mod config;
 mod config_show;

@@ -1,6 +1,6 @@
 //! The slow part of an image, which neither the agent nor the site config affects. It is built once and cached.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fs;
 use std::path::Path;
 
@@ -12,7 +12,7 @@ use serde::{Deserialize, Serialize};
 use crate::firmware::Firmware;
 use crate::inputs::{Inputs, Pin};
 use crate::modules::Kernel;
-use crate::root::{self, Recipe};
+use crate::root::{self, Hardware, Recipe};
 use crate::tree::{self, Tree};
 use crate::{initramfs, read_file, sha256, write_file};
 
@@ -57,18 +57,24 @@ pub struct About {
     pub kernel: String,
     pub kubernetes: String,
     pub inputs: BTreeMap<String, Pin>,
+    /// Those of which the image has a part. The others only serve the builder.
+    pub shipped: BTreeSet<String>,
+    pub hardware: Hardware,
     /// Every file in the root.
     pub paths: Vec<String>,
+    /// Those that can be run.
+    pub executables: Vec<String>,
     sums: [String; 8],
 }
 
 impl Base {
-    pub fn get(inputs: &mut Inputs) -> Result<Self> {
-        let recipe = Recipe::builtin()?;
+    pub fn get(inputs: &mut Inputs, hardware: Hardware) -> Result<Self> {
+        let recipe = Recipe::builtin(hardware)?;
         let names = recipe.inputs(inputs);
         let folder = |inputs: &Inputs| -> Result<_> {
             let sums = names.iter().map(|name| Ok(inputs.pin(name)?.sha256.as_str())).collect::<Result<Vec<&str>>>()?;
-            let key = format!("{} {} {} {}", env!("CARGO_PKG_VERSION"), inputs.epoch(), sums.concat(), RECIPE.concat());
+            let (version, epoch) = (env!("CARGO_PKG_VERSION"), inputs.epoch());
+            let key = format!("{version} {epoch} {hardware:?} {} {}", sums.concat(), RECIPE.concat());
             Ok(inputs.cache().join("bases").join(sha256(key.as_bytes())))
         };
         if let Some(base) = Self::load(&folder(inputs)?) {
@@ -80,12 +86,12 @@ impl Base {
         if let Some(base) = Self::load(&folder) {
             return Ok(base);
         }
-        let base = Self::build(inputs, &recipe, &names)?;
+        let base = Self::build(inputs, &recipe, &names, hardware)?;
         base.store(&folder).context("cannot add to the cache")?;
         Ok(base)
     }
 
-    fn build(inputs: &mut Inputs, recipe: &Recipe, names: &[String]) -> Result<Self> {
+    fn build(inputs: &mut Inputs, recipe: &Recipe, names: &[String], hardware: Hardware) -> Result<Self> {
         eprintln!("Unpacking {} inputs", names.len());
         let scratch = tempfile::tempdir_in(inputs.cache())?;
         let unpacked = inputs.unpack_into(names, &scratch.path().join("inputs"))?;
@@ -100,6 +106,8 @@ impl Base {
         let verity = Verity::append(&mut root);
         let loader = unpacked.path("systemd-boot").join(root::SYSTEMD_BOOT);
         let ipxe = |name: &str| read_file(&unpacked.path("ipxe").join("usr/lib/ipxe").join(name));
+        let paths = tree::files_below(tree.path())?;
+        let taken_from = names.iter().filter(|name| unpacked.has_any(name, &paths)).cloned();
         let mut base = Self {
             about: About {
                 verity,
@@ -109,7 +117,10 @@ impl Base {
                     .iter()
                     .map(|name| Ok((name.clone(), inputs.pin(name)?.clone())))
                     .collect::<Result<_>>()?,
-                paths: tree::files_below(tree.path())?,
+                shipped: recipe.shipped().into_iter().chain(taken_from).collect(),
+                hardware,
+                executables: tree.executables()?,
+                paths,
                 sums: Default::default(),
             },
             root,

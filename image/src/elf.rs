@@ -2,7 +2,7 @@
 
 use anyhow::{Context, Result};
 use object::read::elf::{ElfFile64, SectionHeader};
-use object::{Endianness, Object, ObjectSection, elf};
+use object::{Endianness, Object, ObjectSection, ObjectSegment, elf, pod};
 
 fn parse(bytes: &[u8]) -> Result<ElfFile64<'_, Endianness>> {
     ElfFile64::parse(bytes).context("not a 64-bit ELF file")
@@ -25,6 +25,20 @@ pub fn needed(bytes: &[u8]) -> Result<Vec<String>> {
 
 pub fn is_static(bytes: &[u8]) -> Result<bool> {
     Ok(needed(bytes)?.is_empty())
+}
+
+/// A static program that has debugging data is cut off after the last byte that is loaded. A Go program's stack traces
+/// need none of the rest.
+pub fn without_debugging(mut bytes: Vec<u8>) -> Result<Vec<u8>> {
+    let Ok(file) = parse(&bytes) else { return Ok(bytes) };
+    if file.section_by_name(".debug_info").is_some() && is_static(&bytes)? {
+        let ends = file.segments().map(|segment| segment.file_range()).map(|(start, size)| start + size);
+        let (end, mut header) = (ends.max().context("it has nothing to load")?, *file.elf_header());
+        (header.e_shoff, header.e_shnum, header.e_shstrndx) = Default::default();
+        bytes[..size_of_val(&header)].copy_from_slice(pod::bytes_of(&header));
+        bytes.truncate(end.try_into()?);
+    }
+    Ok(bytes)
 }
 
 /// The `key=value` entries of a kernel module.

@@ -65,8 +65,10 @@ pub fn build(
     add_files(false)?;
 
     if !wanted.modules.is_empty() {
-        let (kernel, lists) =
-            (Kernel::open(&unpacked.path("linux"))?, Recipe::builtin()?.modules.lists(&wanted.modules));
+        let (kernel, lists) = (
+            Kernel::open(&unpacked.path("linux"))?,
+            Recipe::builtin(base.about.hardware)?.modules.lists(&wanted.modules),
+        );
         let folders = firmware.iter().map(|name| unpacked.path(name)).chain([tree.path().into()]);
         let firmware = Firmware::of(folders, &wanted.without_firmware);
         let own = tree::files_below(tree.path())?;
@@ -77,6 +79,10 @@ pub fn build(
             let _ = fs::remove_file(tree.path().join(path));
         }
     }
+    let paths = tree::files_below(tree.path())?;
+    let is_shipped = |name: &String| name.starts_with("site-") || unpacked.has_any(name, &paths);
+    base.about.shipped.extend(names.into_iter().filter(is_shipped));
+    base.about.executables.extend(tree.executables()?);
     // Nothing here is cached, and the control plane's programs would take minutes at the root's level.
     root::compress(&tree, &unpacked, inputs.epoch(), if programs.is_empty() { root::LEVEL } else { 3 }).map(Some)
 }

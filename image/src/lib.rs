@@ -15,6 +15,7 @@ pub mod oci;
 pub mod preload;
 pub mod publish;
 mod root;
+mod sbom;
 pub mod signing;
 mod tree;
 mod uki;
@@ -37,6 +38,7 @@ pub use self::artefacts::Format;
 use self::artefacts::{Out, Parts};
 use self::base::Base;
 use self::inputs::Inputs;
+pub use self::root::Hardware;
 
 /// A site config to build in, already checked.
 pub struct SiteConfig {
@@ -54,29 +56,32 @@ pub struct Order<'a> {
     pub config: Option<&'a SiteConfig>,
     pub images: &'a [preload::Archive],
     pub formats: &'a [Format],
+    pub hardware: Hardware,
     /// For a control-plane image: the `billet` that it runs.
     pub control_plane: Option<&'a Path>,
 }
 
 /// Does the slow part of a build, and fetches all that the rest needs.
-pub fn prepare(inputs: &mut Inputs, config: Option<&SiteConfig>, control_plane: bool) -> Result<()> {
-    let mut base = Base::get(inputs)?;
-    extras::build(inputs, &mut base, config, &[])?;
-    control_plane.then(|| control_plane::tools(inputs)).transpose()?;
+pub fn prepare(inputs: &mut Inputs, order: &Order<'_>) -> Result<()> {
+    let mut base = Base::get(inputs, order.hardware)?;
+    extras::build(inputs, &mut base, order.config, &[])?;
+    order.control_plane.map(|_| control_plane::tools(inputs)).transpose()?;
+    sbom::prepare(inputs, &base.about.shipped)?;
     signing::keys::tools(inputs)?;
     iso::tools(inputs).map(drop)
 }
 
 /// Builds the artefacts into `out`. Equal inputs give equal bytes.
 pub fn build(inputs: &mut Inputs, order: &Order<'_>, out: &Path) -> Result<()> {
-    let Order { agent, name, config, images, formats, control_plane } = *order;
+    let Order { agent, name, config, images, formats, hardware, control_plane } = *order;
     ensure!(elf::is_static(agent)?, "the agent must be a static program; build it for the musl target");
-    let mut base = Base::get(inputs)?;
+    let mut base = Base::get(inputs, hardware)?;
     let (mut programs, mut built) = (Vec::new(), Vec::new());
     if let Some(billet) = control_plane {
         control_plane::Additions { programs, images: built } = control_plane::gather(inputs, billet)?;
         for name in control_plane::inputs() {
             base.about.inputs.insert(name.into(), inputs.pin(name)?.clone());
+            base.about.shipped.insert(name.into());
         }
     }
     let additions = extras::build(inputs, &mut base, config, &programs)?;
@@ -110,9 +115,17 @@ pub fn build(inputs: &mut Inputs, order: &Order<'_>, out: &Path) -> Result<()> {
     let common = initramfs::agent(agent, &release, config.map(|config| &config.bytes[..]))?;
     let parts = Parts::new(&base, &common, &settings.image.kernel_arguments)?;
 
+    let (billet, images) = (control_plane.map(read_file).transpose()?, preloaded.map(|(_, list)| list.images));
+    let images = &images.unwrap_or_default();
+    let own = billet.iter().map(|billet| ("billet", &billet[..])).chain([("billet-agent", agent)]);
+    let contents =
+        sbom::Contents { release: &release, inputs: &base.about.shipped, programs: &Vec::from_iter(own), images };
+    let sbom = sbom::write(inputs, &contents)?;
+
     let mut out = Out::open(out)?;
     parts.write(formats, inputs, &mut out)?;
     out.file("billet-agent", agent, 0o755)?;
+    out.file(sbom::FILE, sbom.as_bytes(), 0o644)?;
     out.close(json!({
         "version": 1,
         "release": release,
@@ -120,7 +133,9 @@ pub fn build(inputs: &mut Inputs, order: &Order<'_>, out: &Path) -> Result<()> {
         "configSha256": config.map(|config| sha256(&config.bytes)),
         "wipesDisks": settings.install.wipe,
         "inputs": base.about.inputs,
-        "images": preloaded.map(|(_, list)| list.images).unwrap_or_default(),
+        "images": images,
+        "drivers": hardware,
+        "executables": base.about.executables,
     }))
 }
 

@@ -1,10 +1,11 @@
 //! The root file system: the files that `root.toml` lists and the libraries that they need, as erofs.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::str::FromStr;
 
 use anyhow::{Context, Result, ensure};
 use billet_api::release::{BOOT_LOADER, PAUSE_LAYOUT};
-use serde::Deserialize;
+use serde::{Deserialize, Serialize};
 use wildmatch::WildMatch;
 
 use crate::firmware::Firmware;
@@ -17,10 +18,31 @@ pub const RECIPE: &str = include_str!("../root.toml");
 
 pub const SYSTEMD_BOOT: &str = "usr/lib/systemd/boot/efi/systemd-bootx64.efi";
 
-/// Larger clusters pack better, but every page that is read costs a whole cluster's unpacking.
-const COMPRESSION: [&str; 3] = ["-C262144", "--max-extent-bytes=1048576", "-Eztailpacking"];
+/// Larger extents pack better, but every page that is read costs a whole extent's unpacking. A cluster that any extent
+/// fits in spares mkfs.erofs from compressing each one again and again to find how much does.
+const COMPRESSION: [&str; 3] = ["-C1048576", "--max-extent-bytes=1048576", "-Eztailpacking"];
 /// zstd's.
-pub const LEVEL: u8 = 15;
+pub const LEVEL: u8 = 19;
+
+/// What an image has drivers for.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Hardware {
+    All,
+    Virtual,
+}
+
+impl FromStr for Hardware {
+    type Err = &'static str;
+
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        match text {
+            "all" => Ok(Self::All),
+            "virtual" => Ok(Self::Virtual),
+            _ => Err("expected all or virtual"),
+        }
+    }
+}
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -37,7 +59,9 @@ pub struct Recipe {
 #[serde(deny_unknown_fields)]
 pub struct Modules {
     boot: Vec<String>,
+    disk: Vec<String>,
     netboot: Vec<String>,
+    physical: Vec<String>,
     sets: BTreeMap<String, Vec<String>>,
 }
 
@@ -48,21 +72,31 @@ impl Modules {
             let sets = self.sets.iter().filter(|(name, _)| is_wanted(name)).flat_map(|(_, set)| set);
             sets.chain(&self.boot).chain(extra).cloned().collect()
         };
-        [with(&|_| false), with(&|name| self.netboot.contains(name)), with(&|_| true)]
+        let is_early = |name: &String| self.disk.contains(name);
+        [with(&is_early), with(&|name| is_early(name) || self.netboot.contains(name)), with(&|_| true)]
     }
 }
 
 impl Recipe {
-    pub fn builtin() -> Result<Self> {
-        toml::from_str(RECIPE).context("root.toml")
+    pub fn builtin(hardware: Hardware) -> Result<Self> {
+        let mut recipe: Self = toml::from_str(RECIPE).context("root.toml")?;
+        let Modules { physical, sets, .. } = &mut recipe.modules;
+        sets.retain(|name, _| hardware == Hardware::All || !physical.contains(name));
+        Ok(recipe)
     }
 
     /// The inputs that an image is made from or with.
     pub fn inputs(&self, inputs: &Inputs) -> Vec<String> {
-        let fixed = ["ca-certificates", "catatonit", "erofs-utils", "ipxe", "kmod", "linux", "systemd-boot"];
-        let listed = self.programs.values().chain(self.files.keys()).cloned();
-        let named = ["firmware", "lib"].into_iter().flat_map(|prefix| inputs.named(prefix));
-        listed.chain(fixed.map(String::from)).chain(named).collect::<BTreeSet<String>>().into_iter().collect()
+        let mut all = self.shipped();
+        all.extend(["firmware", "lib"].into_iter().flat_map(|prefix| inputs.named(prefix)));
+        all.extend(["erofs-utils", "kmod"].map(String::from));
+        all.into_iter().collect()
+    }
+
+    /// Those that every image has a part of. Which libraries and firmware it has depends on these.
+    pub fn shipped(&self) -> BTreeSet<String> {
+        let fixed = ["ca-certificates", "catatonit", "ipxe", "linux", "systemd-boot"].map(String::from);
+        self.programs.values().chain(self.files.keys()).cloned().chain(fixed).collect()
     }
 }
 
@@ -75,7 +109,7 @@ pub fn fill(recipe: &Recipe, kernel: &Kernel, firmware: &Firmware, inputs: &Unpa
 }
 
 pub fn compress(tree: &Tree, inputs: &Unpacked, epoch: u64, level: u8) -> Result<Vec<u8>> {
-    let (image, method) = (tree.path().with_extension("erofs"), format!("-zzstd,level={level}"));
+    let (image, method) = (tree.path().with_extension("erofs"), format!("-zzstd,level={level},dictsize=1048576"));
     let (time, target, source) = (format!("-T{epoch}"), image.to_string_lossy(), tree.path().to_string_lossy());
     let fixed = [&method, "--quiet", "--all-root", "-b4096", "-x-1", "-Uclear", &time, &target, &source];
     inputs.run("erofs-utils", "mkfs.erofs", &[&COMPRESSION[..], &fixed].concat())?;
@@ -88,7 +122,7 @@ fn add_listed(recipe: &Recipe, inputs: &Unpacked, tree: &Tree) -> Result<()> {
     recipe.text.iter().try_for_each(|(path, text)| tree.file(path, text.as_bytes(), 0o644))?;
     for (path, input) in &recipe.programs {
         let name = path.rsplit('/').next().unwrap_or(path);
-        tree.file(path, &read_file(&inputs.program(input, name)?)?, 0o755)?;
+        tree.file(path, &elf::without_debugging(read_file(&inputs.program(input, name)?)?)?, 0o755)?;
     }
     for (input, patterns) in &recipe.files {
         let folder = inputs.path(input);

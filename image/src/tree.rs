@@ -37,6 +37,14 @@ impl Tree {
         symlink(target, self.place(path)?).with_context(|| format!("cannot create the link {path}"))
     }
 
+    /// The files that can be run. A link to one is not one more.
+    pub fn executables(&self) -> Result<Vec<String>> {
+        let can_run = |about: fs::Metadata| about.is_file() && about.permissions().mode() & 0o111 != 0;
+        let mut files = files_below(&self.0)?;
+        files.retain(|path| self.0.join(path).symlink_metadata().is_ok_and(can_run));
+        Ok(files)
+    }
+
     fn place(&self, path: &str) -> Result<PathBuf> {
         // A link may lead anywhere on this machine, so nothing is written through one.
         let link = Path::new(path).ancestors().skip(1).find(|above| self.0.join(above).is_symlink());

@@ -4,15 +4,18 @@ use anyhow::{Result, bail};
 use billet_image::inputs::{Inputs, Options};
 
 fn main() -> Result<()> {
-    let mut inputs = Inputs::pinned(&Options::default())?;
+    let inputs = Inputs::pinned(&Options::default())?;
     let arguments: Vec<String> = std::env::args().skip(1).collect();
     match arguments.iter().map(String::as_str).collect::<Vec<&str>>()[..] {
         ["lock"] => print!("{}", inputs.refreshed_lock()?),
+        ["cache"] => println!("{}", inputs.cache().display()),
         ["unpack", package, version] => {
-            inputs.follow(package, version)?;
-            println!("{}", inputs.tools(&[package.into()])?.path(package).display());
+            let unpack =
+                |mut inputs: Inputs| inputs.follow(package, version).and_then(|()| inputs.tools(&[package.into()]));
+            let cached = unpack(Inputs::pinned(&Options { offline: true, ..Options::default() })?);
+            println!("{}", cached.or_else(|_| unpack(inputs))?.path(package).display());
         }
-        _ => bail!("usage: billet-inputs lock | billet-inputs unpack CONDA-PACKAGE VERSION"),
+        _ => bail!("usage: billet-inputs lock | cache | unpack CONDA-PACKAGE VERSION"),
     }
     Ok(())
 }

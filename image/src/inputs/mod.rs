@@ -4,7 +4,7 @@ mod conda;
 mod debian;
 mod download;
 mod lock;
-mod unpack;
+pub(crate) mod unpack;
 
 use std::collections::BTreeMap;
 use std::env;
@@ -73,6 +73,16 @@ impl Inputs {
 
     pub fn cache(&self) -> &Path {
         &self.cache
+    }
+
+    pub fn debian_suite(&self) -> &str {
+        &self.lock.debian_suite
+    }
+
+    /// That suite and its security updates, as lines for apt.
+    pub fn apt_sources(&self) -> Result<Vec<String>> {
+        let line = |(archive, end)| Ok(format!("deb {} {}{end} main", debian::address(archive)?, self.debian_suite()));
+        [(Archive::Debian, ""), (Archive::DebianSecurity, "-security")].into_iter().map(line).collect()
     }
 
     /// When the inputs were pinned, in Unix seconds.

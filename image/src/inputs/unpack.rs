@@ -2,64 +2,86 @@
 
 use std::collections::BTreeMap;
 use std::fs::{self, File};
-use std::io::{Read, Seek};
+use std::io::{Cursor, Read};
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, ensure};
 
 use crate::{elf, read_file, tree};
 
 /// Where Debian's packages, and the root, keep libraries.
 pub const LIBRARY_FOLDER: &str = "usr/lib/x86_64-linux-gnu";
 const LOADER: &str = "ld-linux-x86-64.so.2";
+/// How their packages begin.
+const DEBIAN: &[u8; 4] = b"!<ar";
+const CONDA: &[u8; 4] = b"PK\x03\x04";
+
+pub type Tar<'a> = tar::Archive<Box<dyn Read + 'a>>;
+
+fn magic(archive: &Path) -> Result<[u8; 4]> {
+    let mut magic = [0; 4];
+    Ok(File::open(archive)?.read_exact(&mut magic).map(|()| magic)?)
+}
 
 /// Unpacks a Debian package, a conda package or a tar archive. A bare program gets the input's name.
 pub fn unpack(archive: &Path, name: &str, folder: &Path) -> Result<()> {
     fs::create_dir_all(folder)?;
-    let (mut file, mut magic) = (File::open(archive)?, [0; 4]);
-    file.read_exact(&mut magic)?;
-    file.rewind()?;
-    match &magic {
-        b"!<ar" => {
-            let mut members = ar::Archive::new(file);
-            while let Some(member) = members.next_entry().transpose()? {
-                if member.header().identifier().starts_with(b"data.tar") {
-                    return untar(member, folder);
-                }
-            }
-            bail!("the package has no data.tar")
-        }
-        b"PK\x03\x04" => {
-            let mut members = zip::ZipArchive::new(file)?;
-            let payload =
-                (0..members.len()).find(|n| members.by_index(*n).is_ok_and(|m| m.name_raw().starts_with(b"pkg-")));
-            untar(members.by_index(payload.context("the package has no pkg-*.tar.zst")?)?, folder)
+    let untar = |tar: &mut Tar<'_>| tar.unpack(folder).context("not a .deb, a .conda, a tar archive or a program");
+    match &magic(archive)? {
+        DEBIAN | CONDA => {
+            with_member(archive, &["data.tar", "pkg-"], untar)?.context("the package has no data.tar or pkg-*.tar.zst")
         }
         b"\x7fELF" => {
             fs::copy(archive, folder.join(name))?;
             Ok(fs::set_permissions(folder.join(name), fs::Permissions::from_mode(0o755))?)
         }
-        _ => untar(file, folder),
+        _ => untar(&mut open_tar(File::open(archive)?)?),
     }
 }
 
-fn untar(mut stream: impl Read, folder: &Path) -> Result<()> {
+/// Reads the tar archive in a package whose name has one of these `starts`, if there is one.
+pub fn with_member<T>(
+    archive: &Path,
+    starts: &[&str],
+    read: impl FnOnce(&mut Tar<'_>) -> Result<T>,
+) -> Result<Option<T>> {
+    let is_wanted = |name: &[u8]| starts.iter().any(|start| name.starts_with(start.as_bytes()));
+    match &magic(archive)? {
+        DEBIAN => {
+            let mut members = ar::Archive::new(File::open(archive)?);
+            while let Some(member) = members.next_entry().transpose()? {
+                if is_wanted(member.header().identifier()) {
+                    return read(&mut open_tar(member)?).map(Some);
+                }
+            }
+            Ok(None)
+        }
+        CONDA => {
+            let mut members = zip::ZipArchive::new(File::open(archive)?)?;
+            let found = (0..members.len()).find(|n| members.by_index(*n).is_ok_and(|m| is_wanted(m.name_raw())));
+            found.map(|number| read(&mut open_tar(members.by_index(number)?)?)).transpose()
+        }
+        _ => Ok(None),
+    }
+}
+
+fn open_tar<'a>(mut stream: impl Read + 'a) -> Result<Tar<'a>> {
     let mut magic = [0; 2];
     stream.read_exact(&mut magic)?;
-    let whole = (&magic[..]).chain(stream);
-    let plain: Box<dyn Read> = match magic {
+    let whole = Cursor::new(magic).chain(stream);
+    Ok(tar::Archive::new(match magic {
         [0xfd, b'7'] => Box::new(liblzma::read::XzDecoder::new(whole)),
         [0x28, 0xb5] => Box::new(zstd::Decoder::new(whole)?),
         [b'B', b'Z'] => Box::new(bzip2::read::MultiBzDecoder::new(whole)),
         [0x1f, 0x8b] => Box::new(flate2::read::GzDecoder::new(whole)),
         _ => Box::new(whole),
-    };
-    tar::Archive::new(plain).unpack(folder).context("not a .deb, a .conda, a tar archive or a program")
+    }))
 }
 
 /// A folder with one unpacked input in each folder below it.
+#[derive(Clone)]
 pub struct Unpacked(PathBuf);
 
 impl Unpacked {
@@ -74,6 +96,11 @@ impl Unpacked {
 
     pub fn path(&self, input: &str) -> PathBuf {
         self.0.join(input)
+    }
+
+    /// Whether an input has a file at any of these paths.
+    pub(crate) fn has_any(&self, input: &str, paths: &[String]) -> bool {
+        paths.iter().any(|path| self.path(input).join(path).is_file())
     }
 
     pub fn program(&self, input: &str, name: &str) -> Result<PathBuf> {

@@ -18,7 +18,7 @@ use serde_json::{Value, json};
 use self::keys::Keys;
 use crate::artefacts::{Format, Out, Parts};
 use crate::inputs::{Inputs, Unpacked};
-use crate::{initramfs, read_file, sha256, uki};
+use crate::{initramfs, read_file, sbom, sha256, uki};
 
 /// The TrustPolicy that lists the release.
 pub const POLICY_FILE: &str = "trust.yaml";
@@ -96,6 +96,9 @@ pub fn sign(inputs: &mut Inputs, image: &Path, keys: Keys, enrols: bool, out: &P
     let mut out = Out::open(out)?;
     parts.write(&formats, inputs, &mut out)?;
     out.file("billet-agent", &agent, 0o755)?;
+    if has(sbom::FILE) {
+        out.file(sbom::FILE, &read(sbom::FILE)?, 0o644)?;
+    }
 
     let (pcr11, release) = (signing.predicted.take(), versions.release.to_string());
     let word: String =

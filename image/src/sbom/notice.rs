@@ -1,0 +1,77 @@
+//! What a package says of its own licence and source.
+
+use std::fs;
+use std::io::Read;
+use std::path::Path;
+
+use anyhow::{Context, Result};
+use deb822_fast::Paragraph;
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+
+use crate::inputs::{Inputs, unpack};
+
+#[derive(Default, Serialize, Deserialize)]
+pub struct Notice {
+    /// A Debian package's copyright file, or where that is.
+    pub copyright: Option<String>,
+    /// A conda package's.
+    pub licence: Option<String>,
+    pub source: Option<String>,
+    pub homepage: Option<String>,
+}
+
+impl Notice {
+    /// It is kept in the cache, because finding it takes unpacking.
+    pub fn of(inputs: &mut Inputs, name: &str) -> Result<Self> {
+        let folder = inputs.cache().join("notices-1");
+        let kept = |inputs: &Inputs| anyhow::Ok(folder.join(&inputs.pin(name)?.sha256));
+        if let Some(notice) = fs::read(kept(inputs)?).ok().and_then(|json| serde_json::from_slice(&json).ok()) {
+            return Ok(notice);
+        }
+        let notice = Self::read(&inputs.fetch(name)?).with_context(|| format!("cannot read the licence of {name}"))?;
+        fs::create_dir_all(&folder)?;
+        crate::write_file(&kept(inputs)?, &serde_json::to_vec(&notice)?, 0o644).map(|()| notice)
+    }
+
+    fn read(archive: &Path) -> Result<Self> {
+        if let Some(control) = text(archive, "control.tar", "control")? {
+            let control: Paragraph = control.parse()?;
+            let field = |name: &str| control.get(name).with_context(|| format!("its control file has no {name}"));
+            let (package, version) = (field("Package")?, field("Version")?);
+            let source = control.get("Source").unwrap_or(package);
+            let source = if source.contains('(') { source.into() } else { format!("{source} ({version})") };
+            let parts = ["Built-Using", "Static-Built-Using"].into_iter().filter_map(|name| control.get(name));
+            let parts: String = parts.map(|list| format!(", {list}")).collect();
+            let copyright = text(archive, "data.tar", &format!("usr/share/doc/{package}/copyright"))?;
+            return Ok(Self {
+                copyright: copyright.or(Some(format!("See debian/copyright in the source package {source}."))),
+                licence: None,
+                source: Some(format!("Debian source packages: {source}{parts}")),
+                homepage: control.get("Homepage").map(String::from),
+            });
+        }
+        let Some(about) = text(archive, "info-", "info/about.json")? else { return Ok(Self::default()) };
+        let about: Value = serde_json::from_str(&about)?;
+        let field = |name: &str| about[name].as_str().map(String::from);
+        let upstream = field("dev_url").or(field("home")).map(|url| format!(", from {url}")).unwrap_or_default();
+        let source = Some(format!("Built by the recipe in the package's info/recipe{upstream}"));
+        Ok(Self { copyright: None, licence: field("license"), source, homepage: field("home") })
+    }
+}
+
+/// A file in the tar archive whose name in the package starts with `member`.
+fn text(archive: &Path, member: &str, path: &str) -> Result<Option<String>> {
+    let find = |tar: &mut unpack::Tar<'_>| {
+        for entry in tar.entries()? {
+            let (mut entry, mut bytes) = (entry?, Vec::new());
+            let name = entry.path()?.into_owned();
+            if name.strip_prefix(".").unwrap_or(&name) == Path::new(path) && entry.header().entry_type().is_file() {
+                entry.read_to_end(&mut bytes)?;
+                return Ok(Some(String::from_utf8_lossy(&bytes).into_owned()));
+            }
+        }
+        Ok(None)
+    };
+    Ok(unpack::with_member(archive, &[member], find)?.flatten())
+}
