@@ -9,14 +9,16 @@ use anyhow::{Context, Result, ensure};
 pub struct Workspace {
     pub root: PathBuf,
     pub target: PathBuf,
+    /// The folder of the programs that run on this machine.
+    pub tools: PathBuf,
 }
 
 impl Workspace {
     pub fn find() -> Result<Self> {
         let root = Path::new(env!("CARGO_MANIFEST_DIR")).parent().context("xtask has no parent folder")?.into();
         // This program is TARGET/debug/xtask, wherever the user has put TARGET.
-        let target = env::current_exe()?.ancestors().nth(2).context("cannot find the target folder")?.into();
-        Ok(Self { root, target })
+        let target: PathBuf = env::current_exe()?.ancestors().nth(2).context("cannot find the target folder")?.into();
+        Ok(Self { root, tools: target.join("debug"), target })
     }
 
     pub fn cargo(&self) -> Command {
@@ -36,23 +38,18 @@ impl Workspace {
         run(self.cargo().args(["build", "--workspace", "--locked"]).args(tools))
     }
 
-    /// `billet`, optimised, and with no path of the machine that built it.
-    pub fn build_release(&self) -> Result<PathBuf> {
-        let mut cargo = self.cargo();
-        cargo.args(["build", "--locked", "--release", "--package", "billet"]);
-        run(cargo.env("CARGO_ENCODED_RUSTFLAGS", hide_paths().unwrap_or_default()))?;
-        Ok(self.target.join("release/billet"))
-    }
-
     pub fn tool(&self, name: &str) -> PathBuf {
-        self.target.join("debug").join(name)
+        self.tools.join(name)
     }
-}
 
-/// Source paths end up in panic messages, and must not tell where a program was built.
-pub fn hide_paths() -> Option<String> {
-    let home = env::var_os("CARGO_HOME").map(PathBuf::from).or_else(|| Some(env::home_dir()?.join(".cargo")))?;
-    Some(format!("--remap-path-prefix={}=cargo", home.display()))
+    /// The folder that a package of conda-forge is unpacked in.
+    pub fn unpack(&self, package: &str, version: &str) -> Result<PathBuf> {
+        let inputs = self.tool("billet-inputs");
+        if !inputs.exists() {
+            run(self.cargo().args(["build", "--locked", "--package", "billet-image", "--bin", "billet-inputs"]))?;
+        }
+        Ok(output(Command::new(inputs).args(["unpack", package, version]))?.trim_end().into())
+    }
 }
 
 fn describe(command: &Command) -> String {

@@ -1,8 +1,11 @@
 //! `cargo xtask`: builds the binaries and runs them.
 
-mod agent;
 mod cargo;
+mod crates;
+mod dist;
+mod musl;
 mod packages;
+mod reproduce;
 
 use std::ffi::OsString;
 use std::os::unix::process::CommandExt;
@@ -13,7 +16,7 @@ use anyhow::Result;
 use clap::Parser;
 
 use self::cargo::{Workspace, output, run};
-use self::packages::{BENCH, BROWSER, BUILD, LAB, TESTS};
+use self::packages::{BENCH, BROWSER, BUILD, DIST, LAB, TESTS};
 
 #[derive(Parser)]
 #[command(bin_name = "cargo xtask", about = "Builds, runs and tests Billet")]
@@ -30,8 +33,24 @@ enum Verb {
     QemuE2e(Passed),
     /// Measure sizes, memory and boot against their budgets [--json FILE] [--only PART]
     Bench(Passed),
-    /// Pin the newest version of every input
-    Lock,
+    /// Make the static `billet`, the images and their checksums
+    Dist {
+        /// Where to put them [default: target/dist]
+        #[arg(long, value_name = "DIR")]
+        out: Option<PathBuf>,
+    },
+    /// Check that a second build, elsewhere and from nothing, gives the same bytes
+    Reproduce,
+    /// Check the licences, duplicates and sources of the crates
+    Deny,
+    /// Compile the static agent, and print its path
+    Agent,
+    /// Pin the newest version of every input, and list the crates for the bill of materials
+    Lock {
+        /// Only list the crates
+        #[arg(long)]
+        crates: bool,
+    },
 }
 
 /// Arguments for the program that does the work, `--help` among them.
@@ -83,19 +102,34 @@ fn perform(verb: Verb) -> Result<()> {
             let mut billet = prepare(&workspace, "billet", BUILD, &passed)?;
             // That image has the `billet` that builds it.
             if passed.has(&["--control-plane"]) && !passed.only_prints() {
-                billet = Command::new(workspace.build_release()?);
-                billet.env("BILLET_AGENT", agent::build(&workspace)?);
+                billet = Command::new(musl::billet(&workspace)?);
+                billet.env("BILLET_AGENT", musl::agent(&workspace)?);
             }
             billet.arg("image").args(&passed.arguments);
             Err(billet.args(passed.out_unless_given(workspace.target.join("image"))).exec().into())
         }
         Verb::ServerImage(passed) => {
             packages::ensure(BUILD)?;
-            let mut billet = Command::new(workspace.build_release()?);
+            let mut billet = Command::new(musl::billet(&workspace)?);
             billet.arg("server-image").args(&passed.arguments);
             Err(billet.args(passed.out_unless_given(workspace.target.join("billet-server.tar"))).exec().into())
         }
-        Verb::Lock => {
+        Verb::Dist { out } => {
+            packages::ensure(&[BUILD, DIST].concat())?;
+            dist::build(&workspace, &out.unwrap_or_else(|| workspace.target.join("dist")))
+        }
+        Verb::Reproduce => packages::ensure(BUILD).and_then(|()| reproduce::check(&workspace)),
+        Verb::Deny => workspace.build_tools().and_then(|()| crates::deny(&workspace)),
+        Verb::Agent => {
+            packages::ensure(BUILD)?;
+            println!("{}", musl::agent(&workspace)?.display());
+            Ok(())
+        }
+        Verb::Lock { crates } => {
+            std::fs::write(workspace.root.join(crates::LIST), crates::list(&workspace)?)?;
+            if crates {
+                return Ok(());
+            }
             workspace.build_tools()?;
             let lock = output(Command::new(workspace.tool("billet-inputs")).arg("lock"))?;
             Ok(std::fs::write(workspace.root.join("image/inputs.lock"), lock)?)
@@ -105,12 +139,24 @@ fn perform(verb: Verb) -> Result<()> {
 
 /// Becomes the lab program, which thereby gets signals and sets the exit status itself.
 fn lab(workspace: &Workspace, verb: &str, passed: &Passed) -> Result<()> {
+    let runs = |scenario: &str| verb == "qemu-e2e" && !passed.only_prints() && passed.has(&["--all", scenario]);
     let more = match verb {
-        "qemu-e2e" if passed.has(&["--all", "ops-review"]) => BROWSER,
+        _ if runs("ops-review") => BROWSER,
         "bench" => BENCH,
         _ => &[],
     };
     let mut program = prepare(workspace, "billet-e2e", &[BUILD, LAB, more].concat(), passed)?;
+    if runs("main-image") || verb == "qemu-e2e" && passed.arguments.is_empty() {
+        packages::spdx_tools(&workspace.target.join("spdx-tools"))?;
+    }
+    if runs("main-package") {
+        packages::ensure(DIST).and_then(|()| dist::build(workspace, &workspace.target.join("dist")))?;
+    }
+    if runs("main-git-install") {
+        let (mut cargo, url) = (workspace.cargo(), format!("file://{}", workspace.root.display()));
+        cargo.args(["install", "--locked", "--git", &url, "billet", "--root"]);
+        run(cargo.arg(workspace.target.join("installed")))?;
+    }
     Err(program.arg(verb).args(&passed.arguments).exec().into())
 }
 
@@ -122,7 +168,7 @@ fn prepare(workspace: &Workspace, tool: &str, needs: &[packages::Package], passe
     } else {
         packages::ensure(needs)?;
         workspace.build_tools()?;
-        command.env("BILLET_AGENT", agent::build(workspace)?);
+        command.env("BILLET_AGENT", musl::agent(workspace)?);
     }
     Ok(command)
 }

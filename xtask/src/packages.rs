@@ -1,4 +1,4 @@
-//! The system packages that the verbs need. Everything else is a pinned input.
+//! What the verbs need of the system. Everything else is a pinned input.
 
 use std::io::{IsTerminal, stdin};
 use std::os::unix::fs::MetadataExt;
@@ -29,7 +29,9 @@ pub const LAB: &[Package] = &[
     ("tpm2-tools", &["tpm2_eventlog"]),
 ];
 pub const BROWSER: &[Package] = &[("chromium", &["chromium"]), ("chromium-driver", &["chromedriver"])];
-pub const BENCH: &[Package] = &[("zstd", &["zstd"])];
+pub const BENCH: &[Package] = &[("e2fsprogs", &["mke2fs"]), ("mmdebstrap", &["mmdebstrap"]), ("zstd", &["zstd"])];
+pub const DIST: &[Package] = &[("zstd", &["zstd"])];
+const PYTHON: &[Package] = &[("python3-venv", &["/usr/share/doc/python3-venv"])];
 pub const TESTS: &[Package] =
     &[("cryptsetup-bin", &["veritysetup"]), ("dosfstools", &["fsck.fat"]), ("gdisk", &["sgdisk"])];
 
@@ -73,4 +75,15 @@ fn agreed() -> Result<bool> {
         stdin().read_line(&mut answer)?;
     }
     Ok(answer.trim().eq_ignore_ascii_case("y"))
+}
+
+/// SPDX's own validator, which Debian does not have.
+pub fn spdx_tools(folder: &Path) -> Result<()> {
+    if folder.join("bin/pyspdxtools").exists() {
+        return Ok(());
+    }
+    let create = || run(Command::new("python3").args(["-m", "venv", "--clear"]).arg(folder));
+    create().or_else(|_| ensure(PYTHON).and_then(|()| create()))?;
+    let mut pip = Command::new(folder.join("bin/pip"));
+    run(pip.args(["install", "--quiet", "--disable-pip-version-check", "spdx-tools==0.8.5"]))
 }

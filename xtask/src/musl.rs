@@ -1,4 +1,4 @@
-//! Builds the static agent, with the musl standard library from rustup or, failing that, from source.
+//! Builds static programs, with the musl standard library from rustup or, failing that, from source.
 
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
@@ -6,32 +6,45 @@ use std::{env, fs};
 
 use anyhow::{Context, Result};
 
-use crate::cargo::{Workspace, hide_paths, output, run};
+use crate::cargo::{Workspace, output, run};
 
-const TARGET: &str = "x86_64-unknown-linux-musl";
+pub const TARGET: &str = "x86_64-unknown-linux-musl";
 
-pub fn build(workspace: &Workspace) -> Result<PathBuf> {
-    let mut cargo = workspace.cargo();
-    cargo.args(["build", "--locked", "--package", "billet-agent", "--profile", "agent", "--target", TARGET]);
-    cargo.env("CC_x86_64_unknown_linux_musl", "musl-gcc");
-    let mut flags = Vec::from_iter(hide_paths().into_iter().chain(["-Cforce-unwind-tables=no".into()]));
+pub fn agent(workspace: &Workspace) -> Result<PathBuf> {
     // The agent has too little to encrypt or sign for their vector code to earn its size.
     let portable = [("chacha20", "soft"), ("curve25519_dalek", "serial"), ("poly1305", "soft")];
-    flags.extend(portable.map(|(name, backend)| format!("--cfg={name}_backend=\"{backend}\"")));
+    let portable = portable.map(|(name, backend)| format!("--cfg={name}_backend=\"{backend}\""));
+    let flags = ["-Cforce-unwind-tables=no".into()].into_iter().chain(portable).collect();
+    build(workspace, "billet-agent", "agent", "panic_abort", flags)
+}
+
+/// Optimised, and with no path of the machine that built it.
+pub fn billet(workspace: &Workspace) -> Result<PathBuf> {
+    build(workspace, "billet", "release", "panic_unwind", Vec::new())
+}
+
+fn build(workspace: &Workspace, package: &str, profile: &str, panic: &str, mut flags: Vec<String>) -> Result<PathBuf> {
+    let mut cargo = workspace.cargo();
+    cargo.args(["build", "--locked", "--package", package, "--profile", profile, "--target", TARGET]);
+    cargo.env("CC_x86_64_unknown_linux_musl", "musl-gcc").env("BILLET_PACKAGED", "1");
+    // Source paths end up in panic messages.
+    let home = env::var_os("CARGO_HOME").map(PathBuf::from).or_else(|| Some(env::home_dir()?.join(".cargo")));
+    flags.extend(home.map(|home| format!("--remap-path-prefix={}=cargo", home.display())));
 
     if env::var_os("BILLET_BUILD_STD").is_some() || !(has_target()? || add_target()) {
         let source = standard_library_source(workspace)?;
         flags.push(format!("-Lnative={}", c_runtime(workspace, &source)?.display()));
         flags.push(format!("--remap-path-prefix={}=rust", source.display()));
-        cargo.args(["-Zbuild-std=std,panic_abort", "-Zbuild-std-features="]).env("RUSTC_BOOTSTRAP", "1");
+        let features = if panic == "panic_unwind" { "panic-unwind" } else { "" };
+        cargo.args([format!("-Zbuild-std=std,{panic}"), format!("-Zbuild-std-features={features}")]);
         // The only way to name the source without writing into the toolchain.
-        cargo.env("__CARGO_TESTS_ONLY_SRC_ROOT", source.join("library"));
+        cargo.env("RUSTC_BOOTSTRAP", "1").env("__CARGO_TESTS_ONLY_SRC_ROOT", source.join("library"));
     } else {
         // This needs musl 1.2.4, which rustup's target has and a system may not.
         flags.push("-Clink-arg=-Wl,-z,pack-relative-relocs".into());
     }
     run(cargo.env("CARGO_ENCODED_RUSTFLAGS", flags.join("\x1f")))?;
-    Ok(workspace.target.join(TARGET).join("agent/billet-agent"))
+    Ok(workspace.target.join(TARGET).join(profile).join(package))
 }
 
 fn has_target() -> Result<bool> {
@@ -49,8 +62,7 @@ fn add_target() -> bool {
 fn standard_library_source(workspace: &Workspace) -> Result<PathBuf> {
     let banner = output(Command::new("rustc").arg("--version"))?;
     let version = banner.split_whitespace().nth(1).context("rustc did not print its version")?;
-    let package = output(Command::new(workspace.tool("billet-inputs")).args(["unpack", "rust-src", version]))?;
-    Ok(Path::new(package.trim()).join("lib/rustlib/src/rust"))
+    Ok(workspace.unpack("rust-src", version)?.join("lib/rustlib/src/rust"))
 }
 
 /// Gathers the start files, libc and unwinder that rustup's target would have brought.

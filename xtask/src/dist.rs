@@ -1,0 +1,57 @@
+//! The files of a release: `billet` with its agent and manual, the images, and their checksums.
+
+use std::fs;
+use std::path::Path;
+use std::process::Command;
+
+use anyhow::{Context, Result};
+
+use crate::cargo::{Workspace, output, run};
+use crate::musl;
+
+const NAME: &str = concat!("billet-", env!("CARGO_PKG_VERSION"));
+
+/// An archive that tells nothing of who made it, or when. `top` becomes the folder that holds `members`.
+fn pack(archive: &Path, folder: &Path, members: &[&str], top: &str) -> Result<()> {
+    let mut tar = Command::new("tar");
+    tar.args(["--sort=name", "--mtime=@0", "--owner=0", "--group=0", "--numeric-owner", "--mode=u=rwX,go=rX"]);
+    run(tar.arg(format!("--transform=s,^,{top}/,")).arg("-czf").arg(archive).arg("-C").arg(folder).args(members))
+}
+
+pub fn build(workspace: &Workspace, out: &Path) -> Result<()> {
+    let (billet, agent) = (musl::billet(workspace)?, musl::agent(workspace)?);
+    fs::create_dir_all(out).with_context(|| format!("cannot create {}", out.display()))?;
+    // A stale list must not vouch for a half-written set of files.
+    let _ = fs::remove_file(out.join("SHA256SUMS"));
+    let (stage, mut names) = (tempfile::tempdir_in(&workspace.target)?, Vec::new());
+    let mut place = |name: String| {
+        names.push(name.clone());
+        out.join(name)
+    };
+
+    let stage = stage.path();
+    let contents = ["LICENSE", "README.md", "docs"];
+    run(Command::new("cp").arg("-R").args(contents).args([&billet, &agent]).arg(stage).current_dir(&workspace.root))?;
+    let members = [&contents[..], &["billet", "billet-agent"]].concat();
+    pack(&place(format!("{NAME}-x86_64-linux.tar.gz")), stage, &members, NAME)?;
+
+    for (name, drivers) in [(NAME.to_owned(), "all"), (format!("{NAME}-virtual"), "virtual")] {
+        let (image, mut build) = (stage.join(drivers), Command::new(stage.join("billet")));
+        build.args(["image", "--drivers", drivers, "--out"]).arg(&image);
+        output(build.env_remove("BILLET_AGENT"))?;
+        run(Command::new("zstd")
+            .arg("-qf")
+            .arg(image.join("billet.img"))
+            .arg("-o")
+            .arg(place(format!("{name}.img.zst"))))?;
+        fs::copy(image.join("billet.iso"), place(format!("{name}.iso")))?;
+        fs::copy(image.join("sbom.spdx.json"), place(format!("{name}.spdx.json")))?;
+        pack(&place(format!("{name}-netboot.tar.gz")), &image, &["manifest.json", "netboot"], &name)?;
+    }
+    let sums = output(Command::new("sha256sum").args(&names).current_dir(out))?;
+    fs::write(out.join("SHA256SUMS"), sums)?;
+    for path in names.iter().map(|name| out.join(name)) {
+        println!("{:8.1} MB  {}", path.metadata()?.len() as f64 / 1e6, path.display());
+    }
+    Ok(())
+}

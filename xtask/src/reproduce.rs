@@ -1,0 +1,46 @@
+//! Builds the agent and the image twice, with all that should not matter changed, and compares the artefacts.
+
+use std::fs;
+use std::path::Path;
+use std::process::Command;
+
+use anyhow::{Result, ensure};
+
+use crate::cargo::{Workspace, output, run};
+use crate::musl;
+
+/// Returns its checksums.
+fn image(billet: &mut Command, agent: &Path, out: &Path) -> Result<String> {
+    output(billet.arg("image").arg("--agent").arg(agent).arg("--out").arg(out))?;
+    Ok(fs::read_to_string(out.join("SHA256SUMS"))?)
+}
+
+pub fn check(workspace: &Workspace) -> Result<()> {
+    workspace.build_tools()?;
+    let (scratch, billet) = (tempfile::tempdir()?, workspace.tool("billet"));
+    let path = |name: &str| scratch.path().join(name);
+    let first = image(&mut Command::new(&billet), &musl::agent(workspace)?, &path("first"))?;
+
+    eprintln!("Building again in {}, from nothing but the downloads", scratch.path().display());
+    nix::sys::stat::umask(nix::sys::stat::Mode::S_IRWXG | nix::sys::stat::Mode::S_IRWXO);
+    let copy = Workspace { root: path("source"), target: path("source/target"), tools: workspace.tools.clone() };
+    [&copy.root, &path("cache")].into_iter().try_for_each(fs::create_dir)?;
+    for entry in fs::read_dir(&workspace.root)? {
+        let entry = entry?.path();
+        if !entry.ends_with(".git") && !entry.ends_with("target") && !workspace.target.starts_with(&entry) {
+            run(Command::new("cp").arg("-R").arg(entry).arg(&copy.root))?;
+        }
+    }
+    let cache = output(Command::new(workspace.tool("billet-inputs")).arg("cache"))?;
+    for folder in ["downloads", "successors"] {
+        std::os::unix::fs::symlink(Path::new(cache.trim_end()).join(folder), path("cache").join(folder))?;
+    }
+    let mut again = Command::new(&billet);
+    again.current_dir(&copy.root).env("BILLET_CACHE", path("cache")).env("TZ", "FAR-14").env("LC_ALL", "C");
+    let second = image(&mut again, &musl::agent(&copy)?, &path("second"))?;
+
+    let differing = first.lines().filter(|line| !second.contains(line)).filter_map(|line| line.rsplit(' ').next());
+    ensure!(first == second, "these differ between the two builds: {}", Vec::from_iter(differing).join(", "));
+    println!("All {} artefacts are the same in both builds", first.lines().count());
+    Ok(())
+}
