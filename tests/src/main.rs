@@ -45,6 +45,9 @@ enum Verb {
         /// Measure only these parts
         #[arg(long, value_name = "PART", value_delimiter = ',')]
         only: Vec<bench::Part>,
+        /// How often to repeat each boot and build
+        #[arg(long, value_name = "COUNT", default_value_t = 7, value_parser = clap::value_parser!(u8).range(1..100))]
+        rounds: u8,
     },
 }
 
@@ -52,7 +55,9 @@ fn main() -> ExitCode {
     let result = match Verb::parse() {
         Verb::Run { list, all, names } => run(list, all, &names),
         Verb::Demo { exit } => Kit::prepare().and_then(|kit| demo::run(&kit, exit)),
-        Verb::Bench { json, only } => Kit::prepare().and_then(|kit| bench::run(&kit, json.as_deref(), &only)),
+        Verb::Bench { json, only, rounds } => {
+            Kit::prepare().and_then(|kit| bench::run(&kit, json.as_deref(), &only, rounds))
+        }
     };
     result.inspect_err(|error| eprintln!("error: {error:#}")).map_or(ExitCode::FAILURE, |()| ExitCode::SUCCESS)
 }
@@ -72,22 +77,7 @@ fn run(list: bool, all: bool, names: &[String]) -> Result<()> {
         return Ok(());
     }
     let kit = Kit::prepare()?;
-    if chosen.iter().any(|scenario| scenario.name == "install-extras") {
-        kit.fetch_package(scenarios::install::extras::PACKAGE)?;
-    }
-    if chosen.iter().any(|scenario| scenario.name == "ops-storage") {
-        kit.packages(&scenarios::ops::storage::PACKAGES)?;
-    }
-    if chosen.iter().any(|scenario| ["update-kubernetes", "update-skew"].contains(&scenario.name)) {
-        kit.fetch_for(&["--kubernetes", scenarios::update::kubernetes::OLD])?;
-        kit.servers(scenarios::update::kubernetes::OLD, false)?;
-    }
-    if chosen.iter().any(|scenario| scenario.name.starts_with("cluster-")) {
-        kit.fetch_for(&["--control-plane"])?;
-    }
-    if chosen.iter().any(|scenario| scenario.name == "cluster-upgrade") {
-        kit.fetch_for(&["--control-plane", "--kubernetes", scenarios::update::kubernetes::OLD])?;
-    }
+    chosen.iter().try_for_each(|scenario| scenario.fetch(&kit))?;
     println!("Running {} scenarios under {}", chosen.len(), billet_qemu::vm::accelerator());
     let mut failed = Vec::new();
     for scenario in &chosen {

@@ -11,6 +11,7 @@ use billet_qemu::Lab;
 use billet_qemu::network::{self, BRIDGE, DHCP4, SLAAC};
 use billet_qemu::vm::Machine;
 
+use super::report::Runs;
 use super::{Measure, measure};
 use crate::support::{Kit, Plan, Site, scripted};
 
@@ -69,7 +70,7 @@ fn medians(lab: &Lab, machine: &Machine, ready: &str) -> Result<[f64; 2]> {
     (0..TRIALS).try_for_each(|nic| vm.cable(nic, false))?;
     vm.expect(ready)?;
     std::thread::sleep(4 * REST);
-    let mut times = [Vec::new(), Vec::new()];
+    let mut times = <[Runs; 2]>::default();
     for nic in 0..TRIALS {
         std::thread::sleep(REST);
         let ips = addresses(machine, nic)?;
@@ -80,14 +81,11 @@ fn medians(lab: &Lab, machine: &Machine, ready: &str) -> Result<[f64; 2]> {
             while !answers(ip) {
                 ensure!(start.elapsed() < Duration::from_secs(60), "{ip} did not answer within 60 s");
             }
-            times.push(start.elapsed().as_secs_f64());
+            times.add_time(start.elapsed());
         }
         vm.cable(nic, false)?;
     }
-    Ok(times.map(|mut times| {
-        times.sort_by(f64::total_cmp);
-        times[TRIALS / 2]
-    }))
+    Ok(times.map(|times| times.median()))
 }
 
 /// Nothing listens on the port, so the answer comes from the kernel.

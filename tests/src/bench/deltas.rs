@@ -1,12 +1,10 @@
 //! What an update costs on the wire, beside the whole image and `zstd --patch-from`.
 
-use std::fs;
-
 use anyhow::{Context, Result, ensure};
 use billet_qemu::{Lab, output, system_command};
 use serde_json::json;
 
-use super::{MEMORY_MIB, Measure, capacity, measure};
+use super::{MEMORY_MIB, Measure, builds, capacity, measure};
 use crate::support::shop::{self, WEB_PORT};
 use crate::support::{Host, Kit, Site};
 
@@ -18,12 +16,8 @@ pub fn run(kit: &Kit, lab: &Lab) -> Result<Vec<Measure>> {
     let mut site = Site::start(kit, lab)?;
     site.open_shop()?;
     let _web = site.web_server()?;
-    // A new build moves addresses all through a program. This agent is fetched, and never run.
-    let mut agent = fs::read(std::env::var("BILLET_AGENT")?)?;
-    let body = 4096..agent.len() - 8192;
-    agent[body].iter_mut().step_by(1024).for_each(|byte| *byte ^= 1);
     site.build("1.0.0", "", &["--kubernetes", BEFORE])?;
-    site.publish("1.0.1", "", &["--kubernetes", BEFORE, "--agent", &lab.write("agent", agent)?])?;
+    site.publish("1.0.1", "", &["--kubernetes", BEFORE, "--agent", &lab.write("agent", builds::changed_agent(1)?)?])?;
     site.publish("1.0.2", "", &[])?;
     let host = Host::join(&site, &site.machine_on(1, "1.0.0", "")?)?;
     site.settled_on(&host.fingerprint, "1.0.0")?;

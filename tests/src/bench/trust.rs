@@ -6,7 +6,8 @@ use anyhow::Result;
 use billet_qemu::vm::Machine;
 use billet_qemu::{Lab, output};
 
-use super::{IDLE, MEMORY_MIB, Measure, agent_resident, measure};
+use super::report::Runs;
+use super::{IDLE, MEMORY_MIB, Measure, agent_resident, measure, target};
 use crate::support::{Host, Kit, Site, pods};
 
 const ROUNDS: usize = 3;
@@ -29,7 +30,7 @@ pub fn run(kit: &Kit, lab: &Lab) -> Result<Vec<Measure>> {
         names.push(host.name.clone());
         host.vm.power_off()?;
     }
-    let (mut times, mut resident) = (<[[Vec<f64>; 2]; 3]>::default(), 0.0);
+    let (mut times, mut resident) = (<[[Runs; 2]; 3]>::default(), 0.0);
     for round in 1..=ROUNDS {
         for ((machine, name), [firmware, system]) in machines.iter().zip(&names).zip(&mut times) {
             // With the Node gone, Ready is news again.
@@ -40,8 +41,8 @@ pub fn run(kit: &Kit, lab: &Lab) -> Result<Vec<Measure>> {
                 output(site.cluster.kubectl().args(["wait", "--timeout=300s", condition, "node", name]))?;
             }
             let (ready, init) = (Instant::now(), vm.expect("billet: version")?.at);
-            firmware.push((init - vm.started).as_secs_f64());
-            system.push((ready - vm.started).as_secs_f64());
+            firmware.add_time(init - vm.started);
+            system.add_time(ready - vm.started);
             if round == ROUNDS && machine.number == 3 {
                 site.attested(&Host::read_fingerprint(&vm)?, "")?;
                 let mut probe = pods::probe("probe");
@@ -54,12 +55,8 @@ pub fn run(kit: &Kit, lab: &Lab) -> Result<Vec<Measure>> {
             }
         }
     }
-    let [[plain_init, plain], [unused_init, unused], [trusted_init, trusted]] = times.map(|pair| {
-        pair.map(|mut runs| {
-            runs.sort_by(f64::total_cmp);
-            runs[ROUNDS / 2]
-        })
-    });
+    let [[plain_init, plain], [unused_init, unused], [trusted_init, trusted]] =
+        times.map(|pair| pair.map(|runs| runs.median()));
     Ok(vec![
         measure("trust_plain_init", plain_init, "s", None),
         measure("trust_plain_ready", plain, "s", None),
@@ -67,7 +64,7 @@ pub fn run(kit: &Kit, lab: &Lab) -> Result<Vec<Measure>> {
         measure("trust_unsigned_ready", unused, "s", None),
         measure("trust_sealed_init", trusted_init, "s", None),
         measure("trust_sealed_ready", trusted, "s", None),
-        measure("trust_added", (trusted / plain - 1.0) * 100.0, "%", Some(15.0)),
+        target("trust_added", (trusted / plain - 1.0) * 100.0, "%", 15.0),
         measure("trust_added_to_unsigned", (trusted / unused - 1.0) * 100.0, "%", None),
         measure("trust_agent_resident", resident, "MiB", Some(12.0)),
     ])

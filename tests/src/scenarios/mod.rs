@@ -5,14 +5,16 @@ mod enrol;
 pub mod install;
 mod main_job;
 mod net;
-pub mod ops;
+mod ops;
+mod packages;
 mod tools;
 mod trust;
-pub mod update;
+mod update;
 
 use anyhow::Result;
 use billet_qemu::Lab;
 
+use self::update::kubernetes::OLD;
 use crate::support::Kit;
 
 pub struct Scenario {
@@ -20,6 +22,27 @@ pub struct Scenario {
     pub story: fn(&Kit, &Lab) -> Result<()>,
     /// Left out unless it is named or `--all` is given.
     pub long: bool,
+}
+
+impl Scenario {
+    /// Gets what it needs beyond the kit, because its lab cannot reach out.
+    pub fn fetch(&self, kit: &Kit) -> Result<()> {
+        match self.name {
+            "main-image" => kit.fetch_for(&["--drivers=virtual"]),
+            "main-package" => kit.fetch_for(&["--kubernetes", OLD]),
+            "main-git-install" => packages::fetch_for_git(kit),
+            "install-extras" => kit.fetch_package(install::extras::PACKAGE),
+            "ops-storage" => kit.packages(&ops::storage::PACKAGES).map(drop),
+            "update-kubernetes" | "update-skew" => {
+                kit.fetch_for(&["--kubernetes", OLD]).and_then(|()| kit.servers(OLD, false)).map(drop)
+            }
+            "cluster-upgrade" => kit
+                .fetch_for(&["--control-plane"])
+                .and_then(|()| kit.fetch_for(&["--control-plane", "--kubernetes", OLD])),
+            name if name.starts_with("cluster-") => kit.fetch_for(&["--control-plane"]),
+            _ => Ok(()),
+        }
+    }
 }
 
 const fn default(name: &'static str, story: fn(&Kit, &Lab) -> Result<()>) -> Scenario {
@@ -38,6 +61,8 @@ pub const SCENARIOS: &[Scenario] = &[
     default("main-crash", main_job::crash),
     default("main-image", tools::image),
     default("main-labs", tools::labs),
+    long("main-package", packages::dist),
+    long("main-git-install", packages::git),
     long("enrol-config", enrol::config),
     default("enrol-review", enrol::review),
     default("enrol-flood", enrol::flood),

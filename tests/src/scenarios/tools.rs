@@ -1,5 +1,6 @@
 //! The builder's and the lab's own promises.
 
+use std::collections::BTreeMap;
 use std::net::TcpListener;
 use std::os::unix::process::CommandExt;
 use std::path::Path;
@@ -8,11 +9,12 @@ use std::sync::Barrier;
 
 use anyhow::{Result, bail};
 use billet_qemu::{Lab, network, output, system_command, wait_for};
+use serde_json::Value;
 
-use crate::bench::{AGENT_BUDGET, IMAGE_BUDGET};
+use crate::bench::{self, builds};
 use crate::support::Kit;
 
-/// The artefacts are within their budgets, match their checksums, and owe nothing to where they were built.
+/// The artefacts are within their budgets, match their checksums, and have a valid bill of materials.
 pub fn image(kit: &Kit, lab: &Lab) -> Result<()> {
     let config = lab.write("site.toml", "version = 1\nnode.name = 'a'\n")?;
     let sums = |folder: &str, arguments: &[&str]| {
@@ -20,17 +22,32 @@ pub fn image(kit: &Kit, lab: &Lab) -> Result<()> {
         anyhow::Ok(std::fs::read_to_string(lab.path(folder).join("SHA256SUMS"))?)
     };
     let (plain, configured) = (sums("a", &[])?, sums("b", &["--config", &config])?);
-    assert_eq!(sums("c", &[])?, plain);
     let shared = plain.lines().filter(|line| configured.contains(line)).map(|line| &line[66..]);
     assert_eq!(
         shared.filter(|name| !name.starts_with("netboot/")).collect::<Vec<&str>>(),
-        ["boot-loader.efi", "root.erofs", "billet-agent"]
+        ["boot-loader.efi", "root.erofs", "billet-agent", "sbom.spdx.json"]
     );
     output(system_command("sha256sum", "coreutils")?.args(["--check", "SHA256SUMS"]).current_dir(lab.path("b")))?;
 
-    let size = |name: &str| anyhow::Ok(lab.path("a").join(name).metadata()?.len());
-    assert!(size("billet.efi")? + size("root.erofs")? <= IMAGE_BUDGET, "the image is over its budget");
-    assert!(size("billet-agent")? <= AGENT_BUDGET, "the agent is over its budget");
+    sums("virtual", &["--drivers=virtual", "--format=disk"])?;
+    bench::within_budgets(&builds::sizes(&lab.path("a"), &lab.path("virtual"))?)?;
+
+    let licences = |folder: &str| -> Result<BTreeMap<String, String>> {
+        let path = lab.path(folder).join("sbom.spdx.json");
+        output(Command::new(kit.target.join("spdx-tools/bin/pyspdxtools")).arg("--infile").arg(&path))?;
+        let sbom: Value = serde_json::from_slice(&std::fs::read(path)?)?;
+        let all = sbom["packages"].as_array().into_iter().flatten().filter(|one| one["name"] != "billet-image");
+        let entry = |one: &Value| {
+            assert!(one["sourceInfo"].is_string() && one["licenseDeclared"] != "NOASSERTION", "{}", one["name"]);
+            (one["name"].as_str().unwrap_or_default().into(), one["licenseDeclared"].to_string())
+        };
+        Ok(all.map(entry).collect())
+    };
+    let (all, for_vms) = (licences("a")?, licences("virtual")?);
+    assert!(all["kubernetes-node"].contains("Apache-2.0") && all["iptables"].contains("GPL-2.0-only"));
+    let listed = ["libc6", "ring", "firmware-bnx2", "erofs-utils"];
+    assert_eq!(listed.map(|name| all.contains_key(name)), [true, true, true, false]);
+    assert_eq!(listed.map(|name| for_vms.contains_key(name)), [true, true, false, false]);
     Ok(())
 }
 

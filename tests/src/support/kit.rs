@@ -11,9 +11,10 @@ use billet_qemu::control_plane::Programs;
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 
 /// How the names of the inputs that labs run begin.
-const TOOLS: [&str; 14] = [
+const TOOLS: [&str; 15] = [
     "busybox",
     "chrony",
+    "cni-plugins",
     "docker-registry",
     "etcd",
     "gcc",
@@ -28,7 +29,10 @@ const TOOLS: [&str; 14] = [
     "tinyproxy",
 ];
 
+#[derive(Clone)]
 pub struct Kit {
+    /// Cargo's folder, where `cargo xtask` leaves what some scenarios need.
+    pub target: PathBuf,
     /// Where labs have their folders.
     pub labs: PathBuf,
     pub cache: PathBuf,
@@ -48,6 +52,7 @@ impl Kit {
         let labs = std::path::absolute(env::var_os("BILLET_LABS").map_or_else(|| target.join("labs"), PathBuf::from))?;
         let mut inputs = Inputs::pinned(&Options::default())?;
         let kit = Self {
+            target: target.into(),
             labs,
             cache: inputs.cache().into(),
             billet: program.with_file_name("billet"),

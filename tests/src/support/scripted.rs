@@ -25,27 +25,31 @@ exec switch_root /root /etc/busybox sh /etc/second-stage
 
 /// The script finds `files` in `/etc`, and must never end.
 pub fn machine(site: &Site, number: u8, script: &str, mut files: Vec<(String, Vec<u8>)>) -> Result<Machine> {
-    let image = site.image(None)?;
-    let uki = std::fs::read(image.with_file_name("billet.efi"))?;
-    let uki = object::read::pe::PeFile64::parse(&uki[..])?;
-    let section =
-        |name: &str| anyhow::Ok(uki.section_by_name(name).with_context(|| format!("no {name} section"))?.data()?);
     let busybox = std::fs::read(site.kit.tools.program("busybox", "busybox")?)?;
     files.extend(
         [("first-stage", FIRST_STAGE.into()), ("second-stage", script.into()), ("busybox", busybox)]
             .map(|(name, bytes)| (name.into(), bytes)),
     );
+    let initramfs = [archive(&files)?, section(site, ".initrd")?].concat();
+    booting(site, number, &initramfs, "rdinit=/script/first-stage")
+}
 
-    let machine = Machine::flashed(site.lab, number, &image)?;
+/// Of Billet's kernel image.
+fn section(site: &Site, name: &str) -> Result<Vec<u8>> {
+    let uki = std::fs::read(site.image(None)?.with_file_name("billet.efi"))?;
+    let uki = object::read::pe::PeFile64::parse(&uki[..])?;
+    Ok(uki.section_by_name(name).with_context(|| format!("no {name} section"))?.data()?.into())
+}
+
+/// A machine that boots Billet's kernel with another initramfs, and with further arguments.
+pub fn booting(site: &Site, number: u8, initramfs: &[u8], arguments: &str) -> Result<Machine> {
+    let machine = Machine::flashed(site.lab, number, &site.image(None)?)?;
     let disk = machine.open_disk()?;
     let esp = Esp::open(&disk)?;
-    esp.write("script/linux", section(".linux")?)?;
-    esp.write("script/initrd", section(".initrd")?)?;
-    esp.write("script/files", &archive(&files)?)?;
-    let options = String::from_utf8_lossy(section(".cmdline")?);
-    let entry = format!(
-        "linux /script/linux\ninitrd /script/files\ninitrd /script/initrd\noptions {options} rdinit=/script/first-stage\n"
-    );
+    esp.write("script/linux", &section(site, ".linux")?)?;
+    esp.write("script/initrd", initramfs)?;
+    let options = String::from_utf8(section(site, ".cmdline")?)?;
+    let entry = format!("linux /script/linux\ninitrd /script/initrd\noptions {options} {arguments}\n");
     esp.write("loader/entries/script.conf", entry.as_bytes())?;
     esp.write("loader/loader.conf", b"timeout 0\ndefault script.conf\n")?;
     esp.close()?;
