@@ -1,7 +1,9 @@
 //! Loads kernel modules by name or alias, from depmod's text indexes.
 
+use std::cell::OnceCell;
 use std::ffi::CString;
 use std::fs::{self, File};
+use std::ops::Range;
 use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
@@ -17,7 +19,17 @@ pub struct Index {
     dependencies: String,
     soft: String,
     aliases: String,
+    /// Each alias's [`initials`] and place in the text. Parsing them all for every device would be much of a boot.
+    places: OnceCell<Vec<(Option<u16>, Range<usize>)>>,
     built_in: String,
+}
+
+/// The first two letters, unless either is a wildcard or has another spelling.
+fn initials(text: &str) -> Option<u16> {
+    text.as_bytes()
+        .first_chunk()
+        .filter(|two| two.iter().all(u8::is_ascii_alphanumeric))
+        .map(|two| u16::from_ne_bytes(*two))
 }
 
 /// Whether a path such as `kernel/fs/dm-mod.ko.xz` is that of a module. Dashes and underscores are alike.
@@ -67,6 +79,7 @@ impl Index {
             dependencies: read("modules.dep")?,
             soft: read("modules.softdep")?,
             aliases: read("modules.alias")?,
+            places: OnceCell::new(),
             built_in: read("modules.builtin")?,
             folder,
         })
@@ -92,6 +105,18 @@ impl Index {
         result
     }
 
+    /// The patterns that may fit, each with its module.
+    fn aliases_near(&self, request: &str) -> impl Iterator<Item = (&str, &str)> {
+        let (mut end, wanted) = (0, initials(request));
+        let place = |line: &str| {
+            end += line.len();
+            line.strip_prefix("alias ").map(|rest| (initials(rest), end - rest.len()..end))
+        };
+        let places = self.places.get_or_init(|| self.aliases.split_inclusive('\n').filter_map(place).collect());
+        let near = places.iter().filter(move |(initials, _)| initials.is_none() || *initials == wanted);
+        near.filter_map(|(_, place)| self.aliases.get(place.clone())?.trim_end().rsplit_once(' '))
+    }
+
     /// Appends files in the order in which they must be loaded, each with whether it may fail.
     fn plan<'a>(&'a self, request: &str, optional: bool, depth: u8, plan: &mut Vec<(&'a str, bool)>) {
         let entry = |name: &str| {
@@ -100,7 +125,7 @@ impl Index {
         let entries: Vec<(&str, &str)> = match Some(request).filter(|name| !name.contains(':')).and_then(entry) {
             Some(named) => vec![named],
             None => {
-                let aliases = self.aliases.lines().filter_map(|line| line.strip_prefix("alias ")?.rsplit_once(' '));
+                let aliases = self.aliases_near(request);
                 aliases.filter(|(pattern, _)| fits(pattern, request)).filter_map(|(_, name)| entry(name)).collect()
             }
         };
@@ -151,7 +176,8 @@ mod tests {
                            c/crc32c_generic.ko:\nusb/usb-storage.ko.xz:\n"
                 .into(),
             soft: "softdep jbd2 pre: crc32c post: ext4\n".into(),
-            aliases: "alias fs-ext4 ext4\nalias crc32c crc32c_generic\nalias usb:v03EBp2002d0[1-2]*dc* usb_storage\n"
+            aliases: "# A note\nalias fs-ext4 ext4\nalias crc32c crc32c_generic\nalias *:disk usb_storage\n\
+                      alias u-s usb_storage\nalias usb:v03EBp2002d0[1-2]*dc* usb_storage\n"
                 .into(),
             ..Index::default()
         };
@@ -164,6 +190,8 @@ mod tests {
             ("usb_storage", &storage),
             ("usb:v03EBp2002d0200dc00", &storage),
             ("usb:v03EBp2002d0300dc00", &[]),
+            ("any:disk", &storage),
+            ("u_s", &storage),
             ("ext", &[]),
         ] {
             let mut plan = Vec::new();

@@ -137,6 +137,10 @@ pub fn run() -> Result<()> {
     let mut after_scan = move || {
         buttons.rescan();
         disk_links::converge();
+        // Any sooner, it would hold up the network's drivers.
+        if !*signal.borrow() {
+            std::thread::spawn(kube::read_ahead);
+        }
         update(&signal, true);
     };
     std::thread::spawn(move || persist("drivers", || Drivers::default().follow(&mut after_scan)));
@@ -193,7 +197,6 @@ pub fn run() -> Result<()> {
         orders,
     };
     status::enter(Phase::Network);
-    std::thread::spawn(kube::read_ahead);
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
     runtime.block_on(converge(&node, to_do));
     Ok(())

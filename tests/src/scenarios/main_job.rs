@@ -94,6 +94,8 @@ pub fn out_of_band(kit: &Kit, lab: &Lab) -> Result<()> {
     let machine = Machine::flashed(lab, 1, &site.image(Some(&site.config))?)?;
     let first = Host::boot(lab, &machine)?;
     first.vm.expect("the record is on the ESP")?;
+    // By now the power button has its driver.
+    first.vm.expect("billet: eth0: ")?;
     first.vm.power_off()?;
 
     let record = lab.write("host.yaml", Esp::open(&machine.open_disk()?)?.read(esp::RECORD)?)?;
