@@ -55,7 +55,7 @@ const FRESH: Duration = Duration::from_millis(500);
 const EXCHANGE: Duration = Duration::from_millis(30);
 /// A fresh look, in case an event was lost or a change failed.
 const RECHECK: Duration = Duration::from_secs(30);
-/// The most passes in a row that change something, before what there is gets published anyway.
+/// The most passes in a row that change something or await DHCP, before what there is gets published anyway.
 const MAX_ROUNDS: u32 = 8;
 
 /// What the rest of the agent needs to know of the network.
@@ -159,6 +159,11 @@ pub async fn run(
         // What was observed is out of date, and a failure may only be the effect of another change.
         if changed && rounds < MAX_ROUNDS {
             rounds += 1;
+            continue;
+        }
+        // Publishing wakes the rest of the agent, behind which the server's answer would have to wait.
+        if rounds < MAX_ROUNDS && manager.interfaces.values().any(Interface::has_head_start) {
+            (rounds, for_packet) = (rounds + 1, manager.wait(&observed, true).await?);
             continue;
         }
         rounds = 0;

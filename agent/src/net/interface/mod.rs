@@ -20,12 +20,16 @@ use crate::files;
 
 /// Packets taken from one socket before the others get their turn.
 const BATCH: usize = 32;
+/// The longest that other work waits for DHCPv4 on a link that has just been plugged in.
+const HEAD_START: Duration = Duration::from_millis(100);
 
 pub struct Interface {
     name: String,
     mac: Mac,
     pub settings: config::Link,
     carrier: bool,
+    /// When DHCPv4's head start ends.
+    head_start: Option<Duration>,
     v4: Option<v4::Dhcp>,
     v6: Option<v6::Routers>,
 }
@@ -75,6 +79,7 @@ impl Interface {
             name: link.name.clone(),
             mac: link.mac,
             carrier: link.carrier,
+            head_start: None,
             v4: settings.uses_dhcp4().then(|| v4::Dhcp::open(link, leases, now)).transpose()?,
             v6: link.is_managed().then(|| v6::Routers::open(link)).transpose()?,
             settings: settings.clone(),
@@ -92,10 +97,20 @@ impl Interface {
         self.carrier = link.carrier;
         if let Some(v4) = &mut self.v4 {
             v4.advance(link, plugged_in, pass);
+            let has_address = pass.observed.usable(link.index).any(|address| address.net.addr().is_ipv4());
+            let end = if plugged_in { Some(pass.now + HEAD_START) } else { self.head_start };
+            self.head_start = end.filter(|end| link.carrier && !has_address && pass.now < *end);
         }
         if let Some(v6) = &mut self.v6 {
             v6.advance(link, &self.settings, plugged_in, pass);
+            if link.carrier && self.head_start.is_none() {
+                v6.solicit_early();
+            }
         }
+    }
+
+    pub fn has_head_start(&self) -> bool {
+        self.head_start.is_some()
     }
 
     /// Takes in what has arrived, and returns whether there was anything. `own` are the MAC addresses of all links.
@@ -105,7 +120,8 @@ impl Interface {
     }
 
     pub fn deadline(&mut self) -> Option<Duration> {
-        self.v4.iter().map(v4::Dhcp::deadline).chain(self.v6.as_mut().and_then(v6::Routers::deadline)).min()
+        let v4 = self.v4.iter().map(v4::Dhcp::deadline).chain(self.head_start);
+        v4.chain(self.v6.as_mut().and_then(v6::Routers::deadline)).min()
     }
 
     pub fn given(&self) -> Given<'_> {

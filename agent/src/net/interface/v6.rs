@@ -64,10 +64,6 @@ impl Routers {
         if plugged_in {
             self.learnt.confirm(now);
         }
-        // This one more lets the routers' addresses be tested for duplicates at the same time as the link-local one.
-        if link.carrier && self.listens && !self.ready && !self.was_early {
-            self.was_early = self.socket.send(&packet::EARLY_SOLICITATION, ALL_ROUTERS).is_ok();
-        }
         // A solicitation that is lost is sent again.
         if self.ready && self.listens && self.learnt.solicit(now) {
             let _ = self.socket.send(&packet::solicitation(link.mac), ALL_ROUTERS);
@@ -94,6 +90,13 @@ impl Routers {
         if self.learnt != self.stored {
             self.stored = self.learnt.clone();
             let _ = serde_json::to_vec(&self.stored).map(|json| files::write(learnt_file(link), json, files::PUBLIC));
+        }
+    }
+
+    /// Lets the routers' addresses be tested for duplicates at the same time as the link-local one.
+    pub fn solicit_early(&mut self) {
+        if self.listens && !self.ready && !self.was_early {
+            self.was_early = self.socket.send(&packet::EARLY_SOLICITATION, ALL_ROUTERS).is_ok();
         }
     }
 
