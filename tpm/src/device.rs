@@ -1,6 +1,7 @@
 //! Commands to a TPM. Each method is for a connection of its own to the kernel's resource manager, which flushes
 //! whatever a failure leaves loaded.
 
+use std::fmt;
 use std::io::{Read, Write};
 use std::time::Duration;
 
@@ -20,6 +21,20 @@ const CERTIFICATE: u32 = 0x01c0_0002;
 const MAX_CERTIFICATE: u16 = 4096;
 /// YIELDED, TESTING and RETRY.
 const BUSY: [u32; 3] = [0x908, 0x90a, 0x922];
+const PCR_CHANGED: u32 = 0x128;
+/// For a secret. Only a new measurement spoils one, and an initramfs has far fewer modules than this.
+const MAX_ATTEMPTS: u32 = 1000;
+
+/// A measurement into any PCR voids every session that has checked one. Under Secure Boot the kernel makes one for each
+/// module that it loads.
+#[derive(Debug)]
+struct PcrChanged;
+
+impl fmt::Display for PcrChanged {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        formatter.write_str("a PCR has changed meanwhile")
+    }
+}
 
 #[derive(Debug, Clone, Copy)]
 enum Command {
@@ -40,6 +55,7 @@ enum Command {
     VerifySignature = 0x177,
     PcrRead = 0x17e,
     PolicyPcr = 0x17f,
+    PolicyRestart = 0x180,
     PolicyGetDigest = 0x189,
 }
 
@@ -67,6 +83,7 @@ impl<T: Read + Write> Tpm<T> {
                 std::thread::sleep(Duration::from_millis(50));
                 continue;
             }
+            ensure!(code != PCR_CHANGED, PcrChanged);
             // BAD_AUTH, for whichever session.
             let hint =
                 if code & 0xff == 0xa2 { "; it has a password, so clear it in the firmware's setup" } else { "" };
@@ -113,27 +130,51 @@ impl<T: Read + Write> Tpm<T> {
     /// what is in PCR 11 and 12, and the secret is the same under each of its approvals.
     pub fn secret(&mut self, signer: Option<(&Bytes, &Approval)>) -> Result<Digest> {
         self.read(7)?;
-        let session = self.policy_session()?;
+        let approved = signer.map(|(key, approval)| self.verify(key, approval)).transpose()?;
+        // The key is slow to make, so it is kept from one attempt to the next.
+        let (session, mut key) = (self.policy_session()?, None);
+        for _ in 0..MAX_ATTEMPTS {
+            match self.satisfy(session, approved.as_deref()).and_then(|()| self.hmac(session, &mut key)) {
+                Err(error) if error.is::<PcrChanged>() => self.call(Command::PolicyRestart, &[session], &[], &[])?,
+                Err(error) => return Err(error),
+                Ok(secret) => return self.flush(&[key.as_slice(), &[session]].concat()).map(|()| secret),
+            };
+        }
+        bail!("the TPM's PCRs keep changing")
+    }
+
+    /// Returns the parameters of PolicyAuthorize.
+    fn verify(&mut self, key: &Bytes, Approval { policy, signature }: &Approval) -> Result<Vec<u8>> {
+        let public = objects::with_point(&objects::policy_key(), &key.0)?;
+        let (key, _) = self.call(Command::LoadExternal, &[], &[], &[&EMPTY, &sized(&public), &OWNER.to_be_bytes()])?;
+        let (r, s) = signature.0.split_at(signature.0.len() / 2);
+        let parts: [&[u8]; 5] = [&sized(&Digest::of(&[&policy.0]).0), &ECDSA, &SHA256, &sized(r), &sized(s)];
+        let ticket = self.call(Command::VerifySignature, &[key], &[], &parts);
+        let (_, ticket) = self.flush(&[key]).and(ticket)?;
+        Ok([&sized(&policy.0)[..], &EMPTY, &sized(&objects::name(&public)), &ticket].concat())
+    }
+
+    fn satisfy(&mut self, session: u32, approved: Option<&[u8]>) -> Result<()> {
         let bind =
             |tpm: &mut Self, pcrs: &[u8]| tpm.call(Command::PolicyPcr, &[session], &[], &[&EMPTY, &selection(pcrs)]);
-        if let Some((key, Approval { policy, signature })) = signer {
-            let public = objects::with_point(&objects::policy_key(), &key.0)?;
-            let (key, _) =
-                self.call(Command::LoadExternal, &[], &[], &[&EMPTY, &sized(&public), &OWNER.to_be_bytes()])?;
-            let (r, s) = signature.0.split_at(signature.0.len() / 2);
-            let parts: [&[u8]; 5] = [&sized(&Digest::of(&[&policy.0]).0), &ECDSA, &SHA256, &sized(r), &sized(s)];
-            let ticket = self.call(Command::VerifySignature, &[key], &[], &parts);
-            let (_, ticket) = self.flush(&[key]).and(ticket)?;
+        if let Some(approved) = approved {
             bind(self, &measure::SIGNED)?;
-            let parts: [&[u8]; 4] = [&sized(&policy.0), &EMPTY, &sized(&objects::name(&public)), &ticket];
-            let authorised = self.call(Command::PolicyAuthorize, &[session], &[], &parts);
+            let authorised = self.call(Command::PolicyAuthorize, &[session], &[], &[approved]);
             authorised.context("this boot is not the one that was signed; has anything added kernel arguments?")?;
         }
-        bind(self, &[7])?;
-        let (_, policy) = self.call(Command::PolicyGetDigest, &[session], &[], &[])?;
-        let (key, _) = self.primary(OWNER, &objects::sealed_key(Reader(&policy).sized()?))?;
+        bind(self, &[7]).map(drop)
+    }
+
+    /// With the key for the session's policy, which is made unless `kept` has it.
+    fn hmac(&mut self, session: u32, kept: &mut Option<u32>) -> Result<Digest> {
+        let key = match *kept {
+            Some(key) => key,
+            None => {
+                let (_, policy) = self.call(Command::PolicyGetDigest, &[session], &[], &[])?;
+                *kept.insert(self.primary(OWNER, &objects::sealed_key(Reader(&policy).sized()?))?.0)
+            }
+        };
         let (_, answer) = self.call(Command::Hmac, &[key], &[session], &[&sized(b"billet v1"), &SHA256])?;
-        self.flush(&[key, session])?;
         Ok(Digest(Reader(&answer).sized()?.try_into()?))
     }
 

@@ -1,6 +1,8 @@
 //! The commands against swtpm, and their results against tpm2-tools.
 
 use std::fs;
+use std::io::{self, Read, Write};
+use std::ops::Range;
 use std::os::unix::net::UnixStream;
 use std::process::{Child, Command, Stdio};
 use std::time::Duration;
@@ -109,6 +111,47 @@ fn a_secret_outlasts_signed_updates_and_nothing_else() {
     let mut stranger = Emulator::new();
     stranger.boot("settings", "1.1.0");
     assert_ne!(ask(&stranger, &own, next).unwrap(), secret);
+}
+
+/// A connection on which the kernel measures a module before each command whose number is `during`.
+struct Shared {
+    tpm: Tpm<UnixStream>,
+    sent: u32,
+    during: Range<u32>,
+}
+
+impl Read for Shared {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        self.tpm.0.read(buffer)
+    }
+}
+
+impl Write for Shared {
+    fn write(&mut self, command: &[u8]) -> io::Result<usize> {
+        if self.during.contains(&self.sent) {
+            self.tpm.extend(10, "a module").unwrap();
+        }
+        self.sent += 1;
+        self.tpm.0.write_all(command).map(|()| command.len())
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+}
+
+#[test]
+fn a_secret_is_the_same_while_the_kernel_measures_modules() {
+    let (mut machine, key) = (Emulator::new(), PolicyKey::from_seed(&Digest([1; 32])).unwrap());
+    let (point, approval) = (key.point(), key.approve(machine.boot("settings", "1.0.0")));
+    let ask = |signer, during| Tpm(Shared { tpm: machine.tpm(), sent: 0, during }).secret(signer);
+    for signer in [Some((&point, &approval)), None] {
+        let secret = ask(signer, 0..0).unwrap();
+        for during in (0..14).flat_map(|first| [first..first + 1, first..first + 30]) {
+            assert_eq!(ask(signer, during.clone()).unwrap(), secret, "{during:?}");
+        }
+    }
+    assert_eq!(ask(None, 0..u32::MAX).unwrap_err().to_string(), "the TPM's PCRs keep changing");
 }
 
 #[test]
