@@ -1,10 +1,12 @@
 //! Lines for whoever watches the first serial port or the screen's first terminal, and the switch to its second.
 
 use std::fs::File;
-use std::io::Write;
+use std::io::{ErrorKind, Write};
 use std::os::fd::AsRawFd;
 use std::os::unix::fs::OpenOptionsExt;
 use std::sync::OnceLock;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::{Duration, Instant};
 
 use nix::libc::{O_NOCTTY, O_NONBLOCK};
 use qrcode::render::unicode::Dense1x2;
@@ -12,7 +14,38 @@ use qrcode::{EcLevel, QrCode};
 
 nix::ioctl_write_int_bad!(activate_terminal, 0x5606);
 
-/// Prints `billet: <message>`. It never blocks: a port that nobody drains loses lines, and stops nothing.
+/// The longest that a terminal may hold up a line.
+const PATIENCE: Duration = Duration::from_secs(1);
+
+/// A terminal that was opened not to block. It refuses a write while it is full, and while anyone else is writing.
+struct Terminal {
+    file: File,
+    /// Whether the last text was lost. There is no waiting until one gets through.
+    is_stuck: AtomicBool,
+}
+
+impl Terminal {
+    fn new(file: File) -> Self {
+        Self { file, is_stuck: AtomicBool::new(false) }
+    }
+
+    fn print(&self, text: &str) {
+        let (mut rest, begun) = (text.as_bytes(), Instant::now());
+        let patience = if self.is_stuck.load(Ordering::Relaxed) { Duration::ZERO } else { PATIENCE };
+        while !rest.is_empty() {
+            match (&self.file).write(rest) {
+                Ok(count @ 1..) => rest = rest.get(count..).unwrap_or_default(),
+                Err(error) if error.kind() == ErrorKind::WouldBlock && begun.elapsed() < patience => {
+                    std::thread::sleep(Duration::from_millis(2));
+                }
+                _ => break,
+            }
+        }
+        self.is_stuck.store(!rest.is_empty(), Ordering::Relaxed);
+    }
+}
+
+/// Prints `billet: <message>`. A port that nobody drains costs one short wait, then loses lines and stops nothing.
 pub fn line(message: &str) {
     print(&format!("billet: {}\n", billet_api::text::brief(message, 600)));
 }
@@ -32,10 +65,9 @@ pub fn open(path: &str) -> Option<File> {
 }
 
 fn print(text: &str) {
-    static DEVICES: OnceLock<Vec<File>> = OnceLock::new();
-    for mut device in DEVICES.get_or_init(|| ["/dev/ttyS0", "/dev/tty1"].into_iter().filter_map(open).collect()) {
-        let _ = device.write_all(text.as_bytes());
-    }
+    static TERMINALS: OnceLock<Vec<Terminal>> = OnceLock::new();
+    let find = || ["/dev/ttyS0", "/dev/tty1"].into_iter().filter_map(open).map(Terminal::new).collect();
+    TERMINALS.get_or_init(find).iter().for_each(|terminal| terminal.print(text));
 }
 
 /// Brings a terminal to the screen, as Alt and a function key would.
@@ -52,4 +84,47 @@ pub fn show_lines() {
 /// Makes a panic's message visible, wherever standard error leads.
 pub fn report_panics() {
     std::panic::set_hook(Box::new(|panic| line(&format!("internal error: {panic}"))));
+}
+
+#[cfg(test)]
+mod tests {
+    use std::io::Read;
+
+    use super::*;
+
+    /// The far end of a pseudo-terminal, and its path.
+    fn port() -> (nix::pty::PtyMaster, String) {
+        let far = nix::pty::posix_openpt(nix::fcntl::OFlag::O_RDWR | nix::fcntl::OFlag::O_NOCTTY).unwrap();
+        nix::pty::unlockpt(&far).unwrap();
+        let path = nix::pty::ptsname_r(&far).unwrap();
+        (far, path)
+    }
+
+    #[test]
+    fn writers_that_meet_at_a_terminal_lose_nothing() {
+        let (mut far, path) = port();
+        let writers = ["a", "b", "c"].map(|letter| {
+            let terminal = Terminal::new(open(&path).unwrap());
+            std::thread::spawn(move || (0..2000).for_each(|_| terminal.print(&letter.repeat(50))))
+        });
+        // Reading fails once the last writer has closed its end.
+        let mut heard = Vec::new();
+        far.read_to_end(&mut heard).unwrap_err();
+        writers.into_iter().for_each(|writer| writer.join().unwrap());
+        assert_eq!(b"abc".map(|letter| heard.iter().filter(|byte| **byte == letter).count()), [100_000; 3]);
+    }
+
+    #[test]
+    fn a_port_that_nobody_drains_is_given_up_on_until_it_moves() {
+        let (_far, path) = port();
+        let terminal = Terminal::new(open(&path).unwrap());
+        let flow = |action| nix::sys::termios::tcflow(&terminal.file, action).unwrap();
+        flow(nix::sys::termios::FlowArg::TCOOFF);
+        // Hours, if each were waited for.
+        (0..10_000).for_each(|_| terminal.print("lost"));
+        assert!(terminal.is_stuck.load(Ordering::Relaxed));
+        flow(nix::sys::termios::FlowArg::TCOON);
+        terminal.print("heard");
+        assert!(!terminal.is_stuck.load(Ordering::Relaxed));
+    }
 }
