@@ -42,7 +42,7 @@ fn system_pods(site: &Site) -> Result<String> {
 /// One host, from nothing to a pod that finds a Service by name.
 pub fn single(kit: &Kit, lab: &Lab) -> Result<()> {
     let mut site = Site::planned(kit, lab, &[1], "")?;
-    let host = site.review_steward(&site.control_plane_machine(1)?)?;
+    let host = site.review_steward(&site.control_plane_machine(1)?.lean())?;
 
     // A record of another machine, an edited record and another cluster's secrets all get nowhere.
     let (path, init) = (lab.path("hosts/h1.yaml"), ["cluster", "init"]);
@@ -90,7 +90,7 @@ pub fn cold(kit: &Kit, lab: &Lab) -> Result<()> {
 
     site.dnsmasq = None;
     let later = billet_api::text::timestamp(std::time::UNIX_EPOCH.elapsed()?.as_secs() + 400 * 86_400);
-    machine.extra = vec!["-rtc".into(), format!("base={}T00:00:00", &later[..10])];
+    machine.extra.extend(["-rtc".into(), format!("base={}T00:00:00", &later[..10])]);
     let host = Host { name: "h1".into(), ..Host::boot(lab, &machine)? };
     host.vm.expect("control plane: serving edge")?;
     // The operator's own certificate has ended too, by the host's clock.
@@ -137,7 +137,7 @@ pub fn restore(kit: &Kit, lab: &Lab) -> Result<()> {
 
     site.declare(&[2], "")?;
     std::fs::remove_file(lab.path("hosts/h1.yaml"))?;
-    let host = site.review_steward(&site.control_plane_machine(2)?)?;
+    let host = site.review_steward(&site.control_plane_machine(2)?.lean())?;
     refused(&mut site.operate(&["cluster", "init"]), "billet cluster restore")?;
     let mut bytes = std::fs::read(lab.path("edge.db"))?;
     bytes[5000] ^= 1;
