@@ -85,6 +85,9 @@ pub async fn visit(
             status::waiting(PART, format!("waiting for `billet host approve {name}`; the record is at {url}"));
             return Ok(Round::AwaitingReview);
         }
+        (Standing::Pending, Some(_)) if node.control_plane().is_some() => {
+            "it has no Host; `billet cluster init` applies one".into()
+        }
         (Standing::Pending, Some(_)) => "its Host was deleted, so its certificates will not be renewed".into(),
         (Standing::Rejected, None) => "an operator rejected it; `billet host approve` can still admit it".into(),
         // To stop could be to stop the only API server by which that can be undone.

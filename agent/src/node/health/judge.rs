@@ -156,6 +156,7 @@ fn clock(seen: &Observations) -> Judgement {
     match &seen.clock {
         (Some(offset), source) if offset.unsigned_abs() > CLOCK_TOLERANCE => {
             let way = if *offset > 0 { "ahead of" } else { "behind" };
+            let source = if source.is_empty() { "no NTP server has set it" } else { source };
             let detail =
                 format!("the clock is {} {way} the enrolment server's ({source})", span(offset.unsigned_abs()));
             broken(detail, "mend the NTP server from time.servers or DHCP, or else the enrolment server's clock")
@@ -297,7 +298,7 @@ mod tests {
         (|seen| seen.api_server.as_mut().unwrap().is_routed = Some(false), Step::Route, "no route to a.test"),
         (|seen| seen.resolvers[0].1 = false, Step::Dns, "no answer from the resolver"),
         (|seen| seen.servers[0].is_routed = None, Step::Dns, "does not know a.test, spare"),
-        (|seen| seen.clock.0 = Some(-7200), Step::Clock, "2 h behind"),
+        (|seen| seen.clock.0 = Some(-7200), Step::Clock, "2 h behind the enrolment server's (no NTP"),
         (|seen| seen.standing = Standing::Unanswered("refused".into()), Step::Server, "refused"),
         (|seen| seen.api = Api::Silent("x".into()), Step::Server, "cannot reach the API server"),
         (|seen| seen.standing = Standing::Pending, Step::Approval, "not approved"),
