@@ -91,6 +91,19 @@ pub fn stop(waiter: &mut impl Waiter) {
     waiter.apart("volumes to be released", UNMOUNT_DEADLINE, unmount_volumes);
 }
 
+/// Ends each sandbox that is off the host's network. kubelet then stops its containers, and starts the pod anew.
+pub fn end_pod_networks() -> std::io::Result<()> {
+    let own = fs::read_link("/proc/self/ns/net")?;
+    let is_such = |pid: &&String| {
+        files::attribute(format!("/proc/{pid}/comm")) == "pause"
+            && fs::read_link(format!("/proc/{pid}/ns/net")).is_ok_and(|network| network != own)
+    };
+    for pid in members(&format!("{CGROUPS}/kubepods")).iter().filter(is_such).filter_map(|pid| pid.parse().ok()) {
+        let _ = kill(Pid::from_raw(pid), Signal::SIGKILL);
+    }
+    Ok(())
+}
+
 /// The first process of each of a pod's containers. The sandbox is left out: its end can be that of all others.
 fn leaders(pod: &str) -> Vec<Pid> {
     let mut found = Vec::new();

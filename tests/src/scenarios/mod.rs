@@ -95,6 +95,7 @@ pub const SCENARIOS: &[Scenario] = &[
     long("net-clock", net::clock),
     long("net-cloud", net::node_ips::cloud),
     long("net-two-nodes", net::pod_networks::two_nodes),
+    long("net-new-ranges", net::pod_networks::new_ranges),
     long("net-own-plugin", net::pod_networks::own_plugin),
     long("net-config", net::config::layers),
     long("net-closed", net::closed::site),

@@ -10,24 +10,32 @@ use super::Nodes;
 use crate::net::PodRoutes;
 
 pub const BRIDGE: &str = "cni0";
+/// Where the plugin keeps a file for each pod's address, named after it. A reboot ends every pod, and must not leave
+/// its address taken.
+pub const ADDRESSES: &str = "/run/cni/addresses";
+pub const NETWORK: &str = "billet";
 pub const REMOVE_RULES: &str = "add table inet billet\ndelete table inet billet\n";
 
 pub fn plugins(ranges: &[IpNet], mtu: Option<u32>) -> Value {
     let ipam = json!({
         "type": "host-local",
-        // A reboot ends every pod, and must not leave its address taken.
-        "dataDir": "/run/cni/addresses",
+        "dataDir": ADDRESSES,
         "ranges": ranges.iter().map(|range| json!([{ "subnet": range }])).collect::<Value>(),
         "routes": ranges.iter().map(|range| json!({ "dst": IpNet::new_assert(range.addr(), 0).trunc() })).collect::<Value>(),
     });
     json!({
         "cniVersion": "1.0.0",
-        "name": "billet",
+        "name": NETWORK,
         "plugins": [
             { "type": "bridge", "bridge": BRIDGE, "isGateway": true, "forceAddress": true, "hairpinMode": true, "mtu": mtu, "ipam": ipam },
             { "type": "portmap", "capabilities": { "portMappings": true } },
         ],
     })
+}
+
+/// Whether a file of the plugin's stands for an address that is in none of the ranges.
+pub fn is_stray(file: &str, ranges: &[IpNet]) -> bool {
+    file.parse().is_ok_and(|ip: IpAddr| !ranges.iter().any(|range| range.contains(&ip)))
 }
 
 /// A Node's range counts if it is no wider than a /8 and lies in the cluster's, where that is known.
@@ -108,6 +116,13 @@ mod tests {
             ]
             .map(node),
         )
+    }
+
+    #[test]
+    fn only_addresses_outside_the_ranges_are_stray() {
+        let ranges = ["10.244.1.0/24", "fd00:1::/64"].map(|range| range.parse().unwrap());
+        let files = ["10.244.1.2", "10.244.0.2", "fd00:1::2", "fd00:2::2", "lock", "last_reserved_ip.0"];
+        assert_eq!(files.map(|file| is_stray(file, &ranges)), [false, true, false, true, false, false]);
     }
 
     #[test]

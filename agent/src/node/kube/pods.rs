@@ -7,11 +7,12 @@ use std::process::{Command, Stdio};
 use anyhow::{Context, Result, ensure};
 use billet_api::config::Cni;
 use billet_api::text;
+use ipnet::IpNet;
 
 use super::cni;
-use crate::files;
 use crate::net::PodRoutes;
-use crate::node::{Node, recover, status, update};
+use crate::node::{Node, events, recover, status, update};
+use crate::{files, workloads};
 
 pub const PLUGINS: &str = "/etc/cni/net.d/10-billet.conflist";
 /// The rules that are loaded, for the next child.
@@ -47,6 +48,7 @@ pub async fn run(node: &Node) -> Result<Infallible> {
                 ),
                 Some(ranges) => {
                     files::write(PLUGINS, format!("{:#}", cni::plugins(ranges, mtu)), files::PUBLIC)?;
+                    renumber(ranges)?;
                     status::fine("pod network", text::list(ranges));
                 }
                 // The next Node of this name may have other ranges.
@@ -61,6 +63,23 @@ pub async fn run(node: &Node) -> Result<Infallible> {
             () = recover::CNI_MENDED.notified() => {}
         }
     }
+}
+
+/// A Node that is made anew may get other ranges, and nothing would reach the pods that have outlived the old one.
+fn renumber(ranges: &[IpNet]) -> Result<()> {
+    let folder = format!("{}/{}", cni::ADDRESSES, cni::NETWORK);
+    let strays: Vec<String> = files::names(&folder).into_iter().filter(|name| cni::is_stray(name, ranges)).collect();
+    if strays.is_empty() {
+        return Ok(());
+    }
+    // The plugin replaces the bridge's IPv4 address, but would leave it the old IPv6 range. This drops that.
+    for value in ["1", "0"] {
+        let _ = std::fs::write(format!("/proc/sys/net/ipv6/conf/{}/disable_ipv6", cni::BRIDGE), value);
+    }
+    workloads::end_pod_networks()?;
+    strays.iter().for_each(|name| drop(std::fs::remove_file(format!("{folder}/{name}"))));
+    events::normal("PodsRenumbered", "the Node has new pod ranges, so its pods are started again");
+    Ok(())
 }
 
 /// nft applies a script whole or not at all.

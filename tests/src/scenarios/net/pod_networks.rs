@@ -63,6 +63,29 @@ pub fn two_nodes(kit: &Kit, lab: &Lab) -> Result<()> {
     first.untroubled()
 }
 
+/// The Node is made anew with other ranges, as after etcd was restored, and a pod outlives the old one.
+pub fn new_ranges(kit: &Kit, lab: &Lab) -> Result<()> {
+    let site = Site::start(kit, lab)?;
+    let host = Host::join(&site, &site.machine(1, "")?)?;
+    let old = pod_ips(&site.run(&pods::web("web"))?)?;
+    site.run(&pods::probe("probe"))?;
+
+    let (before, ranges) = (site.get("node", &host.name)?, ["10.244.9.0/24", "fd00:10:244:9::/64"]);
+    let metadata = json!({ "name": host.name, "labels": before["metadata"]["labels"] });
+    let node = json!({ "apiVersion": "v1", "kind": "Node", "metadata": metadata, "spec": { "podCIDRs": ranges } });
+    site.kubectl(&["replace", "--force", "-f", &lab.write("node.json", node.to_string())?])?;
+    let moved = || Ok(pod_ips(&site.get("pod", "web")?).ok().filter(|ips| *ips != old));
+    let new = wait_for("the pod's new addresses", 180, moved)?;
+    assert_eq!(new.map(|ip| ip.to_string()), ["10.244.9.2", "fd00:10:244:9::2"]);
+    for ip in new {
+        let fetch = format!("timeout 5 wget -qO- http://{}", SocketAddr::new(ip, pods::PORT));
+        assert_eq!(site.eventually("probe", &fetch)?, "web");
+    }
+    let held = site.exec("probe", "ip -o address show cni0 | awk '/global/ { print $4 }'")?;
+    assert_eq!((held.as_str(), site.restarts("probe")?), ("10.244.9.1/24\nfd00:10:244:9::1/64", json!(0)));
+    Ok(())
+}
+
 /// The cluster brings its own plugin and Service routing: a pod installs them, as such a DaemonSet would.
 pub fn own_plugin(kit: &Kit, lab: &Lab) -> Result<()> {
     let mut site = Site::start(kit, lab)?;
