@@ -74,7 +74,7 @@ fn renumber(ranges: &[IpNet]) -> Result<()> {
     }
     // The plugin replaces the bridge's IPv4 address, but would leave it the old IPv6 range. This drops that.
     for value in ["1", "0"] {
-        let _ = std::fs::write(format!("/proc/sys/net/ipv6/conf/{}/disable_ipv6", cni::BRIDGE), value);
+        let _ = files::sysctl(&format!("net/ipv6/conf/{}/disable_ipv6", cni::BRIDGE), value);
     }
     workloads::end_pod_networks()?;
     strays.iter().for_each(|name| drop(std::fs::remove_file(format!("{folder}/{name}"))));
