@@ -103,8 +103,9 @@ impl Site<'_> {
     pub fn reported(&self, fingerprint: &str, what: &str, expected: impl Fn(&Value) -> bool) -> Result<Value> {
         let name = fingerprint.replace('-', "").to_lowercase();
         wait_for(&format!("the host to report {what}"), 600, || {
-            let said =
-                self.kubectl(&["get", "hostreport", &name, "-n", "kops-system", "-o", "jsonpath={.spec.update}"])?;
+            // A control-plane host is Ready before it has reached the server that it runs itself.
+            let form = "--output=jsonpath={.spec.update}";
+            let said = self.kubectl(&["get", "hostreport", &name, "-n", "kops-system", "--ignore-not-found", form])?;
             Ok(serde_json::from_str(&said).ok().filter(&expected))
         })
     }
