@@ -140,6 +140,7 @@ pub const SCENARIOS: &[Scenario] = &[
     long("cluster-cold", cluster::cold),
     long("cluster-restore", cluster::restore),
     long("cluster-three", cluster::several::three),
+    long("cluster-move", cluster::several::moved),
     long("cluster-upgrade", cluster::several::upgrade),
     long("cluster-machines", cluster::machines::claims),
     default("trust-quotes", trust::quotes::checked),

@@ -1,4 +1,4 @@
-//! Control planes with workers: losing a host, replacing it, and a new release.
+//! Clusters of several hosts: losing one, replacing it, a new release, and moving the control plane.
 
 use anyhow::{Context, Result, ensure};
 use billet_qemu::vm::Machine;
@@ -62,8 +62,7 @@ pub fn three(kit: &Kit, lab: &Lab) -> Result<()> {
     wait_for("the worker to learn of the new host", 300, told).map(drop)
 }
 
-/// `billet reconcile` takes the control plane to the next Kubernetes, and then the worker. Then a second host takes
-/// the control plane over, and the first becomes a worker.
+/// `billet reconcile` takes the control plane to the next Kubernetes, and then the worker.
 pub fn upgrade(kit: &Kit, lab: &Lab) -> Result<()> {
     let mut site = Site::planned(kit, lab, &[1], PATIENT)?;
     site.open_shop()?;
@@ -96,13 +95,24 @@ pub fn upgrade(kit: &Kit, lab: &Lab) -> Result<()> {
             (&version["gitVersion"], &json!("34"))
         );
     }
+    Ok(())
+}
 
-    drop(hosts.pop());
-    site.declare(&[1, 3], PATIENT)?;
-    let _new = site.review_steward(&site.control_plane_machine(3)?.in_slow_motion()?)?;
-    in_order(&site.tend(&INIT)?, &["2 hosts outlast no more failures", "h3 gets its vote"])?;
-    site.declare(&[3], PATIENT)?;
+/// A second host takes a lone host's control plane over, and the first becomes a worker.
+pub fn moved(kit: &Kit, lab: &Lab) -> Result<()> {
+    let mut site = Site::planned(kit, lab, &[1], PATIENT)?;
+    // Each write needs both hosts, so one that kept the true pace would miss its deadlines for the other.
+    let steward = |site: &Site, number: u8| site.review_steward(&site.control_plane_machine(number)?.in_slow_motion()?);
+    let _old = steward(&site, 1)?;
+    site.tend(&INIT)?;
+    site.kubectl(&["create", "configmap", "kept", "--from-literal=by=h1"])?;
+
+    site.declare(&[1, 2], PATIENT)?;
+    let _new = steward(&site, 2)?;
+    in_order(&site.tend(&INIT)?, &["2 hosts outlast no more failures", "h2 gets its vote"])?;
+    site.declare(&[2], PATIENT)?;
     in_order(&site.tend(&INIT)?, &["is removed", "h1 has deleted the cluster's secrets"])?;
+    assert_eq!(site.get("configmap", "kept")?["data"]["by"], "h1");
     let mut probe = pods::probe("probe");
     probe["spec"]["nodeName"] = json!("h1");
     site.run(&probe)?;
