@@ -2,7 +2,7 @@
 
 use std::convert::Infallible;
 use std::io::Write;
-use std::net::{Ipv4Addr, Ipv6Addr};
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -59,6 +59,7 @@ fn admit(key: PublicKey) -> Result<()> {
 }
 
 async fn converse(steward: Arc<Steward>, acceptor: TlsAcceptor, stream: TcpStream, place: OwnedSemaphorePermit) {
+    let Ok(called) = stream.local_addr().map(|local| local.ip()) else { return };
     let Ok(Ok(stream)) = timeout(STRANGER_DEADLINE, acceptor.accept(stream)).await else { return };
     let Some(key) = tls::peer_key(stream.get_ref().1) else { return };
     let place = admit(key).is_err().then_some(place);
@@ -66,7 +67,7 @@ async fn converse(steward: Arc<Steward>, acceptor: TlsAcceptor, stream: TcpStrea
         let steward = steward.clone();
         async move {
             // An order is carried to its end, even if the operator goes away.
-            let work = async { admit(key).map(|()| tokio::spawn(route(steward, key, request)))?.await? };
+            let work = async { admit(key).map(|()| tokio::spawn(route(steward, key, called, request)))?.await? };
             Ok::<_, Infallible>(work.await.map_or_else(refusal, Response::new))
         }
     });
@@ -83,14 +84,14 @@ fn refusal(error: anyhow::Error) -> Response<Stream> {
     response
 }
 
-async fn route(steward: Arc<Steward>, key: PublicKey, request: Request<Incoming>) -> Result<Stream> {
+async fn route(steward: Arc<Steward>, key: PublicKey, called: IpAddr, request: Request<Incoming>) -> Result<Stream> {
     let (head, mut body) = request.into_parts();
     match head.uri.path() {
         ORDER => {
             let bytes = Limited::new(body, 2 * MAX_FILE).collect().await.map_err(|error| anyhow!(error))?.to_bytes();
             let order = serde_json::from_slice(&bytes).ok().context("this order needs a later release on the host")?;
             ensure!(!matches!(&order, Order::Charter(new) if new.operator != key), "the charter names another key");
-            Ok(serde_json::to_vec(&steward.obey(order).await?)?.into())
+            Ok(serde_json::to_vec(&steward.obey(order, called).await?)?.into())
         }
         SNAPSHOT => {
             let _alone = steward.0.lock().await;

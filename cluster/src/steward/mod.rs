@@ -6,6 +6,7 @@ mod http;
 mod kubeadm;
 mod pods;
 
+use std::net::IpAddr;
 use std::process::Stdio;
 use std::sync::Arc;
 use std::time::Duration;
@@ -192,10 +193,10 @@ impl Term {
 }
 
 impl Steward {
-    async fn obey(&self, order: Order) -> Result<Value> {
+    async fn obey(&self, order: Order, called: IpAddr) -> Result<Value> {
         let _alone = self.0.lock().await;
         match order {
-            Order::Survey => return Ok(json!(survey().await?)),
+            Order::Survey => return Ok(json!(survey(called).await?)),
             Order::Members => return Ok(json!(etcd::members().await?)),
             Order::Clock(time) => clock_settime(ClockId::CLOCK_REALTIME, Duration::from_secs(time).into())?,
             Order::Charter(new) => {
@@ -215,12 +216,18 @@ impl Steward {
     }
 }
 
-async fn survey() -> Result<Survey> {
+/// The agent tells of an address a moment after the host has it, and a call can come to it sooner.
+fn own_addresses(mut told: Vec<IpAddr>, called: IpAddr) -> Vec<IpAddr> {
+    told.extend(Some(called.to_canonical()).filter(|called| !told.contains(called)));
+    told
+}
+
+async fn survey(called: IpAddr) -> Result<Survey> {
     let (Brief { kubernetes, addresses, .. }, has_seat) = (brief()?, etcd::seat()?.is_some());
     Ok(Survey {
         kubernetes,
         time: now(),
-        addresses,
+        addresses: own_addresses(addresses, called),
         charter: charter().ok().flatten().map(|charter| (digest(&charter), charter.settings)),
         stamp: files::load::<Term>(TERM_FILE)?.map(|term| term.stamp()).unwrap_or_default(),
         has_seat,
@@ -256,6 +263,18 @@ mod tests {
         let seat: crate::protocol::Seat = serde_json::from_value(read("seat.json")).unwrap();
         assert_eq!([json!(stored()), json!(seat)], ["control-plane.json", "seat.json"].map(read));
         assert!(credentials(&stored(), now()).unwrap().client.issued.is_fresh(now()));
+    }
+
+    #[test]
+    fn the_address_that_was_called_is_the_hosts_own_before_the_agent_has_told_of_it() {
+        for (told, called, own) in [
+            ("", "::ffff:192.0.2.12", "192.0.2.12"),
+            ("192.0.2.12", "::ffff:192.0.2.12", "192.0.2.12"),
+            ("192.0.2.12", "2001:db8::12", "192.0.2.12 2001:db8::12"),
+        ] {
+            let list = |text: &str| text.split_whitespace().map(|ip| ip.parse().unwrap()).collect::<Vec<IpAddr>>();
+            assert_eq!(own_addresses(list(told), list(called)[0]), list(own));
+        }
     }
 
     #[test]
