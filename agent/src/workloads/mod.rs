@@ -95,13 +95,16 @@ pub fn stop(waiter: &mut impl Waiter) {
 pub fn end_pod_networks() -> std::io::Result<()> {
     let own = fs::read_link("/proc/self/ns/net")?;
     let is_such = |pid: &&String| {
-        files::attribute(format!("/proc/{pid}/comm")) == "pause"
-            && fs::read_link(format!("/proc/{pid}/ns/net")).is_ok_and(|network| network != own)
+        is_sandbox(pid) && fs::read_link(format!("/proc/{pid}/ns/net")).is_ok_and(|network| network != own)
     };
     for pid in members(&format!("{CGROUPS}/kubepods")).iter().filter(is_such).filter_map(|pid| pid.parse().ok()) {
         let _ = kill(Pid::from_raw(pid), Signal::SIGKILL);
     }
     Ok(())
+}
+
+fn is_sandbox(pid: &str) -> bool {
+    files::attribute(format!("/proc/{pid}/comm")) == "pause"
 }
 
 /// The first process of each of a pod's containers. The sandbox is left out: its end can be that of all others.
@@ -112,9 +115,9 @@ fn leaders(pod: &str) -> Vec<Pid> {
         let members = members(&format!("{CGROUPS}/{pod}/{container}"));
         let leads = |pid: &&String| {
             let stat = files::attribute(format!("/proc/{pid}/stat"));
-            let Some((name, rest)) = stat.rsplit_once(") ") else { return false };
+            let Some((_, rest)) = stat.rsplit_once(") ") else { return false };
             let parent = rest.split(' ').nth(1).unwrap_or_default();
-            !name.ends_with("(pause") && members.iter().all(|other| other != parent)
+            !is_sandbox(pid) && members.iter().all(|other| other != parent)
         };
         found.extend(members.iter().filter(leads).filter_map(|pid| pid.parse().ok()).map(Pid::from_raw));
     }
