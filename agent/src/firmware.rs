@@ -6,6 +6,7 @@ use std::os::fd::AsRawFd;
 use anyhow::Result;
 use nix::mount::MsFlags;
 
+use crate::busy;
 use crate::files::{self, EFI_VARIABLES};
 
 /// The vendor of those that UEFI itself defines.
@@ -40,5 +41,5 @@ pub fn change(work: impl FnOnce() -> Result<()>) -> Result<()> {
     let remount =
         |access: MsFlags| files::mount("", EFI_VARIABLES, "", MsFlags::MS_REMOUNT | files::HARDENED | access, "");
     remount(MsFlags::empty())?;
-    work().and(remount(MsFlags::MS_RDONLY))
+    work().and(busy::outwait(|| remount(MsFlags::MS_RDONLY)))
 }

@@ -3,6 +3,7 @@
 
 #![warn(clippy::expect_used, clippy::indexing_slicing, clippy::panic, clippy::unwrap_used)]
 
+mod busy;
 mod console;
 mod disk_links;
 mod disks;

@@ -2,7 +2,6 @@
 
 use std::fs::File;
 use std::io::{self, Read};
-use std::os::unix::fs::OpenOptionsExt;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use anyhow::{Context, Result};
@@ -10,11 +9,11 @@ use billet_api::input::MAX_FILE;
 use billet_disk::esp::Esp;
 use billet_disk::layout::Part;
 use nix::fcntl::{PosixFadviseAdvice, posix_fadvise};
-use nix::mount::{MsFlags, umount};
+use nix::mount::MsFlags;
 
 use crate::disks::partition_device;
-use crate::files;
 use crate::modules::Index;
+use crate::{busy, files};
 
 pub const MODULES: [&str; 3] = ["vfat", "nls_cp437", "nls_ascii"];
 const FOLDER: &str = "/run/billet/esp";
@@ -28,20 +27,26 @@ fn device(disk: &str) -> Result<String> {
     partition_device(disk, Part::Esp).context("the disk has no ESP")
 }
 
+/// It stays mounted if a child dies while it reads.
+fn release() -> Result<()> {
+    if files::is_mount_point(FOLDER) { busy::unmount(FOLDER).context("cannot unmount the ESP") } else { Ok(()) }
+}
+
 /// Reads a file, if it is there, to just past the size limit.
 pub fn read(disk: &str, name: &str) -> Result<Option<Vec<u8>>> {
     let _turn = turn();
-    // An earlier child may have died with it mounted.
-    if files::is_mount_point(FOLDER) {
-        umount(FOLDER)?;
-    }
+    release()?;
     let modules = Index::open()?;
     MODULES.iter().try_for_each(|name| modules.require(name))?;
-    files::mount(&device(disk)?, FOLDER, "vfat", MsFlags::MS_RDONLY | MsFlags::MS_NOEXEC, "iocharset=ascii,utf8=0")?;
+    let (device, flags) = (device(disk)?, MsFlags::MS_RDONLY | MsFlags::MS_NOEXEC);
+    busy::outwait(|| files::mount(&device, FOLDER, "vfat", flags, "iocharset=ascii,utf8=0"))?;
     let mut bytes = Vec::new();
     let read =
         File::open(format!("{FOLDER}/{name}")).and_then(|file| file.take(MAX_FILE as u64 + 1).read_to_end(&mut bytes));
-    umount(FOLDER).context("cannot unmount the ESP")?;
+    // What was read still counts: a host that lost its config over this might have no address.
+    if let Err(error) = release() {
+        tracing::warn!("{error:#}");
+    }
     match read {
         Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(None),
         result => result.map(|_| Some(bytes)).with_context(|| format!("cannot read {name} on the ESP")),
@@ -50,7 +55,8 @@ pub fn read(disk: &str, name: &str) -> Result<Option<Vec<u8>>> {
 
 /// This fails while a pod has it mounted.
 fn open(disk: &str) -> Result<File> {
-    Ok(File::options().read(true).write(true).custom_flags(nix::libc::O_EXCL).open(device(disk)?)?)
+    release()?;
+    busy::take(&device(disk)?)
 }
 
 pub fn write(disk: &str, name: &str, text: &str) -> Result<()> {

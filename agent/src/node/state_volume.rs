@@ -15,7 +15,7 @@ use crate::files::{self, STATE};
 use crate::init::{Boot, Start};
 use crate::modules::Index;
 use crate::trust::seal::{self, Purpose};
-use crate::{disks, trust};
+use crate::{busy, disks, trust};
 
 const PART: &str = "encryption";
 /// At the start of the spare STATE, this has the next boot make STATE anew.
@@ -40,7 +40,7 @@ pub fn mount(boot: &Boot, disk: &str) -> Result<bool> {
         if !begin_encrypting(boot, &spare) {
             return seal::forget_all().map(|()| true);
         }
-        nix::mount::umount(STATE)?;
+        busy::unmount(STATE)?;
         finish_encrypting(&spare, &partition)?;
     }
     let opened = vault::header(&partition).and_then(|header| {

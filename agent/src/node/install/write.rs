@@ -2,7 +2,7 @@
 
 use std::fs::{self, File};
 use std::io::Read;
-use std::os::unix::fs::{FileExt, OpenOptionsExt};
+use std::os::unix::fs::FileExt;
 
 use anyhow::{Context, Result, ensure};
 use billet_api::disk::Drive;
@@ -14,7 +14,7 @@ use billet_disk::layout::{Part, Table};
 use nix::fcntl::{PosixFadviseAdvice, posix_fadvise};
 
 use crate::node::{status, storage};
-use crate::{disks, files, trust};
+use crate::{busy, disks, files, trust};
 
 const _: () = assert!(billet_api::disk::MIN_SIZE == billet_disk::layout::MIN_DISK);
 
@@ -22,12 +22,10 @@ const _: () = assert!(billet_api::disk::MIN_SIZE == billet_disk::layout::MIN_DIS
 pub fn claim(drive: &Drive, seed: Option<&str>) -> Result<()> {
     let disk = disks::name(drive);
     let sector = disks::sector_size(disk)?;
-    // This fails if anything has the disk or a partition of it in use.
-    let alone = File::options().write(true).custom_flags(nix::libc::O_EXCL).open(&drive.path);
-    let alone = alone.with_context(|| format!("cannot take {disk}"))?;
+    let alone = busy::take(&drive.path).with_context(|| format!("cannot take {disk}"))?;
     status::fine(disk, format!("taking {drive}"));
     contents::erase(&alone).with_context(|| format!("cannot erase {disk}"))?;
-    disks::rescan(&alone)?;
+    busy::outwait(|| disks::rescan(&alone))?;
     drop(alone);
     let file = disks::open(disk)?;
     // Laying out replaces these GUIDs.

@@ -3,7 +3,7 @@
 use std::fs::File;
 use std::io::{Seek, SeekFrom};
 use std::os::fd::AsRawFd;
-use std::os::unix::fs::{FileExt, OpenOptionsExt};
+use std::os::unix::fs::FileExt;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
@@ -15,7 +15,7 @@ use billet_disk::layout::Part;
 
 use crate::node::{state_volume, status, storage};
 use crate::workloads::{self, Waiter};
-use crate::{disks, files, services};
+use crate::{busy, disks, files, services};
 
 const PART: &str = "erase";
 const STEP: u64 = 64 << 20;
@@ -111,8 +111,7 @@ fn erase(home: Option<&str>, mut erased: Vec<String>) -> Result<Vec<String>> {
     workloads::stop(&mut Idle);
     workloads::kill_group("system/containerd");
     for path in &erased {
-        let disk = File::options().write(true).custom_flags(nix::libc::O_EXCL).open(path);
-        zero(path, &disk.with_context(|| format!("cannot have {path} to itself; it may be mounted"))?)?;
+        zero(path, &busy::take(path).with_context(|| format!("cannot have {path} to itself; it may be mounted"))?)?;
     }
     let Some(disk) = home else { return Ok(erased) };
     for (name, part, folder) in [("DATA", Part::Data, files::DATA), ("STATE", Part::State, files::STATE)] {
