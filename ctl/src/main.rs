@@ -167,7 +167,7 @@ impl ClusterArgs {
 
 async fn answered<T>(deadline: Duration, work: impl Future<Output = Result<T>>) -> Result<T> {
     let limited = tokio::time::timeout(deadline, work);
-    limited.await.with_context(|| format!("the API server did not answer within {} s", deadline.as_secs()))?
+    limited.await.ok().with_context(|| format!("the API server did not answer within {} s", deadline.as_secs()))?
 }
 
 fn runtime() -> std::io::Result<tokio::runtime::Runtime> {

@@ -177,7 +177,7 @@ pub fn run(cluster: &ClusterArgs, args: Args) -> Result<()> {
         };
         let starting = tokio::time::timeout(Duration::from_secs(120), Server::start(cluster, settings));
         let server = tokio::select! {
-            started = starting => started.context("the API server did not answer within 120 s")??,
+            started = starting => started.ok().context("the API server did not answer within 120 s")??,
             () = &mut stop => return Ok(()),
         };
         say!("server key {}", server.key());

@@ -72,7 +72,10 @@ pub(crate) async fn apply_objects(
             }
         }
     };
-    tokio::time::timeout(Duration::from_secs(30), usable).await.context("the API server did not serve the CRDs in 30 s")
+    tokio::time::timeout(Duration::from_secs(30), usable)
+        .await
+        .ok()
+        .context("the API server did not serve the CRDs in 30 s")
 }
 
 #[cfg(test)]

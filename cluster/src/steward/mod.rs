@@ -72,7 +72,7 @@ async fn perform(program: &str, arguments: &[&str], deadline: Duration) -> Resul
     let mut command = Command::new(format!("/{PROGRAMS}/{program}"));
     command.args(arguments).env_clear().stdin(Stdio::null()).kill_on_drop(true);
     let late = || format!("{program} did not end within {} s", deadline.as_secs());
-    let output = timeout(deadline, command.output()).await.with_context(late)??;
+    let output = timeout(deadline, command.output()).await.ok().with_context(late)??;
     let said = String::from_utf8_lossy(&output.stderr);
     let cause = said.lines().rfind(|line| line.to_lowercase().starts_with("error")).unwrap_or(said.trim());
     ensure!(output.status.success(), "{program}: {}", text::brief(cause, 300));
@@ -246,7 +246,10 @@ async fn halt() -> Result<()> {
             sleep(PACE / 4).await;
         }
     };
-    timeout(Duration::from_secs(120), closed).await.context("kubelet did not stop etcd and the API server within 120 s")
+    timeout(Duration::from_secs(120), closed)
+        .await
+        .ok()
+        .context("kubelet did not stop etcd and the API server within 120 s")
 }
 
 #[cfg(test)]

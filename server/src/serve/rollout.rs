@@ -31,7 +31,8 @@ struct Runner<'a> {
 pub async fn run(cluster: &Cluster, view: &View) {
     let (mut runner, mut told) = (Runner { cluster, view, watching_since: now(), undrained: BTreeMap::new() }, None);
     loop {
-        let fault = timeout(DEADLINE, runner.tick()).await.context("the API server does not answer").flatten().err();
+        let fault =
+            timeout(DEADLINE, runner.tick()).await.ok().context("the API server does not answer").flatten().err();
         let fault = fault.map(|error| format!("{error:#}"));
         if let Some(cause) = fault.as_ref().filter(|_| fault != told) {
             tracing::warn!("the rollout waits: {cause}");
