@@ -119,6 +119,7 @@ pub const SCENARIOS: &[Scenario] = &[
     long("ops-hardware", ops::machine::hardware),
     default("ops-power", ops::machine::power),
     long("ops-manage", ops::manage::everyday),
+    long("ops-in-flight", ops::manage::in_flight),
     long("ops-nat", ops::manage::nat),
     long("ops-review", ops::review::page),
     long("ops-doctor", ops::faults::ten),

@@ -5,6 +5,7 @@
 
 mod kops;
 mod native;
+mod news;
 
 use std::convert::Infallible;
 use std::time::{Duration, Instant};
@@ -101,7 +102,7 @@ fn standing(node: &Node, round: Round, is_linked: bool) -> Standing {
 pub async fn run(node: &Node) -> Result<Infallible> {
     let (mut statements, mut node_ips) = (node.statement.subscribe(), node.node_ips.subscribe());
     let (mut last, mut streak, mut kops) = (Round::Current, 0, kops::Backend::default());
-    let (mut kept, mut updates) = (None, node.updates.subscribe());
+    let (mut kept, mut updates, mut news) = (None, node.updates.subscribe(), news::News::default());
     update(&node.kubelet_paused, false);
     if node.enrolment.borrow().as_ref().is_some_and(|held| !held.more.revoked) {
         status::enter(Phase::Enrolled);
@@ -133,9 +134,9 @@ pub async fn run(node: &Node) -> Result<Infallible> {
         let has_link = link.is_some();
         let longest = pause(expected, streak, jitter).min(if is_busy { provision::PACE } else { Duration::MAX });
         tokio::select! {
-            // The wait for news has a deadline of its own, and cutting it short would end the connection.
+            // The wait for news has a deadline of its own, and cutting it short would give up the connection.
             () = sleep(longest), if !keeps => {}
-            idle = news(node, link, pause(round, streak, jitter), jitter) => {
+            idle = news.wait(node, link, pause(round, streak, jitter), jitter) => {
                 kept = idle.filter(|_| keeps);
                 tokio::time::sleep_until(earliest).await;
             }
@@ -144,20 +145,6 @@ pub async fn run(node: &Node) -> Result<Infallible> {
             changed = updates.changed(), if round == Round::Current && has_link => changed?,
         }
     }
-}
-
-/// Returns when it is worth calling the server again, with the connection if it is still of use. A server that cannot
-/// tell is called after `otherwise`.
-async fn news(node: &Node, link: Option<Link>, otherwise: Duration, jitter: u8) -> Option<Link> {
-    let Some(mut link) = link else { return std::future::pending().await };
-    match link.client.wait().await {
-        Ok(None) => return Some(link),
-        Ok(Some(delivery)) => drop(node.orders.send((delivery, link.client))),
-        Err(billet_wire::LinkError::Refused { .. }) => sleep(otherwise).await,
-        // A replica that stops lets go of all its hosts at once.
-        Err(_) => sleep(Duration::from_millis(8) * jitter.into()).await,
-    }
-    None
 }
 
 /// Also returns the connection to `billet serve`, if there is one.

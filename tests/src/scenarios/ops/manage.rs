@@ -118,6 +118,32 @@ fn readings(site: &Site, node: &Value) -> Result<()> {
     site.agent_event("CertificateIssued", "a new client certificate")
 }
 
+/// The host gains an address, and so calls the server anew, while an order for it is held up in the network.
+pub fn in_flight(kit: &Kit, lab: &Lab) -> Result<()> {
+    let mut site = Site::with(kit, lab, &Plan { dnsmasq: Plan::IPV4.dnsmasq, ..Plan::DUAL })?;
+    site.serve(&["--health=127.0.0.1:7444"])?;
+    let host = Host::boot(lab, &site.machine(1, "")?)?;
+    host.listed(&site)?;
+    wait_for("the host to wait", 60, || Ok(get("http://127.0.0.1:7444/metrics")?.find("billet_hosts_connected 1\n")))?;
+
+    site.nft(
+        "table inet lab {\ncounter calls {}\n\
+         chain out { type filter hook output priority 0; oifname lab0 tcp sport 7443 drop; }\n\
+         chain in { type filter hook input priority 0; iifname lab0 tcp dport 7443 tcp flags syn counter name calls; }\n}",
+    )?;
+    let _operator = lab.spawn("operator", site.command(&["poweroff", &host.fingerprint]))?;
+    wait_for("the order to leave", 30, || {
+        Ok(site.server.as_ref().and_then(|it| it.log().find("ordered a power-off")))
+    })?;
+    let _radvd = site.radvd("")?;
+    let has_called = || anyhow::Ok(!site.nft("list counter inet lab calls")?.contains("packets 0 "));
+    wait_for("the host to call anew", 30, || Ok(has_called()?.then_some(())))?;
+    assert!(host.vm.find("ordered a power-off").is_none());
+
+    site.block(None)?;
+    host.vm.expect("ordered a power-off").map(drop)
+}
+
 /// Two hosts with one address, each behind a router of its own and at another replica. Then the API server goes.
 pub fn nat(kit: &Kit, lab: &Lab) -> Result<()> {
     let mut site = Site::with(kit, lab, &Plan::IPV4)?;
