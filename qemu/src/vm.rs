@@ -295,6 +295,13 @@ impl Vm {
         self.mark.set(self.mark.get() + self.console().len());
     }
 
+    /// Whether that has left out a line with just this text.
+    pub fn has_forgotten(&self, text: &str) -> bool {
+        self.lines.lock().unwrap_or_else(PoisonError::into_inner)[..self.mark.get()]
+            .iter()
+            .any(|line| line.text == text)
+    }
+
     pub fn find(&self, text: &str) -> Option<Line> {
         self.console().into_iter().find(|line| line.text.contains(text))
     }

@@ -134,7 +134,9 @@ impl Host {
     pub fn untroubled(&self) -> Result<()> {
         let signs = ["PROBLEM", "restarting it", "internal error", "drivers:", "Call Trace"];
         for Line { text, .. } in self.vm.console().iter().skip_while(|line| !line.text.starts_with("billet: ")) {
-            ensure!(!signs.iter().any(|sign| text.contains(sign)), "the console says: {text}");
+            // The agent repeats open problems each minute, and so may repeat one that was expected.
+            let is_old = text.rsplit_once(" (for ").is_some_and(|(problem, _)| self.vm.has_forgotten(problem));
+            ensure!(is_old || !signs.iter().any(|sign| text.contains(sign)), "the console says: {text}");
         }
         Ok(())
     }
