@@ -11,7 +11,7 @@ use super::native::Link;
 use crate::node::Node;
 
 /// The latest two waits. One that is given up stays open, because an order may be on its way along it. The server
-/// turns to the next as soon as that begins, so there is none for the one before.
+/// sends orders only along the newest, so any before these two has long been out of use.
 #[derive(Default)]
 pub struct News(VecDeque<AbortHandle>);
 

@@ -129,7 +129,8 @@ pub fn in_flight(kit: &Kit, lab: &Lab) -> Result<()> {
     site.nft(
         "table inet lab {\ncounter calls {}\n\
          chain out { type filter hook output priority 0; oifname lab0 tcp sport 7443 drop; }\n\
-         chain in { type filter hook input priority 0; iifname lab0 tcp dport 7443 tcp flags syn counter name calls; }\n}",
+         chain in { type filter hook input priority 0;\n\
+         iifname lab0 tcp dport 7443 tcp flags syn counter name calls; }\n}",
     )?;
     let _operator = lab.spawn("operator", site.command(&["poweroff", &host.fingerprint]))?;
     wait_for("the order to leave", 30, || {
