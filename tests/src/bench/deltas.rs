@@ -1,6 +1,6 @@
 //! What an update costs on the wire, beside the whole image and `zstd --patch-from`.
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Result, ensure};
 use billet_qemu::{Lab, output, system_command};
 use serde_json::json;
 
@@ -35,9 +35,7 @@ pub fn run(kit: &Kit, lab: &Lab) -> Result<Vec<Measure>> {
                 .reconcile(&fleet, &["--yes", "--no-wait", "--releases", &lab.path("releases").to_string_lossy()])?,
         )?;
         host.vm.expect(&format!("{release} is in the idle slot"))?;
-        let counter = site.nft("list counter inet lab wire")?;
-        let wire: f64 =
-            counter.split_whitespace().skip_while(|word| *word != "bytes").nth(1).context("no count")?.parse()?;
+        let wire = site.counted("inet lab wire", "bytes")? as f64;
         let (mut full, mut patch) = (0.0, 0.0);
         for file in FILES {
             let (old, new) = (lab.path("1.0.0").join(file), lab.path(release).join(file));

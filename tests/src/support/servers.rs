@@ -1,6 +1,6 @@
 //! The servers that a site may have beside dnsmasq, and its firewall.
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use billet_qemu::network::{BRIDGE, IPV4, IPV6};
 use billet_qemu::{Process, output, wait_for};
 use serde_json::{Value, json};
@@ -85,6 +85,12 @@ impl Site<'_> {
                 .command("nftables", "nft")?
                 .args(["-f", &self.lab.write("rules.nft", format!("{script}\n"))?]),
         )
+    }
+
+    /// The `packets` or `bytes` of an nftables counter, given as its family, table and name.
+    pub fn counted(&self, counter: &str, unit: &str) -> Result<u64> {
+        let listing = self.nft(&format!("list counter {counter}"))?;
+        Ok(listing.split_whitespace().skip_while(|word| *word != unit).nth(1).context("no count")?.parse()?)
     }
 
     pub fn until_it_says(&self, name: &str, command: std::process::Command, text: &str) -> Result<Process> {

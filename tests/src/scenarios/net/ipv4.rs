@@ -1,6 +1,6 @@
 //! DHCPv4 from Kea, on a network with no IPv6 router.
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use billet_qemu::network::{self, BRIDGE, IPV4};
 use billet_qemu::{Lab, wait_for};
 use serde_json::json;
@@ -67,17 +67,7 @@ pub fn outage(kit: &Kit, lab: &Lab) -> Result<()> {
          ip saddr != 0.0.0.0 ip daddr 255.255.255.255 udp dport 67 counter name rebinds\n{lose}\n}}\n\
          chain out {{\ntype filter hook output priority 0;\n{lose}\n}}\n}}"
     ))?;
-    let count = |name: &str| {
-        let listing = site.nft(&format!("list counter bridge lab {name}"))?;
-        anyhow::Ok(
-            listing
-                .split_whitespace()
-                .skip_while(|word| *word != "packets")
-                .nth(1)
-                .context("no count")?
-                .parse::<u32>()?,
-        )
-    };
+    let count = |name: &str| site.counted(&format!("bridge lab {name}"), "packets");
     let options = json!([{ "name": "routers", "data": IPV4 }, { "name": "domain-name-servers", "data": IPV4 }]);
     let subnet = json!({ "valid-lifetime": 120, "renew-timer": 15, "rebind-timer": 35, "option-data": options });
     let kea = site.kea4(subnet.clone())?;

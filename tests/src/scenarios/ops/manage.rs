@@ -137,8 +137,7 @@ pub fn in_flight(kit: &Kit, lab: &Lab) -> Result<()> {
         Ok(site.server.as_ref().and_then(|it| it.log().find("ordered a power-off")))
     })?;
     let _radvd = site.radvd("")?;
-    let has_called = || anyhow::Ok(!site.nft("list counter inet lab calls")?.contains("packets 0 "));
-    wait_for("the host to call anew", 30, || Ok(has_called()?.then_some(())))?;
+    wait_for("the host to call anew", 30, || Ok((site.counted("inet lab calls", "packets")? > 0).then_some(())))?;
     assert!(host.vm.find("ordered a power-off").is_none());
 
     site.block(None)?;
