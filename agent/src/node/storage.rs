@@ -71,6 +71,11 @@ pub fn prepare_data(disk: Option<&str>, state: &State) -> Result<()> {
     Ok(())
 }
 
+/// Has the next boot erase DATA, all but etcd's data. The order is on the disk when this returns.
+pub fn order_data_reset(state: &State) -> Result<()> {
+    state.save(&Data { formatted: true, to_empty: true, ..state.recall() })
+}
+
 pub fn device(disk: &str, part: Part) -> Result<String> {
     partition_device(disk, part).with_context(|| format!("{disk} has no partition {}", part.label()))
 }

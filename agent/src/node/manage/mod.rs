@@ -15,7 +15,7 @@ use tokio::sync::mpsc::UnboundedReceiver;
 
 pub use self::erase::is_done as is_erased;
 use super::state::Data;
-use super::{Node, attest, events, health, recover, state_volume, status, update, vault};
+use super::{Node, attest, events, health, recover, state_volume, status, storage, update, vault};
 use crate::trust::seal::Purpose;
 use crate::{files, services};
 
@@ -86,9 +86,7 @@ async fn answer(node: &Node, order: &Order, cause: &str, others: usize) -> Resul
                 _ if vault::locked().is_some() => {
                     bail!("this host is locked; unlock it, or give it up with --identity")
                 }
-                _ if spares_etcd => {
-                    node.state.save(&Data { formatted: true, to_empty: true, ..node.state.recall() })?
-                }
+                _ if !etcd => storage::order_data_reset(&node.state)?,
                 _ => node.state.forget::<Data>()?,
             }
             serde_json::to_vec(&read_status(node))?
