@@ -98,6 +98,7 @@ mod tests {
                 statement.fingerprint.label(),
                 Some(Report {
                     idle: false,
+                    claim: None,
                     attestation: None,
                     statement,
                     source,

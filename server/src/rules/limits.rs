@@ -83,6 +83,7 @@ mod tests {
             via: None,
             update: None,
             idle: false,
+            claim: None,
             attestation: None,
         };
         let all: Vec<Report> = (0..MAX_PENDING).map(report).collect();

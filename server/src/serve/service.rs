@@ -182,8 +182,9 @@ impl Service {
         let via = server.map(|server| Via { server, key: self.view.face.borrow().key });
         let idle = announce.idle && approved.is_some_and(|host| host.labels.contains_key(POOL_LABEL));
         let (source, rejected) = (caller.source, known.as_ref().is_some_and(|known| known.rejected));
+        let last_seen = now();
         let report =
-            Report { statement, source, last_seen: now(), rejected, config: None, via, update, idle, attestation };
+            Report { statement, source, last_seen, rejected, config: None, via, update, idle, claim: None, attestation };
         match tokio::time::timeout(WRITE_DEADLINE, self.file_report(caller, report, known)).await.unwrap_or_else(away) {
             Err(refused) if needs_report => Err(refused),
             _ => Ok(Welcome { time: now(), standing, update: wanted, outage, attest }),
