@@ -52,10 +52,41 @@ pub struct Brief {
 /// From the steward.
 #[derive(Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Outcome {
-    /// `None` unless the host is in a control plane.
+    /// `None` if the host is in no control plane, but also if the steward has failed to make them.
     pub credentials: Option<Credentials>,
+    /// Whether an operator has taken the host out of the control plane.
+    pub is_dismissed: bool,
     pub state: String,
     pub is_problem: bool,
+    /// `None` until etcd has been probed. The agent reads it through [`Self::etcd_at`].
+    pub etcd: Option<EtcdHealth>,
+    /// When those probes began, in seconds of `CLOCK_BOOTTIME`, which nobody can set.
+    pub probed_at: u64,
+}
+
+/// How etcd's members answered one control-plane host.
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct EtcdHealth {
+    pub members: usize,
+    /// The names of the members that are down.
+    pub unhealthy: Vec<String>,
+}
+
+impl Outcome {
+    /// The seconds for which a probe counts. The steward begins one at least every 30.
+    const PROBE_LIFE: u64 = 45;
+
+    /// etcd's health at `uptime`. Without a fresh probe, the member of this `host` counts as down.
+    pub fn etcd_at(&self, uptime: u64, host: &HostName) -> EtcdHealth {
+        let is_fresh = uptime.checked_sub(self.probed_at).is_some_and(|age| age <= Self::PROBE_LIFE);
+        let Some(mut health) = self.etcd.clone() else {
+            return EtcdHealth { members: 1, unhealthy: vec![host.to_string()] };
+        };
+        if !is_fresh && !health.unhealthy.contains(&host.to_string()) {
+            health.unhealthy.push(host.to_string());
+        }
+        health
+    }
 }
 
 /// Signed on the host, by the cluster's own authority.
@@ -67,4 +98,30 @@ pub struct Credentials {
     pub client: Credential,
     pub proxy: Credential,
     pub serving: Option<Credential>,
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_a_fresh_probe_shows_etcd_healthy() {
+        let host = "a".parse().unwrap();
+        let probed = |unhealthy: &[&str]| Outcome {
+            etcd: Some(EtcdHealth { members: 3, unhealthy: unhealthy.iter().map(ToString::to_string).collect() }),
+            probed_at: 100,
+            ..Outcome::default()
+        };
+        for (outcome, uptime, down) in [
+            (probed(&[]), 145, ""),
+            (probed(&["b"]), 100, "b"),
+            (probed(&[]), 146, "a"),
+            (probed(&[]), 99, "a"),
+            (probed(&["b"]), 900, "b a"),
+            (probed(&["a"]), 900, "a"),
+            (Outcome::default(), 0, "a"),
+        ] {
+            assert_eq!(outcome.etcd_at(uptime, &host).unhealthy.join(" "), down, "at {uptime}");
+        }
+    }
 }

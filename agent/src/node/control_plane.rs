@@ -4,7 +4,8 @@ use std::convert::Infallible;
 use std::time::Duration;
 
 use anyhow::Result;
-use billet_api::control_plane::{BRIEF_FILE, Brief, Credentials, OUTCOME_FILE, Outcome, PROGRAMS, STEWARD};
+use billet_api::control_plane::{BRIEF_FILE, Brief, Credentials, EtcdHealth, OUTCOME_FILE, Outcome, PROGRAMS, STEWARD};
+use nix::time::{ClockId, clock_gettime};
 
 use super::credentials::{Enrolment, More};
 use super::kube::images::Store;
@@ -51,6 +52,15 @@ pub async fn run(node: &Node) -> Result<Infallible> {
         }
         tokio::time::sleep(PACE).await;
     }
+}
+
+/// `None` unless the host is in a control plane. If the steward is silent, this host's member counts as down.
+pub fn etcd_health(node: &Node) -> Option<EtcdHealth> {
+    node.control_plane()?;
+    let name = node.enrolment.borrow().as_ref()?.name.clone();
+    let outcome = files::read_json::<Outcome>(OUTCOME_FILE).unwrap_or_default();
+    let uptime = clock_gettime(ClockId::CLOCK_BOOTTIME).map_or(u64::MAX, |time| Duration::from(time).as_secs());
+    Some(outcome.etcd_at(uptime, &name))
 }
 
 fn adopt(node: &Node, credentials: Option<Credentials>) {

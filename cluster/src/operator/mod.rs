@@ -43,6 +43,11 @@ impl Operator {
         Ok(Self { file, origin: path.display().to_string(), folder, secrets })
     }
 
+    /// The certificate of the cluster's authority, in PEM.
+    pub fn authority(&self) -> &str {
+        &self.secrets.authorities.cluster.certificate
+    }
+
     fn key(&self) -> SecretKey {
         SecretKey::for_operator(&self.secrets.operator_seed.0)
     }

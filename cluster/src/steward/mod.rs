@@ -114,7 +114,7 @@ async fn converge() -> Result<()> {
         result.as_ref().map_or_else(|error: &anyhow::Error| (format!("{error:#}"), true), Clone::clone);
     // A charter that cannot be read is no dismissal, so the agent is given the credentials that it had.
     let credentials = files::load::<Term>(TERM_FILE)?.map(|term| term.credentials);
-    files::write(OUTCOME_FILE, serde_json::to_vec(&Outcome { credentials, state, is_problem })?)?;
+    files::write(OUTCOME_FILE, serde_json::to_vec(&Outcome { credentials, state, is_problem, ..Outcome::default() })?)?;
     result.map(drop)
 }
 
