@@ -1,7 +1,5 @@
 //! `billet key`
 
-use std::io::Write;
-use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
@@ -58,9 +56,8 @@ pub fn run(cluster: &ClusterArgs, command: Command) -> Result<()> {
         Command::Show { json } => {
             let keyring = cluster.with(key::read)?.context("the cluster has no server key; run `billet install`")?;
             if json {
-                say!(
-                    "{:#}",
-                    json!({ "serverKey": keyring.key().public(), "spareKey": keyring.spare, "rescueKeys": keyring.rescuers })
+                io::json(
+                    &json!({ "serverKey": keyring.key().public(), "spareKey": keyring.spare, "rescueKeys": keyring.rescuers }),
                 );
                 return Ok(());
             }
@@ -118,15 +115,20 @@ fn into_file<T: serde::Serialize>(
     path: &Path,
     make: impl FnOnce(&mut Keyring) -> Result<T>,
 ) -> Result<Keyring> {
-    let created = std::fs::File::options().write(true).create_new(true).mode(0o600).open(path);
-    let mut file = created.with_context(|| format!("cannot create {}", path.display()))?;
+    ensure!(path.symlink_metadata().is_err(), "cannot create {}: it is there already", path.display());
+    let mut is_written = false;
     let write = |keyring: &mut Keyring| {
-        let text = serde_json::to_string_pretty(&make(keyring)?)?;
-        let folder = std::path::absolute(path)?.parent().map(std::fs::File::open).context("it has no folder")?;
-        let written = writeln!(file, "{text}").and_then(|()| file.sync_all()).and_then(|()| folder?.sync_all());
-        written.with_context(|| format!("cannot write {}", path.display()))
+        let text = serde_json::to_string_pretty(&make(keyring)?)? + "\n";
+        billet_files::create(path, text.as_bytes(), 0o600)
+            .with_context(|| format!("cannot create {}", path.display()))?;
+        is_written = true;
+        Ok(())
     };
     let changed = cluster.with(async |cluster| key::change(cluster, false, write).await);
-    // A file that the server may not know would be a false comfort.
-    changed.inspect_err(|_| drop(std::fs::remove_file(path)))
+    // A request whose answer was lost may still have been carried out, and then this file has the only such key.
+    if is_written && changed.is_err() {
+        let doubt = format!("{} is kept, but is of use only if `billet key show` lists its key", path.display());
+        return changed.context(doubt);
+    }
+    changed
 }

@@ -1,7 +1,5 @@
 //! `billet release`
 
-use std::io::Write;
-use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
@@ -117,9 +115,19 @@ fn make_key(path: &Path) -> Result<()> {
     let key = SecretKey::for_release(&seed).public();
     let text =
         serde_json::to_string_pretty(&KeyFile { version: signed::VERSION, release_seed: BASE64.encode(&seed), key })?;
-    let mut file = std::fs::File::options().write(true).create_new(true).mode(0o600).open(path)?;
-    writeln!(file, "{text}").and_then(|()| file.sync_all())?;
-    Ok(std::fs::File::open(std::path::absolute(path)?.parent().context("it has no folder")?)?.sync_all()?)
+    Ok(billet_files::create(path, format!("{text}\n").as_bytes(), 0o600)?)
+}
+
+/// The public half of the release key in a file, which is made if it is not there.
+pub fn ensure_key(path: &Path) -> Result<PublicKey> {
+    if !path.exists() && path != Path::new("-") {
+        make_key(path).with_context(|| format!("cannot create {}", path.display()))?;
+        io::remark(
+            "note",
+            &format!("{} is a new release key. Keep a copy: hosts take only updates that it signs", path.display()),
+        );
+    }
+    Ok(read_key(path)?.public())
 }
 
 impl Signing {
@@ -133,12 +141,7 @@ impl Signing {
 
 pub fn run(command: Command) -> Result<()> {
     match command {
-        Command::Key { file } => {
-            if !file.exists() && file != Path::new("-") {
-                make_key(&file).with_context(|| format!("cannot create {}", file.display()))?;
-            }
-            say!("{}", read_key(&file)?.public());
-        }
+        Command::Key { file } => say!("{}", ensure_key(&file)?),
         Command::Add { image, signing } => {
             let key = signing.key(&signing.key)?;
             let manifest = Folder::open_or_create(&signing.place.releases, key.public())?.add(&image, &key)?;

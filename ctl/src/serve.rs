@@ -115,7 +115,7 @@ pub fn pack(args: Pack) -> Result<()> {
     let mut inputs = Inputs::pinned(&Options { offline: args.offline, ..Options::default() })?;
     let name = concat!("billet-server:", env!("CARGO_PKG_VERSION"));
     let archive = billet_image::container::server(&mut inputs, &std::env::current_exe()?, name)?;
-    std::fs::write(&args.out, &archive).with_context(|| format!("cannot write {}", args.out.display()))?;
+    billet_files::write(&args.out, &archive, 0o644).with_context(|| format!("cannot write {}", args.out.display()))?;
     say!("{:.1} MB  {}", archive.len() as f64 / 1e6, args.out.display());
     Ok(())
 }
@@ -136,7 +136,7 @@ async fn until_installed(cluster: &Cluster) {
 }
 
 pub fn run(cluster: &ClusterArgs, args: Args) -> Result<()> {
-    tracing_subscriber::fmt().with_writer(std::io::stderr).with_target(false).init();
+    tracing_subscriber::fmt().with_writer(std::io::stderr).with_target(false).log_internal_errors(false).init();
     let (_, most) = getrlimit(Resource::RLIMIT_NOFILE)?;
     setrlimit(Resource::RLIMIT_NOFILE, most, most)?;
     if most < OPEN_FILES {

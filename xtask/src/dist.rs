@@ -5,6 +5,7 @@ use std::path::Path;
 use std::process::Command;
 
 use anyhow::{Context, Result};
+use billet_files::Scratch;
 
 use crate::cargo::{Workspace, output, run};
 use crate::musl;
@@ -23,7 +24,7 @@ pub fn build(workspace: &Workspace, out: &Path) -> Result<()> {
     fs::create_dir_all(out).with_context(|| format!("cannot create {}", out.display()))?;
     // A stale list must not vouch for a half-written set of files.
     let _ = fs::remove_file(out.join("SHA256SUMS"));
-    let (stage, mut names) = (tempfile::tempdir_in(&workspace.target)?, Vec::new());
+    let (stage, mut names) = (Scratch::inside(&workspace.target)?, Vec::new());
     let mut place = |name: String| {
         names.push(name.clone());
         out.join(name)

@@ -88,6 +88,7 @@ fn main() -> ExitCode {
 }
 
 fn perform(verb: Verb) -> Result<()> {
+    billet_files::clean_up_on_signals()?;
     let workspace = Workspace::find()?;
     match verb {
         Verb::Demo(passed) => lab(&workspace, "demo", &passed),

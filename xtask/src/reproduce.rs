@@ -5,6 +5,7 @@ use std::path::Path;
 use std::process::Command;
 
 use anyhow::{Result, ensure};
+use billet_files::Scratch;
 
 use crate::cargo::{Workspace, output, run};
 use crate::musl;
@@ -17,7 +18,7 @@ fn image(billet: &mut Command, agent: &Path, out: &Path) -> Result<String> {
 
 pub fn check(workspace: &Workspace) -> Result<()> {
     workspace.build_tools()?;
-    let (scratch, billet) = (tempfile::tempdir()?, workspace.tool("billet"));
+    let (scratch, billet) = (Scratch::new()?, workspace.tool("billet"));
     let path = |name: &str| scratch.path().join(name);
     let first = image(&mut Command::new(&billet), &musl::agent(workspace)?, &path("first"))?;
 
