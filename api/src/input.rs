@@ -8,8 +8,13 @@ use crate::text;
 
 /// The largest config or record that is read, in bytes.
 pub const MAX_FILE: usize = 128 * 1024;
-/// The largest manifest, or output of another tool, that is read.
-pub const MAX_DUMP: usize = 16 << 20;
+/// The largest manifest, or output of another tool, that is read. It holds the Hosts of 10,000 large servers.
+pub const MAX_DUMP: usize = 256 << 20;
+const MAX_DOCUMENTS: usize = 100_000;
+const MAX_DEPTH: usize = 64;
+const SPARE_NODES: usize = 200_000;
+/// How many bytes of text the aliases in a YAML file may repeat.
+const MAX_REPEATED: usize = 16 << 20;
 
 /// A fault in a file: where it is and what is wrong.
 #[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
@@ -72,35 +77,47 @@ pub fn decode(file: &str, bytes: &[u8]) -> Result<String, InputError> {
 
 /// [`decode`], with another limit.
 pub fn decode_up_to(limit: usize, file: &str, bytes: &[u8]) -> Result<String, InputError> {
-    let fail = |cause: &str| InputError::new(file, "", cause);
-    if bytes.len() > limit {
-        return Err(fail(&format!("the file is larger than the limit of {} KiB", limit / 1024)));
-    }
-    let utf16 = |body: &[u8], unit: fn([u8; 2]) -> u16| {
-        let (pairs, odd) = body.as_chunks::<2>();
-        let text = String::from_utf16(&pairs.iter().map(|pair| unit(*pair)).collect::<Vec<u16>>());
-        text.ok().filter(|_| odd.is_empty()).ok_or_else(|| fail("the file is damaged UTF-16; save it as UTF-8"))
-    };
-    let text = match bytes {
-        [0xff, 0xfe, body @ ..] => utf16(body, u16::from_le_bytes)?,
-        [0xfe, 0xff, body @ ..] => utf16(body, u16::from_be_bytes)?,
-        _ => String::from_utf8(bytes.to_vec()).map_err(|error| InputError {
-            line: Some(line_at(bytes, error.utf8_error().valid_up_to())),
-            ..fail("this is not UTF-8 text; save the file as UTF-8")
-        })?,
-    };
-    let text = text.trim_start_matches('\u{feff}').replace("\r\n", "\n").replace('\r', "\n");
-    if text.trim().is_empty() {
-        return Err(fail("the file is empty"));
-    }
-    Ok(text)
+    let (text, failed_as) = read_text(limit, file, bytes)?;
+    let Some(encoding) = failed_as else { return Ok(text) };
+    let line = text.find(char::REPLACEMENT_CHARACTER).map(|offset| line_at(text.as_bytes(), offset));
+    Err(InputError {
+        line,
+        ..InputError::new(file, "", format!("this is not {encoding} text; save the file as UTF-8"))
+    })
 }
 
-/// The documents of a YAML file, which may not nest deeply or use aliases.
+/// [`decode_up_to`] for a file with free text that nothing reads. A byte that is not text becomes U+FFFD.
+pub fn decode_lossy(limit: usize, file: &str, bytes: &[u8]) -> Result<String, InputError> {
+    Ok(read_text(limit, file, bytes)?.0)
+}
+
+/// Also returns the name of the encoding, if some bytes were not valid in it.
+fn read_text(limit: usize, file: &str, bytes: &[u8]) -> Result<(String, Option<&'static str>), InputError> {
+    if bytes.len() > limit {
+        let limit = if limit < 1 << 20 { format!("{} KiB", limit >> 10) } else { format!("{} MiB", limit >> 20) };
+        return Err(InputError::new(file, "", format!("the file is larger than the limit of {limit}")));
+    }
+    let (text, encoding, has_errors) = encoding_rs::UTF_8.decode(bytes);
+    if text.trim().is_empty() {
+        return Err(InputError::new(file, "", "the file is empty"));
+    }
+    Ok((text.replace("\r\n", "\n").replace('\r', "\n"), has_errors.then(|| encoding.name())))
+}
+
+/// The documents of a YAML file. What aliases expand to is bounded, so memory grows no faster than the file.
 pub(crate) fn yaml<T: serde::de::DeserializeOwned>(file: &str, text: &str) -> Result<Vec<T>, InputError> {
+    // Manifests have over eight bytes to a node. The rest is for small files, and for aliases.
+    let nodes = SPARE_NODES + text.len() / 8;
     let options = serde_saphyr::options! {
         with_snippet: false,
-        budget: serde_saphyr::budget! { max_depth: 32, max_nodes: 100_000, max_aliases: 0 },
+        budget: serde_saphyr::budget! {
+            max_depth: MAX_DEPTH,
+            max_documents: MAX_DOCUMENTS,
+            max_nodes: nodes,
+            max_events: 3 * nodes,
+            max_total_scalar_bytes: text.len() + MAX_REPEATED,
+            enforce_alias_anchor_ratio: false,
+        },
     };
     serde_saphyr::from_str_multiple_with_options(text, options).map_err(|error| {
         let cause = error.render_with_formatter(&serde_saphyr::UserMessageFormatter);
@@ -116,14 +133,61 @@ pub fn spec<T: serde::de::DeserializeOwned>(file: &str, spec: &Value) -> Result<
     })
 }
 
-/// The objects in a manifest: its documents, or the items of a list.
+/// [`spec`] for a type that lets unknown fields pass, as what is read from a cluster must. This refuses them.
+pub fn exact_spec<T: serde::de::DeserializeOwned + serde::Serialize>(
+    file: &str,
+    given: &Value,
+) -> Result<T, InputError> {
+    let read: T = spec(file, given)?;
+    match dropped_field("spec", given, &serde_json::to_value(&read).unwrap_or_default()) {
+        Some(field) => Err(InputError::new(file, &field, "unknown key")),
+        None => Ok(read),
+    }
+}
+
+fn dropped_field(path: &str, given: &Value, kept: &Value) -> Option<String> {
+    match given {
+        Value::Null => None,
+        Value::Object(fields) => {
+            fields.iter().find_map(|(key, value)| dropped_field(&format!("{path}.{key}"), value, &kept[key]))
+        }
+        Value::Array(items) => items
+            .iter()
+            .enumerate()
+            .find_map(|(index, item)| dropped_field(&format!("{path}[{index}]"), item, &kept[index])),
+        _ => kept.is_null().then(|| path.into()),
+    }
+}
+
+/// The objects in a manifest, of any kind: YAML documents or JSON values, with each List replaced by its items.
 pub fn manifest(file: &str, bytes: &[u8]) -> Result<Vec<Value>, InputError> {
-    let unpack = |mut document: Value| match document.get_mut("items").map(Value::take) {
-        Some(Value::Array(items)) => items,
-        _ => vec![document],
+    let text = decode_up_to(MAX_DUMP, file, bytes)?;
+    // JSON values in a row, as jq prints them, are not YAML. Like kubectl, this tries JSON first.
+    let documents = match serde_json::Deserializer::from_str(&text).into_iter().collect() {
+        Ok(values) if text.trim_start().starts_with('{') => values,
+        _ => yaml(file, &text)?,
     };
-    let documents = yaml::<Value>(file, &decode_up_to(MAX_DUMP, file, bytes)?)?;
-    Ok(documents.into_iter().flat_map(unpack).filter(|object| !object.is_null()).collect())
+    let mut objects = Vec::new();
+    unpack(documents, &mut objects);
+    Ok(objects)
+}
+
+fn unpack(documents: Vec<Value>, objects: &mut Vec<Value>) {
+    for mut document in documents {
+        let is_list = document["kind"].as_str().is_none_or(|kind| kind.ends_with("List"));
+        match document.get_mut("items") {
+            Some(Value::Array(items)) if is_list => unpack(std::mem::take(items), objects),
+            Some(Value::Null) if is_list => {}
+            _ => objects.extend((!document.is_null()).then_some(document)),
+        }
+    }
+}
+
+/// Whether a file is meant as a manifest and not as TOML, going by its first line, since it may be valid as neither.
+pub fn is_manifest(text: &str) -> bool {
+    let first = text.lines().map(str::trim).find(|line| !line.is_empty() && !line.starts_with('#')).unwrap_or_default();
+    let separator = first.chars().find(|c| matches!(c, ':' | '=' | '[' | '#'));
+    first.starts_with(['{', '%']) || first.starts_with("---") || separator == Some(':')
 }
 
 /// The number of the line that holds a byte offset, counted from 1.
@@ -157,9 +221,50 @@ mod tests {
             (b" \n".to_vec(), "f: the file is empty"),
             (vec![b'a'; MAX_FILE + 1], "f: the file is larger than the limit of 128 KiB"),
             (b"a\nb\xe9".to_vec(), "f:2: this is not UTF-8 text; save the file as UTF-8"),
-            (b"\xff\xfea".to_vec(), "f: the file is damaged UTF-16; save it as UTF-8"),
+            (b"\xff\xfea".to_vec(), "f:1: this is not UTF-16LE text; save the file as UTF-8"),
         ] {
             assert_eq!(decode("f", &bytes).unwrap_err().to_string(), error);
+        }
+    }
+
+    #[test]
+    fn every_form_of_a_manifest_gives_the_same_objects() {
+        let expected = [serde_json::json!({ "kind": "A", "n": [1] }), serde_json::json!({ "kind": "B", "n": [1] })];
+        for form in [
+            "kind: A\nn: [1]\n---\nkind: B\nn: [1]",
+            "# two\n---\n{kind: A, n: [1]}\n---\n---\nkind: B\nn: [1]\n...\n",
+            "kind: List\nitems:\n- {kind: A, n: &one [1]}\n- {kind: B, n: *one}",
+            "kind: List\nitems:\n- &a {kind: A, n: [1]}\n- {<<: *a, kind: B}\n---\nkind: List\nitems:",
+            "kind: List\nitems:\n- {kind: AList, items: [{kind: A, n: [1]}]}\n- {kind: B, n: [1]}",
+            r#"{"kind": "List", "items": [{"kind": "A", "n": [1]}, {"kind": "B", "n": [1]}]}"#,
+            "{\n\t\"kind\": \"A\", \"n\": [1]\n}\n{\"kind\": \"B\", \"n\": [1]}",
+        ] {
+            assert!(is_manifest(form), "{form}");
+            assert_eq!(manifest("f", form.as_bytes()).unwrap(), expected, "{form}");
+        }
+        assert_eq!(manifest("f", b"kind: Basket\nitems: [1, 2]").unwrap().len(), 1);
+    }
+
+    #[test]
+    fn toml_is_no_manifest_whatever_it_quotes() {
+        for text in ["version = 1", "# kind: Fleet\n[enrol] # a: b", "url = 'https://a'\npod = '''\nkind: Pod\n'''"] {
+            assert!(!is_manifest(text), "{text}");
+        }
+    }
+
+    #[test]
+    fn a_manifest_may_have_a_document_for_each_of_ten_thousand_hosts() {
+        let host = "---\nkind: Host\nmetadata:\n  name: a\n  namespace: kops-system\nspec:\n  instanceGroup: edge\n";
+        assert_eq!(manifest("f", host.repeat(10_001).as_bytes()).unwrap().len(), 10_001);
+    }
+
+    #[test]
+    fn aliases_and_nesting_are_bounded() {
+        let doubling = (1..40).map(|level| format!("a{level}: &a{level} [*a{0}, *a{0}]\n", level - 1));
+        let wide = format!("a: &a {}\nb: [{}]", "x".repeat(1 << 16), "*a,".repeat(10_000));
+        let deep = "{\"a\":".repeat(100_000);
+        for bomb in [format!("a0: &a0 x\n{}", String::from_iter(doubling)), wide, deep, "- ".repeat(100_000)] {
+            assert!(manifest("f", bomb.as_bytes()).is_err(), "{}", &bomb[..40]);
         }
     }
 }

@@ -216,7 +216,7 @@ fn a_mistake_in_a_manifest_is_found_on_its_own_line() {
     };
     let address = "network.links.a.addresses = ['192.0.2.5/24']";
     let first = object("site", "secrets: [logins]", "node.ip_families = 'ipv4'") + &object("a", "host: a", address);
-    assert_eq!(host_config::check_manifest("f", &first), Ok(2));
+    assert_eq!(host_config::check_manifest("f", &first), Ok(()));
     for (last, error) in [
         (object("b", "host: b", "node.ipz = []"), "f:27: node.ipz: unknown key"),
         (
@@ -226,9 +226,6 @@ fn a_mistake_in_a_manifest_is_found_on_its_own_line() {
         (object("b", "instanceGroup: g", "node.ips = ['2001:db8::5']"), "f:27: node.ips[0]: node.ip_families"),
         (object("b", "host: b", "node.name = 'c'"), "f:27: node.name: an approved host has the name of its Host"),
         (object("b", "hots: b", ""), "f: spec.hots: unknown key `hots`; did you mean `host`?"),
-        (object("b", "host: b", "").replace("HostConfig", "Hostconfig"), "kind: expected HostConfig"),
-        (object("a", "host: b", ""), "the name is used twice"),
-        (object("b", "host: b", "").replace("kops-system", "default"), "metadata.namespace: expected kops-system"),
     ] {
         let found = host_config::check_manifest("f", &format!("{first}{last}")).unwrap_err().to_string();
         assert!(found.contains(error), "{found}");

@@ -63,7 +63,7 @@ fn refusals_exit_with_1_and_wrong_usage_with_2() {
         (&["host", "verify", "/dev/zero"], 1, "/dev/zero: the file is larger than the limit"),
         (&["host", "verify", "."], 1, "Is a directory"),
         (&["config", "check", "-"], 1, "standard input: the file is empty"),
-        (&["config", "check", RECORD], 1, "host.yaml:1: not valid TOML"),
+        (&["config", "check", RECORD], 1, "`billet host check` checks Hosts"),
         (&["image", "--config", RECORD], 1, "host.yaml:1: not valid TOML"),
         (&["host", "list"], 1, "no cluster is set"),
         (&["host", "list", "--kubeconfig", "missing"], 1, "missing: "),

@@ -1,13 +1,16 @@
 //! Config that is kept in the cluster: a HostConfig is for every host, for an instance group or for one host.
 
+use std::collections::BTreeMap;
+
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use serde_saphyr::Spanned;
 
 use super::{Image, Source};
+pub use crate::input::is_manifest;
 use crate::input::{self, InputError};
+use crate::message::{MAX_RESPONSE, Provision};
 use crate::name::{DnsName, HostName};
-use crate::record::NAMESPACE;
 
 pub const API_VERSION: &str = "billet.dev/v1";
 pub const KIND: &str = "HostConfig";
@@ -20,8 +23,10 @@ pub struct HostConfig {
     pub text: String,
     /// Names in the namespace of Secrets that hosts may be given.
     pub secrets: Vec<DnsName>,
-    /// Who has taken this host out of its pool. The host resets its DATA when that ends.
+    /// Who has taken this host out of its pool.
     pub claim: Option<String>,
+    /// A claim that has ended. If the host holds that one, it erases its DATA.
+    pub released: Option<String>,
 }
 
 /// Later ones win.
@@ -48,12 +53,13 @@ struct Spec {
     #[serde(default)]
     secrets: Vec<DnsName>,
     claim: Option<String>,
+    released: Option<String>,
 }
 
 impl HostConfig {
     /// Reads the `spec` of an object. `file` names it in errors.
     pub fn from_spec(file: &str, name: &str, spec: &Value) -> Result<Self, InputError> {
-        let Spec { instance_group, host, config, secrets, claim } = input::spec(file, spec)?;
+        let Spec { instance_group, host, config, secrets, claim, released } = input::spec(file, spec)?;
         let scope = match (instance_group, host) {
             (None, None) => Scope::Site,
             (Some(group), None) if !group.is_empty() => Scope::InstanceGroup(group),
@@ -61,7 +67,11 @@ impl HostConfig {
             (Some(_), None) => return Err(InputError::new(file, "spec.instanceGroup", "the name is empty")),
             (Some(_), Some(_)) => return Err(InputError::new(file, "spec", "give instanceGroup or host, not both")),
         };
-        Ok(Self { name: name.into(), scope, text: config.unwrap_or_else(|| "version = 1".into()), secrets, claim })
+        if released.is_some() && !matches!(scope, Scope::Host(_)) {
+            return Err(InputError::new(file, "spec.released", "a release is for one host; give spec.host"));
+        }
+        let text = config.unwrap_or_else(|| "version = 1".into());
+        Ok(Self { name: name.into(), scope, text, secrets, claim, released })
     }
 
     /// Those that apply to a host, in the order in which they are laid over each other.
@@ -107,81 +117,105 @@ impl Layer {
     }
 }
 
-/// Whether a file is a manifest of HostConfigs, as opposed to a site config.
-pub fn is_manifest(text: &str) -> bool {
-    text.lines().any(|line| line.trim_start_matches([' ', '"', '{']).starts_with("kind") && line.contains(KIND))
+/// A HostConfig of a manifest, once it has passed by itself.
+struct Checked {
+    config: HostConfig,
+    origin: String,
+    source: Source,
 }
 
-/// Checks the HostConfigs in a manifest: each by itself, each over the site's, and that no two hosts share an address.
-pub fn check_manifest(file: &str, text: &str) -> Result<usize, InputError> {
-    #[derive(Deserialize)]
-    struct Place {
-        spec: Option<Inner>,
-    }
-    #[derive(Deserialize)]
-    struct Inner {
-        config: Option<Spanned<Value>>,
-    }
-
-    let (documents, places) = (input::yaml::<Value>(file, text)?, input::yaml::<Place>(file, text)?);
-    let mut read: Vec<(HostConfig, Source, usize)> = Vec::new();
-    let in_file = |start: usize, error: InputError| InputError {
-        line: Some(start + error.line.unwrap_or(1) - 1),
-        cause: format!("{}, in {}", error.cause, error.file),
-        ..InputError::new(file, &error.field, "")
-    };
-    // Other kinds may share the file, but a HostConfig with a mistake in its kind must not pass for one of them.
-    let is_meant = |object: &Value| object["kind"] == KIND || object["apiVersion"] == API_VERSION;
-    for (object, place) in documents.iter().zip(places).filter(|(object, _)| is_meant(object)) {
-        let name = object["metadata"]["name"].as_str().unwrap_or_default();
-        let fail = |field: &str, cause: &str| InputError::new(file, field, format!("{cause}, in {KIND} {name}"));
-        name.parse::<DnsName>().map_err(|cause| fail("metadata.name", &cause))?;
-        if read.iter().any(|(other, ..)| other.name == name) {
-            return Err(fail("metadata.name", "the name is used twice"));
-        } else if object["kind"] != KIND {
-            return Err(fail("kind", &format!("expected {KIND}")));
-        } else if object["apiVersion"] != API_VERSION {
-            return Err(fail("apiVersion", &format!("expected {API_VERSION}")));
-        } else if object["metadata"]["namespace"] != NAMESPACE {
-            return Err(fail("metadata.namespace", &format!("expected {NAMESPACE}")));
-        }
+/// Checks the HostConfigs of a manifest: each by itself, each over the site's, that those of one host are not
+/// too large to be sent, and that no two hosts share an address.
+pub fn check_manifest(file: &str, text: &str) -> Result<(), InputError> {
+    let mut scopes: BTreeMap<Scope, Vec<Checked>> = BTreeMap::new();
+    for object in input::manifest(file, text.as_bytes())?.iter().filter(|object| object["kind"] == KIND) {
         let config =
-            HostConfig::from_spec(file, name, &object["spec"]).map_err(|error| fail(&error.field, &error.cause))?;
-        let line = place.spec.and_then(|spec| spec.config).map_or(1, |config| config.defined.line());
-        // Blank lines at the top of a block count in its text, but come before where it is said to begin.
-        let blank = config.text.len() - config.text.trim_start_matches('\n').len();
-        let start = usize::try_from(line).unwrap_or(1).saturating_sub(blank).max(1);
-        let source = config.layer().parse_remote().map_err(|error| in_file(start, error))?;
-        source.check_static_pods(&config.layer().origin).map_err(|error| in_file(start, error))?;
-        read.push((config, source, start));
+            HostConfig::from_spec(file, object["metadata"]["name"].as_str().unwrap_or_default(), &object["spec"])?;
+        let layer = config.layer();
+        let source = layer.parse_remote().map_err(|error| place(file, text, &config, error))?;
+        source.check_static_pods(&layer.origin).map_err(|error| place(file, text, &config, error))?;
+        scopes.entry(config.scope.clone()).or_default().push(Checked { config, origin: layer.origin, source });
     }
-    if read.is_empty() {
-        return Err(InputError::new(file, "kind", format!("no document is a {KIND}")));
-    }
-    read.sort_by(|a, b| (&a.0.scope, &a.0.name).cmp(&(&b.0.scope, &b.0.name)));
-    let origins: Vec<String> = read.iter().map(|(config, ..)| config.layer().origin).collect();
-    let mut owners = std::collections::BTreeMap::new();
-    for ((config, source, start), origin) in read.iter().zip(&origins) {
-        let below = read
-            .iter()
-            .zip(&origins)
-            .filter(|((other, ..), _)| other.scope == Scope::Site || other.scope == config.scope);
-        Source::stack_parts(&below.map(|((_, source, _), origin)| (origin.as_str(), source)).collect::<Vec<_>>())
-            .map_err(|error| {
-                let culprit = read.iter().zip(&origins).find(|(_, origin)| **origin == error.file);
-                in_file(culprit.map_or(*start, |((.., start), _)| *start), error)
-            })?;
-        let Scope::Host(host) = &config.scope else { continue };
-        for entry in source.config().network.declared() {
-            let ips = entry.link.addresses.iter().map(|net| net.addr()).enumerate();
-            for (index, ip) in ips.filter(|(_, ip)| crate::node_ip::is_routable(*ip)) {
-                if let Some(other) = owners.insert(ip, host).filter(|other| *other != host) {
-                    let fault =
-                        (format!("{}.addresses[{index}]", entry.field), format!("the host {other} has {ip} too"));
-                    return Err(in_file(*start, source.locate(origin, fault)));
+    scopes.values_mut().for_each(|all| all.sort_by(|a, b| a.config.name.cmp(&b.config.name)));
+
+    let mut owners = BTreeMap::new();
+    for (scope, own) in &scopes {
+        let site = scopes.get(&Scope::Site).filter(|_| *scope != Scope::Site);
+        let stack: Vec<&Checked> = site.into_iter().flatten().chain(own).collect();
+        if let Err((culprit, error)) = check_stack(&stack) {
+            return Err(place(file, text, &culprit.config, error));
+        }
+        let Scope::Host(host) = scope else { continue };
+        for Checked { config, origin, source } in own {
+            for entry in source.config().network.declared() {
+                let ips = entry.link.addresses.iter().map(|net| net.addr()).enumerate();
+                for (index, ip) in ips.filter(|(_, ip)| crate::node_ip::is_routable(*ip)) {
+                    if let Some(other) = owners.insert(ip, host).filter(|other| *other != host) {
+                        let fault =
+                            (format!("{}.addresses[{index}]", entry.field), format!("the host {other} has {ip} too"));
+                        return Err(place(file, text, config, source.locate(origin, fault)));
+                    }
                 }
             }
         }
     }
-    Ok(read.len())
+    Ok(())
+}
+
+/// Checks those that one host would get together.
+fn check_stack<'a>(stack: &[&'a Checked]) -> Result<(), (&'a Checked, InputError)> {
+    let Some(top) = stack.last() else { return Ok(()) };
+    let sent = Provision { layers: stack.iter().map(|one| one.config.layer()).collect(), ..Provision::default() };
+    if serde_json::to_vec(&sent).is_ok_and(|json| json.len() > MAX_RESPONSE) {
+        let cause =
+            format!("the HostConfigs of one host together are larger than the limit of {} KiB", MAX_RESPONSE / 1024);
+        return Err((top, InputError::new(&top.origin, "spec.config", cause)));
+    }
+    let sources: Vec<(&str, &Source)> = stack.iter().map(|one| (one.origin.as_str(), &one.source)).collect();
+    Source::stack_parts(&sources)
+        .map(drop)
+        .map_err(|error| (*stack.iter().find(|one| one.origin == error.file).unwrap_or(top), error))
+}
+
+/// Turns a fault in a HostConfig's own text into one in the manifest.
+fn place(file: &str, text: &str, config: &HostConfig, error: InputError) -> InputError {
+    let mut placed = InputError::new(file, &error.field, format!("{}, in {}", error.cause, error.file));
+    placed.line = config_start(text, &config.name);
+    let Some(inner) = error.line else { return placed };
+    // Blank lines at the top of a block count in its text, but come before where it is said to begin.
+    let blank = config.text.len() - config.text.trim_start_matches('\n').len();
+    let in_block = placed.line.map(|start| (start + inner).saturating_sub(blank + 1));
+    let line = |text: &str, number: usize| Some(text.lines().nth(number.checked_sub(1)?)?.trim().to_owned());
+    // Only a literal block keeps its lines. A quoted string may have them folded or escaped.
+    if in_block.is_some_and(|number| line(text, number) == line(&config.text, inner)) {
+        placed.line = in_block;
+    } else {
+        placed.cause += &format!(", on line {inner} of its config");
+    }
+    placed
+}
+
+/// The line of a manifest on which the `spec.config` of a HostConfig begins.
+fn config_start(text: &str, name: &str) -> Option<usize> {
+    #[derive(Default, Deserialize)]
+    #[serde(default)]
+    struct Object {
+        kind: Value,
+        metadata: Value,
+        spec: Option<Spec>,
+        items: Option<Vec<Object>>,
+    }
+    #[derive(Deserialize)]
+    struct Spec {
+        config: Option<Spanned<Value>>,
+    }
+
+    let mut objects = input::yaml::<Object>("", text).ok()?;
+    while let Some(object) = objects.pop() {
+        if object.kind == KIND && object.metadata["name"] == name {
+            return object.spec?.config?.defined.line().try_into().ok();
+        }
+        objects.extend(object.items.unwrap_or_default());
+    }
+    None
 }
