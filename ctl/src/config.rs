@@ -1,28 +1,27 @@
 //! `billet config`
 
-use std::io::Write;
 use std::net::{IpAddr, UdpSocket};
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result};
-use billet_api::config::{self, ENROL_PORT, Endpoint, Enrol, Kops, Peer, Source, host_config};
+use anyhow::{Context, Result, anyhow};
+use billet_api::config::{self, ENROL_PORT, Endpoint, Enrol, Kops, Peer, Source};
 use billet_api::identity::PublicKey;
-use billet_api::input::{self, MAX_DUMP};
 use billet_api::name::DnsName;
-use billet_cluster::ClusterFile;
-use billet_server::fleet::Fleet;
 use billet_server::{discover, key};
 use serde::Serialize;
 
 use crate::{ClusterArgs, io};
 
+/// In the home folder.
+const RELEASE_KEY: &str = "release.key";
+
 #[derive(clap::Subcommand)]
 pub enum Command {
     /// Print a site config for joining the current cluster
     Init(Init),
-    /// Check a site config, a manifest of HostConfigs, a Fleet or a cluster file (`-` reads standard input)
+    /// Check a site config, a cluster file, or a manifest of HostConfigs, Fleets, PodPools and TrustPolicies (`-` reads standard input)
     Check {
-        /// A file of TOML or YAML
+        /// A file of TOML, YAML or JSON
         file: PathBuf,
         /// Print `valid`, `error` and `warnings` as JSON
         #[arg(long)]
@@ -57,6 +56,12 @@ pub struct Init {
     /// Where hosts reach kOps's control plane [default: the API server's addresses]
     #[arg(long, value_name = "ADDRESS", requires = "kops")]
     kops_address: Vec<IpAddr>,
+    /// The file of the key that will sign updates, which is made if need be, or its public half [default: ~/release.key]
+    #[arg(long, value_name = "FILE", env = "BILLET_RELEASE_KEY")]
+    release_key: Option<PathBuf>,
+    /// Leave out [update]. Hosts that start with no release key can never be updated
+    #[arg(long)]
+    no_release_key: bool,
     /// Write to this new file instead of standard output
     #[arg(long, value_name = "FILE")]
     out: Option<PathBuf>,
@@ -65,47 +70,13 @@ pub struct Init {
 pub fn run(cluster: &ClusterArgs, command: Command) -> Result<()> {
     match command {
         Command::Init(args) => init(cluster, args),
-        Command::Check { file, json } => check_file(&file, json),
+        Command::Check { file, json } => crate::config_check::run(&file, json),
         Command::Schema => {
             io::json(&config::schema::generate());
             Ok(())
         }
         Command::Show { host, json } => crate::config_show::run(cluster, &host, json),
     }
-}
-
-fn check_file(path: &Path, json: bool) -> Result<()> {
-    let verdict = io::read_up_to(MAX_DUMP, path).and_then(|(name, bytes)| {
-        let configs = input::decode_up_to(MAX_DUMP, &name, &bytes).ok().filter(|text| host_config::is_manifest(text));
-        // A Fleet that is too broken to be read as YAML is still no TOML.
-        let names_fleet = |line: &str| line.starts_with("kind:") && line.to_lowercase().contains("fleet");
-        let seems_fleet = String::from_utf8_lossy(&bytes).lines().any(names_fleet);
-        let has_fleet = input::manifest(&name, &bytes).is_ok_and(|all| all.iter().any(|one| one["kind"] == "Fleet"));
-        if has_fleet || (seems_fleet && configs.is_none()) {
-            return Ok(Fleet::parse(&name, &bytes).map(|_| ("the Fleet is valid".into(), Vec::new()))?);
-        }
-        let table = input::decode(&name, &bytes).ok().and_then(|text| text.parse::<toml::Table>().ok());
-        if table.is_some_and(|table| table.contains_key("control_plane")) {
-            let warnings = ClusterFile::parse(&name, &bytes)?.warnings();
-            warnings.iter().for_each(|warning| io::remark("warning", warning));
-            return Ok(("the cluster file is valid".into(), warnings));
-        }
-        Ok(match configs {
-            Some(text) => match host_config::check_manifest(&name, &text)? {
-                1 => ("the HostConfig is valid".into(), Vec::new()),
-                count => (format!("the {count} HostConfigs are valid"), Vec::new()),
-            },
-            None => ("the config is valid".into(), check(&name, &bytes)?.config().warnings()),
-        })
-    });
-    if json {
-        let warnings = verdict.as_ref().map_or(&[][..], |(_, warnings)| warnings);
-        let error = verdict.as_ref().err().map(|error| format!("{error:#}"));
-        io::json(&serde_json::json!({ "valid": verdict.is_ok(), "error": error, "warnings": warnings }));
-    } else if let Ok((line, _)) = &verdict {
-        say!("{line}");
-    }
-    verdict.map(drop)
 }
 
 /// Reads and checks a site config, and shows its warnings.
@@ -120,11 +91,26 @@ pub fn load_or_default(path: Option<&Path>) -> Result<config::Config> {
     path.map_or_else(|| Ok(config::Config::default()), |path| Ok(load(path)?.1.config().clone()))
 }
 
-fn check(name: &str, bytes: &[u8]) -> Result<Source> {
+pub fn parse(name: &str, bytes: &[u8]) -> Result<Source> {
     let source = Source::parse(name, bytes)?;
     source.check_static_pods(name)?;
+    Ok(source)
+}
+
+fn check(name: &str, bytes: &[u8]) -> Result<Source> {
+    let source = parse(name, bytes)?;
     source.config().warnings().iter().for_each(|warning| io::remark("warning", &format!("{name}: {warning}")));
     Ok(source)
+}
+
+/// A host learns its release keys only from its image or its ESP, so one that starts with none is never updated.
+fn release_key(given: Option<PathBuf>) -> Result<PublicKey> {
+    let in_home = || std::env::home_dir().map(|home| home.join(RELEASE_KEY));
+    let path = given.or_else(in_home).context("there is no home folder for the release key; give --release-key")?;
+    match path.to_str().filter(|text| text.starts_with("ed25519:")) {
+        Some(public) => public.parse().map_err(|cause| anyhow!("--release-key: {cause}")),
+        None => crate::release::ensure_key(&path).context("--release-key"),
+    }
 }
 
 fn init(cluster: &ClusterArgs, args: Init) -> Result<()> {
@@ -133,7 +119,12 @@ fn init(cluster: &ClusterArgs, args: Init) -> Result<()> {
         version: u32,
         enrol: Option<Enrol>,
         kops: Option<Kops>,
+        update: Option<Update>,
         cluster: config::Cluster,
+    }
+    #[derive(Serialize)]
+    struct Update {
+        keys: [PublicKey; 1],
     }
 
     let mut enrol = Enrol { servers: args.server, server_keys: args.server_key };
@@ -171,11 +162,15 @@ fn init(cluster: &ClusterArgs, args: Init) -> Result<()> {
     }
     remarks.iter().for_each(|remark| io::remark("note", remark));
 
-    let body = toml::to_string(&File { version: config::VERSION, enrol: is_native.then_some(enrol), kops, cluster })?;
+    let update = if args.no_release_key { None } else { Some(Update { keys: [release_key(args.release_key)?] }) };
+    let enrol = is_native.then_some(enrol);
+    let body = toml::to_string(&File { version: config::VERSION, enrol, kops, update, cluster })?;
     let text = format!("# Billet site config. It holds no secret.\n{body}");
     check("the derived config", text.as_bytes())?;
     match args.out.filter(|path| path != Path::new("-")) {
-        Some(path) => create(&path, &text).with_context(|| format!("cannot create {}", path.display())),
+        // The file there may hold an operator's edits.
+        Some(path) => billet_files::create(&path, text.as_bytes(), 0o644)
+            .with_context(|| format!("cannot create {}", path.display())),
         None => {
             io::print(&text);
             Ok(())
@@ -192,11 +187,4 @@ fn this_machine(api_server: &Endpoint) -> Option<Endpoint> {
     };
     let ip = route("0.0.0.0").or_else(|| route("::"))?.ip().to_canonical();
     Some(Endpoint { peer: Peer::Ip(ip), port: ENROL_PORT })
-}
-
-/// Never overwrites: the file there may hold an operator's edits.
-fn create(path: &Path, text: &str) -> std::io::Result<()> {
-    let mut file = std::fs::File::create_new(path)?;
-    file.write_all(text.as_bytes())?;
-    file.sync_all()
 }

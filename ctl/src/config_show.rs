@@ -40,7 +40,7 @@ pub fn run(cluster: &ClusterArgs, host: &str, as_json: bool) -> Result<()> {
     let faults: Vec<String> = faults.iter().map(InputError::to_string).collect();
     if as_json {
         let document = json!({ "name": host, "settings": settings, "secrets": secrets, "inForce": in_force, "hostFault": complaint, "faults": faults });
-        say!("{document:#}");
+        io::json(&document);
     } else {
         io::print(&table(&settings));
         secrets.iter().for_each(|name| say!("# with the Secret {name}"));

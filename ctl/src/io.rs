@@ -3,10 +3,12 @@
 use std::fs::File;
 use std::io::{self, ErrorKind, IsTerminal, Read, Write};
 use std::path::{Path, PathBuf};
+use std::sync::OnceLock;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use billet_api::input::MAX_FILE;
 use billet_api::text;
+use serde::Serialize;
 
 /// Reads a file, or standard input for `-`, and returns its name for errors. It stops just past the size limit.
 pub fn read(path: &Path) -> Result<(String, Vec<u8>)> {
@@ -30,25 +32,57 @@ pub fn uses_standard_input<'a>(paths: impl Iterator<Item = &'a PathBuf>) -> Resu
     Ok(piped == 1)
 }
 
+/// Why standard output takes no more.
+static OUTPUT_FAULT: OnceLock<io::Error> = OnceLock::new();
+
+/// A failure here does not end the command, which may be halfway through changing something.
 pub fn print(text: &str) {
+    if is_output_closed() {
+        return;
+    }
     let mut out = io::stdout().lock();
-    match out.write_all(text.as_bytes()).and_then(|()| out.flush()) {
-        Ok(()) => {}
-        Err(error) if error.kind() == ErrorKind::BrokenPipe => std::process::exit(0),
-        Err(error) => {
-            remark("error", &format!("cannot write to standard output: {error}"));
-            std::process::exit(1);
-        }
+    if let Err(error) = out.write_all(text.as_bytes()).and_then(|()| out.flush()) {
+        let _ = OUTPUT_FAULT.set(error);
     }
 }
 
+/// For a command that does nothing but print, and would never end.
+pub fn is_output_closed() -> bool {
+    OUTPUT_FAULT.get().is_some()
+}
+
+/// Fails if output was lost, unless its reader left of its own accord, as `head` does.
+pub fn check_output() -> Result<()> {
+    match OUTPUT_FAULT.get() {
+        Some(error) if error.kind() != ErrorKind::BrokenPipe => bail!("cannot write to standard output: {error}"),
+        _ => Ok(()),
+    }
+}
+
+pub fn json(value: &impl Serialize) {
+    say!("{}", pretty_json(value));
+}
+
+/// On one line.
+pub fn json_line(value: &impl Serialize) {
+    say!("{}", escape_json(&serde_json::to_string(value).unwrap_or_default()));
+}
+
+pub fn pretty_json(value: &impl Serialize) -> String {
+    escape_json(&serde_json::to_string_pretty(value).unwrap_or_default())
+}
+
 /// Whatever a host put in it stays text: what a terminal could act on is escaped, which JSON reads back as it was.
-pub fn json(value: &impl serde::Serialize) {
-    let escape = |c: char| match c {
-        c if c.is_ascii() && c != '\x7f' || text::plain(&c.to_string()).chars().eq([c]) => c.to_string(),
-        c => format!("\\u{:04x}", u32::from(c)),
-    };
-    say!("{}", serde_json::to_string_pretty(value).unwrap_or_default().chars().map(escape).collect::<String>());
+fn escape_json(json: &str) -> String {
+    let mut escaped = String::with_capacity(json.len());
+    for c in json.chars() {
+        if c == '\n' || text::is_plain(c) {
+            escaped.push(c);
+        } else {
+            escaped.push_str(&format!("\\u{:04x}", u32::from(c)));
+        }
+    }
+    escaped
 }
 
 /// In a colour or style, by its SGR code, if standard output is a terminal and NO_COLOR is not set.
@@ -71,4 +105,15 @@ pub fn confirm(warning: &str, word: &str) -> Result<()> {
 /// One line on standard error. Whatever a file, a host or a cluster put in it stays text.
 pub fn remark(level: &str, message: &str) {
     let _ = writeln!(io::stderr(), "{level}: {}", text::plain(message));
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn json_has_no_character_that_a_terminal_acts_on_and_reads_back_the_same() {
+        let value = serde_json::json!({ "a\u{9b}": "\x1b[2J\x7f\u{202e}\u{85}é\n" });
+        let json = super::pretty_json(&value);
+        assert_eq!(json, "{\n  \"a\\u009b\": \"\\u001b[2J\\u007f\\u202e\\u0085é\\n\"\n}");
+        assert_eq!(serde_json::from_str::<serde_json::Value>(&json).unwrap(), value);
+    }
 }

@@ -1,6 +1,6 @@
 //! `billet`: the operator's one binary.
 
-/// Prints a line to standard output, and ends quietly if its reader has gone.
+/// Prints a line to standard output, if that still has a reader.
 macro_rules! say {
     ($($argument:tt)*) => { $crate::io::print(&format!("{}\n", format_args!($($argument)*))) };
 }
@@ -8,7 +8,9 @@ macro_rules! say {
 mod agent;
 mod cluster;
 mod config;
+mod config_check;
 mod config_show;
+mod connect;
 mod disk;
 mod flash;
 mod host;
@@ -25,14 +27,14 @@ mod show;
 mod trust;
 mod version;
 
-use std::path::PathBuf;
 use std::process::ExitCode;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
 use billet_api::ops::Order;
-use billet_server::Cluster;
-use clap::{CommandFactory, Parser, Subcommand};
+use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
+
+use self::connect::ClusterArgs;
 
 /// For one piece of work on the cluster.
 const DEADLINE: Duration = Duration::from_secs(60);
@@ -55,20 +57,6 @@ struct Cli {
     cluster: ClusterArgs,
     #[command(subcommand)]
     command: Command,
-}
-
-#[derive(clap::Args)]
-#[command(next_help_heading = "Cluster")]
-struct ClusterArgs {
-    /// The kubeconfig to use [default: $KUBECONFIG, or ~/.kube/config]
-    #[arg(long, global = true, value_name = "FILE")]
-    kubeconfig: Option<PathBuf>,
-    /// The context to use from it
-    #[arg(long, global = true, value_name = "NAME")]
-    context: Option<String>,
-    /// The cluster file, whose secrets stand in if there is no kubeconfig [default: cluster.toml]
-    #[arg(long, global = true, value_name = "FILE", env = "BILLET_CLUSTER")]
-    cluster: Option<PathBuf>,
 }
 
 #[derive(Subcommand)]
@@ -142,29 +130,6 @@ enum Command {
     },
 }
 
-impl ClusterArgs {
-    async fn connect(&self) -> Result<Cluster> {
-        let file = self.cluster.clone().or(Some(cluster::DEFAULT_FILE.into()).filter(|path: &PathBuf| path.exists()));
-        match file.filter(|_| self.context.is_none() && !Cluster::is_set(self.kubeconfig.as_deref())) {
-            Some(path) => cluster::open(&path)?.connect().await,
-            None => Cluster::connect(self.kubeconfig.as_deref(), self.context.as_deref()).await,
-        }
-    }
-
-    /// Does one piece of work on the cluster, under a deadline.
-    fn with<T>(&self, work: impl AsyncFnOnce(&Cluster) -> Result<T>) -> Result<T> {
-        self.within(DEADLINE, work)
-    }
-
-    fn within<T>(&self, deadline: Duration, work: impl AsyncFnOnce(&Cluster) -> Result<T>) -> Result<T> {
-        runtime()?.block_on(async {
-            // Connecting has no deadline of ours: a credential plugin may be waiting for a person.
-            let cluster = self.connect().await?;
-            answered(deadline, work(&cluster)).await
-        })
-    }
-}
-
 async fn answered<T>(deadline: Duration, work: impl Future<Output = Result<T>>) -> Result<T> {
     let limited = tokio::time::timeout(deadline, work);
     limited.await.ok().with_context(|| format!("the API server did not answer within {} s", deadline.as_secs()))?
@@ -175,9 +140,25 @@ fn runtime() -> std::io::Result<tokio::runtime::Runtime> {
 }
 
 fn main() -> ExitCode {
-    let Cli { cluster, command } = Cli::parse();
-    let result = match command {
-        Command::Cluster(command) => cluster::run(&cluster, command),
+    let matches = Cli::command().get_matches();
+    let mut cli = Cli::from_arg_matches(&matches).unwrap_or_else(|error| error.exit());
+    cli.cluster.note_origins(&matches);
+    match run(cli).and_then(|()| io::check_output()) {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(error) => {
+            io::remark("error", &format!("{error:#}"));
+            ExitCode::FAILURE
+        }
+    }
+}
+
+fn run(Cli { cluster, command }: Cli) -> Result<()> {
+    // The servers end in their own way.
+    if !matches!(command, Command::Serve(_) | Command::Netboot(_) | Command::Steward) {
+        billet_files::clean_up_on_signals()?;
+    }
+    match command {
+        Command::Cluster(command) => cluster.refuse_other_kubeconfig().and_then(|()| cluster::run(&cluster, command)),
         Command::Steward => runtime().map_err(Into::into).and_then(|one| one.block_on(billet_cluster::steward::run())),
         Command::Install(args) => serve::install(&cluster, args),
         Command::ServerImage(args) => serve::pack(args),
@@ -208,13 +189,6 @@ fn main() -> ExitCode {
             clap_complete::generate(shell, &mut Cli::command(), "billet", &mut script);
             io::print(&String::from_utf8_lossy(&script));
             Ok(())
-        }
-    };
-    match result {
-        Ok(()) => ExitCode::SUCCESS,
-        Err(error) => {
-            io::remark("error", &format!("{error:#}"));
-            ExitCode::FAILURE
         }
     }
 }

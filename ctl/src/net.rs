@@ -88,7 +88,7 @@ fn explain(args: Explain) -> Result<()> {
     let flags = if ips.is_empty() { Vec::new() } else { node_ip::kubelet_flags(&config, &ips) };
 
     if args.json {
-        say!("{:#}", json!({ "nodeIPs": ips, "reasons": reasons, "warnings": warnings, "kubeletFlags": flags }));
+        io::json(&json!({ "nodeIPs": ips, "reasons": reasons, "warnings": warnings, "kubeletFlags": flags }));
     } else {
         say!("Node IPs: {}", if ips.is_empty() { "none".into() } else { text::list(&ips) });
         reasons.iter().for_each(|reason| say!("  {}", text::plain(reason)));

@@ -9,6 +9,7 @@ pub mod fleet;
 pub mod furnish;
 pub mod install;
 pub mod key;
+pub mod kubeconfig;
 pub mod machines;
 mod objects;
 pub mod provision;

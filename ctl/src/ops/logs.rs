@@ -49,12 +49,12 @@ pub fn run(cluster: &ClusterArgs, Args { target, source, follow, previous, tail,
             let begun = std::time::Instant::now();
             let print = |line: &str| {
                 if json {
-                    say!("{}", json!({ "line": line }))
+                    io::json_line(&json!({ "line": line }))
                 } else {
                     say!("{line}")
                 }
                 has_begun = true;
-                true
+                !io::is_output_closed()
             };
             match read(remote, &Order::Logs(query.clone()), print).await {
                 // The server keeps no connection for good.

@@ -45,7 +45,13 @@ pub fn reset(cluster: &ClusterArgs, Reset { target, identity, etcd, yes }: Reset
         let (host, key) = (text::plain(&remote.host), if identity { ", and its key" } else { "" });
         if !yes {
             let kept = if etcd { "images, logs, etcd data" } else { "images, logs" };
-            io::confirm(&format!("This deletes the {kept} and local volumes on DATA of {host}{key}."), &host)?;
+            io::confirm(
+                &format!(
+                    "This deletes the {kept} and local volumes on DATA of {host}{key}, in {}.",
+                    remote.cluster_name()
+                ),
+                &host,
+            )?;
         }
         remote.ask::<Status>(&Order::Reset { identity, etcd }).await?;
         say!("{host} is stopping its pods, and will reboot with an empty DATA");

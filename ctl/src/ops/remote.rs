@@ -103,6 +103,14 @@ impl Remote {
         Ok(Self { host, known, key, servers: or_given(servers), server_keys })
     }
 
+    /// For a prompt.
+    pub fn cluster_name(&self) -> String {
+        match &self.known {
+            Some(known) => format!("the cluster {}", known.cluster.name()),
+            None => format!("the cluster whose server is at {}", billet_api::text::list(&self.servers)),
+        }
+    }
+
     async fn leave(&self, order: &Order) -> Result<Call> {
         let (host, order) = (self.host.clone(), order.clone());
         let Some(Known { cluster, user, .. }) = &self.known else { return Ok(Call { host, order, ticket: None }) };

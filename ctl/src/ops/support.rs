@@ -2,13 +2,12 @@
 //!
 //! It takes no config, no pod's log and nothing from STATE. The host blanks its own secrets in what it sends.
 
-use std::fs::File;
-use std::os::unix::fs::OpenOptionsExt;
 use std::path::PathBuf;
 
 use anyhow::{Context, Result};
 use billet_api::ops::{LOGS, LogQuery, NetState, Order, Status};
 use billet_api::text;
+use billet_files::Draft;
 use flate2::Compression;
 use flate2::write::GzEncoder;
 
@@ -36,8 +35,7 @@ pub fn run(cluster: &ClusterArgs, Args { target, out }: Args) -> Result<()> {
         anyhow::ensure!(!path.exists(), "{} is there already", path.display());
         let files = gather(remote).await?;
         let write = || {
-            let file = File::options().write(true).create_new(true).mode(0o600).open(&path)?;
-            let mut archive = tar::Builder::new(GzEncoder::new(file, Compression::default()));
+            let mut archive = tar::Builder::new(GzEncoder::new(Draft::beside(&path)?, Compression::default()));
             for (name, contents) in &files {
                 let (mut header, contents) = (tar::Header::new_gnu(), blank(contents));
                 header.set_size(contents.len() as u64);
@@ -45,7 +43,7 @@ pub fn run(cluster: &ClusterArgs, Args { target, out }: Args) -> Result<()> {
                 header.set_mtime(now);
                 archive.append_data(&mut header, format!("{folder}/{name}"), contents.as_bytes())?;
             }
-            archive.into_inner()?.finish()?.sync_all()
+            archive.into_inner()?.finish()?.create(0o600)
         };
         write().with_context(|| format!("cannot write {}", path.display()))?;
         say!("{}", path.display());
@@ -57,12 +55,12 @@ async fn gather(remote: &Remote) -> Result<Vec<(String, String)>> {
     let status: Status = remote.ask(&Order::Status).await?;
     let (net, (findings, is_reached)) = (remote.ask::<NetState>(&Order::Net).await?, doctor::examine(remote).await?);
     let mut files = vec![
-        ("status.json".into(), serde_json::to_string_pretty(&status)?),
-        ("net.json".into(), serde_json::to_string_pretty(&net)?),
-        ("doctor.json".into(), format!("{:#}", doctor::to_json(remote, &findings, is_reached))),
+        ("status.json".into(), io::pretty_json(&status)),
+        ("net.json".into(), io::pretty_json(&net)),
+        ("doctor.json".into(), io::pretty_json(&doctor::to_json(remote, &findings, is_reached))),
     ];
     files.extend(
-        remote.known.as_ref().map(|known| ("host.json".into(), format!("{:#}", show::entry_json(&known.entry)))),
+        remote.known.as_ref().map(|known| ("host.json".into(), io::pretty_json(&show::entry_json(&known.entry)))),
     );
     let mut orders = vec![("metrics.txt".into(), Order::Metrics)];
     for (folder, previous) in [("logs", false), ("logs/previous", true)] {

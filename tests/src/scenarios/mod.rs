@@ -1,6 +1,7 @@
 //! The scenarios, a file per theme. Each has a lab of its own, and boots the image as it is shipped.
 
 mod cluster;
+mod command_line;
 mod enrol;
 pub mod install;
 mod main_job;
@@ -61,6 +62,7 @@ pub const SCENARIOS: &[Scenario] = &[
     default("main-crash", main_job::crash),
     default("main-image", tools::image),
     default("main-labs", tools::labs),
+    default("main-command-line", command_line::all),
     long("main-package", packages::dist),
     long("main-git-install", packages::git),
     long("enrol-config", enrol::config),

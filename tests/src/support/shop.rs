@@ -24,17 +24,20 @@ pub fn marked(release: &str) -> String {
 }
 
 impl Site<'_> {
-    /// Makes a release key, and has hosts trust it. The site's config then ends in `[update]`.
+    /// Makes the folder of releases. Hosts trust the key from `billet config init`, as in the README. The site's config
+    /// then ends in `[update]`.
     pub fn open_shop(&mut self) -> Result<()> {
-        let key = output(&mut self.release(&["key", "release.key"]))?;
-        self.config += &format!("\n[update]\nkeys = ['{}']\n", key.trim());
+        let start = self.config.find("[update]").context("the derived config has no release key")?;
+        let length = self.config[start..].find("\n[").map_or(self.config.len() - start, |end| end + 1);
+        let section: String = self.config.drain(start..start + length).collect();
+        self.config += &format!("\n{section}");
         Ok(std::fs::create_dir(self.lab.path("releases"))?)
     }
 
     /// `billet release`
     pub fn release(&self, arguments: &[&str]) -> Command {
         let mut command = self.command(&["release"]);
-        command.args(arguments).current_dir(self.lab.path("")).env("BILLET_RELEASE_KEY", "release.key");
+        command.args(arguments).current_dir(self.lab.path(""));
         command
     }
 

@@ -120,7 +120,10 @@ impl<'a> Site<'a> {
     pub fn command(&self, arguments: &[&str]) -> Command {
         let mut command = Command::new(&self.kit.billet);
         command.args(arguments).env("KUBECONFIG", &self.cluster.kubeconfig);
-        for variable in ["HTTPS_PROXY", "https_proxy"] {
+        // A cluster of Billet's own keeps its release key with its other secrets.
+        let key = if self.lab.path("secrets").exists() { "secrets/release.key" } else { "release.key" };
+        command.env("BILLET_RELEASE_KEY", self.lab.path(key));
+        for variable in ["HTTPS_PROXY", "https_proxy", "BILLET_CLUSTER"] {
             command.env_remove(variable);
         }
         command
