@@ -71,6 +71,8 @@ pub struct Node {
     logins: Sender<Provision>,
     /// Whether the network settings may yet be undone.
     on_trial: Sender<bool>,
+    /// Signals that a config's trial has something for the server to hear, or needs to hear from the server.
+    config_news: Sender<()>,
     /// The disk that STATE is on, unless it is in memory.
     home: Sender<Option<String>>,
     /// Whether every device has been offered a driver.
@@ -182,6 +184,7 @@ pub fn run() -> Result<()> {
         logins: Sender::new(keeper.logins()),
         provision: keeper.into(),
         on_trial: Sender::default(),
+        config_news: Sender::default(),
         data,
         nodes: Sender::default(),
         pod_routes: Sender::default(),
