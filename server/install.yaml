@@ -66,6 +66,7 @@ spec:
                 lastSeen: {type: integer, format: int64, description: "Unix seconds, refreshed every ten minutes."}
                 rejected: {type: boolean, description: "Set by `billet host reject`, `revoke` and `replace`."}
                 idle: {type: boolean, description: "Whether it is of a pool, and runs nothing."}
+                claim: {type: string, maxLength: 253, description: "The claim whose pods and volumes are on its DATA."}
                 via:
                   description: The address by which the machine reached the server, and the server's public key.
                   type: object
@@ -112,7 +113,8 @@ spec:
                 instanceGroup: {type: string, minLength: 1, maxLength: 253}
                 host: {type: string, maxLength: 63, pattern: "^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$"}
                 config: {type: string, maxLength: 131072, description: "A site config, in TOML."}
-                claim: {type: string, maxLength: 253, description: "Who has the host out of its pool. When this ends, the host resets its DATA."}
+                claim: {type: string, maxLength: 253, description: "Who has the host out of its pool."}
+                released: {type: string, maxLength: 253, description: "A claim that has ended. If the host holds that one, it erases its DATA."}
                 secrets:
                   description: Names of Secrets in billet-secrets, with logins for registries or for the proxy.
                   type: array

@@ -93,6 +93,8 @@ struct ReportSpec {
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     idle: bool,
     #[serde(default, skip_serializing_if = "Option::is_none")]
+    claim: Option<String>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
     attestation: Option<Attestation>,
 }
 
@@ -107,15 +109,17 @@ pub struct Report {
     pub update: Option<update::Report>,
     /// Whether it is of a pool, and runs nothing.
     pub idle: bool,
+    /// The claim whose pods and volumes are on its DATA.
+    pub claim: Option<String>,
     pub attestation: Option<Attestation>,
 }
 
 /// The report in an object, unless it is damaged or filed under another key's name.
 pub fn report(object: &DynamicObject) -> Option<Report> {
-    let ReportSpec { signed, source, last_seen, rejected, config, via, update, idle, attestation } =
+    let ReportSpec { signed, source, last_seen, rejected, config, via, update, idle, claim, attestation } =
         ReportSpec::deserialize(&object.data["spec"]).ok()?;
     let statement = signed.verify().ok().filter(|statement| statement.fingerprint.label() == object.name_any())?;
-    Some(Report { statement, source, last_seen, rejected, config, via, update, idle, attestation })
+    Some(Report { statement, source, last_seen, rejected, config, via, update, idle, claim, attestation })
 }
 
 impl Report {
@@ -134,6 +138,7 @@ impl Report {
             via: self.via.clone(),
             update: self.update.clone(),
             idle: self.idle,
+            claim: self.claim.clone(),
             attestation: self.attestation.clone(),
         };
         DynamicObject::new(&self.name(), &crate::cluster::report_resource()).data(json!({ "spec": spec }))
