@@ -93,6 +93,8 @@ pub struct Node {
     clock: clock::Clock,
     /// How the last call on a server went.
     standing: RefCell<health::Standing>,
+    /// Whether a server has approved the host, as far as that decides who may read its record over HTTP.
+    is_approved: Sender<Option<bool>>,
     is_api_away: Cell<bool>,
     /// When a server last said that the host is approved, and whether it told of an outage.
     heard: Cell<Option<(Instant, bool)>>,
@@ -190,6 +192,7 @@ pub fn run() -> Result<()> {
         pod_routes: Sender::default(),
         clock,
         standing: RefCell::default(),
+        is_approved: Sender::default(),
         is_api_away: Cell::default(),
         is_admitted: Sender::default(),
         heard: Cell::default(),
