@@ -3,6 +3,7 @@
 use serde::{Deserialize, Serialize};
 
 use crate::config::Mirror;
+use crate::control_plane::EtcdHealth;
 use crate::identity::PublicKey;
 use crate::version::{Version, Versions};
 
@@ -39,6 +40,9 @@ pub struct Report {
     pub work: Option<Work>,
     #[serde(default)]
     pub failed: Vec<Failure>,
+    /// How etcd's members answer this host, if it is in a control plane.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub etcd: Option<EtcdHealth>,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]

@@ -25,7 +25,7 @@ pub use self::loader::booted;
 use self::slot::Slots;
 use self::trial::{Health, Trial, Verdict};
 use super::state::LastGood;
-use super::{Node, events, status};
+use super::{Node, control_plane, events, status};
 use crate::init::{Start, last_resort};
 use crate::services;
 
@@ -42,9 +42,39 @@ struct Updater<'a> {
 }
 
 pub async fn run(node: &Node) -> Result<Infallible> {
+    tokio::select! {
+        failed = manage_releases(node) => failed,
+        never = report_etcd(node) => match never {},
+    }
+}
+
+/// Keeps etcd's health in the report up to date: a rollout takes no control-plane host out while a member is down.
+async fn report_etcd(node: &Node) -> Infallible {
+    if !node.boot.release.control_plane {
+        return pending().await;
+    }
+    loop {
+        let mut report = node.updates.borrow().clone();
+        if let Some(report) = &mut report {
+            report.etcd = control_plane::etcd_health(node);
+        }
+        super::update(&node.updates, report);
+        sleep(LOOK).await;
+    }
+}
+
+async fn manage_releases(node: &Node) -> Result<Infallible> {
     let running = node.boot.release.versions().map_err(|cause| anyhow!(cause))?;
-    let report =
-        Report { running, trial: None, previous: None, keys: vec![], unable: None, work: None, failed: vec![] };
+    let report = Report {
+        running,
+        trial: None,
+        previous: None,
+        keys: vec![],
+        unable: None,
+        work: None,
+        failed: vec![],
+        etcd: control_plane::etcd_health(node),
+    };
     let updater = match Updater::new(node) {
         Ok(updater) => updater,
         Err(error) => {
