@@ -114,7 +114,7 @@ impl Keeper {
 
     pub fn report(&self) -> ConfigReport {
         let local = [self.local.layers(), self.kops.layers.clone()].concat();
-        ConfigReport { local, in_force: self.lasting().digest(), fault: self.fault() }
+        ConfigReport { local, in_force: self.lasting().digest(), fault: self.fault(), ..ConfigReport::default() }
     }
 
     pub fn is_on_trial(&self) -> bool {
