@@ -190,6 +190,10 @@ pub struct ConfigReport {
     pub in_force: String,
     /// Why that is not the last that it was sent.
     pub fault: Option<String>,
+    /// [`Provision::digest`] of the layers that it has refused, or tried and undone. `fault` says why.
+    pub rejected: Option<String>,
+    /// Whether `in_force` waits until the services run well by a change. Earlier agents report a config at once.
+    pub checks_services: bool,
 }
 
 /// The HostConfigs that apply to a host, and the secrets that they name.
