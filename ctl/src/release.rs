@@ -109,9 +109,7 @@ fn read_key(path: &Path) -> Result<SecretKey> {
     key.with_context(|| format!("{name}: releaseSeed: it does not give the file's key, so the file is damaged"))
 }
 
-fn make_key(path: &Path) -> Result<()> {
-    let mut seed = Seed::default();
-    getrandom::fill(&mut seed)?;
+fn make_key(path: &Path, seed: Seed) -> Result<()> {
     let key = SecretKey::for_release(&seed).public();
     let text =
         serde_json::to_string_pretty(&KeyFile { version: signed::VERSION, release_seed: BASE64.encode(&seed), key })?;
@@ -120,8 +118,15 @@ fn make_key(path: &Path) -> Result<()> {
 
 /// The public half of the release key in a file, which is made if it is not there.
 pub fn ensure_key(path: &Path) -> Result<PublicKey> {
+    let mut seed = Seed::default();
+    getrandom::fill(&mut seed)?;
+    ensure_key_from(path, seed)
+}
+
+/// [`ensure_key`], where a new key is that of this seed.
+pub fn ensure_key_from(path: &Path, seed: Seed) -> Result<PublicKey> {
     if !path.exists() && path != Path::new("-") {
-        make_key(path).with_context(|| format!("cannot create {}", path.display()))?;
+        make_key(path, seed).with_context(|| format!("cannot create {}", path.display()))?;
         io::remark(
             "note",
             &format!("{} is a new release key. Keep a copy: hosts take only updates that it signs", path.display()),
