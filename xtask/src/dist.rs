@@ -31,7 +31,7 @@ pub fn build(workspace: &Workspace, out: &Path) -> Result<()> {
     };
 
     let stage = stage.path();
-    let contents = ["LICENSE", "README.md", "docs"];
+    let contents = ["CHANGELOG.md", "LICENSE", "README.md", "docs"];
     run(Command::new("cp").arg("-R").args(contents).args([&billet, &agent]).arg(stage).current_dir(&workspace.root))?;
     let members = [&contents[..], &["billet", "billet-agent"]].concat();
     pack(&place(format!("{NAME}-x86_64-linux.tar.gz")), stage, &members, NAME)?;
