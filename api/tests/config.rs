@@ -180,6 +180,7 @@ fn every_example_in_the_manual_is_valid() {
     assert!(examples.len() >= 2);
     for example in examples.into_iter().filter(|example| !example.contains("[[control_plane]]")) {
         assert_eq!(parse(example).map(drop), Ok(()), "{example}");
+        assert_eq!(Source::check_strictly(&[("f", &Source::parse("f", example.as_bytes()).unwrap())], None), Ok(()));
     }
     let blocks = |language: &str| {
         text.split(&format!("```{language}\n"))
@@ -187,7 +188,8 @@ fn every_example_in_the_manual_is_valid() {
             .map(|rest| rest.split("```").next().unwrap())
             .collect::<Vec<_>>()
     };
-    let manifests: Vec<&str> = blocks("yaml").into_iter().filter(|block| host_config::is_manifest(block)).collect();
+    let manifests: Vec<&str> =
+        blocks("yaml").into_iter().filter(|block| billet_api::input::is_manifest(block)).collect();
     assert!(!manifests.is_empty() && !blocks("cmdline").is_empty());
     for manifest in manifests {
         host_config::check_manifest("docs", manifest).unwrap();

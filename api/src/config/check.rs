@@ -124,8 +124,11 @@ impl Config {
             warnings
                 .push(format!("node.ip_families leaves out the family of {range}, which has the API's own Service"));
         }
-        if self.cluster.cni == Cni::None && self.pods != Pods::default() {
+        if self.cluster.cni == Cni::None && self.pods != (Pods { announce: self.pods.announce, ..Pods::default() }) {
             warnings.push("[pods] has no effect, because cluster.cni is \"none\"".into());
+        }
+        if !self.cluster.runs_kube_proxy() && !self.kube_proxy.is_empty() {
+            warnings.push("[kube_proxy] has no effect, because cluster.kube_proxy is false".into());
         }
         for Declared { field, link, .. } in self.network.declared() {
             let subnets = |via: &IpAddr| {
@@ -135,7 +138,9 @@ impl Config {
                     .collect::<Vec<bool>>()
             };
             let gateways = link.all_routes().filter_map(|route| route.via).filter(|via| node_ip::is_routable(*via));
-            for via in gateways.filter(|via| subnets(via).iter().max() == Some(&false)) {
+            let is_on_link =
+                |via: &IpAddr| link.routes.iter().any(|route| route.via.is_none() && route.to.contains(via));
+            for via in gateways.filter(|via| !is_on_link(via) && subnets(via).iter().max() == Some(&false)) {
                 warnings.push(format!(
                     "{field}: the gateway {via} is outside the link's subnets, and is taken to be a neighbour"
                 ));

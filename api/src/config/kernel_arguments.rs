@@ -4,6 +4,7 @@ use std::net::{IpAddr, Ipv4Addr};
 
 use toml::{Table, Value};
 
+use super::nesting::too_deep_at;
 use super::source::{merge, typed};
 use crate::input::InputError;
 use crate::name::HostName;
@@ -50,7 +51,9 @@ fn setting(word: &str) -> Result<Table, InputError> {
         typed::<super::Config>(ORIGIN, &table).map(|_| table)
     };
     // The key decides the type: a TOML value such as `true`, a word, or a list with commas.
-    if let Some(table) = text.parse().ok().and_then(|value| attempt(value).ok()) {
+    if too_deep_at(text).is_none()
+        && let Some(table) = text.parse().ok().and_then(|value| attempt(value).ok())
+    {
         return Ok(table);
     }
     let text = text.trim_matches('"');

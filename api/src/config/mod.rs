@@ -2,15 +2,18 @@
 
 mod check;
 mod check_network;
+mod components;
 mod extras;
 pub mod host_config;
 mod install;
 pub mod kernel_arguments;
 mod kubernetes;
+mod nesting;
 mod network;
 #[cfg(feature = "schema")]
 pub mod schema;
 mod source;
+mod strict;
 mod update;
 mod value;
 
@@ -20,10 +23,12 @@ use std::net::IpAddr;
 use ipnet::IpNet;
 use serde::{Deserialize, Serialize};
 
+pub use self::components::{ComponentFault, check_feature_gate, feature_gates};
 pub use self::extras::{Image, ImageFile, RootPath, Set, Sysctls};
 pub use self::host_config::{HostConfig, Layer};
 pub use self::install::{DiskSelector, Install, InstallMode, Netboot};
 pub use self::kubernetes::{Fields, Kops, overlay};
+pub use self::nesting::parse_toml;
 pub use self::network::{
     BondMode, Declared, Hardware, HashPolicy, Kind, LacpRate, Link, LinkName, LinkRef, LinkSelector, Network, PciPath,
     Route,

@@ -7,7 +7,7 @@ use toml::de::{DeTable, DeValue};
 use toml::{Table, Value};
 
 use super::check::Fault;
-use super::{Config, VERSION, kernel_arguments};
+use super::{Config, VERSION, kernel_arguments, parse_toml};
 use crate::input::{self, InputError};
 
 /// What a source that is not signed may set under Secure Boot: how to reach others, but not whom to believe.
@@ -70,7 +70,10 @@ impl Source {
         Self::stack_checked(sources, |_| Ok(()))
     }
 
-    fn stack_checked(sources: &[(&str, &Self)], check: fn(&Config) -> Result<(), Fault>) -> Result<Self, InputError> {
+    pub(super) fn stack_checked(
+        sources: &[(&str, &Self)],
+        check: impl Fn(&Config) -> Result<(), Fault>,
+    ) -> Result<Self, InputError> {
         let first = |count: usize| {
             let mut table = Table::new();
             sources.iter().take(count).for_each(|(_, source)| merge(&mut table, &source.table));
@@ -146,11 +149,7 @@ fn read_versioned<T>(
     read: impl Fn(Table) -> Result<T, InputError>,
 ) -> Result<(T, String), InputError> {
     let text = input::decode(file, bytes)?;
-    let table: Table = text.parse().map_err(|error: toml::de::Error| {
-        let line = error.span().map(|span| input::line_at(text.as_bytes(), span.start));
-        let key = line.and_then(|line| text.lines().nth(line - 1)?.split_once('=')).map_or("", |(key, _)| key);
-        InputError { line, ..InputError::new(file, key.trim(), format!("not valid TOML: {}", error.message())) }
-    })?;
+    let table = parse_toml(file, &text)?;
     let version = |cause: String| InputError::new(file, "version", cause);
     let value = match table.get("version") {
         Some(Value::Integer(found)) if *found == i64::from(VERSION) => read(table),
