@@ -89,7 +89,7 @@ pub struct Extent {
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
 pub struct Preload {
-    /// From `REGISTRY/REPOSITORY:TAG` to a digest.
+    /// From `REGISTRY/REPOSITORY:TAG`, or `REGISTRY/REPOSITORY@DIGEST` for an image with no tag, to a digest.
     pub images: BTreeMap<String, String>,
     /// By digest.
     pub blobs: BTreeMap<String, Extent>,

@@ -3,9 +3,12 @@
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
+use billet_api::config::Source;
 use billet_api::version::Version;
 use billet_image::inputs::{Inputs, Options, Replacement};
 use billet_image::{Format, Hardware, Order, SiteConfig, preload};
+
+use crate::io;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -54,13 +57,14 @@ pub struct Args {
 }
 
 pub fn run(args: Args) -> Result<()> {
-    let config = args.config.as_deref().map(site_config).transpose()?;
     let mut inputs = Inputs::pinned(&Options { cache: args.cache, offline: args.offline, locked: args.locked })?;
     if let Some(version) = &args.kubernetes {
         inputs.follow("kubernetes-node", version)?;
         args.control_plane.then(|| inputs.follow("kubernetes-server", version)).transpose()?;
     }
     args.input.iter().try_for_each(|replacement| inputs.replace(replacement))?;
+    let kubernetes = inputs.pin("kubernetes-node")?.version.parse().ok();
+    let config = args.config.as_deref().map(|path| site_config(path, kubernetes.as_ref())).transpose()?;
     let billet = std::env::current_exe()?;
     let agent = args.agent.map_or_else(|| crate::agent::find(&billet, inputs.cache(), args.offline), Ok)?;
     let agent = std::fs::read(&agent).with_context(|| format!("cannot read the agent {}", agent.display()))?;
@@ -85,7 +89,12 @@ pub fn run(args: Args) -> Result<()> {
     Ok(())
 }
 
-fn site_config(path: &Path) -> Result<SiteConfig> {
-    let (bytes, source) = crate::config::load(path)?;
+/// Reads the config, and checks it for the image's own version of Kubernetes.
+fn site_config(path: &Path, kubernetes: Option<&Version>) -> Result<SiteConfig> {
+    let (name, bytes) = io::read(path)?;
+    let source = Source::parse(&name, &bytes)?;
+    source.check_static_pods(&name)?;
+    Source::check_strictly(&[(&name, &source)], kubernetes)?;
+    source.config().warnings().iter().for_each(|warning| io::remark("warning", &format!("{name}: {warning}")));
     Ok(SiteConfig { bytes, source, folder: path.parent().unwrap_or(path).into() })
 }

@@ -116,7 +116,7 @@ impl<'a> Parts<'a> {
             Ok((self.uki(&initramfs, &command_line)?, initramfs))
         };
         if formats.contains(&Format::Iso) {
-            let (uki, draft) = (live(&self.disk_initramfs, true)?.0, tempfile::tempdir_in(inputs.cache())?);
+            let (uki, draft) = (live(&self.disk_initramfs, true)?.0, crate::scratch_in(inputs.cache())?);
             iso::write(inputs, &uki, &blobs, &draft.path().join("iso"))?;
             out.file(Format::Iso.name(), &crate::read_file(&draft.path().join("iso"))?, 0o644)?;
         }

@@ -14,7 +14,7 @@ use crate::inputs::{Inputs, Pin};
 use crate::modules::Kernel;
 use crate::root::{self, Hardware, Recipe};
 use crate::tree::{self, Tree};
-use crate::{initramfs, read_file, sha256, write_file};
+use crate::{cache, initramfs, read_file, sha256, write_file};
 
 /// The code that decides what a base holds. A change to it must miss the cache, as a change of input does.
 const RECIPE: [&str; 9] = [
@@ -92,8 +92,8 @@ impl Base {
     }
 
     fn build(inputs: &mut Inputs, recipe: &Recipe, names: &[String], hardware: Hardware) -> Result<Self> {
-        eprintln!("Unpacking {} inputs", names.len());
-        let scratch = tempfile::tempdir_in(inputs.cache())?;
+        billet_files::note!("Unpacking {} inputs", names.len());
+        let scratch = crate::scratch_in(inputs.cache())?;
         let unpacked = inputs.unpack_into(names, &scratch.path().join("inputs"))?;
         let kernel = Kernel::open(&unpacked.path("linux"))?;
         let firmware = Firmware::of(inputs.named("firmware").iter().map(|name| unpacked.path(name)), &[]);
@@ -101,7 +101,7 @@ impl Base {
             initramfs::Drivers::gather(&kernel, recipe.modules.lists(&[]), &firmware, &unpacked, scratch.path())?;
         let tree = Tree::create(&scratch.path().join("root"))?;
         root::fill(recipe, &kernel, &firmware, &unpacked, &tree)?;
-        eprintln!("Compressing the root file system; later builds reuse it");
+        billet_files::note!("Compressing the root file system; later builds reuse it");
         let mut root = root::compress(&tree, &unpacked, inputs.epoch(), root::LEVEL)?;
         let verity = Verity::append(&mut root);
         let loader = unpacked.path("systemd-boot").join(root::SYSTEMD_BOOT);
@@ -142,7 +142,7 @@ impl Base {
 
     /// The cached base, unless any of it is missing or damaged.
     fn load(folder: &Path) -> Option<Self> {
-        let about: About = serde_json::from_slice(&fs::read(folder.join("about.json")).ok()?).ok()?;
+        let about: About = cache::read_note(&folder.join("about.json"))?;
         let [root, kernel, disk, network, stub, boot_loader, ipxe_bios, ipxe_uefi] =
             FILES.map(|name| fs::read(folder.join(name)).unwrap_or_default());
         let drivers = initramfs::Drivers { disk, network };
@@ -155,6 +155,6 @@ impl Base {
         for (name, bytes) in FILES.iter().zip(self.contents()) {
             write_file(&folder.join(name), bytes, 0o644)?;
         }
-        write_file(&folder.join("about.json"), &serde_json::to_vec(&self.about)?, 0o644)
+        cache::write_note(&folder.join("about.json"), &self.about)
     }
 }

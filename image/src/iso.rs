@@ -15,7 +15,7 @@ pub fn tools(inputs: &mut Inputs) -> Result<Unpacked> {
 
 /// Writes an ISO that boots `uki` and holds `files`.
 pub fn write(inputs: &mut Inputs, uki: &[u8], files: &[(&str, &[u8])], target: &Path) -> Result<()> {
-    let scratch = tempfile::tempdir_in(inputs.cache())?;
+    let scratch = crate::scratch_in(inputs.cache())?;
     let (boot, folder) = (scratch.path().join("esp.img"), scratch.path().join("files"));
     let image = File::options().read(true).write(true).create_new(true).open(&boot)?;
     // With room for the tables, and for a site config.

@@ -2,6 +2,7 @@
 
 mod artefacts;
 mod base;
+mod cache;
 pub mod container;
 mod control_plane;
 mod elf;
@@ -22,7 +23,7 @@ mod uki;
 
 use std::fs::{self, File};
 use std::io::Write;
-use std::os::unix::fs::{FileExt, PermissionsExt};
+use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
@@ -30,6 +31,7 @@ use billet_api::config::Source;
 use billet_api::release::{Extent, Release};
 use billet_api::version::Version;
 use billet_disk::verity::Verity;
+use billet_files::{Draft, Scratch, note};
 use data_encoding::HEXLOWER;
 use serde_json::json;
 use sha2::{Digest, Sha256};
@@ -110,7 +112,7 @@ pub fn build(inputs: &mut Inputs, order: &Order<'_>, out: &Path) -> Result<()> {
     };
     let settings = config.map(|config| config.source.config().clone()).unwrap_or_default();
     if let Some(warning) = release.skew(&settings.cluster) {
-        eprintln!("warning: {warning}");
+        note!("warning: {warning}");
     }
     let common = initramfs::agent(agent, &release, config.map(|config| &config.bytes[..]))?;
     let parts = Parts::new(&base, &common, &settings.image.kernel_arguments)?;
@@ -142,18 +144,20 @@ pub fn build(inputs: &mut Inputs, order: &Order<'_>, out: &Path) -> Result<()> {
 /// Replaces a file whole or not at all.
 fn replace(path: &Path, mode: u32, fill: impl FnOnce(&File) -> Result<()>) -> Result<()> {
     let attempt = || -> Result<()> {
-        let file = tempfile::NamedTempFile::new_in(path.parent().unwrap_or(Path::new(".")))?;
-        fill(file.as_file())?;
-        file.as_file().set_permissions(fs::Permissions::from_mode(mode))?;
-        file.as_file().sync_all()?;
-        file.persist(path)?;
-        Ok(())
+        let draft = Draft::beside(path)?;
+        fill(draft.file())?;
+        Ok(draft.replace(mode)?)
     };
     attempt().with_context(|| format!("cannot write {}", path.display()))
 }
 
 fn write_file(path: &Path, bytes: &[u8], mode: u32) -> Result<()> {
     replace(path, mode, |mut file| Ok(file.write_all(bytes)?))
+}
+
+/// A temporary folder, which is removed after Ctrl-C too.
+fn scratch_in(folder: &Path) -> Result<Scratch> {
+    Scratch::inside(folder).with_context(|| format!("cannot write in {}", folder.display()))
 }
 
 fn read_file(path: &Path) -> Result<Vec<u8>> {

@@ -71,8 +71,7 @@ impl Folder {
         let target = self.path.join(path);
         let folder = target.parent().unwrap_or(&self.path);
         fs::create_dir_all(folder)?;
-        write_file(&target, bytes, 0o644)?;
-        Ok(File::open(folder)?.sync_all()?)
+        write_file(&target, bytes, 0o644)
     }
 
     fn seal(&self, body: &impl Kind, key: &SecretKey) -> Result<()> {

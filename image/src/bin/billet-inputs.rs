@@ -4,6 +4,7 @@ use anyhow::{Result, bail};
 use billet_image::inputs::{Inputs, Options};
 
 fn main() -> Result<()> {
+    billet_files::clean_up_on_signals()?;
     let inputs = Inputs::pinned(&Options::default())?;
     let arguments: Vec<String> = std::env::args().skip(1).collect();
     match arguments.iter().map(String::as_str).collect::<Vec<&str>>()[..] {

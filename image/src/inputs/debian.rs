@@ -125,7 +125,7 @@ fn index(downloader: &Downloader, archive: Archive, suite: &str) -> Result<Vec<P
 fn verify(signed: &[u8]) -> Result<String> {
     let keyring = env::var("BILLET_DEBIAN_KEYRING");
     let keyring = keyring.unwrap_or_else(|_| "/usr/share/keyrings/debian-archive-keyring.gpg".into());
-    let scratch = tempfile::tempdir()?;
+    let scratch = crate::scratch_in(&env::temp_dir())?;
     let (input, text) = (scratch.path().join("InRelease"), scratch.path().join("Release"));
     fs::write(&input, signed)?;
     let mut gpgv = Command::new("gpgv");

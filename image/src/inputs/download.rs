@@ -10,7 +10,7 @@ use anyhow::{Context, Result, anyhow, bail, ensure};
 use indicatif::{ProgressBar, ProgressStyle};
 use ureq::tls::{RootCerts, TlsConfig};
 
-use crate::sha256_file;
+use crate::{cache, sha256_file};
 
 /// Failures in a row, with nothing gained, before a download is given up.
 const ATTEMPTS: u32 = 4;
@@ -78,15 +78,11 @@ impl Downloader {
         let state = if path.exists() { "damaged in" } else { "not in" };
         ensure!(!(self.offline && remote), "it is {state} the cache, and --offline forbids fetching it");
 
-        fs::create_dir_all(&self.folder)?;
-        let lock = File::create(self.folder.join(".lock"))?;
-        if lock.try_lock().is_err() {
-            eprintln!("Waiting for another build's download into {}", self.folder.display());
-            lock.lock()?;
-        }
+        let _lock = cache::lock(&self.folder)?;
         if is_good(&path) {
             return Ok(path);
         }
+        // It outlives a break or Ctrl-C on purpose: the next build resumes it.
         let partial = path.with_extension("part");
         let mut file = File::options().read(true).append(true).create(true).open(&partial)?;
         let mut found = String::new();
@@ -99,11 +95,13 @@ impl Downloader {
             }
             found = sha256_file(&file)?;
             if found == sha256 {
+                cache::remove(&path)?;
                 fs::rename(&partial, &path)?;
                 return Ok(path);
             }
             file.set_len(0)?;
         }
+        fs::remove_file(&partial)?;
         bail!("{location} has the hash {found}, not the pinned {sha256}")
     }
 
@@ -121,7 +119,7 @@ impl Downloader {
             if failures == ATTEMPTS {
                 return Err(error.context(format!("cannot fetch {url}")));
             }
-            eprintln!("Fetching {title} broke off ({error:#}); trying again");
+            billet_files::note!("Fetching {title} broke off ({error:#}); trying again");
             std::thread::sleep(self.pause * failures);
         }
     }
@@ -140,7 +138,7 @@ impl Downloader {
         };
         let total = response.body().content_length().map(|length| have + length);
         if !io::stderr().is_terminal() {
-            eprintln!(
+            billet_files::note!(
                 "Fetching {title}{}",
                 total.map(|n| format!(" ({})", indicatif::DecimalBytes(n))).unwrap_or_default()
             );

@@ -17,7 +17,7 @@ use self::download::{Downloader, Gone};
 use self::lock::Lock;
 pub use self::lock::{Archive, Pin, Replacement};
 pub use self::unpack::{LIBRARY_FOLDER, Unpacked};
-use crate::sha256;
+use crate::{cache, sha256};
 
 #[derive(Debug, Clone, Default)]
 pub struct Options {
@@ -114,13 +114,12 @@ impl Inputs {
             ensure!(!self.locked, "{package} {version} is not in the lock file, and --locked allows nothing else");
             // Offline, a version means what it meant when it was last looked up.
             let note = self.cache.join("packages").join(sha256(format!("{package} {version}").as_bytes()));
-            let noted = fs::read(&note).ok().and_then(|json| serde_json::from_slice(&json).ok());
+            let noted = cache::read_note(&note);
             let pin: Pin = match noted.filter(|_| self.downloader.is_offline()) {
                 Some(pin) => pin,
                 None => conda::Index::fetch(&self.downloader)?.newest(package, version)?,
             };
-            fs::create_dir_all(self.cache.join("packages"))?;
-            crate::write_file(&note, &serde_json::to_vec(&pin)?, 0o644)?;
+            cache::write_note(&note, &pin)?;
             self.lock.inputs.insert(package.into(), pin);
         }
         Ok(())
@@ -130,8 +129,7 @@ impl Inputs {
     /// The versions that the first build finds are kept in the cache, and later builds take the same.
     pub fn add_debian(&mut self, package: &str) -> Result<Vec<String>> {
         let note = self.cache.join("packages").join(format!("{}-{package}.json", self.lock.epoch));
-        let mut pins: Vec<Pin> =
-            fs::read(&note).ok().and_then(|json| serde_json::from_slice(&json).ok()).unwrap_or_default();
+        let mut pins: Vec<Pin> = cache::read_note(&note).unwrap_or_default();
         let mut pending = Vec::from_iter(pins.is_empty().then(|| package.to_owned()));
         let built_in: Vec<&Pin> = self.named("lib").iter().map(|name| &self.lock.inputs[name]).collect();
         while let Some(name) = pending.pop() {
@@ -140,8 +138,7 @@ impl Inputs {
                 pending.extend(self.debian.libraries(&name));
             }
         }
-        fs::create_dir_all(self.cache.join("packages"))?;
-        crate::write_file(&note, &serde_json::to_vec(&pins)?, 0o644)?;
+        cache::write_note(&note, &pins)?;
         let names: Vec<String> = pins.iter().map(|pin| format!("site-{}", pin.package)).collect();
         self.lock.inputs.extend(names.iter().cloned().zip(pins));
         Ok(names)
@@ -152,8 +149,7 @@ impl Inputs {
         let pin = self.pin(name)?.clone();
         // A successor that an earlier build took is taken again, offline too.
         let note = self.cache.join("successors").join(&pin.sha256);
-        let noted =
-            fs::read(&note).ok().filter(|_| !self.locked).and_then(|json| serde_json::from_slice::<Pin>(&json).ok());
+        let noted = if self.locked { None } else { cache::read_note::<Pin>(&note) };
         if let Some((Ok(path), successor)) = noted.map(|successor| (self.download(name, &successor), successor)) {
             self.succeed(name, &pin, successor);
             return Ok(path);
@@ -168,8 +164,7 @@ impl Inputs {
         }
         let successor = self.debian.successor(&self.downloader, &pin).with_context(|| gone.clone())?;
         let path = self.download(name, &successor)?;
-        fs::create_dir_all(self.cache.join("successors"))?;
-        crate::write_file(&note, &serde_json::to_vec(&successor)?, 0o644)?;
+        cache::write_note(&note, &successor)?;
         self.succeed(name, &pin, successor);
         Ok(path)
     }
@@ -178,7 +173,7 @@ impl Inputs {
         // The same version may only have moved from the security archive to the main one.
         if successor.version != pin.version {
             let Pin { package, version, .. } = pin;
-            eprintln!(
+            billet_files::note!(
                 "warning: {package} {version} has left Debian's archive; taking its signed successor {}",
                 successor.version
             );
@@ -206,18 +201,11 @@ impl Inputs {
         Ok(Unpacked::at(folder))
     }
 
-    /// Unpacks inputs into the cache, for programs that run on this machine.
+    /// Unpacks inputs into the cache, for programs that run on this machine. A damaged copy is unpacked again.
     pub fn tools(&mut self, names: &[String]) -> Result<Unpacked> {
         let sums = names.iter().map(|name| Ok(self.pin(name)?.sha256.as_str())).collect::<Result<String>>()?;
         let folder = self.cache.join("tools").join(sha256(sums.as_bytes()));
-        if !folder.exists() {
-            fs::create_dir_all(self.cache.join("tools"))?;
-            let scratch = tempfile::tempdir_in(&self.cache)?;
-            let staged = scratch.path().join("tools");
-            self.unpack_into(names, &staged)?.sync()?;
-            // Losing the race to another build is fine: it made the same files.
-            fs::rename(staged, &folder).or_else(|error| if folder.exists() { Ok(()) } else { Err(error) })?;
-        }
+        cache::ensure_folder(&folder, |staged| self.unpack_into(names, staged).map(drop))?;
         Ok(Unpacked::at(&folder))
     }
 }

@@ -9,7 +9,7 @@ use std::process::Command;
 
 use anyhow::{Context, Result, ensure};
 
-use crate::{elf, read_file, tree};
+use crate::{elf, read_file};
 
 /// Where Debian's packages, and the root, keep libraries.
 pub const LIBRARY_FOLDER: &str = "usr/lib/x86_64-linux-gnu";
@@ -87,11 +87,6 @@ pub struct Unpacked(PathBuf);
 impl Unpacked {
     pub(super) fn at(folder: &Path) -> Self {
         Self(folder.into())
-    }
-
-    pub(super) fn sync(&self) -> Result<()> {
-        let paths = tree::files_below(&self.0)?.into_iter().map(|path| self.0.join(path));
-        Ok(paths.filter(|path| !path.is_symlink()).try_for_each(|path| File::open(path)?.sync_all())?)
     }
 
     pub fn path(&self, input: &str) -> PathBuf {

@@ -1,6 +1,5 @@
 //! What a package says of its own licence and source.
 
-use std::fs;
 use std::io::Read;
 use std::path::Path;
 
@@ -9,6 +8,7 @@ use deb822_fast::Paragraph;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
+use crate::cache;
 use crate::inputs::{Inputs, unpack};
 
 #[derive(Default, Serialize, Deserialize)]
@@ -26,12 +26,11 @@ impl Notice {
     pub fn of(inputs: &mut Inputs, name: &str) -> Result<Self> {
         let folder = inputs.cache().join("notices-1");
         let kept = |inputs: &Inputs| anyhow::Ok(folder.join(&inputs.pin(name)?.sha256));
-        if let Some(notice) = fs::read(kept(inputs)?).ok().and_then(|json| serde_json::from_slice(&json).ok()) {
+        if let Some(notice) = cache::read_note(&kept(inputs)?) {
             return Ok(notice);
         }
         let notice = Self::read(&inputs.fetch(name)?).with_context(|| format!("cannot read the licence of {name}"))?;
-        fs::create_dir_all(&folder)?;
-        crate::write_file(&kept(inputs)?, &serde_json::to_vec(&notice)?, 0o644).map(|()| notice)
+        cache::write_note(&kept(inputs)?, &notice).map(|()| notice)
     }
 
     fn read(archive: &Path) -> Result<Self> {

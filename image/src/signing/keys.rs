@@ -50,6 +50,13 @@ pub fn read_seed(name: &str, bytes: &[u8]) -> Result<Digest> {
     Ok(versioned::<SeedFile>(name, bytes)?.seed)
 }
 
+/// Reads what a tool has written. On a full disk, OpenSSL leaves an empty file and reports success.
+fn read_output(path: &str) -> Result<Vec<u8>> {
+    let bytes = read_file(Path::new(path))?;
+    ensure!(!bytes.is_empty(), "nothing was written to {path}; is the disk full?");
+    Ok(bytes)
+}
+
 /// An `EFI_SIGNATURE_LIST` of one certificate (UEFI 32.4.1).
 fn signature_list(der: &[u8]) -> Result<Vec<u8>> {
     let entry = u32::try_from(der.len() + OWNER.len())?;
@@ -75,7 +82,7 @@ impl Keys {
         ensure!(is_free, "{} is there already; keys are never overwritten", folder.display());
         ensure!(further.len() <= MAX_FURTHER, "the limit is {MAX_FURTHER} further certificates");
         let above = std::path::absolute(folder)?.parent().context("it needs a name")?.to_owned();
-        let scratch = tempfile::tempdir_in(&above).with_context(|| format!("cannot write in {}", above.display()))?;
+        let scratch = crate::scratch_in(&above)?;
         let draft = scratch.path().join("keys");
         fs::DirBuilder::new().mode(0o700).create(&draft)?;
         let (work, path) = (
@@ -86,7 +93,7 @@ impl Keys {
             let arguments = ["x509", "-in", certificate, "-outform", "DER", "-out", &work("der")];
             let converted = tools.run("openssl", "openssl", &arguments);
             converted.map_err(|_| anyhow!("{certificate}: not a certificate, in PEM or DER"))?;
-            read_file(Path::new(&work("der")))
+            read_output(&work("der"))
         };
         let further = further.iter().map(|file| read_file(file).and_then(|_| der(&file.to_string_lossy())));
         let (further, mut authorities) = (further.collect::<Result<Vec<Vec<u8>>>>()?, Vec::new());
@@ -100,6 +107,8 @@ impl Keys {
                 "openssl",
                 &[&kind[..], &["-subj", &subject, "-keyout", &key, "-out", &certificate]].concat(),
             )?;
+            read_output(&key)?;
+            read_output(&certificate)?;
             let mut all = vec![der(&certificate)?];
             if name == "db" {
                 all.extend(further.iter().cloned());
@@ -112,7 +121,7 @@ impl Keys {
                 let kind = ["smime", "-sign", "-binary", "-noattr", "-md", "sha256", "-outform", "DER"];
                 let files = ["-signer", &certificate, "-inkey", &key, "-in", &work("content"), "-out", &work("signed")];
                 tools.run("openssl", "openssl", &[kind, files].concat())?;
-                read_file(Path::new(&work("signed")))
+                read_output(&work("signed"))
             };
             fs::write(auth, authenticated(name, &list, sign)?)?;
         }
@@ -152,7 +161,7 @@ impl Keys {
 
     /// Gives a UEFI program its Authenticode signature.
     pub fn sign(&self, tools: &Unpacked, program: &[u8]) -> Result<Vec<u8>> {
-        let scratch = tempfile::tempdir()?;
+        let scratch = crate::scratch_in(&std::env::temp_dir())?;
         let paths = [
             self.folder.join("db.key"),
             self.folder.join("db.crt"),
@@ -163,6 +172,6 @@ impl Keys {
         fs::write(&plain, program)?;
         let arguments = ["--key", &key, "--cert", &certificate, "--output", &signed, &plain];
         tools.run("sbsigntool", "sbsign", &arguments).with_context(|| format!("cannot sign with {key}"))?;
-        read_file(Path::new(&signed))
+        read_output(&signed)
     }
 }

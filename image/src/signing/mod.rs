@@ -59,7 +59,7 @@ pub fn sign(inputs: &mut Inputs, image: &Path, keys: Keys, enrols: bool, out: &P
         serde_json::from_value(manifest["release"].clone()).with_context(|| format!("{name}: release"))?;
     let versions = release.versions().map_err(|cause| anyhow!("{name}: release.version: {cause}"))?;
     if manifest["configSha256"].is_null() {
-        eprintln!("warning: this image has no built-in config, so under Secure Boot it will trust no server");
+        billet_files::note!("warning: this image has no built-in config, so under Secure Boot it will trust no server");
     }
     let has = |file: &str| !manifest["files"][file].is_null();
     let read = |file: &str| {

@@ -1,6 +1,7 @@
 //! A site with no way out.
 
 use anyhow::Result;
+use billet_image::oci;
 use billet_qemu::network::{self, BRIDGE, IPV4};
 use billet_qemu::pki::Authority;
 use billet_qemu::vm::Machine;
@@ -34,22 +35,26 @@ fn private_registry(site: &Site, name: &str, port: u16, needs_login: bool) -> Re
     Ok((site.until_it_says(name, command, "listening on")?, authority.certificate()))
 }
 
-/// An image with a container image built in.
-fn preloading_machine(site: &Site) -> Result<Machine> {
-    std::fs::create_dir_all(site.lab.path("layout/blobs/sha256"))?;
-    for (path, bytes) in pods::busybox(site.kit, &["preloaded"])?.layout() {
-        site.lab.write(&format!("layout/{path}"), bytes)?;
+/// Packs an image that has a folder of this name. Returns the archive's path and the image's digest.
+fn archive(site: &Site, folder: &str) -> Result<(String, String)> {
+    let image = pods::busybox(site.kit, &[folder])?;
+    std::fs::create_dir_all(site.lab.path(&format!("{folder}/blobs/sha256")))?;
+    for (path, bytes) in image.layout() {
+        site.lab.write(&format!("{folder}/{path}"), bytes)?;
     }
-    output(system_command("tar", "tar")?.current_dir(site.lab.path("")).args([
-        "-czf",
-        "app.tar.gz",
-        "-C",
-        "layout",
-        ".",
-    ]))?;
-    let preload = format!("--preload=built-in.test:444/app:1={}", site.lab.path("app.tar.gz").display());
-    output(site.kit.image_command(&site.lab.path("image")).arg(preload))?;
-    site.machine(1, "")
+    let file = site.lab.path(&format!("{folder}.tar.gz")).display().to_string();
+    output(system_command("tar", "tar")?.current_dir(site.lab.path(folder)).args(["-czf", &file, "."]))?;
+    Ok((file, oci::digest(&image.manifest)))
+}
+
+/// An image with two container images built in, and the name of the one that has only a digest.
+fn preloading_machine(site: &Site) -> Result<(Machine, String)> {
+    let (tagged, _) = archive(site, "preloaded")?;
+    let (untagged, digest) = archive(site, "pinned")?;
+    let name = format!("pinned.test/app@{digest}");
+    let preloads = [format!("--preload=built-in.test:444/app:1={tagged}"), format!("--preload={name}={untagged}")];
+    output(site.kit.image_command(&site.lab.path("image")).args(preloads))?;
+    Ok((site.machine(1, "")?, name))
 }
 
 /// Pods start from a preloaded image, through a mirror with a private CA and a login, and through a proxy.
@@ -95,12 +100,14 @@ pub fn site(kit: &Kit, lab: &Lab) -> Result<()> {
     let given = other.provision()?;
     assert!(given.layers.len() == 1 && given.registry_logins.is_empty() && given.proxy_login.is_none());
 
-    let mut host = Host::boot(lab, &preloading_machine(&site)?)?;
+    let (machine, pinned) = preloading_machine(&site)?;
+    let mut host = Host::boot(lab, &machine)?;
     host.name = host.listed(&site)?["name"].as_str().unwrap_or_default().into();
     site.billet(&["host", "approve", &host.name, "--fingerprint", &host.fingerprint, "--instance-group", "edge"])?;
     host.ready(&site)?;
     for (name, image) in [
         ("preloaded", "built-in.test:444/app:1"),
+        ("pinned", &pinned),
         ("mirrored", "images.test/busybox:1"),
         ("far", &format!("{FAR}:5444/busybox:1")),
     ] {
@@ -109,6 +116,7 @@ pub fn site(kit: &Kit, lab: &Lab) -> Result<()> {
         site.run(&pod)?;
     }
     site.exec("preloaded", "test -d /preloaded")?;
+    site.exec("pinned", "test -d /pinned")?;
     assert!(
         mirror.log().lines().any(|line| line.contains("/v2/busybox/blobs/") && line.contains("authorized request"))
     );
