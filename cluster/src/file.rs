@@ -5,6 +5,7 @@ use std::net::IpAddr;
 use std::path::PathBuf;
 
 use billet_api::config;
+use billet_api::identity::PublicKey;
 use billet_api::input::InputError;
 use billet_api::name::{DnsName, HostName};
 use billet_api::node_ip::is_routable;
@@ -13,6 +14,8 @@ use serde::{Deserialize, Serialize};
 
 /// etcd gains nothing by more.
 const MAX_HOSTS: usize = 7;
+/// As many as `update.keys` may have.
+const MAX_RELEASE_KEYS: usize = 16;
 /// What the steward must be able to rely on.
 const OWN_ARGUMENTS: [&str; 8] = [
     "advertise-address",
@@ -39,6 +42,8 @@ pub struct ClusterFile {
     /// Folders, from that of this file.
     hosts: Option<PathBuf>,
     secrets: Option<PathBuf>,
+    /// In place of the release key among the secrets.
+    pub release_keys: Option<Vec<PublicKey>>,
     workloads: Option<bool>,
     certificate_days: Option<u32>,
     #[serde(default)]
@@ -172,6 +177,8 @@ impl ClusterFile {
     fn check_settings(&self) -> Result<(), Fault> {
         let is_within = self.certificate_days.is_none_or(|days| (1..=3650).contains(&days));
         require(is_within, "certificate_days", "give a number from 1 to 3650")?;
+        let is_few = self.release_keys.as_ref().is_none_or(|keys| keys.len() <= MAX_RELEASE_KEYS);
+        require(is_few, "release_keys", format!("give at most {MAX_RELEASE_KEYS}"))?;
         for (component, flag) in self.arguments.iter().flat_map(|(one, all)| all.keys().map(move |flag| (one, flag))) {
             let field = format!("arguments.{}.{flag}", component.name());
             let is_plain = flag.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-_".contains(&byte));

@@ -6,30 +6,22 @@ use std::path::Path;
 
 use anyhow::{Context, Result, anyhow, ensure};
 use billet_api::input;
+use billet_files::Draft;
 use serde::de::DeserializeOwned;
 use serde_json::Value;
-use tempfile::NamedTempFile;
 
 /// Of every file that this crate stores.
 pub const VERSION: u32 = 1;
+pub const SECRET: u32 = 0o600;
 
 fn folder_of(path: &Path) -> &Path {
     path.parent().filter(|folder| *folder != Path::new("")).unwrap_or(Path::new("."))
 }
 
 /// A hidden file beside `path`. kubelet passes over those.
-pub fn draft(path: &Path) -> Result<NamedTempFile> {
-    let made = fs::create_dir_all(folder_of(path)).and_then(|()| NamedTempFile::new_in(folder_of(path)));
+pub fn draft(path: &Path) -> Result<Draft> {
+    let made = fs::create_dir_all(folder_of(path)).and_then(|()| Draft::beside(path));
     made.with_context(|| format!("cannot write {}", path.display()))
-}
-
-pub fn commit(draft: NamedTempFile, path: &Path, may_replace: bool) -> Result<()> {
-    let attempt = || {
-        draft.as_file().sync_all()?;
-        if may_replace { draft.persist(path) } else { draft.persist_noclobber(path) }?;
-        File::open(folder_of(path))?.sync_all()
-    };
-    attempt().with_context(|| format!("cannot write {}", path.display()))
 }
 
 /// Equal contents are left alone.
@@ -39,8 +31,8 @@ pub fn write(path: impl AsRef<Path>, bytes: impl AsRef<[u8]>) -> Result<()> {
         return Ok(());
     }
     let mut draft = draft(path)?;
-    draft.write_all(bytes).with_context(|| format!("cannot write {}", path.display()))?;
-    commit(draft, path, true)
+    let written = draft.write_all(bytes).and_then(|()| draft.replace(SECRET));
+    written.with_context(|| format!("cannot write {}", path.display()))
 }
 
 /// A file or a folder, if it is there.

@@ -9,6 +9,7 @@ mod membership;
 pub mod operator;
 mod pki;
 mod protocol;
+mod revocations;
 mod snapshot;
 pub mod steward;
 

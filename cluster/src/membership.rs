@@ -25,13 +25,21 @@ pub enum Step {
     Done,
 }
 
-fn is_of(member: &Member, (host, survey): &(&Listed, Survey)) -> bool {
+pub fn is_of(member: &Member, (host, survey): &(&Listed, Survey)) -> bool {
     let is_there = member.urls.contains(&peer_url(host.address));
     match survey.etcd {
         Some((_, id)) => member.id == id,
         None if member.name.is_empty() => is_there,
         None => survey.has_seat && (is_there || member.name == host.name.as_str()),
     }
+}
+
+/// The members that must go, but for any at the address of a listed host, which has shown that it lacks their data.
+pub fn unlisted<'a>(hosts: &[(&Listed, Survey)], members: &'a [Member]) -> Vec<&'a Member> {
+    let is_listed = |member: &Member| {
+        hosts.iter().any(|entry| is_of(member, entry) || member.urls.contains(&peer_url(entry.0.address)))
+    };
+    members.iter().filter(|member| !is_listed(member)).collect()
 }
 
 /// `members` is `None` if no majority answers. `is_founded` says that the cluster has run before.

@@ -33,7 +33,7 @@ pub struct Authority {
 pub struct Authorities {
     pub cluster: Authority,
     front_proxy: Authority,
-    etcd: Authority,
+    pub etcd: Authority,
     service_account_key: String,
 }
 

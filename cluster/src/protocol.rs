@@ -13,6 +13,9 @@ use crate::file::Settings;
 use crate::pki::Authorities;
 
 pub const PORT: u16 = 7446;
+pub const PEER_PORT: u16 = 2380;
+/// From 1 on, a steward keeps all that it sets aside, and knows [`Order::Hold`] and [`Order::Revocations`].
+pub const REVISION: u32 = 1;
 /// Takes an [`Order`], and gives JSON.
 pub const ORDER: &str = "/v1/order";
 /// Gives a snapshot of etcd.
@@ -35,7 +38,13 @@ pub enum Order {
     Unseat,
     /// The same, and starts it on the snapshot that was sent.
     Adopt,
-    /// Deletes the charter and all of etcd's data.
+    /// Keeps `billet serve` from running on the snapshot that was sent, which trusts what was revoked since.
+    Hold,
+    /// Lets it run.
+    Release,
+    /// Gives the host's copy of what the cluster has stopped trusting, if it has one.
+    Revocations,
+    /// Deletes the charter and all of etcd's data. Gives `true` if the keys in the charter were overwritten too.
     Dismiss,
     /// Gives the [`Member`]s, if a majority of them answers.
     Members,
@@ -71,6 +80,8 @@ pub struct Seat {
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
 pub struct Survey {
+    /// The steward's [`REVISION`].
+    pub revision: u32,
     pub kubernetes: String,
     pub time: u64,
     pub addresses: Vec<IpAddr>,
@@ -79,6 +90,8 @@ pub struct Survey {
     /// What its static pods are marked with.
     pub stamp: String,
     pub has_seat: bool,
+    /// Whether it awaits [`Order::Release`].
+    pub is_held: bool,
     /// The ids of etcd's cluster and member, if it answers.
     pub etcd: Option<(u64, u64)>,
 }
@@ -98,7 +111,7 @@ pub struct Member {
 }
 
 pub fn peer_url(address: IpAddr) -> String {
-    endpoint(address, 2380).to_string()
+    endpoint(address, PEER_PORT).to_string()
 }
 
 pub fn digest(value: &impl Serialize) -> String {

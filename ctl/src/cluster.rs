@@ -1,16 +1,19 @@
 //! `billet cluster`
 
+use std::io::IsTerminal;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
+use billet_api::identity::{PublicKey, SecretKey};
 use billet_api::text;
 use billet_cluster::ClusterFile;
-use billet_cluster::operator::{Operator, Session};
+use billet_cluster::operator::{Change, Operator, Session};
+use billet_files::note;
 use billet_server::machines;
 
 use crate::host::files::Reviewed;
-use crate::{ClusterArgs, io, runtime};
+use crate::{ClusterArgs, DEADLINE, answered, io, release, runtime};
 
 pub const DEFAULT_FILE: &str = "cluster.toml";
 /// Of the kubeconfig that `init` leaves.
@@ -19,9 +22,19 @@ const MONTH: Duration = Duration::from_secs(30 * 86_400);
 #[derive(clap::Subcommand)]
 pub enum Command {
     /// Print the site config for the cluster's hosts. The first run makes the cluster's secrets
-    Config,
+    Config {
+        /// Make secrets even though the folder suggests that the cluster has some elsewhere
+        #[arg(long)]
+        new: bool,
+    },
     /// Start the control plane, or bring it in line with the cluster file and the reviewed Hosts
-    Init(Patience),
+    Init {
+        /// Begin an empty cluster without asking, even with secrets that may have had one
+        #[arg(long)]
+        new: bool,
+        #[command(flatten)]
+        options: Options,
+    },
     /// Print a kubeconfig for an administrator
     Kubeconfig {
         /// How long it works, from 10m to 3650d. It cannot be revoked by itself
@@ -37,11 +50,8 @@ pub enum Command {
     Restore {
         /// From `billet cluster snapshot`
         file: PathBuf,
-        /// Do not ask
-        #[arg(short, long)]
-        yes: bool,
         #[command(flatten)]
-        patience: Patience,
+        options: Options,
     },
     /// Write the Cluster API provider's files, as a local repository for clusterctl
     Provider {
@@ -51,8 +61,11 @@ pub enum Command {
     },
 }
 
-#[derive(clap::Args)]
-pub struct Patience {
+#[derive(Default, clap::Args)]
+pub struct Options {
+    /// Print the plan, and do not ask
+    #[arg(short, long)]
+    yes: bool,
     /// How long to wait for any one step
     #[arg(long, value_name = "SECONDS", default_value_t = 600)]
     timeout: u32,
@@ -66,37 +79,124 @@ fn read(path: &Path) -> Result<ClusterFile> {
 
 /// For a command that has no kubeconfig.
 pub fn open(path: &Path) -> Result<Operator> {
-    Operator::open(path, read(path)?, false)
+    Operator::open(path, read(path)?)
+}
+
+/// After a command that may have revoked a host or retired a key: notes that among the secrets of the cluster file,
+/// if the command acted on that cluster.
+pub fn remember(arguments: &ClusterArgs) {
+    let Ok(operator) = open(path_of(arguments)) else { return };
+    let is_same = arguments.with(async |cluster| Ok(cluster.has_authority(operator.authority())));
+    if is_same.unwrap_or(false) {
+        save_revocations(&operator);
+    }
+}
+
+/// A failure is only a warning, since the command itself has worked and each control-plane host keeps a copy too.
+fn save_revocations(operator: &Operator) {
+    let save = || {
+        operator.prepare_for_git()?;
+        runtime()?.block_on(answered(DEADLINE, operator.save_revocations()))
+    };
+    if let Err(error) = save() {
+        io::remark(
+            "warning",
+            &format!("cannot note the revocations of {} for a restore: {error:#}", operator.file.name),
+        );
+    }
+}
+
+fn path_of(arguments: &ClusterArgs) -> &Path {
+    arguments.cluster.as_deref().unwrap_or(Path::new(DEFAULT_FILE))
+}
+
+/// For the commands of this file.
+fn prepare(path: &Path, file: ClusterFile) -> Result<Operator> {
+    let operator = Operator::open(path, file)?;
+    // Secrets may be mounted read-only, as in CI.
+    if let Err(error) = operator.prepare_for_git() {
+        io::remark("warning", &format!("{error:#}"));
+    }
+    Ok(operator)
+}
+
+fn read_and_warn(path: &Path) -> Result<ClusterFile> {
+    let file = read(path)?;
+    for warning in file.warnings() {
+        io::remark("warning", &format!("{}: {warning}", path.display()));
+    }
+    Ok(file)
+}
+
+fn release_keys(operator: &Operator) -> Result<Vec<PublicKey>> {
+    if let Some(keys) = &operator.file.release_keys {
+        return Ok(keys.clone());
+    }
+    let (path, seed) = operator.release_key();
+    match release::ensure_key_from(&path, seed) {
+        // Any copy of the secrets that can be written to gives the same key.
+        Err(error) if !path.exists() => {
+            io::remark("warning", &format!("{error:#}"));
+            Ok(vec![SecretKey::for_release(&seed).public()])
+        }
+        key => Ok(vec![key?]),
+    }
+}
+
+fn config(path: &Path, is_new: bool) -> Result<()> {
+    let file = read_and_warn(path)?;
+    if let Some(folder) = Operator::create_secrets(path, &file, is_new)? {
+        io::remark("note", &format!("{} has new secrets in {}. Keep a copy, out of Git", file.name, folder.display()));
+    }
+    let operator = prepare(path, file)?;
+    io::print(&operator.site_config(&release_keys(&operator)?)?);
+    Ok(())
+}
+
+/// Shows the plan, and has the cluster's name typed. `--yes` does not cover an empty cluster in place of a lost one.
+fn confirm(path: &Path, file: &ClusterFile, changes: &[Change], yes: bool, is_new: bool) -> Result<()> {
+    let name = file.name.as_str();
+    let addresses = text::list(file.control_plane.iter().map(|host| host.address));
+    note!("{}", text::plain(&format!("Plan for the cluster {name} at {addresses}, from {}:", path.display())));
+    for change in changes {
+        note!("  - {}", text::plain(&change.to_string()));
+    }
+    let is_allowed = |change: &Change| if *change == Change::Found { is_new } else { yes };
+    if changes.iter().all(is_allowed) {
+        return Ok(());
+    }
+    if changes.contains(&Change::Found) && !is_new {
+        ensure!(std::io::stdin().is_terminal(), "give --new to begin {name} with no data, or use a terminal");
+    }
+    io::confirm(&format!("This changes the cluster {name}."), name)
 }
 
 pub fn run(cluster: &ClusterArgs, command: Command) -> Result<()> {
-    let path = cluster.cluster.as_deref().unwrap_or(Path::new(DEFAULT_FILE));
-    let warned = |may_create: bool| {
-        let file = read(path)?;
-        file.warnings().iter().for_each(|warning| io::remark("warning", &format!("{}: {warning}", path.display())));
-        Operator::open(path, file, may_create)
-    };
+    let path = path_of(cluster);
     match command {
-        Command::Config => io::print(&warned(true)?.site_config()?),
-        Command::Kubeconfig { lifetime } => io::print(&runtime()?.block_on(open(path)?.kubeconfig(lifetime))?),
-        Command::Snapshot { file } => with_hosts(path, &open(path)?, 0, async |session| session.snapshot(&file).await)?,
-        Command::Init(Patience { timeout }) => {
-            let operator = warned(false)?;
-            with_hosts(path, &operator, timeout, async |session| session.init().await)?;
+        Command::Config { new } => config(path, new)?,
+        Command::Kubeconfig { lifetime } => {
+            io::print(&runtime()?.block_on(prepare(path, read(path)?)?.kubeconfig(lifetime))?);
+        }
+        Command::Snapshot { file } => {
+            let operator = prepare(path, read(path)?)?;
+            with_hosts(path, &operator, &Options::default(), false, async |session| session.snapshot(&file).await)?;
+            save_revocations(&operator);
+        }
+        Command::Init { new, options } => {
+            let operator = prepare(path, read_and_warn(path)?)?;
+            with_hosts(path, &operator, &options, new, async |session| session.init().await)?;
             hand_over(&operator)?;
         }
-        Command::Restore { file, yes, patience } => {
-            let operator = warned(false)?;
-            let name = operator.file.name.as_str();
-            let warning = format!("This undoes every change to {name} since the snapshot.");
-            let confirm = || if yes { Ok(()) } else { io::confirm(&warning, name) };
-            with_hosts(path, &operator, patience.timeout, async |session| session.restore(&file, confirm).await)?;
+        Command::Restore { file, options } => {
+            let operator = prepare(path, read_and_warn(path)?)?;
+            with_hosts(path, &operator, &options, false, async |session| session.restore(&file).await)?;
             hand_over(&operator)?;
         }
         Command::Provider { folder } => {
             for (path, text) in machines::repository().into_iter().map(|(name, text)| (folder.join(name), text)) {
-                let written =
-                    std::fs::create_dir_all(path.with_file_name("")).and_then(|()| std::fs::write(&path, text));
+                let written = std::fs::create_dir_all(path.with_file_name(""))
+                    .and_then(|()| billet_files::write(&path, text.as_bytes(), 0o644));
                 written.with_context(|| format!("cannot write {}", path.display()))?;
                 say!("{}", path.display());
             }
@@ -108,7 +208,8 @@ pub fn run(cluster: &ClusterArgs, command: Command) -> Result<()> {
 fn with_hosts(
     path: &Path,
     operator: &Operator,
-    seconds: u32,
+    options: &Options,
+    is_new: bool,
     work: impl AsyncFnOnce(&Session) -> Result<()>,
 ) -> Result<()> {
     let folder = path.with_file_name("").join(operator.file.hosts());
@@ -119,7 +220,9 @@ fn with_hosts(
         folder.display()
     );
     let (records, report) = (reviewed.records, |line: &str| say!("{}", text::plain(line)));
-    runtime()?.block_on(work(&Session::new(operator, &records, Duration::from_secs(seconds.into()), &report)?))
+    let confirm = |changes: &[Change]| confirm(path, &operator.file, changes, options.yes, is_new);
+    let patience = Duration::from_secs(options.timeout.into());
+    runtime()?.block_on(work(&Session::new(operator, &records, patience, &report, &confirm)?))
 }
 
 fn hand_over(operator: &Operator) -> Result<()> {

@@ -9,11 +9,12 @@ use billet_api::name::HostName;
 use billet_api::record::{REPLACES_ANNOTATION, Record, TAINTS_ANNOTATION};
 use billet_api::text;
 use k8s_openapi::api::core::v1::Pod;
+use kube::api::DynamicObject;
 use kube::{Api, ResourceExt};
 use serde_json::Value;
 
-use crate::review::{Review, State};
-use crate::{Cluster, install, key};
+use crate::review::Review;
+use crate::{Cluster, install, key, revoke};
 
 pub struct Furniture<'a> {
     /// Of the server's key, which hosts have pinned already.
@@ -39,28 +40,24 @@ fn with_role(mut record: Record, address: Option<IpAddr>, is_dedicated: bool) ->
     record
 }
 
-/// Returns the Hosts that have left the control plane, each with the address that it had.
-pub async fn furnish(
-    cluster: &Cluster,
-    furniture: &Furniture<'_>,
-    mut tell: impl FnMut(&str),
-) -> Result<Vec<(Record, IpAddr)>> {
-    // Without its rights `billet serve` waits, and so neither makes a key of its own nor finds a Host missing.
+/// Installs all but the bindings, which it returns. Without its rights `billet serve` waits, and so neither makes a
+/// key of its own nor finds a Host missing.
+pub async fn define(cluster: &Cluster) -> Result<Vec<DynamicObject>> {
     let mut objects = install::objects(&install::manifests(false, None))?;
-    let is_binding = |object: &mut kube::api::DynamicObject| object.data.get("roleRef").is_some();
-    let mut last: Vec<_> = objects.extract_if(.., is_binding).collect();
-    last.splice(
-        ..0,
-        furniture.objects.iter().map(|object| serde_json::from_value(object.clone())).collect::<Result<Vec<_>, _>>()?,
-    );
+    let bindings = objects.extract_if(.., |object| object.data.get("roleRef").is_some()).collect();
     install::apply_objects(cluster, objects, |_| {}).await?;
+    Ok(bindings)
+}
+
+pub async fn furnish(cluster: &Cluster, furniture: &Furniture<'_>, mut tell: impl FnMut(&str)) -> Result<()> {
+    let mut last: Vec<DynamicObject> = serde_json::from_value(furniture.objects.clone().into())?;
+    last.extend(define(cluster).await?);
     key::ensure_from(cluster, furniture.seed).await?;
 
-    let (review, mut left) = (Review::read(cluster).await?, Vec::new());
-    let entries = review.entries();
+    let review = Review::read(cluster).await?;
+    let rejected = revoke::rejected(cluster).await?;
     for (record, address) in &furniture.hosts {
         let (name, fingerprint) = (record.name.as_str(), record.fingerprint());
-        let own = entries.iter().find(|entry| entry.record.as_ref().is_some_and(|r| r.fingerprint() == fingerprint));
         let live = review.host(name).filter(|live| live.fingerprint() == fingerprint);
         if address.is_some() {
             let mut wanted = with_role(live.unwrap_or(record).clone(), *address, furniture.is_dedicated);
@@ -69,7 +66,7 @@ pub async fn furnish(
             if live != Some(&wanted) && review.approve(&wanted, true).await? {
                 tell(&format!("{name} is approved for the control plane"));
             }
-        } else if own.is_some_and(|entry| entry.state == State::Rejected) {
+        } else if live.is_none() && rejected.contains(&fingerprint) {
             tell(&format!("{name} stays out, because it was revoked or rejected; remove its file, or approve it"));
         } else if live.is_none() {
             match review.approve(record, false).await {
@@ -78,9 +75,15 @@ pub async fn furnish(
             }
         }
     }
-    install::apply_objects(cluster, last, |_| {}).await?;
-    for record in entries.iter().filter(|entry| entry.has_host).filter_map(|entry| review.host(&entry.name)) {
-        let stays = furniture.hosts.iter().any(|(other, address)| other.name == record.name && address.is_some());
+    install::apply_objects(cluster, last, |_| {}).await
+}
+
+/// The Hosts that are in the control plane and not `listed`, each with its address.
+pub async fn leaving(cluster: &Cluster, listed: &[&HostName]) -> Result<Vec<(Record, IpAddr)>> {
+    let review = Review::read(cluster).await?;
+    let mut left = Vec::new();
+    for record in review.entries().iter().filter(|entry| entry.has_host).filter_map(|entry| review.host(&entry.name)) {
+        let stays = listed.contains(&&record.name);
         let address = record.annotations.get(ADDRESS_ANNOTATION).and_then(|address| address.parse().ok());
         left.extend(address.filter(|_| !stays).map(|address| (record.clone(), address)));
     }

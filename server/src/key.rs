@@ -25,7 +25,7 @@ const SPARE: &str = "spare-v1";
 const SUCCESSIONS: &str = "successions-v1";
 const RESCUERS: &str = "rescuers-v1";
 
-#[derive(Clone, PartialEq, Eq)]
+#[derive(Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Keyring {
     seed: Seed,
     /// The public half of a key that is kept offline.
@@ -52,7 +52,7 @@ pub fn random_seed() -> Result<Seed> {
 }
 
 impl Keyring {
-    fn new() -> Result<Self> {
+    pub(crate) fn new() -> Result<Self> {
         Ok(Self { seed: random_seed()?, spare: None, successions: Vec::new(), rescuers: Vec::new() })
     }
 
@@ -63,6 +63,16 @@ impl Keyring {
     /// What a site config lists.
     pub fn public(&self) -> Vec<PublicKey> {
         [self.key().public()].into_iter().chain(self.spare).collect()
+    }
+
+    pub(crate) fn has_key_of(&self, other: &Self) -> bool {
+        self.seed == other.seed
+    }
+
+    /// Whether this one has retired the key of an `earlier` one, or has spent its spare.
+    pub(crate) fn succeeds(&self, earlier: &Self) -> bool {
+        let keys = earlier.public();
+        !self.has_key_of(earlier) && self.successions.iter().any(|step| keys.contains(&step.by))
     }
 
     /// Retires the key in favour of a new one.
@@ -151,7 +161,7 @@ pub(crate) fn secrets(cluster: &Cluster) -> Api<Secret> {
     Api::namespaced(cluster.client.clone(), NAMESPACE)
 }
 
-async fn fetch(cluster: &Cluster) -> Result<Option<Secret>> {
+pub(crate) async fn fetch(cluster: &Cluster) -> Result<Option<Secret>> {
     secrets(cluster).get_opt(NAME).await.map_err(cluster.failed("read the server's key"))
 }
 

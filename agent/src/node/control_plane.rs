@@ -41,14 +41,13 @@ pub async fn run(node: &Node) -> Result<Infallible> {
         brief.resolvers.clone_from(&node.network.borrow().state.dns);
         files::write(BRIEF_FILE, serde_json::to_vec(&brief)?, files::SECRET)?;
         undeclared.take().map(|spec| services::declare(STEWARD, Some(&spec))).transpose()?;
-        if let Some(outcome) = files::read_json::<Outcome>(OUTCOME_FILE).ok().filter(|outcome| *outcome != last) {
-            if outcome.is_problem {
-                status::problem(PART, &outcome.state)
-            } else {
-                status::fine(PART, &outcome.state)
+        if let Ok(outcome) = files::read_json::<Outcome>(OUTCOME_FILE) {
+            // Each probe of etcd changes these two, and `etcd_health` reads them.
+            let outcome = Outcome { etcd: None, probed_at: 0, ..outcome };
+            if outcome != last {
+                heed(node, &outcome);
+                last = outcome;
             }
-            adopt(node, outcome.credentials.clone());
-            last = outcome;
         }
         tokio::time::sleep(PACE).await;
     }
@@ -63,18 +62,54 @@ pub fn etcd_health(node: &Node) -> Option<EtcdHealth> {
     Some(outcome.etcd_at(uptime, &name))
 }
 
-fn adopt(node: &Node, credentials: Option<Credentials>) {
+fn heed(node: &Node, outcome: &Outcome) {
     let held = node.enrolment.borrow().clone();
-    let Some(Credentials { name, address, cluster, client, proxy, serving }) = credentials else {
+    let is_silent = outcome.credentials.is_none() && !outcome.is_dismissed;
+    if outcome.is_problem {
+        status::problem(PART, &outcome.state);
+    } else if is_silent && node.control_plane().is_some() {
+        status::problem(PART, "this host has lost the cluster's secrets; `billet cluster init` sends them again");
+    } else {
+        status::fine(PART, &outcome.state);
+    }
+    if let Some(enrolment) = next_enrolment(held, outcome) {
+        enrol::store(node, enrolment);
+    }
+    if outcome.credentials.is_some() {
+        status::enter(Phase::Enrolled);
+    }
+}
+
+/// `None` leaves the host as it is. Only an operator's dismissal takes it out of the control plane.
+fn next_enrolment(held: Option<Enrolment>, outcome: &Outcome) -> Option<Enrolment> {
+    if outcome.is_dismissed {
         // What it holds serves until `billet serve` has given it a worker's.
-        if let Some(mut held) = held.filter(|held| held.more.control_plane.is_some()) {
-            held.more.control_plane = None;
-            enrol::store(node, held);
-        }
-        return;
-    };
+        let mut held = held?;
+        held.more.control_plane.take()?;
+        return Some(held);
+    }
+    let Credentials { name, address, cluster, client, proxy, serving } = outcome.credentials.clone()?;
     let (server_keys, servers) = held.map(|held| (held.server_keys, held.servers)).unwrap_or_default();
     let more = More { proxy: Some(proxy), control_plane: Some(address), ..More::default() };
-    enrol::store(node, Enrolment { name, server_keys, servers, cluster, client, serving, more });
-    status::enter(Phase::Enrolled);
+    Some(Enrolment { name, server_keys, servers, cluster, client, serving, more })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_a_dismissal_takes_a_host_out_of_the_control_plane() {
+        let worker: Enrolment =
+            serde_json::from_str(include_str!("../../../tests/fixtures/v1/state/enrolment.json")).unwrap();
+        let mut member = worker.clone();
+        member.more.control_plane = "192.0.2.11".parse().ok();
+        let failed = Outcome { is_problem: true, ..Outcome::default() };
+        let dismissed = Outcome { is_dismissed: true, ..Outcome::default() };
+
+        assert!(next_enrolment(Some(member.clone()), &failed).is_none());
+        assert!(next_enrolment(Some(member.clone()), &Outcome::default()).is_none());
+        assert!(next_enrolment(Some(member), &dismissed) == Some(worker.clone()));
+        assert!(next_enrolment(Some(worker), &dismissed).is_none());
+    }
 }

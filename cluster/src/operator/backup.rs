@@ -7,8 +7,9 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, ensure};
 
-use super::Session;
+use super::plan::{self, Change};
 use super::remote::Remote;
+use super::{Session, origin};
 use crate::protocol::{MAX_SNAPSHOT, Member, Order, RESTORE, SNAPSHOT};
 use crate::{files, snapshot};
 
@@ -21,8 +22,9 @@ async fn fetch(remote: &Remote<'_>, path: &Path) -> Result<u64> {
         ensure!(answer.position <= MAX_SNAPSHOT, "the snapshot is larger than {} GiB", MAX_SNAPSHOT >> 30);
         draft.write_all(piece)?;
     }
-    snapshot::verify(draft.as_file())?;
-    files::commit(draft, path, false).map(|()| answer.position)
+    snapshot::verify(draft.file())?;
+    draft.create(files::SECRET).with_context(|| format!("cannot write {}", path.display()))?;
+    Ok(answer.position)
 }
 
 impl Session<'_> {
@@ -56,17 +58,34 @@ impl Session<'_> {
         Err(anyhow!(faults.join("; ")))
     }
 
-    /// Begins a new etcd cluster from a snapshot on the first host, and has the others join it. `confirm` is asked
-    /// when all has been checked, and before any host is changed.
-    pub async fn restore(&self, path: &Path, confirm: impl FnOnce() -> Result<()>) -> Result<()> {
+    /// Begins a new etcd cluster from a snapshot on the first host, and has the others join it. The plan is put when
+    /// all has been checked, and before any host is changed.
+    pub async fn restore(&self, path: &Path) -> Result<()> {
         let file = File::open(path).with_context(|| path.display().to_string())?;
         snapshot::verify(&file).with_context(|| path.display().to_string())?;
-        let (hosts, first) = (self.inspect().await?, &self.remotes[0]);
-        confirm()?;
+        let hosts = self.inspect().await?;
+        let (saved, known) = self.gather(&hosts, self.live(&hosts).await.as_ref()).await?;
+        let mut changes = vec![Change::Restore(path.display().to_string(), known)];
+        // A cluster file that is out of date would leave members behind.
+        let (_, of_members, _) = self.next_step(&hosts).await?;
+        changes.extend(of_members.into_iter().filter(|change| matches!(change, Change::Remove(..))));
+        changes.extend(hosts.iter().filter_map(plan::setting_aside));
+        changes.extend(self.readmissions(&saved));
+        self.agree(changes)?;
+
+        let first = &self.remotes[0];
         self.charter(0).await?;
         self.tell(&format!("sending the snapshot to {}", first.record.name));
         first.transfer(RESTORE, snapshot::stream(file), TRANSFER).await?;
-        super::secrets::mark_founded(&self.operator.folder)?;
+        if hosts[0].1.revision > 0 {
+            first.order(&Order::Hold).await?;
+        }
+        // Hosts may have been revoked during the prompt and the transfer.
+        saved.save(&self.operator.folder)?;
+        let (mut saved, _) = self.gather(&hosts, self.live(&hosts).await.as_ref()).await?;
+        saved.is_pending = true;
+        saved.save(&self.operator.folder)?;
+        origin::mark_founded(&self.operator.folder)?;
         for (remote, _) in self.remotes.iter().zip(&hosts).skip(1).filter(|(_, (_, survey))| survey.has_seat) {
             self.tell(&format!("{} sets its etcd data aside", remote.record.name));
             remote.order(&Order::Unseat).await?;

@@ -1,25 +1,30 @@
 //! `billet cluster init`: takes the hosts from whatever state they are in to that of the cluster file.
 
 use std::cell::RefCell;
+use std::net::IpAddr;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use billet_api::input::InputError;
+use billet_api::name::HostName;
 use billet_api::record::Record;
 use billet_api::text;
 use billet_api::version::Version;
 use billet_server::furnish::{self, Furniture};
-use billet_server::now;
+use billet_server::revoke::Revocations;
+use billet_server::{Cluster, now};
 
+use super::plan::{self, Change};
 use super::remote::Remote;
-use super::{Operator, objects, secrets};
+use super::{Operator, objects, origin};
 use crate::file::{Component, Listed};
 use crate::files::VERSION;
 use crate::membership::{self, Step};
 use crate::protocol::{Charter, Member, Order, Seat, Survey, digest};
+use crate::revocations::Saved;
 
 /// Needs no binding, which a new cluster lacks.
-const MASTERS: &str = "system:masters";
+pub(super) const MASTERS: &str = "system:masters";
 const PACE: Duration = Duration::from_secs(3);
 /// A clock that is further from the operator's is set to it, in seconds.
 const CLOCK_TOLERANCE: u64 = 60;
@@ -27,6 +32,10 @@ const CLOCK_TOLERANCE: u64 = 60;
 /// A host that is slow to answer is busy starting, and asking it again at once would slow that.
 async fn rest(asked: Instant) {
     tokio::time::sleep((2 * asked.elapsed()).clamp(PACE, 5 * PACE)).await;
+}
+
+fn dismissals(leaving: &[(Record, IpAddr)]) -> Vec<Change> {
+    leaving.iter().map(|(record, address)| Change::Dismiss(record.name.clone(), *address)).collect()
 }
 
 /// One command's work on the control-plane hosts.
@@ -39,6 +48,9 @@ pub struct Session<'a> {
     patience: Duration,
     report: &'a dyn Fn(&str),
     last: RefCell<String>,
+    /// Fails unless the changes are agreed to.
+    confirm: &'a dyn Fn(&[Change]) -> Result<()>,
+    agreed: RefCell<Vec<Change>>,
 }
 
 impl<'a> Session<'a> {
@@ -48,6 +60,7 @@ impl<'a> Session<'a> {
         records: &'a [Record],
         patience: Duration,
         report: &'a dyn Fn(&str),
+        confirm: &'a dyn Fn(&[Change]) -> Result<()>,
     ) -> Result<Self> {
         if let Some(record) = records.iter().find(|record| !record.pod_cidrs.is_empty()) {
             bail!("Host {}: spec.podCIDRs: leave this out; the cluster gives each Node its ranges", record.name);
@@ -60,7 +73,16 @@ impl<'a> Session<'a> {
             Ok(Remote { record, address: *address, key: operator.key() })
         };
         let remotes = operator.file.control_plane.iter().enumerate().map(remote).collect::<Result<_>>()?;
-        Ok(Self { operator, records, remotes, patience, report, last: RefCell::default() })
+        Ok(Self {
+            operator,
+            records,
+            remotes,
+            patience,
+            report,
+            last: RefCell::default(),
+            confirm,
+            agreed: RefCell::default(),
+        })
     }
 
     /// Unless it has just been said.
@@ -70,8 +92,18 @@ impl<'a> Session<'a> {
         }
     }
 
+    /// Asks about those that have not been agreed to yet.
+    pub(super) fn agree(&self, mut changes: Vec<Change>) -> Result<()> {
+        changes.retain(|change| !self.agreed.borrow().contains(change));
+        if !changes.is_empty() {
+            (self.confirm)(&changes)?;
+        }
+        self.agreed.borrow_mut().extend(changes);
+        Ok(())
+    }
+
     /// Tries until the step succeeds. Its last error is what a person is told at the deadline.
-    async fn until<T>(&self, what: &str, mut step: impl AsyncFnMut() -> Result<T>) -> Result<T> {
+    pub(super) async fn until<T>(&self, what: &str, mut step: impl AsyncFnMut() -> Result<T>) -> Result<T> {
         let begun = Instant::now();
         loop {
             let asked = Instant::now();
@@ -89,7 +121,7 @@ impl<'a> Session<'a> {
         format!("waited {} s for {what}; running this again goes on from here", self.patience.as_secs())
     }
 
-    async fn survey(&self) -> Result<Vec<(&'a Listed, Survey)>> {
+    pub(super) async fn survey(&self) -> Result<Vec<(&'a Listed, Survey)>> {
         let mut all = Vec::new();
         for (host, remote) in self.operator.file.control_plane.iter().zip(&self.remotes) {
             all.push((host, remote.ask(&Order::Survey).await?));
@@ -158,11 +190,52 @@ impl<'a> Session<'a> {
         remote.order(&Order::Charter(charter.into())).await
     }
 
-    pub async fn init(&self) -> Result<()> {
-        let hosts = self.inspect().await?;
-        if let Step::Refuse(cause) = membership::next(&hosts, None, secrets::is_founded(&self.operator.folder)) {
+    /// The cluster, if it answers.
+    pub(super) async fn live(&self, hosts: &[(&Listed, Survey)]) -> Option<Cluster> {
+        if hosts.iter().all(|(_, survey)| survey.etcd.is_none()) {
+            return None;
+        }
+        Some(self.operator.reach(MASTERS).await.ok()?.0)
+    }
+
+    pub(super) fn readmissions(&self, saved: &Saved) -> Vec<Change> {
+        let revoked = self.remotes.iter().filter(|one| saved.revocations.hosts.contains(&one.record.fingerprint()));
+        revoked.map(|remote| Change::Readmit(remote.record.name.clone())).collect()
+    }
+
+    fn listed(&self) -> Vec<&HostName> {
+        self.remotes.iter().map(|remote| &remote.record.name).collect()
+    }
+
+    /// Has all agreed to that can be foreseen, before any host is changed. What shows only later is asked about then.
+    async fn plan(&self, hosts: &[(&'a Listed, Survey)]) -> Result<()> {
+        let folder = &self.operator.folder;
+        let (step, mut changes, _) = self.next_step(hosts).await?;
+        if let Step::Refuse(cause) = step {
             bail!(cause);
         }
+        let live = self.live(hosts).await;
+        let (mut saved, _) = self.gather(hosts, live.as_ref()).await?;
+        changes.extend(self.readmissions(&saved));
+        // Pending revocations may yet take some of these Hosts away.
+        if let Some(cluster) = &live
+            && !saved.is_pending
+            && let Ok(leaving) = furnish::leaving(cluster, &self.listed()).await
+        {
+            changes.extend(dismissals(&leaving));
+        }
+        self.agree(changes)?;
+        if step == Step::Found {
+            origin::mark_unused(folder, true)?;
+            // What an earlier cluster with these secrets had stopped trusting is not trusted again.
+            saved.is_pending = saved.revocations != Revocations::default();
+        }
+        saved.save(folder)
+    }
+
+    pub async fn init(&self) -> Result<()> {
+        let hosts = self.inspect().await?;
+        self.plan(&hosts).await?;
         for (index, (_, survey)) in hosts.iter().enumerate() {
             match survey.etcd {
                 // A member whose clock is behind would refuse a newcomer's certificates.
@@ -170,20 +243,34 @@ impl<'a> Session<'a> {
                 None => self.charter(index).await?,
             }
         }
+        // Each host that joins starts a `billet serve`, which must not find what a snapshot has brought back.
+        if hosts.iter().any(|(_, survey)| survey.has_seat) {
+            self.apply_revocations().await?;
+        }
         self.seat_all().await?;
         // New settings restart a host's servers. So they go to one at a time, and stop at the first that they break.
         for index in 0..hosts.len() {
             self.charter(index).await?;
             self.until_it_runs(index, &Component::ALL.map(Component::name)).await?;
         }
+        self.apply_revocations().await?;
         self.furnish().await?;
-        self.until_it_runs(0, &["billet"]).await
+        self.until_it_runs(0, &["billet"]).await?;
+        self.until("the revocations to be saved", async || self.operator.save_revocations().await).await
     }
 
     async fn seat_all(&self) -> Result<()> {
         let (mut last, mut since, mut newest) = (Step::Done, Instant::now(), None);
         loop {
-            let (asked, next) = (Instant::now(), self.next_step().await);
+            let asked = Instant::now();
+            let next = match async { self.next_step(&self.survey().await?).await }.await {
+                Ok((Step::Refuse(cause), ..)) => bail!(cause),
+                Ok((step, changes, voter)) => {
+                    self.agree(changes)?;
+                    Ok((step, voter))
+                }
+                Err(error) => Err(error),
+            };
             match (&next, newest) {
                 (Ok((Step::Found, _)), _) => newest = Some(0),
                 (Ok((Step::Join(index, _), _)), _) => newest = Some(*index),
@@ -196,8 +283,7 @@ impl<'a> Session<'a> {
                 _ => {}
             }
             let (step, fault) = match next {
-                Ok((Step::Done, _)) => return secrets::mark_founded(&self.operator.folder),
-                Ok((Step::Refuse(cause), _)) => bail!(cause),
+                Ok((Step::Done, _)) => return Ok(()),
                 Ok((step, voter)) => (step.clone(), self.take(step, voter).await.err()),
                 Err(error) => (last.clone(), Some(error)),
             };
@@ -211,15 +297,19 @@ impl<'a> Session<'a> {
         }
     }
 
-    /// Also returns the host that has answered for etcd's majority.
-    async fn next_step(&self) -> Result<(Step, &Remote<'a>)> {
-        let (hosts, is_founded) = (self.survey().await?, secrets::is_founded(&self.operator.folder));
-        for (remote, _) in self.remotes.iter().zip(&hosts).filter(|(_, (_, survey))| survey.etcd.is_some()) {
+    /// Also returns what must be agreed to first, and the host that has answered for etcd's majority.
+    pub(super) async fn next_step(&self, hosts: &[(&Listed, Survey)]) -> Result<(Step, Vec<Change>, &Remote<'a>)> {
+        let folder = &self.operator.folder;
+        for (remote, _) in self.remotes.iter().zip(hosts).filter(|(_, (_, survey))| survey.etcd.is_some()) {
+            origin::mark_founded(folder)?;
             if let Ok(members) = remote.ask::<Vec<Member>>(&Order::Members).await {
-                return Ok((membership::next(&hosts, Some(&members), is_founded), remote));
+                return Ok((membership::next(hosts, Some(&members), true), plan::of_members(hosts, &members), remote));
             }
         }
-        Ok((membership::next(&hosts, None, is_founded), &self.remotes[0]))
+        let step = membership::next(hosts, None, origin::is_founded(folder));
+        let is_known = hosts.iter().any(|(_, survey)| survey.charter.is_some());
+        let is_doubtful = step == Step::Found && !origin::is_unused(folder, is_known);
+        Ok((step, Vec::from_iter(is_doubtful.then_some(Change::Found)), &self.remotes[0]))
     }
 
     async fn take(&self, step: Step, asked: &Remote<'_>) -> Result<()> {
@@ -286,10 +376,20 @@ impl<'a> Session<'a> {
         };
         let apply =
             async || furnish::furnish(&self.operator.reach(MASTERS).await?.0, &furniture, |line| self.tell(line)).await;
-        for (record, address) in self.until("the API server to take Billet's objects", apply).await? {
+        self.until("the API server to take Billet's objects", apply).await?;
+        let list = async || furnish::leaving(&self.operator.reach(MASTERS).await?.0, &self.listed()).await;
+        let leaving = self.until("the API server to list the Hosts", list).await?;
+        self.agree(dismissals(&leaving))?;
+        for (record, address) in leaving {
             let (name, remote) = (&record.name, Remote { record: &record, address, key: self.operator.key() });
-            self.tell(&match remote.order(&Order::Dismiss).await {
-                Ok(()) => format!("{name} has deleted the cluster's secrets and its etcd data, and is now a worker"),
+            self.tell(&match remote.ask::<Option<bool>>(&Order::Dismiss).await {
+                Ok(Some(true)) => {
+                    format!("{name} has deleted the cluster's secrets and its etcd data, and is now a worker")
+                }
+                Ok(_) => format!(
+                    "{name} is now a worker, but its release leaves the cluster's deleted secrets readable on its \
+                     disk; `billet host retire {name}` erases that"
+                ),
                 Err(error) => format!(
                     "{name} has left the control plane, but still holds the cluster's secrets ({error:#}); \
                      erase its disk, and run `billet host revoke {name}`"

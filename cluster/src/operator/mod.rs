@@ -3,21 +3,25 @@
 mod backup;
 mod init;
 mod objects;
+mod origin;
+mod plan;
 mod remote;
+mod revocations;
 mod secrets;
 
 use std::net::IpAddr;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use anyhow::{Result, anyhow};
+use anyhow::{Context, Result, anyhow, bail};
 use billet_api::config::{self, ENROL_PORT, Endpoint, Enrol};
 use billet_api::control_plane::{API_PORT, endpoint};
-use billet_api::identity::SecretKey;
+use billet_api::identity::{PublicKey, SecretKey, Seed};
 use billet_server::{Cluster, now};
 use serde::Serialize;
 
 pub use self::init::Session;
+pub use self::plan::Change;
 use self::secrets::Secrets;
 use crate::pki::Subject;
 use crate::{ClusterFile, files};
@@ -32,15 +36,72 @@ pub struct Operator {
     /// Names the cluster file in errors.
     origin: String,
     folder: PathBuf,
+    /// Where the authority's certificate is kept beside the cluster file.
+    certificate: PathBuf,
     secrets: Secrets,
 }
 
+fn secrets_folder(path: &Path, file: &ClusterFile) -> PathBuf {
+    path.with_file_name("").join(file.secrets())
+}
+
+fn certificate_path(path: &Path, file: &ClusterFile) -> PathBuf {
+    path.with_file_name(format!("{}-ca.crt", file.name))
+}
+
+/// What shows, beside the cluster file at `path`, that the cluster has secrets somewhere.
+fn sign_of_secrets(path: &Path, file: &ClusterFile) -> Option<PathBuf> {
+    let certificate = certificate_path(path, file);
+    if certificate.exists() {
+        return Some(certificate);
+    }
+    // The first release left no certificate, but hosts are reviewed only after their site config is made.
+    let hosts = std::fs::read_dir(path.with_file_name("").join(file.hosts())).ok()?;
+    hosts.flatten().find(|entry| !entry.file_name().as_encoded_bytes().starts_with(b".")).map(|entry| entry.path())
+}
+
 impl Operator {
-    /// `file` was read from `path`. Only with `may_create` are secrets made, if there are none.
-    pub fn open(path: &Path, file: ClusterFile, may_create: bool) -> Result<Self> {
-        let folder = path.with_file_name("").join(file.secrets());
-        let secrets = Secrets::open(&folder, &file.name, may_create)?;
-        Ok(Self { file, origin: path.display().to_string(), folder, secrets })
+    /// `file` was read from `path`.
+    pub fn open(path: &Path, file: ClusterFile) -> Result<Self> {
+        let folder = secrets_folder(path, &file);
+        let secrets = Secrets::open(&folder, &file.name)?;
+        let certificate = certificate_path(path, &file);
+        Ok(Self { file, origin: path.display().to_string(), folder, certificate, secrets })
+    }
+
+    /// Makes the secrets if there are none, and then returns their folder. Where the cluster seems to have some
+    /// elsewhere, it takes `is_new`.
+    pub fn create_secrets(path: &Path, file: &ClusterFile, is_new: bool) -> Result<Option<PathBuf>> {
+        let folder = secrets_folder(path, file);
+        if Secrets::exist(&folder) {
+            return Ok(None);
+        }
+        if !is_new && let Some(sign) = sign_of_secrets(path, file) {
+            bail!(
+                "{} is missing, but {} suggests that the cluster {} has secrets already. Bring them from where they \
+                 are kept; or give --new to make others, which none of its present hosts will trust",
+                folder.join(secrets::FILE).display(),
+                sign.display(),
+                file.name
+            );
+        }
+        files::remove(certificate_path(path, file))?;
+        Secrets::create(&folder, &file.name).map(|()| Some(folder))
+    }
+
+    /// Keeps the secrets out of Git, and leaves the authority's certificate for a clone to find in their place.
+    pub fn prepare_for_git(&self) -> Result<()> {
+        secrets::keep_from_git(&self.folder)?;
+        if self.certificate.exists() {
+            return Ok(());
+        }
+        billet_files::create(&self.certificate, self.authority().as_bytes(), 0o644)
+            .with_context(|| format!("cannot write {}", self.certificate.display()))
+    }
+
+    /// Where the cluster's release key is kept, and what it is first made from.
+    pub fn release_key(&self) -> (PathBuf, Seed) {
+        (self.folder.join(secrets::RELEASE_KEY), self.secrets.release_seed())
     }
 
     /// The certificate of the cluster's authority, in PEM.
@@ -57,7 +118,7 @@ impl Operator {
     }
 
     /// For every host of the cluster. It holds no secret.
-    pub fn site_config(&self) -> Result<String> {
+    pub fn site_config(&self, release_keys: &[PublicKey]) -> Result<String> {
         #[derive(Serialize)]
         struct Site {
             version: u32,
@@ -78,7 +139,11 @@ impl Operator {
             ..config::Cluster::default()
         };
         let enrol = Enrol { servers: self.servers(ENROL_PORT), server_keys: vec![server_key] };
-        Ok(toml::to_string(&Site { version: config::VERSION, enrol, cluster })? + "\n[network]\nkeep_leases = true\n")
+        let mut text = toml::to_string(&Site { version: config::VERSION, enrol, cluster })?;
+        if !release_keys.is_empty() {
+            text += &format!("\n[update]\nkeys = {}\n", toml::Value::try_from(release_keys)?);
+        }
+        Ok(text + "\n[network]\nkeep_leases = true\n")
     }
 
     /// With a context for each API server. The current one is that at `first`.
@@ -118,7 +183,7 @@ impl Operator {
 
     /// Keeps one beside the secrets, and returns its path.
     pub async fn save_kubeconfig(&self, lifetime: Duration) -> Result<PathBuf> {
-        let path = self.folder.join("kubeconfig");
+        let path = self.folder.join(secrets::KUBECONFIG);
         files::write(&path, self.kubeconfig(lifetime).await?).map(|()| path)
     }
 }
@@ -133,10 +198,10 @@ mod tests {
     fn the_files_of_version_1_give_the_site_config_that_hosts_were_given() {
         let path = Path::new("../tests/fixtures/v1/cluster/cluster.toml");
         let file = ClusterFile::parse("f", &std::fs::read(path).unwrap()).unwrap();
-        let operator = Operator::open(path, file, false).unwrap();
-        let now = Source::parse("f", operator.site_config().unwrap().as_bytes()).unwrap();
+        let operator = Operator::open(path, file).unwrap();
+        let now = Source::parse("f", operator.site_config(&[]).unwrap().as_bytes()).unwrap();
         let then = Source::parse("f", &std::fs::read(path.with_file_name("site.toml")).unwrap()).unwrap();
         assert_eq!((now.config(), now.config().warnings()), (then.config(), Vec::new()));
-        assert!(secrets::is_founded(&operator.folder));
+        assert!(origin::is_founded(&operator.folder));
     }
 }

@@ -6,7 +6,6 @@ use std::time::Duration;
 use anyhow::{Context, Result, anyhow};
 use billet_api::control_plane::endpoint;
 use billet_api::identity::SecretKey;
-use billet_api::message::MAX_RESPONSE;
 use billet_api::record::Record;
 use billet_wire::web::Download;
 use billet_wire::{Client, LinkError, Stream};
@@ -16,6 +15,8 @@ use crate::protocol::{ORDER, Order, PORT};
 
 /// Longer than a steward takes to stop its pods and to run kubeadm.
 const ORDER_DEADLINE: Duration = Duration::from_secs(400);
+/// Room for the revocations of some 100,000 hosts.
+const MAX_ANSWER: usize = 8 << 20;
 
 pub struct Remote<'a> {
     pub record: &'a Record,
@@ -46,7 +47,7 @@ impl Remote<'_> {
 
     pub async fn ask<T: DeserializeOwned>(&self, order: &Order) -> Result<T> {
         let (mut answer, _connection) = self.transfer(ORDER, serde_json::to_vec(order)?.into(), ORDER_DEADLINE).await?;
-        serde_json::from_slice(&answer.take(MAX_RESPONSE).await?).with_context(|| self.record.name.to_string())
+        serde_json::from_slice(&answer.take(MAX_ANSWER).await?).with_context(|| self.record.name.to_string())
     }
 
     pub async fn order(&self, order: &Order) -> Result<()> {

@@ -1,7 +1,7 @@
-//! The folder of a cluster's secrets. Its one file is written once, so a copy of it never goes out of date.
+//! The folder of a cluster's secrets. Their file is written once, so a copy of it never goes out of date.
 
-use std::fs::DirBuilder;
-use std::io::Write;
+use std::fs::{self, DirBuilder};
+use std::io::ErrorKind;
 use std::os::unix::fs::DirBuilderExt;
 use std::path::Path;
 
@@ -11,13 +11,15 @@ use billet_api::name::HostName;
 use billet_server::key::random_seed;
 use data_encoding::BASE64;
 use serde::{Deserialize, Serialize};
+use sha2::{Digest, Sha256};
 
-use crate::files;
+use super::origin;
 use crate::pki::Authorities;
+use crate::{files, revocations};
 
-const FILE: &str = "cluster.json";
-/// Is there once the cluster has had data. Without it, hosts that lost theirs would be taken for new ones.
-const FOUNDED: &str = "founded";
+pub const FILE: &str = "cluster.json";
+pub const KUBECONFIG: &str = "kubeconfig";
+pub const RELEASE_KEY: &str = "release.key";
 
 #[derive(Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
@@ -49,23 +51,30 @@ impl TryFrom<String> for Seed {
 }
 
 impl Secrets {
-    pub fn open(folder: &Path, name: &HostName, may_create: bool) -> Result<Self> {
+    pub fn exist(folder: &Path) -> bool {
+        folder.join(FILE).exists() || origin::is_founded(folder)
+    }
+
+    /// Never in place of others.
+    pub fn create(folder: &Path, name: &HostName) -> Result<()> {
+        let secrets = Self {
+            version: files::VERSION,
+            name: name.clone(),
+            operator_seed: Seed(random_seed()?),
+            server_seed: Seed(random_seed()?),
+            authorities: Authorities::new()?,
+        };
+        DirBuilder::new().recursive(true).mode(0o700).create(folder).context(folder.display().to_string())?;
+        keep_from_git(folder)?;
         let path = folder.join(FILE);
-        if may_create && !path.exists() && !is_founded(folder) {
-            let (operator_seed, server_seed) = (Seed(random_seed()?), Seed(random_seed()?));
-            let (version, name, authorities) = (files::VERSION, name.clone(), Authorities::new()?);
-            if !folder.exists() {
-                DirBuilder::new().recursive(true).mode(0o700).create(folder).context(folder.display().to_string())?;
-                files::write(folder.join(".gitignore"), "*\n")?;
-            }
-            let mut draft = files::draft(&path)?;
-            writeln!(
-                draft,
-                "{:#}",
-                serde_json::json!(Self { version, name, operator_seed, server_seed, authorities })
-            )?;
-            files::commit(draft, &path, false)?;
-        }
+        let text = format!("{:#}\n", serde_json::json!(secrets));
+        billet_files::create(&path, text.as_bytes(), files::SECRET)
+            .with_context(|| format!("cannot write {}", path.display()))?;
+        origin::mark_unused(folder, false)
+    }
+
+    pub fn open(folder: &Path, name: &HostName) -> Result<Self> {
+        let path = folder.join(FILE);
         let shown = path.display();
         let missing =
             || format!("{shown} is missing: bring it from where it is kept, or begin with `billet cluster config`");
@@ -74,14 +83,38 @@ impl Secrets {
         secrets.authorities.files().ok().with_context(|| format!("{shown} is damaged; restore it from a copy"))?;
         Ok(secrets)
     }
+
+    /// It is derived, so that copies from before there was a release key all come to the same one.
+    pub fn release_seed(&self) -> identity::Seed {
+        Sha256::new().chain_update(b"billet release seed v1\0").chain_update(self.operator_seed.0).finalize().into()
+    }
 }
 
-pub fn is_founded(folder: &Path) -> bool {
-    folder.join(FOUNDED).exists()
-}
-
-pub fn mark_founded(folder: &Path) -> Result<()> {
-    files::write(folder.join(FOUNDED), "This cluster has had data. Delete this file only to begin again with none.\n")
+/// Has Git ignore the folder. In one that holds other files or has a `.gitignore`, only Billet's are named.
+pub fn keep_from_git(folder: &Path) -> Result<()> {
+    let own = [FILE, KUBECONFIG, RELEASE_KEY, revocations::FILE, origin::UNUSED, origin::FOUNDED];
+    let path = folder.join(".gitignore");
+    let attempt = || {
+        let mut text = match fs::read(&path) {
+            Err(error) if error.kind() == ErrorKind::NotFound => Vec::new(),
+            read => read?,
+        };
+        let has =
+            |wanted: &str| text.split(|byte| *byte == b'\n').any(|line| line.trim_ascii_end() == wanted.as_bytes());
+        let mut missing: Vec<String> = own.iter().map(|name| format!("/{name}")).filter(|line| !has(line)).collect();
+        if has("*") || missing.is_empty() {
+            return Ok(());
+        }
+        if fs::read_dir(folder)?.flatten().all(|entry| own.iter().any(|name| entry.file_name() == *name)) {
+            missing = vec!["*".into()];
+        }
+        if text.last().is_some_and(|last| *last != b'\n') {
+            text.push(b'\n');
+        }
+        text.extend(format!("{}\n", missing.join("\n")).into_bytes());
+        billet_files::write(&path, &text, 0o644)
+    };
+    attempt().with_context(|| format!("cannot write {}", path.display()))
 }
 
 #[cfg(test)]
@@ -94,22 +127,22 @@ mod tests {
     fn secrets_are_made_once_and_never_replaced() {
         let top = tempfile::tempdir().unwrap();
         let (folder, path) = (top.path().join("s"), top.path().join("s").join(FILE));
-        let open = |name: &str, may_create| Secrets::open(&folder, &name.parse().unwrap(), may_create);
-        let fault = |name: &str, may_create| open(name, may_create).err().unwrap().to_string();
-        assert!(fault("a", false).contains("is missing"));
-        assert_eq!(open("a", true).unwrap().operator_seed.0, open("a", true).unwrap().operator_seed.0);
+        let create = || Secrets::create(&folder, &"a".parse().unwrap());
+        let fault = |name: &str| Secrets::open(&folder, &name.parse().unwrap()).err().unwrap().to_string();
+        assert!(fault("a").contains("is missing") && !Secrets::exist(&folder));
+        create().unwrap();
         assert_eq!(path.metadata().unwrap().permissions().mode() & 0o777, 0o600);
-        assert!(fault("b", true).contains("is for the cluster a"));
-        let good = std::fs::read_to_string(&path).unwrap();
+        assert!(fault("b").contains("is for the cluster a"));
+        let good = fs::read_to_string(&path).unwrap();
         for (text, cause) in [
             (good[..900].to_owned(), "is damaged"),
             (good.replace("KEY-----\\nM", "KEY-----\\n"), "is damaged"),
             (good.replace("\"version\": 1", "\"version\": 2"), "needs a later release"),
         ] {
-            std::fs::write(&path, &text).unwrap();
-            assert!(fault("a", true).contains(cause) && std::fs::read_to_string(&path).unwrap() == text);
+            fs::write(&path, &text).unwrap();
+            assert!(create().is_err() && fault("a").contains(cause) && fs::read_to_string(&path).unwrap() == text);
         }
-        mark_founded(&folder).and_then(|()| files::remove(&path)).unwrap();
-        assert!(fault("a", true).contains("is missing"));
+        origin::mark_founded(&folder).and_then(|()| files::remove(&path)).unwrap();
+        assert!(Secrets::exist(&folder) && fault("a").contains("is missing"));
     }
 }

@@ -25,6 +25,8 @@ const RESTORED: &str = "restored";
 const ASIDE: &str = "set-aside";
 const SEAT: &str = "seat.json";
 const DATA: &str = "data";
+/// Beside the seat of a restored store, until the revocations have been applied to it.
+const HOLD: &str = "hold";
 
 pub fn path(name: &str) -> PathBuf {
     Path::new(ETCD_FOLDER).join(name)
@@ -50,14 +52,34 @@ pub fn take(new: &Seat) -> Result<()> {
     sync()
 }
 
-/// In place of whatever was set aside before.
 pub fn set_aside() -> Result<()> {
     if path(CURRENT).exists() {
-        files::remove(path(ASIDE))?;
-        fs::rename(path(CURRENT), path(ASIDE))?;
+        set_aside_in(Path::new(ETCD_FOLDER))?;
         sync()?;
     }
     Ok(())
+}
+
+/// What was set aside before gets the first free number, so that nothing is deleted.
+fn set_aside_in(folder: &Path) -> Result<()> {
+    let latest = folder.join(ASIDE);
+    if latest.exists() {
+        let mut names = (1..u32::MAX).map(|number| folder.join(format!("{ASIDE}-{number}")));
+        fs::rename(&latest, names.find(|name| !name.exists()).context("no name is free")?)?;
+    }
+    Ok(fs::rename(folder.join(CURRENT), latest)?)
+}
+
+pub fn hold() -> Result<()> {
+    files::write(path(RESTORED).join(HOLD), "")
+}
+
+pub fn is_held() -> bool {
+    path(CURRENT).join(HOLD).exists()
+}
+
+pub fn release() -> Result<()> {
+    files::remove(path(CURRENT).join(HOLD))
 }
 
 pub fn adopt() -> Result<()> {
@@ -140,4 +162,20 @@ pub async fn restore(snapshot: &Path, charter: &Charter) -> Result<()> {
     let arguments = [&["snapshot", "restore", &snapshot][..], &flags.each_ref().map(String::as_str)];
     perform("etcdctl", &arguments.concat(), LONG).await?;
     sync().and_then(|()| files::write(path(RESTORED).join(SEAT), serde_json::to_vec(&seat)?))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn data_that_was_set_aside_outlasts_every_later_restore() {
+        let folder = tempfile::tempdir().unwrap();
+        for text in ["first", "second", "third"] {
+            files::write(folder.path().join(CURRENT).join(DATA), text).unwrap();
+            set_aside_in(folder.path()).unwrap();
+        }
+        let read = |name: &str| fs::read_to_string(folder.path().join(name).join(DATA)).unwrap();
+        assert_eq!(["set-aside-1", "set-aside-2", "set-aside"].map(read), ["first", "second", "third"]);
+    }
 }

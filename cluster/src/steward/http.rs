@@ -94,7 +94,7 @@ async fn route(steward: Arc<Steward>, key: PublicKey, called: IpAddr, request: R
             Ok(serde_json::to_vec(&steward.obey(order, called).await?)?.into())
         }
         SNAPSHOT => {
-            let _alone = steward.0.lock().await;
+            let _alone = steward.lock.lock().await;
             Ok(crate::snapshot::stream(etcd::snapshot().await?))
         }
         RESTORE => {
@@ -106,7 +106,7 @@ async fn route(steward: Arc<Steward>, key: PublicKey, called: IpAddr, request: R
                 ensure!(size <= MAX_SNAPSHOT, "a snapshot may have at most {} GiB", MAX_SNAPSHOT >> 30);
                 file.write_all(&bytes).context("cannot store the snapshot")?;
             }
-            let _alone = steward.0.lock().await;
+            let _alone = steward.lock.lock().await;
             etcd::restore(file.path(), &charter).await.map(|()| Vec::new().into())
         }
         _ => bail!("this host has no such route; it may be older than this `billet`"),

@@ -18,6 +18,7 @@ use crate::protocol::{Charter, Seat};
 
 /// Apart from kubelet's files, which are the agent's.
 pub const CERTIFICATES: &str = "/etc/kubernetes/control-plane";
+const OUTPUTS: [&str; 3] = [CERTIFICATES, "/etc/kubernetes/controller-manager.conf", "/etc/kubernetes/scheduler.conf"];
 /// kubeadm works in here, so that kubelet sees nothing of a run that fails.
 const STAGE: &str = "/run/billet/control-plane/kubeadm";
 /// That leaves the phases `certs`, `kubeconfig`, `etcd` and `control-plane`, which need no cluster.
@@ -118,8 +119,13 @@ pub async fn run(charter: &Charter, seat: &Seat, brief: &Brief) -> Result<Vec<Va
     for name in Component::ALL.map(Component::name) {
         pods.extend(input::manifest(name, &fs::read(format!("{STAGE}/etc/kubernetes/manifests/{name}.yaml"))?)?);
     }
-    for path in [CERTIFICATES, "/etc/kubernetes/controller-manager.conf", "/etc/kubernetes/scheduler.conf"] {
+    for path in OUTPUTS {
         copy(Path::new(&format!("{STAGE}{path}")), Path::new(path))?;
     }
     files::remove(STAGE).map(|()| pods)
+}
+
+/// Removes every key that [`run`] has put in memory, even if it failed midway.
+pub fn remove() -> Result<()> {
+    OUTPUTS.into_iter().chain([STAGE]).try_for_each(files::remove)
 }

@@ -1,14 +1,18 @@
 //! Runs on a control-plane host, as a child of PID 1. From its charter it makes certificates and static pods at
 //! every boot, and again before the certificates end.
 
+mod dismissal;
 mod etcd;
+mod health;
 mod http;
 mod kubeadm;
 mod pods;
+mod revocations;
 
 use std::net::IpAddr;
+use std::path::Path;
 use std::process::Stdio;
-use std::sync::Arc;
+use std::sync::{Arc, PoisonError};
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
@@ -28,8 +32,10 @@ use tokio::time::{sleep, timeout};
 
 use crate::files;
 use crate::pki::{DAY, Subject};
-use crate::protocol::{Charter, Order, Survey, digest};
+use crate::protocol::{Charter, Order, REVISION, Survey, digest};
+use crate::revocations::Saved;
 
+const STATE: &str = "/state";
 const CHARTER_FILE: &str = "/state/control-plane.json";
 /// In memory, so that a steward that starts again restarts nothing.
 const TERM_FILE: &str = "/run/billet/control-plane/term.json";
@@ -48,9 +54,13 @@ struct Term {
     credentials: Credentials,
 }
 
-/// Whoever holds the lock may change the host.
 #[derive(Default)]
-struct Steward(Mutex<()>);
+struct Steward {
+    /// Whoever holds it may change the host.
+    lock: Mutex<()>,
+    /// What the agent has been told.
+    outcome: std::sync::Mutex<Outcome>,
+}
 
 /// Halfway, and up to a quarter later by the host's name, so that hosts do not restart their servers together.
 fn renewal(charter: &Charter, begun: u64) -> (u64, u64) {
@@ -83,10 +93,17 @@ pub async fn run() -> Result<()> {
     let key = SecretKey::from_pkcs8(&brief()?.key).context("the agent gave no key")?;
     let steward = Arc::new(Steward::default());
     let tend = async {
+        {
+            let _alone = steward.lock.lock().await;
+            // Once a start is enough for what a power cut has interrupted: each try writes over all of STATE.
+            if let Err(error) = dismissal::finish().await {
+                billet_files::note!("{error:#}");
+            }
+        }
         loop {
             let outcome = {
-                let _alone = steward.0.lock().await;
-                converge().await
+                let _alone = steward.lock.lock().await;
+                steward.converge().await
             };
             sleep(if outcome.is_ok() { PACE } else { 5 * PACE }).await;
         }
@@ -94,28 +111,29 @@ pub async fn run() -> Result<()> {
     tokio::select! {
         failed = http::serve(steward.clone(), &key) => failed,
         never = tend => never,
+        never = health::keep(&steward) => match never {},
+        never = revocations::keep() => match never {},
     }
 }
 
-/// Brings the host in line with its charter, and tells the agent. After a failure, what runs is left running.
-async fn converge() -> Result<()> {
-    let result = async {
-        match charter()? {
-            Some(charter) => serve(&charter, &brief()?).await,
-            None => {
-                pods::remove()?;
-                [TERM_FILE, kubeadm::CERTIFICATES].into_iter().try_for_each(files::remove)?;
-                Ok(("in none yet; `billet cluster init` can put this host in one".into(), false))
-            }
+/// For a host that has no charter. Returns how it stands, and whether that is a problem.
+fn stand_by() -> Result<(String, bool)> {
+    let idle = "in none yet; `billet cluster init` can put this host in one";
+    let Some(dismissal) = dismissal::read()? else {
+        // A charter that is merely missing stops nothing.
+        if etcd::seat()?.is_some() || Path::new(TERM_FILE).exists() {
+            let advice = "`billet cluster init` sends it again";
+            return Ok((format!("{CHARTER_FILE} is missing, and etcd's data is kept; {advice}"), true));
         }
+        return Ok((idle.into(), false));
+    };
+    pods::remove()?;
+    files::remove(TERM_FILE)?;
+    kubeadm::remove()?;
+    if !dismissal.is_erased {
+        return Ok(("this host has left, but the cluster's keys may still be on its disk; erase that".into(), true));
     }
-    .await;
-    let (state, is_problem) =
-        result.as_ref().map_or_else(|error: &anyhow::Error| (format!("{error:#}"), true), Clone::clone);
-    // A charter that cannot be read is no dismissal, so the agent is given the credentials that it had.
-    let credentials = files::load::<Term>(TERM_FILE)?.map(|term| term.credentials);
-    files::write(OUTCOME_FILE, serde_json::to_vec(&Outcome { credentials, state, is_problem, ..Outcome::default() })?)?;
-    result.map(drop)
+    Ok((idle.into(), false))
 }
 
 /// Returns how the host stands, and whether that is a problem.
@@ -149,6 +167,7 @@ async fn serve(charter: &Charter, brief: &Brief) -> Result<(String, bool)> {
     }
     files::write(TERM_FILE, serde_json::to_vec(&term)?)?;
     pods::write_corefile(charter, &brief.resolvers)?;
+    pods::set_server(seat.is_some() && !etcd::is_held(), brief, &term.stamp())?;
     let (cluster, address) = (&charter.settings.name, charter.address);
     Ok(match seat {
         _ if !ips.is_empty() && !brief.addresses.contains(&address) => {
@@ -157,6 +176,9 @@ async fn serve(charter: &Charter, brief: &Brief) -> Result<(String, bool)> {
         }
         None => {
             (format!("in {cluster}, with no etcd data until `billet cluster init` or `restore` gives it some"), false)
+        }
+        Some(_) if etcd::is_held() => {
+            (format!("the restore of {cluster} is not finished; `billet cluster init` goes on with it"), true)
         }
         Some(_) => (format!("serving {cluster} at {address}; renewing on {}", text::timestamp(term.renew_at)), false),
     })
@@ -193,8 +215,46 @@ impl Term {
 }
 
 impl Steward {
+    /// Tells the agent, once there is a state to tell.
+    fn publish(&self, change: impl FnOnce(&mut Outcome)) -> Result<()> {
+        let mut outcome = self.outcome.lock().unwrap_or_else(PoisonError::into_inner);
+        change(&mut outcome);
+        if outcome.state.is_empty() {
+            return Ok(());
+        }
+        files::write(OUTCOME_FILE, serde_json::to_vec(&*outcome)?)
+    }
+
+    /// Brings the host in line with its charter, and tells the agent. After a failure, what runs is left running.
+    async fn converge(&self) -> Result<()> {
+        let charter = charter();
+        let is_dismissed = matches!((&charter, dismissal::read()), (Ok(None), Ok(Some(_))));
+        let result = async {
+            let Some(charter) = charter? else { return stand_by() };
+            dismissal::forget()?;
+            serve(&charter, &brief()?).await
+        }
+        .await;
+        let term = files::load::<Term>(TERM_FILE).ok().flatten();
+        self.publish(|outcome| {
+            outcome.is_dismissed = is_dismissed;
+            outcome.credentials = term.map(|term| term.credentials);
+            (outcome.state, outcome.is_problem) =
+                result.as_ref().map_or_else(|error| (format!("{error:#}"), true), Clone::clone);
+        })?;
+        result.map(drop)
+    }
+
+    async fn dismiss(&self) -> Result<()> {
+        halt().await?;
+        etcd::delete()?;
+        dismissal::begin()?;
+        let erased = dismissal::finish().await;
+        self.converge().await.and(erased)
+    }
+
     async fn obey(&self, order: Order, called: IpAddr) -> Result<Value> {
-        let _alone = self.0.lock().await;
+        let _alone = self.lock.lock().await;
         match order {
             Order::Survey => return Ok(json!(survey(called).await?)),
             Order::Members => return Ok(json!(etcd::members().await?)),
@@ -206,13 +266,20 @@ impl Steward {
             Order::Seat(seat) => etcd::take(&seat)?,
             Order::Unseat => halt().await.and_then(|()| etcd::set_aside())?,
             Order::Adopt => halt().await.and_then(|()| etcd::adopt())?,
-            Order::Dismiss => halt().await.and_then(|()| etcd::delete()).and_then(|()| files::remove(CHARTER_FILE))?,
+            Order::Hold => etcd::hold()?,
+            Order::Release => etcd::release()?,
+            Order::Revocations => {
+                // A damaged copy must not stand in the way of a restore.
+                let saved = Saved::load(STATE).unwrap_or_default();
+                return Ok(json!(saved.read_at.map(|_| saved.revocations)));
+            }
+            Order::Dismiss => return self.dismiss().await.map(|()| Value::Bool(true)),
             Order::AddLearner(name, address) => etcd::add_learner(&name, address).await?,
             Order::Promote(id) => etcd::change("promote", id, None).await?,
             Order::Move(id, address) => etcd::change("update", id, Some(address)).await?,
             Order::Remove(id) => etcd::change("remove", id, None).await?,
         }
-        converge().await.map(|()| Value::Null)
+        self.converge().await.map(|()| Value::Null)
     }
 }
 
@@ -225,12 +292,14 @@ fn own_addresses(mut told: Vec<IpAddr>, called: IpAddr) -> Vec<IpAddr> {
 async fn survey(called: IpAddr) -> Result<Survey> {
     let (Brief { kubernetes, addresses, .. }, has_seat) = (brief()?, etcd::seat()?.is_some());
     Ok(Survey {
+        revision: REVISION,
         kubernetes,
         time: now(),
         addresses: own_addresses(addresses, called),
         charter: charter().ok().flatten().map(|charter| (digest(&charter), charter.settings)),
         stamp: files::load::<Term>(TERM_FILE)?.map(|term| term.stamp()).unwrap_or_default(),
         has_seat,
+        is_held: etcd::is_held(),
         etcd: if has_seat { etcd::ids().await.ok() } else { None },
     })
 }

@@ -52,6 +52,10 @@ fn pod(name: &str, command: &[&str], mut container: Value) -> Value {
     })
 }
 
+pub fn server_kubeconfig() -> String {
+    format!("{}/kubeconfig", folder(SERVER))
+}
+
 fn own_pods() -> [Value; 2] {
     let probe = |path: &str, port: u16| json!({ "httpGet": { "path": path, "port": port }, "timeoutSeconds": 15, "failureThreshold": 8 });
     let port = |name: &str, protocol: &str| json!({ "name": name, "containerPort": 53, "protocol": protocol });
@@ -96,8 +100,18 @@ pub fn install(charter: &Charter, from_kubeadm: Vec<Value>, brief: &Brief, stamp
         files::write(format!("{}/kubeconfig", folder(name)), kubeconfig)?;
     }
     write_corefile(charter, &brief.resolvers)?;
-    let all = from_kubeadm.into_iter().chain(own_pods()).map(|pod| finish(pod, brief, stamp));
+    let [dns, _] = own_pods();
+    let all = from_kubeadm.into_iter().chain([dns]).map(|pod| finish(pod, brief, stamp));
     all.collect::<Result<Vec<_>>>()?.iter().try_for_each(|(name, pod)| files::write(manifest(name), pod.to_string()))
+}
+
+/// `billet serve` comes and goes by itself, so that holding it back restarts no other pod.
+pub fn set_server(is_wanted: bool, brief: &Brief, stamp: &str) -> Result<()> {
+    if !is_wanted {
+        return files::remove(manifest(SERVER));
+    }
+    let [_, server] = own_pods();
+    files::write(manifest(SERVER), finish(server, brief, stamp)?.1.to_string())
 }
 
 pub fn remove() -> Result<()> {

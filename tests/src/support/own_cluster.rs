@@ -56,7 +56,7 @@ impl<'a> Site<'a> {
         let host = |number: &u8| format!("\n[[control_plane]]\nname = 'h{number}'\naddress = '{}'\n", address(*number));
         let head = format!("version = 1\nname = 'edge'\npod_cidrs = {pods}\nservice_cidrs = {services}\n{more}\n");
         self.lab.write("cluster.toml", head + &numbers.iter().map(host).collect::<String>())?;
-        self.config = output(&mut self.operate(&["cluster", "config"]))? + &pods::registry_config();
+        self.config = output(&mut self.operate(&["cluster", "config", "--new"]))? + &pods::registry_config();
         Ok(())
     }
 

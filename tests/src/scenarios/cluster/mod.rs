@@ -2,6 +2,8 @@
 
 pub mod machines;
 pub mod several;
+pub mod steward;
+mod steward_host;
 
 use anyhow::{Result, ensure};
 use billet_qemu::{Lab, output, wait_for};
@@ -68,6 +70,10 @@ pub fn single(kit: &Kit, lab: &Lab) -> Result<()> {
     assert_eq!((said.lines().count(), before.lines().count(), system_pods(&site)?), (1, 6, before), "{said}");
     // With no kubeconfig the secrets stand in, and with one they do not.
     assert!(output(&mut site.operate(&["status", "h1"]))?.contains("serving edge"));
+    // The site config alone has given a host that takes updates, and its steward has probed etcd.
+    site.reported(&host.fingerprint, "a release key and a healthy etcd", |report| {
+        report["unable"].is_null() && report["etcd"]["members"] == 1 && report["etcd"]["unhealthy"] == json!([])
+    })?;
     refused(&mut site.operate(&["host", "list", "--kubeconfig", "absent"]), "absent")?;
     refused(&mut site.operate(&["host", "revoke", "h1"]), "control plane")?;
     site.declare(&[1], "workloads = false")?;
@@ -159,8 +165,8 @@ pub fn restore(kit: &Kit, lab: &Lab) -> Result<()> {
     // And back in time on the same host, under a running kubelet.
     site.tend(&["restore", "edge.db", "--yes"])?;
     assert_eq!(site.get("service", "web")?, Value::Null);
-    // The snapshot has brought back the lost host's Node, as Ready as it was.
-    site.billet(&["host", "revoke", "h1"])?;
+    // The snapshot has the lost host, which was revoked since.
+    assert_eq!(site.get("node", "h1")?, Value::Null);
     publish(&site, "again")?;
     resolves(&site, "again", "again")
 }

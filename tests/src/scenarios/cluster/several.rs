@@ -12,6 +12,8 @@ use crate::support::own_cluster::{PATIENT, address};
 use crate::support::{Host, Kit, Site, is_ready, pods, refused, shop};
 
 const INIT: [&str; 2] = ["init", "--timeout=1500"];
+/// For a cluster file that a host has left.
+const AGREED: [&str; 3] = ["init", "--timeout=1500", "--yes"];
 
 /// The number of the host whose API server a worker has chosen last.
 fn in_use(worker: &Host) -> Option<u8> {
@@ -52,7 +54,7 @@ pub fn three(kit: &Kit, lab: &Lab) -> Result<()> {
     left.push(5);
     site.declare(&left, &dedicated)?;
     let _new = steward(&site, 5)?;
-    in_order(&site.tend(&INIT)?, &["is removed", "h5 joins etcd", &format!("h{lost} has left the control plane")])?;
+    in_order(&site.tend(&AGREED)?, &["is removed", "h5 joins etcd", &format!("h{lost} has left the control plane")])?;
     // Only if the new host votes, and the lost one no longer counts, can another be lost.
     hosts.remove(0);
     site.kubectl(&["config", "use-context", "edge-h5"])?;
@@ -111,7 +113,8 @@ pub fn moved(kit: &Kit, lab: &Lab) -> Result<()> {
     let _new = steward(&site, 2)?;
     in_order(&site.tend(&INIT)?, &["2 hosts outlast no more failures", "h2 gets its vote"])?;
     site.declare(&[2], PATIENT)?;
-    in_order(&site.tend(&INIT)?, &["is removed", "h1 has deleted the cluster's secrets"])?;
+    refused(&mut site.operate(&["cluster", "init"]), "remove h1 at")?;
+    in_order(&site.tend(&AGREED)?, &["is removed", "h1 has deleted the cluster's secrets"])?;
     assert_eq!(site.get("configmap", "kept")?["data"]["by"], "h1");
     let mut probe = pods::probe("probe");
     probe["spec"]["nodeName"] = json!("h1");
