@@ -58,6 +58,6 @@ metadata:
 rules:
   - {apiGroups: [kops.k8s.io], resources: [hosts], verbs: [list]}
   - {apiGroups: [billet.dev], resources: [hostreports, hostconfigs], verbs: [list]}
-  - {apiGroups: [""], resources: [nodes], verbs: [list]}
+  - {apiGroups: [""], resources: [nodes, pods], verbs: [list]}
   - {apiGroups: [billet.dev], resources: [fleets, rollouts], verbs: [get, create, update]}
   - {apiGroups: [discovery.k8s.io], resources: [endpointslices], resourceNames: [kubernetes], verbs: [get]}

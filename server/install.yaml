@@ -63,7 +63,7 @@ spec:
                 statement: {type: string, maxLength: 16384}
                 signature: {type: string, maxLength: 128}
                 source: {type: string, description: The address that the machine connected from.}
-                lastSeen: {type: integer, format: int64, description: "Unix seconds, refreshed every ten minutes."}
+                lastSeen: {type: integer, format: int64, description: "Unix seconds, refreshed every ten minutes, and every minute while its Node is silent."}
                 rejected: {type: boolean, description: "Set by `billet host reject`, `revoke` and `replace`."}
                 idle: {type: boolean, description: "Whether it is of a pool, and runs nothing."}
                 claim: {type: string, maxLength: 253, description: "The claim whose pods and volumes are on its DATA."}
@@ -221,6 +221,8 @@ rules:
   # To drain a Node for its update.
   - {apiGroups: [""], resources: [pods], verbs: [list]}
   - {apiGroups: [""], resources: [pods/eviction], verbs: [create]}
+  # To see that kubelet is alive after it.
+  - {apiGroups: [coordination.k8s.io], resources: [leases], verbs: [get]}
   # To tell hosts where the cluster is.
   - {apiGroups: [networking.k8s.io], resources: [servicecidrs], verbs: [list]}
   - {apiGroups: [discovery.k8s.io], resources: [endpointslices], resourceNames: [kubernetes], verbs: [get]}

@@ -152,8 +152,8 @@ pub struct NodeFacts {
     /// Addresses and names, as its kubelet reports them.
     pub addresses: Vec<String>,
     pub ready: bool,
-    /// Its kubelet no longer reports.
-    pub is_silent: bool,
+    /// When the cluster noted that its kubelet no longer reports, in Unix seconds.
+    pub silent_since: Option<u64>,
     pub is_cordoned: bool,
     pub pod_cidrs: Vec<IpNet>,
     pub labels: ByName<String>,
@@ -162,17 +162,27 @@ pub struct NodeFacts {
     pub version: Option<String>,
 }
 
+impl NodeFacts {
+    /// Whether kubelet is silent although the host has called since, and in the last so many `seconds`.
+    pub fn is_only_kubelet_down(&self, last_seen: u64, seconds: u64, now: u64) -> bool {
+        self.silent_since.is_some_and(|since| last_seen >= since && now < last_seen + seconds)
+    }
+}
+
 pub fn node(node: &Node) -> NodeFacts {
     let (spec, status) = (node.spec.iter(), node.status.iter());
     let ranges = spec.clone().flat_map(|spec| spec.pod_cidrs.iter().flatten());
     let applied = node.annotations().get(APPLIED_ANNOTATION);
     let mut conditions = status.clone().flat_map(|status| status.conditions.iter().flatten());
-    let ready = conditions.find(|condition| condition.type_ == "Ready").map(|condition| &*condition.status);
+    let ready = conditions.find(|condition| condition.type_ == "Ready");
+    let since = ready.and_then(|ready| ready.last_transition_time.as_ref());
+    let since = since.and_then(|time| time.0.as_second().try_into().ok()).unwrap_or(0);
+    let ready = ready.map(|condition| &*condition.status);
     NodeFacts {
         owner: node.labels().get(FINGERPRINT_LABEL).and_then(|label| label.parse().ok()),
         addresses: status.flat_map(|status| status.addresses.iter().flatten()).map(|a| a.address.clone()).collect(),
         ready: ready == Some("True"),
-        is_silent: ready == Some("Unknown"),
+        silent_since: (ready == Some("Unknown")).then_some(since),
         is_cordoned: spec.clone().any(|spec| spec.unschedulable == Some(true)),
         pod_cidrs: ranges.filter_map(|range| range.parse().ok()).collect(),
         labels: node.labels().clone(),

@@ -5,7 +5,7 @@ use std::time::Duration;
 use anyhow::{Context, Result, bail, ensure};
 use billet_api::ops::{Erasure, Order};
 use billet_api::text;
-use billet_server::drain::drain;
+use billet_server::drain::{self, Allowed, drain};
 use billet_server::review::{self, Review};
 
 use super::remote::Known;
@@ -23,6 +23,12 @@ pub struct Args {
     /// Do not evict its pods first, as when kubelet is dead. The host still gives them their grace period
     #[arg(long)]
     no_drain: bool,
+    /// Also evict pods that have no controller, which nothing makes anew
+    #[arg(long, conflicts_with = "no_drain")]
+    force: bool,
+    /// Also evict pods that have emptyDir volumes, whose data is lost
+    #[arg(long, conflicts_with = "no_drain")]
+    delete_emptydir_data: bool,
     /// Do not ask
     #[arg(short, long)]
     yes: bool,
@@ -30,22 +36,31 @@ pub struct Args {
     target: Target,
 }
 
-pub fn run(cluster: &ClusterArgs, Args { target, disk: disks, drain_timeout, no_drain, yes }: Args) -> Result<()> {
+pub fn run(cluster: &ClusterArgs, args: Args) -> Result<()> {
+    let Args { target, disk: disks, drain_timeout, no_drain, force, delete_emptydir_data, yes } = args;
+    let allowed = Allowed { force, delete_empty_dir_data: delete_emptydir_data };
     with_host(cluster, target, async |remote| {
         let Known { cluster, entry, .. } = remote.known.as_ref().context("retiring a host needs the API server")?;
         let name = text::plain(&entry.name);
         let others: Vec<String> = remote.ask(&Order::PlanErase { disks: disks.clone() }).await?;
+        let is_drained = entry.has_host && entry.ready.is_some() && !no_drain;
+        if is_drained {
+            let losses = answered(DEADLINE, drain::losses(cluster, &entry.name)).await?;
+            allowed.check(&losses).context("nothing was done")?;
+            losses.iter().for_each(|loss| io::remark("note", &format!("the drain evicts {loss}")));
+        }
         if !yes {
             let all = text::list(["DATA", "STATE"].into_iter().chain(others.iter().map(String::as_str)));
+            let place = cluster.name();
             io::confirm(
-                &format!("This takes {name} out of the cluster, powers it off, and erases for good: {all}."),
+                &format!("This takes {name} out of {place}, powers it off, and erases for good: {all}."),
                 &name,
             )?;
         }
-        if entry.has_host && entry.ready.is_some() && !no_drain {
+        if is_drained {
             let deadline = Duration::from_secs(drain_timeout.into());
             let tell = |pods: &str| io::remark("note", &format!("waiting for {pods}"));
-            let drained = answered(deadline + DEADLINE, drain(cluster, &entry.name, deadline, tell)).await;
+            let drained = answered(deadline + DEADLINE, drain(cluster, &entry.name, allowed, deadline, tell)).await;
             drained.context("nothing is erased, and the Node may be cordoned")?;
             say!("{name} is drained");
         }

@@ -6,9 +6,11 @@ mod target;
 use std::path::PathBuf;
 
 use anyhow::{Context, Result, bail};
+use billet_api::input::MAX_DUMP;
+use billet_api::text;
 use billet_server::Cluster;
-use billet_server::fleet::{self, Fleet, Order, Phase, Rollout, Snapshot};
-use serde_json::Value;
+use billet_server::drain::Allowed;
+use billet_server::fleet::{self, Fleet, Manifest, Order, Phase, Rollout, Snapshot};
 
 use self::target::Source;
 use crate::{ClusterArgs, DEADLINE, answered, io};
@@ -30,6 +32,12 @@ pub struct Args {
     /// Try the release again on hosts that have gone back from it
     #[arg(long)]
     retry: bool,
+    /// Let drains evict pods that have no controller, which nothing makes anew
+    #[arg(long, conflicts_with = "pause")]
+    force: bool,
+    /// Let drains evict pods that have emptyDir volumes, whose data is lost
+    #[arg(long, conflicts_with = "pause")]
+    delete_emptydir_data: bool,
     /// Start no further host; those that are out of service finish
     #[arg(long, conflicts_with_all = ["yes", "file", "releases", "allow_downgrade", "retry", "json"])]
     pause: bool,
@@ -42,15 +50,18 @@ pub struct Args {
 }
 
 pub fn run(cluster: &ClusterArgs, args: Args) -> Result<()> {
-    let given = args.file.as_deref().map(io::read).transpose()?;
+    let given = args.file.as_deref().map(|path| io::read_up_to(MAX_DUMP, path)).transpose()?;
     let given = given.map(|(name, bytes)| Fleet::parse(&name, &bytes)).transpose()?;
+    if let Some(kinds) = given.as_ref().map(|given| &given.passed_over).filter(|kinds| !kinds.is_empty()) {
+        io::remark("note", &format!("only the Fleet is taken from the file, and not: {}", text::list(kinds)));
+    }
     crate::runtime()?.block_on(async {
         let cluster = &cluster.connect().await?;
         let is_ordered = match args.pause {
             true => answered(DEADLINE, pause(cluster)).await.map(|()| true)?,
             false => answered(2 * DEADLINE, plan(cluster, &args, given)).await?,
         };
-        if is_ordered && !args.no_wait { show::watch(cluster, args.json).await } else { Ok(()) }
+        if is_ordered && !args.no_wait { show::watch(cluster, args.json, args.pause).await } else { Ok(()) }
     })
 }
 
@@ -60,12 +71,12 @@ async fn pause(cluster: &Cluster) -> Result<()> {
 }
 
 /// Returns whether there is a rollout to watch.
-async fn plan(cluster: &Cluster, args: &Args, given: Option<(Fleet, Value)>) -> Result<bool> {
+async fn plan(cluster: &Cluster, args: &Args, given: Option<Manifest>) -> Result<bool> {
     let (declared, spec) = match given {
-        Some((declared, spec)) => (declared, Some(spec)),
+        Some(Manifest { fleet, spec, .. }) => (fleet, Some(spec)),
         None => (fleet::declared(cluster).await?.context("the cluster has no Fleet yet; give one with --file")?, None),
     };
-    let (before, snapshot) = tokio::try_join!(fleet::rollout(cluster), Snapshot::read(cluster))?;
+    let (before, mut snapshot) = tokio::try_join!(fleet::rollout(cluster), Snapshot::read(cluster))?;
     let source = match (&args.releases, &declared.url) {
         (Some(folder), _) => Source::Folder(folder.clone()),
         (None, Some(url)) => Source::Web(url.clone()),
@@ -75,25 +86,34 @@ async fn plan(cluster: &Cluster, args: &Args, given: Option<(Fleet, Value)>) -> 
     let mut order = Order { fleet: declared, paused: false, ..old.clone() };
     let keys = target::resolve(&mut order, &source, snapshot.kinds()).await?;
     order.allow_downgrade = args.allow_downgrade || (old.allow_downgrade && order.target == old.target);
+    // What was allowed for one rollout lasts while that is paused or stopped, and is not carried over to the next.
+    order.allowed = Allowed { force: args.force, delete_empty_dir_data: args.delete_emptydir_data };
+    if (&order.fleet, &order.target) == (&old.fleet, &old.target) {
+        order.allowed = order.allowed.union(old.allowed);
+    }
     let is_troubled = state.stopped.is_some() || state.late.values().any(|late| late.is_fault);
     if old.id == 0 || args.retry || is_troubled || order != (Order { paused: false, ..old.clone() }) {
         order.id = billet_server::now().max(old.id + 1);
         order.retry = if args.retry { order.id } else { order.retry };
     }
 
+    snapshot.read_pods(cluster, &order).await?;
     let plan = snapshot.plan(&order, keys.as_ref());
-    match args.json {
-        true => io::json(&plan),
-        false if plan.refusal.is_none() => show::plan(&plan, &order.fleet),
-        false => {}
+    if args.json {
+        io::json(&plan);
+    } else if plan.refusal.is_none() || plan.hosts.iter().any(|line| !line.blockers.is_empty()) {
+        show::plan(&plan, &order.fleet);
     }
-    if let Some(cause) = plan.refusal {
+    plan.warnings.iter().for_each(|warning| io::remark("warning", warning));
+    if let Some(cause) = &plan.refusal {
         bail!("{cause}");
     }
     let has_work = plan.changes() > 0 || !plan.prune.is_empty() || !state.turns.is_empty();
     if !args.yes {
         if has_work {
             io::remark("note", "nothing was changed; --yes carries this out");
+        } else {
+            show::check_nobody_is_behind(&plan, None)?;
         }
         return Ok(false);
     }
@@ -106,5 +126,9 @@ async fn plan(cluster: &Cluster, args: &Args, given: Option<(Fleet, Value)>) -> 
         // The controller looks only every few seconds at a rollout that it thinks is done.
         tokio::time::sleep(std::time::Duration::from_secs(7)).await;
     }
-    Ok(has_work || !is_settled)
+    let is_watched = !args.no_wait && (has_work || !is_settled);
+    if !is_watched {
+        show::check_nobody_is_behind(&plan, None)?;
+    }
+    Ok(is_watched)
 }

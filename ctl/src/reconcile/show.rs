@@ -3,11 +3,11 @@
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail, ensure};
-use billet_api::text::{list, plain};
+use billet_api::text::{brief, list, plain};
 use billet_server::Cluster;
-use billet_server::fleet::{self, Fleet, Group, Line, Phase, Plan, State};
+use billet_server::fleet::{self, Fleet, Group, Line, Order, Phase, Plan, Rollout, Snapshot, State};
 
-use crate::{answered, io, show};
+use crate::{DEADLINE, answered, io, show};
 
 const PATIENCE: Duration = Duration::from_secs(20);
 
@@ -44,6 +44,14 @@ pub fn plan(plan: &Plan, fleet: &Fleet) {
             vec![format!("  {}", line.name), changes, line.remark.clone().unwrap_or_default()]
         };
         show::table(&stage.iter().map(row).collect::<Vec<_>>());
+        for Line { name, losses, blockers, .. } in stage {
+            for loss in losses {
+                say!("{}", plain(&format!("  {name} evicts {loss}")));
+            }
+            for loss in blockers {
+                say!("{}", plain(&format!("  {name} may not evict {loss}")));
+            }
+        }
     }
     if !plan.prune.is_empty() {
         say!("\nLast, these HostConfigs are pruned: {}", plain(&list(&plan.prune)));
@@ -52,7 +60,7 @@ pub fn plan(plan: &Plan, fleet: &Fleet) {
 }
 
 /// Returns when the rollout has come to rest. Ending this ends nothing else.
-pub async fn watch(cluster: &Cluster, is_quiet: bool) -> Result<()> {
+pub async fn watch(cluster: &Cluster, is_quiet: bool, is_pausing: bool) -> Result<()> {
     let (mut shown, mut heard, mut told) = (State::default(), Instant::now(), false);
     loop {
         let delay = match answered(PATIENCE, fleet::rollout(cluster))
@@ -63,12 +71,12 @@ pub async fn watch(cluster: &Cluster, is_quiet: bool) -> Result<()> {
                 "no `billet serve` has taken up the rollout".into()
             }
             Ok(rollout) => {
-                let state = rollout?.state;
+                let Rollout { order, state, .. } = rollout?;
                 for line in state.news_since(&shown) {
                     if is_quiet { io::remark("note", &line) } else { say!("{line}") }
                 }
                 if ![Phase::Rolling, Phase::Pruning].contains(&state.phase) {
-                    return conclude(&state, is_quiet);
+                    return conclude(cluster, &order, &state, is_quiet, is_pausing).await;
                 }
                 (shown, heard, told) = (state, Instant::now(), false);
                 String::new()
@@ -83,28 +91,44 @@ pub async fn watch(cluster: &Cluster, is_quiet: bool) -> Result<()> {
     }
 }
 
-fn conclude(state: &State, is_quiet: bool) -> Result<()> {
+async fn conclude(cluster: &Cluster, order: &Order, state: &State, is_quiet: bool, is_pausing: bool) -> Result<()> {
     if let Some(cause) = &state.stopped {
         bail!("the rollout has stopped: {cause}");
+    }
+    if state.phase == Phase::Paused {
+        let rest = format!("with {} to go; `billet reconcile --yes` goes on", state.left);
+        ensure!(is_pausing, "the rollout was paused, {rest}");
+        say!("Paused, {rest}");
+        return Ok(());
     }
     let faults = list(
         state.late.iter().filter(|(_, late)| late.is_fault).map(|(name, late)| format!("{name} ({})", late.cause)),
     );
-    ensure!(
-        faults.is_empty() || state.phase == Phase::Paused,
-        "these hosts could not be updated, and keep trying: {faults}"
-    );
-    match (state.phase, state.left) {
-        _ if is_quiet => {}
-        (Phase::Paused, left) => {
-            say!("Paused, with {left} to go; `billet reconcile --yes` goes on");
-        }
-        (_, 0) => {
-            say!("Done");
-        }
-        _ => {
-            say!("Done, but for those that catch up later: {}", list(state.late.keys()));
-        }
+    ensure!(faults.is_empty(), "these hosts could not be updated, and keep trying: {faults}");
+    // The controller counts only the hosts that it can do something for.
+    let snapshot = answered(DEADLINE, Snapshot::read(cluster)).await.context("the outcome cannot be confirmed")?;
+    check_nobody_is_behind(&snapshot.plan(order, None), Some(state))?;
+    if !is_quiet {
+        say!("Done");
     }
+    Ok(())
+}
+
+/// Fails if the plan cannot get every host to where the Fleet wants it. Once the rollout has `ended`, it also fails for
+/// hosts that have yet to change.
+pub fn check_nobody_is_behind(plan: &Plan, ended: Option<&State>) -> Result<()> {
+    let is_behind = |line: &&Line| line.left_behind || (ended.is_some() && (line.new_release || line.new_config));
+    let describe = |line: &Line| {
+        let lateness = ended.and_then(|state| state.late.get(&line.name)).map(|late| &*late.cause);
+        format!("{} ({})", line.name, line.remark.as_deref().or(lateness).unwrap_or("it has not had its turn"))
+    };
+    let behind: Vec<String> = plan.hosts.iter().filter(is_behind).map(describe).collect();
+    ensure!(
+        behind.is_empty(),
+        "{} of {} hosts are left behind: {}. List under `skip` those that are to stay as they are",
+        behind.len(),
+        plan.hosts.len(),
+        brief(&list(&behind), 2000)
+    );
     Ok(())
 }

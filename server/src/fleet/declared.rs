@@ -1,14 +1,18 @@
 //! A Fleet: the release and config that an operator wants, and how each instance group may be taken there.
 
+use std::collections::BTreeSet;
+
 use billet_api::config::{Layer, Mirror, Source};
 use billet_api::input::{self, InputError};
 use billet_api::name::HostName;
 use billet_api::record::NAMESPACE;
+use billet_api::text;
 use billet_api::version::Version;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use super::window::Window;
+use crate::drain::Allowed;
 
 pub const KIND: &str = "Fleet";
 /// A cluster has one Fleet and one Rollout, both of this name.
@@ -35,6 +39,9 @@ pub struct Fleet {
 #[serde(default, deny_unknown_fields, rename_all = "camelCase")]
 pub struct Group {
     pub name: String,
+    /// Whether it may have no host. Otherwise that is taken for a slip in its name.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub optional: bool,
     pub control_plane: bool,
     pub config: Option<String>,
     /// So many hosts go one at a time, before several may.
@@ -42,6 +49,11 @@ pub struct Group {
     pub max_unavailable: usize,
     pub download_ahead: bool,
     pub drain: bool,
+    /// Whether a drain may evict pods that have no controller.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub force: bool,
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub delete_empty_dir_data: bool,
     /// After each host, before the check is looked at.
     pub pause_seconds: u64,
     pub window: Option<Window>,
@@ -60,12 +72,15 @@ pub struct Check {
 
 static USUAL: Group = Group {
     name: String::new(),
+    optional: false,
     control_plane: false,
     config: None,
     canary: 1,
     max_unavailable: 1,
     download_ahead: false,
     drain: true,
+    force: false,
+    delete_empty_dir_data: false,
     pause_seconds: 0,
     window: None,
     check: None,
@@ -77,37 +92,90 @@ impl Default for Group {
     }
 }
 
+impl Group {
+    /// Whether it is for the hosts that no group names.
+    pub fn is_fallback(&self) -> bool {
+        self.name.is_empty() || self.name == OTHERS
+    }
+
+    pub fn allowed(&self) -> Allowed {
+        Allowed { force: self.force, delete_empty_dir_data: self.delete_empty_dir_data }
+    }
+}
+
+fn unquoted(value: &Value) -> String {
+    value.as_str().map_or_else(|| value.to_string(), String::from)
+}
+
+/// YAML reads an unquoted `True` as a boolean and `1.50` as a number, so those equal each text that they may have been.
+fn is_equal(found: &Value, wanted: &Value) -> bool {
+    let text = unquoted(found);
+    match wanted {
+        Value::Bool(true) => ["true", "yes", "on"].contains(&&*text.to_lowercase()),
+        Value::Bool(false) => ["false", "no", "off"].contains(&&*text.to_lowercase()),
+        Value::Number(number) if number.is_f64() => text.parse().ok() == number.as_f64(),
+        Value::String(wanted) if found.is_boolean() => wanted.eq_ignore_ascii_case(&text),
+        _ => text == unquoted(wanted),
+    }
+}
+
 impl Check {
     /// The value itself is never shown: the server may read things that those who see a Rollout may not.
     pub fn judge(&self, answer: &str) -> Result<(), String> {
         let Some((field, wanted)) = self.field.as_ref().zip(self.equals.as_ref()) else { return Ok(()) };
-        let text = |value: &Value| value.as_str().map_or_else(|| value.to_string(), String::from);
         match serde_json::from_str::<Value>(answer).ok().as_ref().and_then(|all| all.pointer(field)) {
-            Some(found) if text(found) == text(wanted) => Ok(()),
-            Some(_) => Err(format!("{field} is not {}", text(wanted))),
+            Some(found) if is_equal(found, wanted) => Ok(()),
+            Some(_) => Err(format!("{field} is not {}", unquoted(wanted))),
             None => Err(format!("it has no {field}")),
         }
     }
 }
 
+/// The Fleet in a manifest.
+pub struct Manifest {
+    pub fleet: Fleet,
+    /// As it was written.
+    pub spec: Value,
+    /// The kinds of the other objects.
+    pub passed_over: BTreeSet<String>,
+}
+
 impl Fleet {
-    /// Reads a manifest. Also returns the `spec` as it was written.
-    pub fn parse(file: &str, bytes: &[u8]) -> Result<(Self, Value), InputError> {
-        let [object] = &input::manifest(file, bytes)?[..] else {
-            return Err(InputError::new(file, "", format!("expected one document, a {KIND}")));
-        };
+    /// Reads a manifest that has one Fleet, among objects of any other kinds.
+    pub fn parse(file: &str, bytes: &[u8]) -> Result<Manifest, InputError> {
+        let (fleets, others): (Vec<Value>, Vec<Value>) =
+            input::manifest(file, bytes)?.into_iter().partition(|object| object["kind"] == KIND);
+        let kind = |object: &Value| object["kind"].as_str().unwrap_or("a document with no kind").to_owned();
+        let passed_over: BTreeSet<String> = others.iter().map(kind).collect();
+        match &fleets[..] {
+            [object] => {
+                Ok(Manifest { fleet: Self::from_object(file, object)?, spec: object["spec"].clone(), passed_over })
+            }
+            [] if others.is_empty() => Err(InputError::new(file, "", format!("there is no {KIND} in it"))),
+            [] => Err(InputError::new(file, "kind", format!("expected {KIND}, not {}", text::list(passed_over)))),
+            _ => Err(InputError::new(file, "", format!("it has {} Fleets, and a cluster has one", fleets.len()))),
+        }
+    }
+
+    /// Checks one object of a manifest, which may leave out its namespace.
+    pub fn from_object(file: &str, object: &Value) -> Result<Self, InputError> {
         let metadata = &object["metadata"];
         for (field, found, expected) in [
-            ("kind", &object["kind"], KIND),
-            ("apiVersion", &object["apiVersion"], "billet.dev/v1"),
-            ("metadata.name", &metadata["name"], NAME),
-            ("metadata.namespace", &metadata["namespace"], NAMESPACE),
+            ("kind", object["kind"].as_str(), KIND),
+            ("apiVersion", object["apiVersion"].as_str(), "billet.dev/v1"),
+            ("metadata.name", metadata["name"].as_str(), NAME),
+            ("metadata.namespace", metadata["namespace"].as_str().or(Some(NAMESPACE)), NAMESPACE),
         ] {
-            if found != expected {
+            if found != Some(expected) {
                 return Err(InputError::new(file, field, format!("expected {expected}")));
             }
         }
-        Self::from_spec(file, &object["spec"]).map(|fleet| (fleet, object["spec"].clone()))
+        // A slip in the indentation puts `groups` beside `spec`, and hosts would go without their windows.
+        let mut keys = object.as_object().into_iter().flat_map(|object| object.keys());
+        if let Some(key) = keys.find(|key| !["apiVersion", "kind", "metadata", "spec"].contains(&key.as_str())) {
+            return Err(InputError::new(file, key, "unknown key; does it belong under `spec`?"));
+        }
+        Self::from_spec(file, &object["spec"])
     }
 
     pub fn from_spec(file: &str, spec: &Value) -> Result<Self, InputError> {
@@ -151,10 +219,22 @@ impl Fleet {
         Ok(fleet)
     }
 
-    /// The place of an instance group among the others, and its settings.
+    /// The place of an instance group among the others, and its settings. Case counts only between two that are listed.
     pub fn group(&self, name: &str) -> (usize, &Group) {
-        let find = |name: &str| self.groups.iter().enumerate().find(|(_, group)| group.name == name);
-        find(name).or_else(|| find(OTHERS)).unwrap_or((self.groups.len(), &USUAL))
+        let listed = || self.groups.iter().enumerate();
+        listed()
+            .find(|(_, group)| group.name == name)
+            .or_else(|| listed().find(|(_, group)| group.name.eq_ignore_ascii_case(name)))
+            .or_else(|| listed().find(|(_, group)| group.name == OTHERS))
+            .unwrap_or((self.groups.len(), &USUAL))
+    }
+
+    /// The groups that should have a host, but are for none of these instance groups.
+    pub fn unmatched<'a>(&self, instance_groups: impl Iterator<Item = &'a str>) -> Vec<&str> {
+        let distinct: BTreeSet<&str> = instance_groups.collect();
+        let matched: BTreeSet<usize> = distinct.iter().map(|name| self.group(name).0).collect();
+        let required = self.groups.iter().enumerate().filter(|(_, group)| !group.optional && !group.is_fallback());
+        required.filter(|(place, _)| !matched.contains(place)).map(|(_, group)| &*group.name).collect()
     }
 
     pub fn skips(&self, host: &str) -> bool {
@@ -220,6 +300,70 @@ mod tests {
             [fleet.group("other"), fleet.group("big")].map(|(place, group)| (place, group.drain)),
             [(0, false), (1, true)]
         );
+    }
+
+    const HEAD: &str = "apiVersion: billet.dev/v1\nkind: Fleet\nmetadata: {name: default}\n";
+
+    fn parse(text: &str) -> Result<Manifest, String> {
+        Fleet::parse("f", text.as_bytes()).map_err(|error| error.to_string())
+    }
+
+    #[test]
+    fn a_fleet_is_found_among_other_kinds() {
+        let fleet = format!("{HEAD}spec: {{channel: stable}}\n");
+        let found = parse(&format!("kind: HostConfig\n---\n{fleet}---\nkind: PodPool\n")).unwrap();
+        assert_eq!(found.spec, json!({ "channel": "stable" }));
+        assert_eq!(text::list(found.passed_over), "HostConfig, PodPool");
+        for (text, said) in [
+            (format!("{fleet}---\n{fleet}"), "it has 2 Fleets"),
+            ("kind: fleet".into(), "kind: expected Fleet, not fleet"),
+            (format!("{fleet}groups: []"), "groups: unknown key"),
+            (fleet.replace("default", "default, namespace: other"), "metadata.namespace: expected kops-system"),
+        ] {
+            let error = parse(&text).err().unwrap();
+            assert!(error.contains(said), "{error}");
+        }
+    }
+
+    #[test]
+    fn groups_can_share_a_window_by_an_anchor() {
+        let groups =
+            "  - {name: a, window: &w {start: '01:00', end: '02:00', timeZone: UTC}}\n  - {name: b, window: *w}";
+        let fleet = parse(&format!("{HEAD}spec:\n  groups:\n{groups}")).unwrap().fleet;
+        assert!(fleet.groups[1].window.is_some() && fleet.groups[0].window == fleet.groups[1].window);
+    }
+
+    #[test]
+    fn a_group_applies_whatever_its_case_and_one_without_hosts_is_named() {
+        let groups = json!([
+            { "name": "Storage" }, { "name": "GPU" }, { "name": "gpu" }, { "name": "stagign" }, { "name": "*" },
+            { "name": "later", "optional": true },
+        ]);
+        let fleet = Fleet::from_spec("f", &json!({ "groups": groups })).unwrap();
+        assert_eq!(["storage", "STORAGE", "GPU", "gpu", "staging"].map(|name| fleet.group(name).0), [0, 0, 1, 2, 4]);
+        assert_eq!(fleet.unmatched(["storage", "gpu", "staging", ""].into_iter()), ["GPU", "stagign"]);
+    }
+
+    #[test]
+    fn an_unquoted_value_equals_the_text_that_was_meant() {
+        for (typed, found, is_met) in [
+            ("True", json!("True"), true),
+            ("True", json!(true), true),
+            ("'True'", json!(true), true),
+            ("true", json!("True"), true),
+            ("False", json!("False"), true),
+            ("True", json!("False"), false),
+            ("False", json!("Unknown"), false),
+            ("on", json!("on"), true),
+            ("1.50", json!("1.50"), true),
+            ("3", json!("3"), true),
+            ("Ready", json!("ready"), false),
+        ] {
+            let text =
+                format!("{HEAD}spec: {{groups: [{{name: a, check: {{path: /a, field: /b, equals: {typed}}}}}]}}");
+            let check = parse(&text).unwrap().fleet.groups.remove(0).check.unwrap();
+            assert_eq!(check.judge(&json!({ "b": found }).to_string()).is_ok(), is_met, "{typed} and {found}");
+        }
     }
 
     #[test]

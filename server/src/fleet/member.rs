@@ -3,19 +3,23 @@
 use std::collections::BTreeMap;
 
 use billet_api::config::{HostConfig, Source};
-use billet_api::control_plane::{ADDRESS_ANNOTATION, ROLE_LABEL};
+use billet_api::control_plane::{ADDRESS_ANNOTATION, EtcdHealth, ROLE_LABEL};
 use billet_api::input::InputError;
+use billet_api::message::{ConfigReport, HOLD};
 use billet_api::record::POOL_LABEL;
 use billet_api::update::{self, Failure, Progress};
 
 use super::Group;
 use super::rollout::Order;
+use crate::drain::Allowed;
 use crate::objects::{ByName, Host, NodeFacts, Report};
 use crate::provision;
 
 /// Of the HostConfigs that the controller writes, one for each host. They sort before the operator's own for that
 /// host, which therefore win.
 const PREFIX: &str = "0-fleet.";
+/// A host calls after each wait for news. One that has missed two calls is off.
+const CALLS: u64 = 2 * HOLD + 40;
 
 pub type Configs = ByName<Result<HostConfig, InputError>>;
 
@@ -30,6 +34,8 @@ pub struct Member {
     /// Whether it waits in a pool.
     pub is_free: bool,
     pub node: Option<NodeState>,
+    /// Whether it calls the server although its Node is silent.
+    pub is_calling: bool,
     pub update: Option<update::Report>,
     /// What the controller last gave it, and what the order has for it.
     pub config: String,
@@ -37,6 +43,10 @@ pub struct Member {
     /// Whether it runs by all its HostConfigs as they are now. If not, with what it says of that.
     pub is_in_force: bool,
     pub config_fault: Option<String>,
+    /// Whether it has refused or undone those very HostConfigs.
+    pub has_rejected: bool,
+    /// Whether its agent sees its services run well by a config before it reports that as in force.
+    pub checks_services: bool,
 }
 
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
@@ -64,7 +74,7 @@ pub fn no_config() -> String {
 
 impl Objects<'_> {
     /// In the order of their turns. [`Member::is_in_force`] costs a hash, and is worked out only for the `watched`.
-    pub fn members(&self, order: &Order, watched: impl Fn(&str) -> bool) -> Vec<Member> {
+    pub fn members(&self, order: &Order, now: u64, watched: impl Fn(&str, &ConfigReport) -> bool) -> Vec<Member> {
         let (mut members, mut declared) = (Vec::new(), BTreeMap::new());
         for (name, host) in self.hosts.iter().filter_map(|(name, host)| Some((name, host.as_ref().ok()?))) {
             let node = self.nodes.get(name).filter(|node| node.owner == Some(host.fingerprint()));
@@ -72,19 +82,34 @@ impl Objects<'_> {
             let (group, said) =
                 (host.instance_group.clone().unwrap_or_default(), report.and_then(|r| r.config.as_ref()));
             let ((place, settings), own) = (order.fleet.group(&group), self.configs.get(&config_name(name)));
-            let digest = || provision::assemble(self.configs, &ByName::new(), host).map(|all| all.digest());
+            let sent = match said {
+                Some(said) if watched(name, said) => provision::assemble(self.configs, &ByName::new(), host).ok(),
+                _ => None,
+            };
+            let digest = sent.map(|sent| sent.digest());
+            let runs_api_server = host.annotations.contains_key(ADDRESS_ANNOTATION);
+            let has_role = node.is_some_and(|node| node.labels.contains_key(ROLE_LABEL));
             members.push(Member {
                 name: name.clone(),
                 group,
-                is_control_plane: settings.control_plane || node.is_some_and(|n| n.labels.contains_key(ROLE_LABEL)),
-                runs_api_server: host.annotations.contains_key(ADDRESS_ANNOTATION),
+                is_control_plane: settings.control_plane || has_role || runs_api_server,
+                runs_api_server,
                 is_free: host.labels.contains_key(POOL_LABEL) && provision::claim(self.configs, host).is_none(),
-                node: node.map(|n| NodeState { is_ready: n.ready, is_silent: n.is_silent, is_cordoned: n.is_cordoned }),
+                node: node.map(|node| NodeState {
+                    is_ready: node.ready,
+                    is_silent: node.silent_since.is_some(),
+                    is_cordoned: node.is_cordoned,
+                }),
+                is_calling: node
+                    .zip(report)
+                    .is_some_and(|(node, r)| node.is_only_kubelet_down(r.last_seen, CALLS, now)),
                 update: report.and_then(|report| report.update.clone()),
                 config: own.and_then(|own| own.as_ref().ok()).map_or_else(no_config, |own| own.text.clone()),
                 declared_config: declared.entry(place).or_insert_with(|| order.fleet.config_for(settings)).clone(),
-                is_in_force: watched(name) && said.is_some_and(|said| digest().as_ref() == Ok(&said.in_force)),
+                is_in_force: said.is_some_and(|said| digest.as_ref() == Some(&said.in_force)),
                 config_fault: said.and_then(|said| said.fault.clone()),
+                has_rejected: digest.is_some() && said.is_some_and(|said| said.rejected == digest),
+                checks_services: said.is_some_and(|said| said.checks_services),
             });
         }
         members.sort_by_cached_key(|member| {
@@ -117,6 +142,34 @@ impl Member {
             None => Some("it has not called `billet serve`".into()),
             Some(report) => report.unable.clone().filter(|_| self.differs(order)),
         }
+    }
+
+    /// Why the order will not get it to where the Fleet wants it, if that is plain already.
+    pub fn shortfall(&self, order: &Order) -> Option<String> {
+        if order.fleet.skips(&self.name) || self.is_free {
+            return None;
+        }
+        let has_config = self.declared_config != no_config();
+        match &self.update {
+            // It is approved ahead of its delivery, or the Fleet has nothing for it.
+            None if self.node.is_none() || (order.target.is_none() && !has_config) => None,
+            _ if let Some(cause) = self.exemption(order) => Some(cause),
+            _ if self.is_pending(order) => None,
+            _ if self.is_calling => Some("it is on, but its kubelet is down".into()),
+            _ if !has_config || self.is_in_force => None,
+            _ => self.config_fault.as_ref().map(|fault| format!("it has not taken its config: {fault}")),
+        }
+    }
+
+    /// What its drain may destroy.
+    pub fn allowed(&self, order: &Order) -> Allowed {
+        order.allowed.union(self.settings(order).allowed())
+    }
+
+    /// Whether a turn would evict its pods. Without kubelet none can leave, so a config that may mend it comes first.
+    pub fn needs_drain(&self, order: &Order) -> bool {
+        let is_disruptive = self.needs_release(order) || (self.needs_config(order) && self.is_ready());
+        is_disruptive && self.settings(order).drain && self.node.is_some() && !self.is_off()
     }
 
     fn differs(&self, order: &Order) -> bool {
@@ -153,8 +206,13 @@ impl Member {
         self.node.is_some_and(|node| node.is_ready)
     }
 
-    pub fn is_silent(&self) -> bool {
-        self.node.is_some_and(|node| node.is_silent)
+    pub fn etcd(&self) -> Option<&EtcdHealth> {
+        self.update.as_ref()?.etcd.as_ref()
+    }
+
+    /// Whether neither its kubelet nor its agent is heard from.
+    pub fn is_off(&self) -> bool {
+        self.node.is_some_and(|node| node.is_silent) && !self.is_calling
     }
 
     pub fn is_cordoned(&self) -> bool {

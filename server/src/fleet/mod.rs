@@ -1,6 +1,8 @@
 //! Takes the fleet to a declared release and config. The decisions are here, and `serve/rollout.rs` acts on them.
 
 mod declared;
+mod etcd;
+pub(crate) mod heartbeat;
 mod member;
 mod plan;
 mod rollout;
@@ -8,7 +10,7 @@ pub(crate) mod step;
 mod store;
 mod window;
 
-pub use self::declared::{Check, Fleet, Group, NAME};
+pub use self::declared::{Check, Fleet, Group, KIND, Manifest, NAME};
 pub use self::member::Member;
 pub(crate) use self::member::{Objects, config_name};
 pub use self::plan::{Line, Plan};

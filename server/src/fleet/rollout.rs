@@ -8,6 +8,7 @@ use kube::api::DynamicObject;
 use serde::{Deserialize, Serialize};
 
 use super::Fleet;
+use crate::drain::Allowed;
 
 #[derive(Debug, Clone, Default, PartialEq)]
 pub struct Rollout {
@@ -31,6 +32,9 @@ pub struct Order {
     /// The id of the last order that had `--retry`.
     pub retry: u64,
     pub paused: bool,
+    /// What the command has allowed drains to destroy, beyond what the Fleet does.
+    #[serde(skip_serializing_if = "Allowed::is_nothing")]
+    pub allowed: Allowed,
 }
 
 /// The object's `status`. It is written before anything is done, so any replica can go on from it.
@@ -50,6 +54,12 @@ pub struct State {
     /// How many hosts of each group are through.
     pub done: BTreeMap<String, usize>,
     pub left: usize,
+    /// The hosts that are through, oldest first. They are watched until the rollout is done.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub finished: Vec<String>,
+    /// Since when one of those has not been Ready.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub broken_since: Option<u64>,
 }
 
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -81,8 +91,9 @@ pub struct Turn {
     pub with_release: bool,
     /// What is put back at the end, or after a failure.
     pub was_cordoned: bool,
-    pub was_ready: bool,
     pub config_before: String,
+    /// False if its kubelet was down before anything was changed.
+    pub was_ready: bool,
 }
 
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -169,7 +180,7 @@ impl Turn {
             Step::Update => "updating",
             Step::Configure => "taking its new config",
             Step::Unconfigure => "taking its old config back",
-            Step::AwaitReady => "waiting for its Node to be Ready",
+            Step::AwaitReady => "waiting for proof that it works",
             Step::Uncordon => "back in service",
         };
         if self.note.is_empty() { doing.into() } else { format!("{doing}: {}", self.note) }

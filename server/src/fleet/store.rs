@@ -1,6 +1,6 @@
 //! What `billet reconcile` reads from a cluster, and writes to it.
 
-use anyhow::{Result, anyhow, bail};
+use anyhow::{Context, Result, anyhow, bail};
 use billet_api::ops::Via;
 use billet_api::signed::Keys;
 use billet_api::version::Version;
@@ -10,9 +10,10 @@ use serde_json::{Value, json};
 
 use super::declared::KIND;
 use super::member::Configs;
-use super::{Fleet, NAME, Objects, Order, Plan, Rollout};
+use super::{Fleet, Member, NAME, Objects, Order, Plan, Rollout};
+use crate::drain::{self, Loss};
 use crate::objects::{self, ByName, Host, NodeFacts, Report};
-use crate::{Cluster, discover, provision};
+use crate::{Cluster, discover, now, provision};
 
 pub struct Snapshot {
     hosts: ByName<Host>,
@@ -20,6 +21,7 @@ pub struct Snapshot {
     reports: ByName<Option<Report>>,
     configs: Configs,
     api_servers: Vec<Version>,
+    losses: ByName<Vec<Loss>>,
 }
 
 async fn all<T>(
@@ -41,6 +43,7 @@ impl Snapshot {
             reports: all(cluster, cluster.reports(), "list HostReports", objects::report).await?,
             configs: all(cluster, cluster.host_configs(), "list HostConfigs", provision::host_config).await?,
             api_servers: discover::api_versions(cluster).await?,
+            losses: ByName::new(),
         })
     }
 
@@ -62,10 +65,26 @@ impl Snapshot {
         [false, true].map(|kind| updates.clone().any(|update| update.running.control_plane == kind))
     }
 
+    fn objects(&self) -> Objects<'_> {
+        Objects { hosts: &self.hosts, nodes: &self.nodes, reports: &self.reports, configs: &self.configs }
+    }
+
+    fn members(&self, order: &Order) -> Vec<Member> {
+        self.objects().members(order, now(), |_, report| report.fault.is_some())
+    }
+
+    /// Finds out what drains would destroy, if the order takes any.
+    pub async fn read_pods(&mut self, cluster: &Cluster, order: &Order) -> Result<()> {
+        if self.members(order).iter().any(|member| member.needs_drain(order)) {
+            let what = "a plan shows what drains would destroy; `billet install` gives billet-releaser the right";
+            self.losses = drain::all_losses(cluster).await.context(what)?;
+        }
+        Ok(())
+    }
+
     pub fn plan(&self, order: &Order, keys: Option<&Keys>) -> Plan {
-        let objects =
-            Objects { hosts: &self.hosts, nodes: &self.nodes, reports: &self.reports, configs: &self.configs };
-        Plan::new(order, &objects.members(order, |_| false), keys, self.api_servers.clone(), objects.prunable())
+        let prune = self.objects().prunable();
+        Plan::new(order, &self.members(order), keys, self.api_servers.clone(), prune, &self.losses)
     }
 }
 

@@ -1,15 +1,20 @@
 //! The leader's work on the Rollout: observe, decide, write the state, and only then do what the state says.
 
+mod leases;
+
 use std::collections::BTreeMap;
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow};
 use billet_api::record::NAMESPACE;
-use kube::api::{DeleteParams, DynamicObject, Patch, PatchParams, PostParams};
+use k8s_openapi::api::core::v1::Pod;
+use kube::api::{Api, DeleteParams, DynamicObject, ListParams, Patch, PatchParams, PostParams};
 use serde_json::json;
 use tokio::time::{sleep, timeout};
 
+use self::leases::Leases;
 use super::view::View;
+use crate::drain::Outcome;
 use crate::fleet::step::{self, World};
 use crate::fleet::{Check, Member, NAME, Objects, Order, Phase, Rollout, State, Step, Turn, config_name};
 use crate::{Cluster, discover, drain, now};
@@ -24,12 +29,19 @@ struct Runner<'a> {
     cluster: &'a Cluster,
     view: &'a View,
     watching_since: u64,
-    undrained: BTreeMap<String, String>,
+    undrained: BTreeMap<String, Outcome>,
+    leases: &'a Leases,
 }
 
 /// Never returns.
 pub async fn run(cluster: &Cluster, view: &View) {
-    let (mut runner, mut told) = (Runner { cluster, view, watching_since: now(), undrained: BTreeMap::new() }, None);
+    let leases = Leases::default();
+    let runner = Runner { cluster, view, watching_since: now(), undrained: BTreeMap::new(), leases: &leases };
+    tokio::join!(tick_for_ever(runner), leases.poll(cluster));
+}
+
+async fn tick_for_ever(mut runner: Runner<'_>) {
+    let mut told = None;
     loop {
         let fault =
             timeout(DEADLINE, runner.tick()).await.ok().context("the API server does not answer").flatten().err();
@@ -39,7 +51,7 @@ pub async fn run(cluster: &Cluster, view: &View) {
         }
         runner.watching_since = if fault.is_some() { now() } else { runner.watching_since };
         told = fault;
-        let is_busy = view.rollout().is_some_and(|rollout| !rollout.is_seen || !rollout.state.turns.is_empty());
+        let is_busy = runner.view.rollout().is_some_and(|rollout| !rollout.is_seen || !rollout.state.turns.is_empty());
         sleep(if is_busy { TICK } else { IDLE_TICK }).await;
     }
 }
@@ -57,15 +69,18 @@ impl Runner<'_> {
             api_servers: Err(String::new()),
             failing_checks: BTreeMap::new(),
             undrained: self.undrained.clone(),
+            heartbeats: self.leases.heartbeats(),
+            etcd_pods: Err(String::new()),
             has_prunable: !prunable.is_empty(),
         };
-        (objects.members(order, |name| state.turns.contains_key(name)), prunable, world)
+        (objects.members(order, now(), |name, _| state.turns.contains_key(name)), prunable, world)
     }
 
     async fn tick(&mut self) -> Result<()> {
         let Some(known) = self.view.rollouts.lock().get(NAME).cloned() else { return Ok(()) };
         let known = known.map_err(|cause| anyhow!(cause))?;
         let (members, _, world) = self.observe(&known);
+        self.leases.follow(step::watched(&known.state, &members));
         let is_at_rest = known.state.turns.is_empty() && ![Phase::Rolling, Phase::Pruning].contains(&known.state.phase);
         if known.is_seen && is_at_rest && step::next(&known.order, &known.state, &members, &world) == known.state {
             return Ok(());
@@ -78,9 +93,11 @@ impl Runner<'_> {
         let rollout = Rollout::read(&object).map_err(|cause| anyhow!(cause))?;
         let api_servers = discover::ready_api_versions(self.cluster).await.map_err(|error| format!("{error:#}"));
         let failing_checks = self.failing_checks(&rollout.order).await;
+        let has_control_plane = members.iter().any(|member| member.is_control_plane);
+        let etcd_pods = if has_control_plane { self.etcd_pods().await } else { Ok(BTreeMap::new()) };
         let (members, prunable, world) = self.observe(&rollout);
-        let state =
-            step::next(&rollout.order, &rollout.state, &members, &World { api_servers, failing_checks, ..world });
+        let world = World { api_servers, failing_checks, etcd_pods, ..world };
+        let state = step::next(&rollout.order, &rollout.state, &members, &world);
         let state = State { observed_generation: object.metadata.generation.unwrap_or(0), ..state };
         if state != rollout.state {
             object.data["status"] = json!(state);
@@ -103,6 +120,19 @@ impl Runner<'_> {
             }
         }
         Ok(())
+    }
+
+    /// kubeadm, which also writes the static pods of Billet's own control planes, gives them this label.
+    async fn etcd_pods(&self) -> Result<BTreeMap<String, bool>, String> {
+        let api = Api::<Pod>::namespaced(self.cluster.client.clone(), "kube-system");
+        let listed = api.list(&ListParams::default().labels("component=etcd")).await;
+        let readiness = |pod: Pod| {
+            let conditions = pod.status.and_then(|status| status.conditions).unwrap_or_default();
+            let is_ready = conditions.iter().any(|condition| condition.type_ == "Ready" && condition.status == "True");
+            Some((pod.spec?.node_name?, is_ready && pod.metadata.deletion_timestamp.is_none()))
+        };
+        let pods = listed.map_err(|error| self.cluster.failed("list them")(error).to_string())?;
+        Ok(pods.into_iter().filter_map(readiness).collect())
     }
 
     async fn failing_checks(&self, order: &Order) -> BTreeMap<String, String> {
@@ -129,11 +159,13 @@ impl Runner<'_> {
                 if member.node.is_some() && !member.is_cordoned() {
                     cluster.nodes().cordon(name).await.map_err(cluster.failed("cordon a Node"))?;
                 }
-                let left = match member.node.is_some() && member.settings(order).drain {
-                    true => drain::evict(cluster, name).await.unwrap_or_else(|error| format!("{error:#}")),
-                    false => String::new(),
+                let outcome = if member.node.is_some() && member.settings(order).drain {
+                    let evicted = drain::evict(cluster, name, member.allowed(order), turn.was_ready).await;
+                    evicted.unwrap_or_else(|error| Outcome::Waiting(format!("{error:#}")))
+                } else {
+                    Outcome::Drained
                 };
-                self.undrained.insert(name.clone(), left);
+                self.undrained.insert(name.clone(), outcome);
             }
             Step::Configure => self.configure(member, &member.declared_config).await?,
             Step::Unconfigure => self.configure(member, &turn.config_before).await?,

@@ -22,12 +22,15 @@ use crate::key::{self, Keyring};
 use crate::objects::{self, Host, NodeFacts, Report};
 use crate::provision::{self, Logins};
 use crate::rescue::Rescuer;
+use crate::rules::limits;
 use crate::rules::names::Names;
 use crate::ticket::{Kind, Ticket};
 use crate::{Cluster, discover};
 
 /// How often the cluster's address, authorities and ranges are read.
 const INFO_INTERVAL: Duration = Duration::from_secs(15);
+/// How often the calls of a host whose Node is silent are noted, in seconds.
+const SILENT_REFRESH: u64 = 45;
 
 /// What the server shows to hosts.
 pub struct Face {
@@ -98,7 +101,10 @@ impl View {
         let source = Source { api: cluster.nodes(), kind: "Nodes", only: None, read: objects::node };
         let nodes = Mirror::start(cluster, source, move |name, old, new| {
             // A Node that comes into being changes nothing for a host that has just registered it.
-            if old.is_some_and(|old| Some(old.owner) != new.map(|new| new.owner)) {
+            let has_new_owner = old.is_some_and(|old| Some(old.owner) != new.map(|new| new.owner));
+            // If the host calls now, a rollout knows that only its kubelet is down.
+            let falls_silent = old.zip(new).is_some_and(|(old, new)| new.silent_since > old.silent_since);
+            if has_new_owner || falls_silent {
                 tell(name);
             }
             if approved.lock().contains_key(name) {
@@ -182,6 +188,18 @@ impl View {
 
     pub fn with_names<T>(&self, read: impl FnOnce(Names<'_>) -> T) -> T {
         read(Names { hosts: &self.hosts.lock(), nodes: &self.nodes.lock() })
+    }
+
+    /// Whether a report that says nothing new is to be written all the same. While a Node is silent, its host's calls
+    /// are all that tells a dead kubelet from a machine that is off.
+    pub fn is_report_due(&self, key: PublicKey, last_seen: u64, now: u64) -> bool {
+        let is_in_doubt = |node: &NodeFacts| {
+            node.silent_since.is_some() && !node.is_only_kubelet_down(last_seen, SILENT_REFRESH, now)
+        };
+        last_seen.abs_diff(now) >= limits::REFRESH
+            || self.with_names(|names| {
+                names.hosts_of(key).filter_map(|host| names.nodes.get(host.name.as_str())).any(is_in_doubt)
+            })
     }
 
     /// Whether any Host holds this key.

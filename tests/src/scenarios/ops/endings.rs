@@ -93,7 +93,9 @@ pub fn retire(kit: &Kit, lab: &Lab) -> Result<()> {
     }
     let host = Host::join(&site, &machine)?;
     site.run(&pods::web("web"))?;
-    let retire = |more: &[&str]| site.command(&[&["host", "retire", &host.name, "--yes"], more].concat());
+    refused(&mut site.command(&["host", "retire", &host.name, "--yes"]), "--force to evict default/web")?;
+    assert_eq!(site.get("node", &host.name)?["spec"]["unschedulable"], Value::Null);
+    let retire = |more: &[&str]| site.command(&[&["host", "retire", &host.name, "--yes", "--force"], more].concat());
     refused(&mut retire(&["--disk", "nmaed"]), "no disk is called \"nmaed\"")?;
     site.kubectl(&["create", "poddisruptionbudget", "web", "--selector=app=web", "--min-available=1"])?;
     refused(&mut retire(&["--drain-timeout=5"]), "default/web (its disruption budget)")?;

@@ -1,6 +1,8 @@
 //! Releases: rolling them out, and coming back from them.
 
+pub mod config;
 pub mod cuts;
+pub mod drain;
 pub mod faults;
 pub mod forgeries;
 pub mod kubernetes;
