@@ -57,6 +57,8 @@ pub struct Client {
     due: Duration,
     refusals: u32,
     answers: u64,
+    /// What is wrong with the last answer, if it was of no use.
+    fault: Option<String>,
     jitter: Jitter,
 }
 
@@ -74,6 +76,7 @@ impl Client {
             due: zero,
             refusals: 0,
             answers: 0,
+            fault: None,
             jitter: Jitter::new(seed),
         }
     }
@@ -127,6 +130,11 @@ impl Client {
     /// Goes up each time that a server grants or withdraws the lease.
     pub fn answers(&self) -> u64 {
         self.answers
+    }
+
+    /// Why the client has no lease although a server has answered.
+    pub fn fault(&self) -> Option<&str> {
+        self.fault.as_deref().filter(|_| self.phase == Phase::Selecting && self.lease().is_none())
     }
 
     pub fn deadline(&self) -> Duration {
@@ -205,7 +213,9 @@ impl Client {
                 let age = now.saturating_sub(self.began).min(Duration::from_secs(4));
                 self.resume(Held::new(lease, now, age), true, now);
                 (self.refusals, self.answers) = (0, self.answers + 1);
+                self.fault = None;
             }
+            Reply::Unusable(fault) => self.fault = Some(fault),
             Reply::Nak(server) if from_chosen(server) => {
                 let pause = Duration::from_secs(2_u64.saturating_pow(self.refusals) - 1).min(4 * LONGEST_PAUSE);
                 (self.held, self.in_use) = (None, false);

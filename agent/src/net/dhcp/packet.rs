@@ -33,6 +33,8 @@ pub const MAX_ROUTES: usize = 64;
 pub const MAX_SERVERS: usize = 8;
 /// A shorter lease would have the client do little else but renew.
 const MIN_LEASE: u32 = 20;
+/// For servers that leave the lease time out, although RFC 2131 requires it.
+const ASSUMED_LEASE: u32 = 3600;
 
 #[derive(Clone, Copy)]
 pub enum Query {
@@ -47,6 +49,8 @@ pub enum Reply {
     Ack(Lease),
     /// With its sender, if it says.
     Nak(Option<Ipv4Addr>),
+    /// An offer or an acknowledgement, and what is wrong with it.
+    Unusable(String),
 }
 
 pub fn encode(mac: Mac, xid: u32, elapsed: Duration, own: Ipv4Addr, query: Query) -> Option<Vec<u8>> {
@@ -83,7 +87,7 @@ pub fn encode(mac: Mac, xid: u32, elapsed: Duration, own: Ipv4Addr, query: Query
     Some(bytes)
 }
 
-/// The reply, if it is one to this client's current exchange and makes sense.
+/// The reply, if it is one to this client's current exchange.
 pub fn decode(bytes: &[u8], mac: Mac, xid: u32) -> Option<Reply> {
     let message = borrowed::Message::new(bytes).ok()?;
     if message.opcode() != Opcode::BootReply || message.xid() != xid || message.hlen() != 6 || message.chaddr() != mac.0
@@ -92,8 +96,8 @@ pub fn decode(bytes: &[u8], mac: Mac, xid: u32) -> Option<Reply> {
     }
     let options = Options(dhcp::Options::of(bytes)?);
     match options.get(KIND) {
-        [2] => options.lease(message.yiaddr()).map(Reply::Offer),
-        [5] => options.lease(message.yiaddr()).map(Reply::Ack),
+        [2] => Some(options.lease(message.yiaddr()).map_or_else(Reply::Unusable, Reply::Offer)),
+        [5] => Some(options.lease(message.yiaddr()).map_or_else(Reply::Unusable, Reply::Ack)),
         [6] => Some(Reply::Nak(options.addresses(SERVER).first().copied())),
         _ => None,
     }
@@ -122,10 +126,17 @@ impl Options {
         Some(text.trim_end_matches('\0').chars().take(255).collect::<String>()).filter(|text| !text.is_empty())
     }
 
-    fn lease(&self, address: Ipv4Addr) -> Option<Lease> {
-        let prefix =
-            self.number(MASK).map_or(Some(class_prefix(address)), |mask| ipnet::ipv4_mask_to_prefix(mask.into()).ok());
-        let seconds = self.number(LEASE_TIME)?.max(MIN_LEASE);
+    fn lease(&self, address: Ipv4Addr) -> Result<Lease, String> {
+        if !is_routable(address.into()) {
+            return Err(format!("{address} is no address for a node"));
+        }
+        let subnet = match self.number(MASK) {
+            Some(mask) => Ipv4Net::with_netmask(address, mask.into()),
+            None => Ipv4Net::new(address, class_prefix(address)),
+        };
+        let subnet = subnet.ok().filter(|subnet| subnet.prefix_len() > 0).ok_or("its subnet mask is not valid")?;
+        let server = *self.addresses(SERVER).first().ok_or("it does not name its server in option 54")?;
+        let seconds = self.number(LEASE_TIME).unwrap_or(ASSUMED_LEASE).max(MIN_LEASE);
         let rebind_seconds =
             self.number(T2).filter(|t2| (MIN_LEASE / 2..seconds).contains(t2)).unwrap_or(seconds - seconds / 8);
         let t1 = self.number(T1).filter(|t1| (MIN_LEASE / 2..=rebind_seconds).contains(t1));
@@ -137,9 +148,9 @@ impl Options {
         }
         let default =
             || self.addresses(ROUTERS).first().map(|via| LeaseRoute { to: Ipv4Net::default(), via: Some(*via) });
-        Some(Lease {
-            address: Ipv4Net::new(address, prefix.filter(|prefix| *prefix > 0 && is_routable(address.into()))?).ok()?,
-            server: *self.addresses(SERVER).first()?,
+        Ok(Lease {
+            address: subnet,
+            server,
             // Where there are classless routes, the routers option must be ignored (RFC 3442).
             routes: classless_routes(self.get(CLASSLESS_ROUTES)).unwrap_or_else(|| default().into_iter().collect()),
             dns: self.addresses(DNS),

@@ -36,6 +36,7 @@ fn reply(xid: u32, kind: u8, options: &[(u8, &[u8])]) -> Vec<u8> {
 fn lease_of(options: &[(u8, &[u8])]) -> Option<Lease> {
     match packet::decode(&reply(7, ACK, options), MAC, 7)? {
         Reply::Ack(lease) => Some(lease),
+        Reply::Unusable(_) => None,
         other => panic!("{other:?}"),
     }
 }
@@ -67,6 +68,38 @@ fn bound() -> Client {
     assert_eq!(request.opts().get(OptionCode::ServerIdentifier), Some(&DhcpOption::ServerIdentifier(SERVER)));
     assert_eq!(client.lease().unwrap().lease, Lease::example());
     client
+}
+
+/// The same answer, with padding in place of one of its options of four bytes.
+fn reply_without(code: u8, xid: u32, kind: u8) -> Vec<u8> {
+    let mut bytes = reply(xid, kind, &[]);
+    let at = (243..bytes.len()).step_by(6).find(|at| bytes[*at] == code).unwrap();
+    bytes[at..at + 6].fill(0);
+    bytes
+}
+
+#[test]
+fn a_server_that_gives_no_lease_time_is_asked_again_within_the_hour() {
+    let mut client = Client::new(MAC, 1);
+    for kind in [OFFER, ACK] {
+        let (now, _, message) = next(&mut client);
+        client.receive(now, &reply_without(51, message.xid(), kind));
+    }
+    assert_eq!(client.lease().unwrap().lease, Lease::example());
+    assert!(next(&mut client).0 < at(3600));
+}
+
+#[test]
+fn an_offer_that_is_of_no_use_says_why() {
+    let mut client = Client::new(MAC, 1);
+    let (now, _, discover) = next(&mut client);
+    client.receive(now, &reply_without(54, discover.xid(), OFFER));
+    assert_eq!(client.fault(), Some("it does not name its server in option 54"));
+    client.receive(now, &reply(discover.xid(), OFFER, &[(1, &[255, 0, 255, 0])]));
+    assert_eq!(client.fault(), Some("its subnet mask is not valid"));
+    answer(&mut client, MessageType::Discover, OFFER);
+    answer(&mut client, MessageType::Request, ACK);
+    assert!(client.is_bound() && client.fault().is_none());
 }
 
 #[test]

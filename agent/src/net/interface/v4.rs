@@ -57,6 +57,10 @@ impl Dhcp {
             self.send(link, &transmit);
         }
         self.look_for_rival(link, now);
+        // This need not be the host's uplink, so it is no problem by itself.
+        if let Some(fault) = self.client.fault() {
+            status::fine(&part, format!("ignoring a server's answer: {fault}"));
+        }
         if self.client.is_bound() && self.probe.is_none() {
             self.socket = None;
         }
