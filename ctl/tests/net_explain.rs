@@ -59,6 +59,22 @@ fn via(gateway: &str, link: &str) -> Value {
 }
 
 #[test]
+fn the_link_to_the_bmc_gives_no_node_ip_of_either_family() {
+    for bmc in [
+        "idrac: 169.254.1.2/24, fde1:53ba:e9a0:de11::5/64 dynamic",
+        "eth3: fde1:53ba:e9a0:de11::5/64 dynamic",
+        "usb0 parentbus=usb: 169.254.9.2/24, fd00:9::2/64",
+        "enp1s0f4u4: 16.1.15.2/30 dynamic",
+    ] {
+        let (_, answer) = explain("", &["eno1: 192.0.2.93/24", bmc], &[via("192.0.2.1", "eno1")]);
+        assert_eq!(answer["nodeIPs"], json!(["192.0.2.93"]), "{answer}");
+        assert!(answer["reasons"].to_string().contains("BMC"), "{answer}");
+        let (_, answer) = explain("", &["eno1: 2001:db8::93/64", bmc], &[]);
+        assert_eq!(answer["nodeIPs"], json!(["2001:db8::93"]), "{answer}");
+    }
+}
+
+#[test]
 fn the_right_addresses_are_chosen_and_the_reasons_say_what_was_not() {
     let unnumbered =
         json!({ "dst": "default", "nexthops": [{ "via": { "family": "inet6", "host": "fe80::1" }, "dev": "vlan1" }] });

@@ -28,7 +28,7 @@ use std::time::Duration;
 
 use anyhow::Result;
 use billet_api::config::{self, Config, Mac};
-use billet_api::node_ip::{self, Origin};
+use billet_api::node_ip::{self, Origin, Role};
 use billet_api::ops::NetState;
 use billet_api::statement::Nic;
 use ipnet::{IpNet, Ipv6Net};
@@ -87,10 +87,11 @@ impl View {
         self.reachable().next().is_some()
     }
 
-    /// The host's own addresses on links that have carrier.
+    /// The host's own addresses on links that have carrier, and lead to other machines.
     pub fn reachable(&self) -> impl Iterator<Item = IpAddr> {
-        let is_live =
-            |address: &&node_ip::Address| address.carrier && !address.tentative && address.origin != Origin::Foreign;
+        let is_live = |address: &&node_ip::Address| {
+            address.carrier && !address.tentative && address.origin != Origin::Foreign && address.role != Role::Bmc
+        };
         self.network.addresses.iter().filter(is_live).map(node_ip::Address::ip)
     }
 }
@@ -139,6 +140,7 @@ pub async fn run(
     loop {
         tokio::time::sleep(paid_until.saturating_sub(uptime())).await;
         let (began, network) = (uptime(), config.borrow_and_update().network.clone());
+        let configured = ra::configured_range(&config.borrow());
         // Looking is most of a pass, and a packet changes nothing in the kernel.
         let answers_packet = std::mem::take(&mut for_packet) && began < observed_at + FRESH;
         if !answers_packet {
@@ -146,7 +148,7 @@ pub async fn run(
         }
         let topology = topology::arrange(&network, &observed);
         let (changes, mut faults) =
-            manager.plan(&topology, &observed, pods.borrow_and_update().as_ref(), network.keep_leases);
+            manager.plan(&topology, &observed, pods.borrow_and_update().as_ref(), configured, network.keep_leases);
         let mut changed = false;
         for change in &changes {
             match manager.kernel.apply(change).await {
@@ -188,11 +190,13 @@ pub async fn run(
 
 impl Manager {
     /// Moves each link's protocols on. Returns what to change in the kernel, and what has gone wrong.
+    /// `configured` is announced for as long as the host knows of no range of its Node.
     fn plan(
         &mut self,
         topology: &Topology,
         observed: &Observed,
         pods: Option<&PodRoutes>,
+        configured: Option<(IpAddr, Ipv6Net)>,
         keeps_leases: bool,
     ) -> (Vec<Change>, Vec<String>) {
         self.prepared.retain(|index, _| observed.link(*index).is_some());
@@ -207,7 +211,7 @@ impl Manager {
             .retain(|index, open| wanted_as(index).is_some_and(|(link, settings)| open.suits(link, settings)));
 
         let (now, duplicates) = (uptime(), self.kernel.duplicates());
-        let announce = pods.and_then(|pods| pods.announce);
+        let announce = pods.and_then(|pods| pods.announce).or(configured);
         let mut pass =
             Pass { now, observed, duplicates: &duplicates, announce, leases: &mut self.leases, keeps_leases };
         let (mut wanted, mut faults) = (Wanted::default(), Vec::new());
@@ -237,8 +241,9 @@ impl Manager {
     }
 
     fn view(&self, applied: config::Network, observed: &Observed, resolver: &Resolver) -> View {
-        let awaited =
-            self.interfaces.iter().flat_map(|(index, interface)| interface.awaited(*index, observed)).collect();
+        let leads_out = |index: u32| observed.link(index).is_none_or(|link| !observed.leads_to_bmc(link));
+        let uplinks = self.interfaces.iter().filter(|(index, _)| leads_out(**index));
+        let awaited = uplinks.flat_map(|(index, interface)| interface.awaited(*index, observed)).collect();
         View {
             applied: Some(applied),
             network: node_ip::Network { awaited, ..observed.for_node_ip() },

@@ -5,7 +5,7 @@ use std::net::IpAddr;
 use std::time::Duration;
 
 use billet_api::config::{BondMode, Hardware, HashPolicy, LacpRate, Mac};
-use billet_api::node_ip::{self, Origin, Role};
+use billet_api::node_ip::{self, Origin, Role, bmc};
 use billet_api::statement::Nic;
 use ipnet::IpNet;
 
@@ -25,6 +25,8 @@ pub struct Link {
     pub mac: Mac,
     /// Only a wired Ethernet device has this.
     pub port: Option<Hardware>,
+    /// `VENDOR:PRODUCT` of a port that is a USB device.
+    pub usb_id: Option<String>,
     pub kind: Option<String>,
     /// Only a link that the agent created has this.
     pub shape: Option<Shape>,
@@ -144,13 +146,29 @@ impl Observed {
         self.links.iter().find(|link| link.index == index)
     }
 
+    pub fn leads_to_bmc(&self, link: &Link) -> bool {
+        if link.port.is_none() {
+            return false;
+        }
+        let own = self.addresses.iter().filter(|(address, _)| address.link == link.index);
+        let evidence = bmc::Evidence {
+            name: &link.name,
+            is_virtual: false,
+            is_usb: link.usb_id.is_some(),
+            usb_id: link.usb_id.as_deref(),
+            addresses: own.map(|(address, _)| address.net.addr()).collect(),
+            has_default_route: self.routes.iter().any(|route| route.link == link.index && route.to.prefix_len() == 0),
+        };
+        evidence.is_bmc_link()
+    }
+
     pub fn for_node_ip(&self) -> node_ip::Network {
         let address = |(address, flags): &(Address, AddressFlags)| {
             let link = self.link(address.link).filter(|_| node_ip::is_routable(address.net.addr()))?;
             Some(node_ip::Address {
                 net: address.net,
                 link: link.name.clone(),
-                role: link.role(),
+                role: if self.leads_to_bmc(link) { Role::Bmc } else { link.role() },
                 carrier: link.carrier,
                 origin: address.origin,
                 tentative: flags.tentative,
@@ -203,5 +221,31 @@ impl Observed {
         };
         let counts = |link: &&Link| link.is_managed() || self.usable(link.index).next().is_some();
         self.links.iter().filter(counts).map(nic).collect()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use billet_api::config::Config;
+
+    use super::*;
+    use crate::net::topology::tests::port;
+
+    #[test]
+    fn the_link_to_the_bmc_gives_no_node_ip() {
+        for (usb_id, given) in
+            [(None, "fde1:53ba:e9a0:de11::5/64"), (None, "16.1.15.2/30"), (Some("046b:ffb0"), "fd00:7::5/64")]
+        {
+            let link = Link { carrier: true, usb_id: usb_id.map(Into::into), ..port(1) };
+            let net = given.parse().unwrap();
+            let address = Address { link: link.index, net, origin: Origin::Dhcp, valid: 60, preferred: 60 };
+            let observed =
+                Observed { links: vec![link], addresses: vec![(address, AddressFlags::default())], routes: Vec::new() };
+            let choice = node_ip::choose(&Config::default(), &observed.for_node_ip(), &[net.addr()]);
+            assert!(
+                choice.ips().is_empty() && choice.picks.iter().any(|pick| pick.reason.contains("BMC")),
+                "{choice:?}"
+            );
+        }
     }
 }

@@ -8,6 +8,7 @@ use serde::Deserialize;
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 
+use super::bmc::Evidence;
 use super::{Address, Origin, Role, Route};
 use crate::input::{self, InputError, MAX_DUMP};
 
@@ -21,6 +22,7 @@ struct Link {
     operstate: String,
     link_type: Option<String>,
     master: Option<String>,
+    parentbus: Option<String>,
     linkinfo: Value,
     addr_info: Option<Vec<Entry>>,
 }
@@ -129,7 +131,19 @@ pub fn addresses(file: &str, bytes: &[u8], routes: &[Route]) -> Result<Vec<Addre
         };
         let is_internal =
             link.kind() == Some("bridge") && only_guests.get(&**name) == Some(&true) && !gateways.contains(&**name);
-        let role = if is_internal { Role::Overlay } else { Role::of(name, link.kind()) };
+        let evidence = Evidence {
+            name,
+            is_virtual: link.linkinfo["info_kind"].is_string(),
+            is_usb: link.parentbus.as_deref() == Some("usb"),
+            usb_id: None,
+            addresses: entries.iter().filter_map(|entry| entry.local).collect(),
+            has_default_route: gateways.contains(&**name),
+        };
+        let role = match Role::of(name, link.kind()) {
+            _ if is_internal => Role::Overlay,
+            Role::Uplink if evidence.is_bmc_link() => Role::Bmc,
+            role => role,
+        };
         for (place, entry) in entries.iter().enumerate() {
             let Some(ip) = entry.local.filter(|_| !matches!(entry.scope.as_deref(), Some("host" | "link"))) else {
                 continue;

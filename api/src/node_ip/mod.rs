@@ -1,5 +1,6 @@
 //! Chooses the addresses that kubelet reports for its Node, and says why.
 
+pub mod bmc;
 pub mod iproute;
 mod network;
 mod pick;

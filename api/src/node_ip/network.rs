@@ -33,6 +33,8 @@ pub enum Role {
     /// `lo` or a dummy link, whose addresses are reached by routing.
     Loopback,
     Overlay,
+    /// It leads only to the machine's own BMC.
+    Bmc,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -155,6 +157,7 @@ impl Address {
                 self.role == Role::Overlay,
                 "belongs to an overlay, tunnel or container link, and is not named in node.ips",
             ),
+            (self.role == Role::Bmc, "is on the link to this machine's BMC, which no other machine reaches"),
             (self.origin == Origin::Foreign, "was added by other software"),
             (self.tentative, "has not passed duplicate detection"),
             (self.deprecated, "is deprecated"),

@@ -29,8 +29,8 @@ pub struct Kernel {
     /// An event has a value if it says that an address on a link is a duplicate.
     events: BoxStream<'static, Option<(u32, IpAddr)>>,
     duplicates: Vec<(u32, IpAddr)>,
-    /// What sysfs says of each port, by index and name.
-    ports: BTreeMap<(u32, String), Hardware>,
+    /// What sysfs says of each port, with its USB id, by index and name.
+    ports: BTreeMap<(u32, String), (Hardware, Option<String>)>,
     /// The sockets' tasks, which end with this.
     _tasks: JoinSet<()>,
 }
@@ -77,8 +77,12 @@ impl Kernel {
             let (mut link, permanent) = read::link(message);
             if let Some(mac) = permanent {
                 let key = (link.index, link.name.clone());
-                link.port = known.remove(&key).or_else(|| ports::describe(&link.name, mac));
-                self.ports.extend(link.port.clone().map(|port| (key, port)));
+                let describe = || Some((ports::describe(&link.name, mac)?, ports::usb_id(&link.name)));
+                if let Some(port) = known.remove(&key).or_else(describe) {
+                    link.port = Some(port.0.clone());
+                    link.usb_id.clone_from(&port.1);
+                    self.ports.insert(key, port);
+                }
             }
             observed.links.push(link);
         }

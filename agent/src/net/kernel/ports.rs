@@ -28,6 +28,13 @@ pub fn describe(name: &str, mac: Mac) -> Option<Hardware> {
     Some(Hardware { mac, pci, names: names(name, mac, pci, &place), driver })
 }
 
+/// `VENDOR:PRODUCT`, if the link's device is an interface of a USB device.
+pub fn usb_id(name: &str) -> Option<String> {
+    let [vendor, product] =
+        ["idVendor", "idProduct"].map(|file| files::attribute(format!("/sys/class/net/{name}/device/../{file}")));
+    (!vendor.is_empty()).then(|| format!("{vendor}:{product}"))
+}
+
 #[derive(Default)]
 struct Place {
     /// The firmware's number for a built-in port.

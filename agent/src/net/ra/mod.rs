@@ -13,7 +13,7 @@ use billet_api::name::DnsName;
 use ipnet::Ipv6Net;
 use serde::{Deserialize, Serialize};
 
-pub use self::announce::Announcer;
+pub use self::announce::{Announcer, configured_range};
 use self::packet::Advertisement;
 use super::resolver::Resolver;
 
