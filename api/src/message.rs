@@ -39,9 +39,31 @@ pub struct Announce {
     pub record: Signed,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub update: Option<update::Report>,
-    /// Whether it holds no credentials, and so runs no pod.
+    /// Whether it holds neither credentials nor a claim, and so runs no pod.
     #[serde(default)]
     pub idle: bool,
+    /// Absent from an agent that takes any change of its claim for a release.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub holding: Option<Holding>,
+}
+
+/// Whose pods and volumes are on a host's DATA.
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Holding {
+    pub claim: Option<String>,
+}
+
+/// What a host waits for if the cluster has `assigned` it no claim, or another than the one that it `holds`.
+pub fn awaited_release(name: &HostName, holds: &str, assigned: Option<&str>) -> String {
+    let cluster = match assigned {
+        Some(other) => format!("the cluster gives it to the claim {other}, which it does not take"),
+        None => "the cluster has no claim on it".into(),
+    };
+    format!(
+        "its DATA belongs to the claim {holds}, but {cluster}; it waits for a HostConfig with `host: {name}` and \
+         either `claim: {holds}`, to keep DATA, or `released: {holds}`, to erase it"
+    )
 }
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
@@ -57,6 +79,9 @@ pub struct Welcome {
     /// Whether the host is to attest now, and announce itself again.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub attest: bool,
+    /// The claim that the host holds, if that has been released. The host then erases its DATA.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub released: Option<String>,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]

@@ -2,18 +2,19 @@
 
 use serde_json::{Map, Value, json};
 
-use crate::config::{Layer, Source, VERSION, overlay};
+use crate::config::{Layer, Source, VERSION, check_feature_gate, overlay};
 use crate::message::Provision;
+use crate::version::Version;
 use crate::{logins, text};
 
 pub const ORIGIN: &str = "kOps's node config";
 
 /// kubelet settings that kOps and KubeletConfiguration spell alike.
 const ALIKE: &str = "allowedUnsafeSysctls containerLogMaxFiles containerLogMaxSize cpuCFSQuota cpuCFSQuotaPeriod \
-    cpuManagerPolicy enableDebuggingHandlers eventBurst eventRecordQPS evictionMaxPodGracePeriod \
+    cpuManagerPolicy enableDebuggingHandlers eventBurst evictionMaxPodGracePeriod \
     evictionPressureTransitionPeriod hairpinMode imageGCHighThresholdPercent imageGCLowThresholdPercent \
-    imageMaximumGCAge imageMinimumGCAge kubeAPIQPS kubeReserved maxParallelImagePulls maxPods \
-    nodeLeaseDurationSeconds nodeStatusUpdateFrequency podPidsLimit readOnlyPort registryBurst registryPullQPS \
+    imageMaximumGCAge imageMinimumGCAge kernelMemcgNotification kubeReserved maxParallelImagePulls maxPods \
+    nodeStatusUpdateFrequency podPidsLimit readOnlyPort registryBurst registryPullQPS \
     runtimeRequestTimeout seccompDefault serializeImagePulls streamingConnectionIdleTimeout systemReserved \
     tlsCipherSuites tlsMinVersion topologyManagerPolicy volumeStatsAggPeriod";
 /// What kOps fills in for the way that it installs and runs the programs. Billet has its own, so they go unremarked.
@@ -22,7 +23,12 @@ const PLUMBING: &str = "anonymousAuth authenticationTokenWebhook authorizationMo
     registerSchedulable runc sandboxImage shutdownGracePeriod shutdownGracePeriodCriticalPods version \
     volumePluginDirectory";
 
-struct Translation {
+/// kOps gives this to every worker's config, and its own nodeup does not pass it to kubelet either.
+const ROLE_LABEL: &str = "node-role.kubernetes.io/node";
+
+struct Translation<'a> {
+    /// That of the host's kubelet and kube-proxy.
+    version: Option<&'a Version>,
     config: Value,
     left_out: Vec<String>,
 }
@@ -48,16 +54,7 @@ fn thresholds(list: &Value) -> Value {
     table.into()
 }
 
-/// kOps writes each truth value as text.
-fn gates(object: &Value) -> Value {
-    let mut table = Map::new();
-    for (name, value) in fields(object) {
-        table.insert(name.clone(), value.as_str().is_some_and(|text| text.eq_ignore_ascii_case("true")).into());
-    }
-    table.into()
-}
-
-impl Translation {
+impl Translation<'_> {
     /// A value that a site config may not have is left out by itself, so that it takes no other with it.
     fn set(&mut self, what: &str, path: &[&str], value: Value) {
         let mut candidate = self.config.clone();
@@ -74,16 +71,39 @@ impl Translation {
         }
     }
 
+    /// One at a time, so that a taint that cannot be read takes no other with it.
+    fn taints(&mut self, taints: &Value) {
+        for taint in taints.as_array().into_iter().flatten() {
+            let mut all = self.config["node"]["taints"].as_array().cloned().unwrap_or_default();
+            all.push(taint.clone());
+            self.set(&format!("the taint {taint}"), &["node", "taints"], all.into());
+        }
+    }
+
+    /// The cluster may be newer than the host, whose programs exit at a gate that they do not know.
+    fn gates(&mut self, table: &str, what: &str, gates: &Value) {
+        for (name, value) in fields(gates) {
+            // kOps writes each truth value as text, which Go reads in all of these forms.
+            let is_on = ["true", "t", "1"].contains(&value.as_str().unwrap_or_default().to_lowercase().as_str());
+            let what = format!("{what}.{name}");
+            match check_feature_gate(name, is_on, self.version) {
+                Ok(()) => self.set(&what, &[table, "featureGates", name], is_on.into()),
+                Err(_) => self.left_out.push(what),
+            }
+        }
+    }
+
     fn kubelet(&mut self, key: &str, value: &Value) {
         let what = &format!("kubelet.{key}");
         match key {
             "clusterDNS" => self.set(what, &["cluster", "dns"], words(value).collect()),
             "clusterDomain" => self.set(what, &["cluster", "domain"], value.clone()),
-            "taints" => self.set(what, &["node", "taints"], value.clone()),
-            "nodeLabels" => fields(value).for_each(|(label, text)| {
+            "taints" => self.taints(value),
+            "eventQPS" => self.set(what, &["kubelet", "eventRecordQPS"], value.clone()),
+            "nodeLabels" => fields(value).filter(|(label, _)| *label != ROLE_LABEL).for_each(|(label, text)| {
                 self.set(&format!("the label {label}"), &["node", "labels", label], text.clone());
             }),
-            "featureGates" => self.set(what, &["kubelet", key], gates(value)),
+            "featureGates" => self.gates("kubelet", what, value),
             "evictionHard" | "evictionSoft" | "evictionSoftGracePeriod" | "evictionMinimumReclaim" => {
                 self.set(what, &["kubelet", key], thresholds(value));
             }
@@ -96,7 +116,7 @@ impl Translation {
         let what = &format!("kubeProxy.{key}");
         match key {
             "clusterCIDR" => self.set(what, &["cluster", "pod_cidrs"], words(value).collect()),
-            "featureGates" => self.set(what, &["kube_proxy", key], gates(value)),
+            "featureGates" => self.gates("kube_proxy", what, value),
             "metricsBindAddress" => self.set(what, &["kube_proxy", key], value.clone()),
             "conntrackMaxPerCore" => self.set(what, &["kube_proxy", "conntrack", "maxPerCore"], value.clone()),
             "conntrackMin" => self.set(what, &["kube_proxy", "conntrack", "min"], value.clone()),
@@ -116,8 +136,8 @@ impl Translation {
 }
 
 /// One layer, the logins in kOps's `dockerconfig` secret, and what has no place in either.
-pub fn translate(nodeup_config: &str, docker_config: Option<&[u8]>) -> Provision {
-    let mut all = Translation { config: json!({ "version": VERSION }), left_out: Vec::new() };
+pub fn translate(nodeup_config: &str, docker_config: Option<&[u8]>, version: Option<&Version>) -> Provision {
+    let mut all = Translation { version, config: json!({ "version": VERSION }), left_out: Vec::new() };
     let nodeup: Value = serde_json::from_str(nodeup_config).unwrap_or_default();
     if !nodeup.is_object() {
         all.left_out.push("all of it, because only a cluster whose cloud is metal sends it as JSON".into());
@@ -161,7 +181,7 @@ mod tests {
     use crate::config::Config;
 
     fn read(nodeup: &str) -> (Config, String) {
-        let Provision { layers, omissions, .. } = translate(nodeup, None);
+        let Provision { layers, omissions, .. } = translate(nodeup, None, None);
         (layers[0].parse_remote().unwrap().config().clone(), omissions.join(", "))
     }
 
@@ -176,7 +196,7 @@ mod tests {
                 "cgroupDriver": "systemd",
                 "clusterDNS": "100.64.0.10",
                 "evictionHard": "memory.available<1Mi,nodefs.available<2%",
-                "featureGates": { "A": "true", "B": "false" },
+                "featureGates": { "ImageVolume": "true", "KubeletPSI": "false" },
                 "maxPods": 50,
                 "nodeLabels": { "example.org/rack": "7", "node-role.kubernetes.io/node": "" },
                 "taints": ["edge=yes:NoSchedule"],
@@ -185,15 +205,30 @@ mod tests {
             "containerdConfig": { "version": "2.1.4", "registryMirrors": { "*": ["https://mirror.test"] } },
         });
         let (config, left_out) = read(&nodeup.to_string());
-        assert_eq!(left_out, "the label node-role.kubernetes.io/node");
+        assert_eq!(left_out, "");
         let eviction = json!({ "memory.available": "1Mi", "nodefs.available": "2%" });
-        let kubelet = json!({ "evictionHard": eviction, "featureGates": { "A": true, "B": false }, "maxPods": 50 });
+        let kubelet = json!({ "evictionHard": eviction, "featureGates": { "ImageVolume": true, "KubeletPSI": false }, "maxPods": 50 });
         assert_eq!((json!(config.kubelet), json!(config.kube_proxy)), (kubelet, json!({ "conntrack": { "min": 9 } })));
         let cluster = &config.cluster;
         assert_eq!(text::list([cluster.service_cidrs[0], cluster.pod_cidrs[0]]), "100.64.0.0/13, 100.96.0.0/11");
         assert_eq!((text::list(&cluster.dns), cluster.runs_kube_proxy()), ("100.64.0.10".into(), true));
         assert_eq!((&*config.node.labels["example.org/rack"], &*config.node.taints[0].key), ("7", "edge"));
         assert_eq!((config.registries.len(), &*config.sysctls.0["vm/max_map_count"]), (1, "5"));
+    }
+
+    #[test]
+    fn a_gate_or_a_taint_that_the_host_cannot_take_costs_no_other() {
+        let gates = json!({ "FromALaterRelease": "true", "ImageVolume": "True" });
+        let nodeup = json!({
+            "KubeletConfig": { "eventQPS": 7, "featureGates": gates, "taints": ["a:NoSchedule", "b:Never", "c=d:NoExecute"] },
+            "KubeProxy": { "featureGates": { "FromALaterRelease": "false" } },
+        });
+        let (config, left_out) = read(&nodeup.to_string());
+        let gates = ["kubelet", "kubeProxy"].map(|part| format!("{part}.featureGates.FromALaterRelease"));
+        assert_eq!(left_out, format!("{}, the taint \"b:Never\", {}", gates[0], gates[1]));
+        assert_eq!(json!(config.kubelet), json!({ "eventRecordQPS": 7, "featureGates": { "ImageVolume": true } }));
+        assert_eq!(text::list(config.node.taints.iter().map(|taint| &taint.key)), "a, c");
+        assert!(config.kube_proxy.is_empty());
     }
 
     #[test]

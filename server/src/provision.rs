@@ -1,7 +1,6 @@
 //! What a host is sent beside its certificates: the HostConfigs that apply to it, and the Secrets that they name.
 
 use anyhow::Result;
-use billet_api::config::host_config::Scope;
 use billet_api::config::{HostConfig, Layer};
 use billet_api::input::InputError;
 use billet_api::message::{ConfigReport, Login, MAX_RESPONSE, Provision};
@@ -11,6 +10,7 @@ use kube::ResourceExt;
 use kube::api::{DynamicObject, ListParams};
 
 use crate::objects::{self, ByName};
+use crate::rules::claim::Claims;
 use crate::{Cluster, cluster};
 
 /// What a Secret holds for hosts, or why it is of no use to them. Neither says anything of its contents.
@@ -46,8 +46,7 @@ fn select<'a>(configs: &'a ByName<Result<HostConfig, InputError>>, host: &Record
 }
 
 pub(crate) fn claim(configs: &ByName<Result<HostConfig, InputError>>, host: &Record) -> Option<String> {
-    let is_own = |config: &&HostConfig| matches!(&config.scope, Scope::Host(name) if name == host.name.as_str());
-    configs.values().flatten().filter(is_own).find_map(|config| config.claim.clone())
+    Claims::of(configs.values().flatten(), host.name.as_str()).assigned
 }
 
 pub(crate) fn assemble(

@@ -68,16 +68,12 @@ impl Client {
     }
 
     pub async fn announce(&mut self, statement: &Statement) -> Result<Welcome, LinkError> {
-        self.announce_with(statement, None, false).await
+        let record = statement.signed.clone();
+        self.announce_with(&Announce { record, update: None, idle: false, holding: None }).await
     }
 
-    pub async fn announce_with(
-        &mut self,
-        statement: &Statement,
-        update: Option<update::Report>,
-        idle: bool,
-    ) -> Result<Welcome, LinkError> {
-        self.post(message::ANNOUNCE, &Announce { record: statement.signed.clone(), update, idle }).await
+    pub async fn announce_with(&mut self, announce: &Announce) -> Result<Welcome, LinkError> {
+        self.post(message::ANNOUNCE, announce).await
     }
 
     /// A file in the server's folder of releases. It can be read for as long as this connection is kept.

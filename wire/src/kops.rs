@@ -7,6 +7,7 @@ use billet_api::config::{Certificates, Endpoint};
 use billet_api::identity::HostKey;
 use billet_api::message::{Issued, Provision};
 use billet_api::name::HostName;
+use billet_api::version::Version;
 use billet_api::{nodeup, text};
 use data_encoding::BASE64;
 use hyper::header::{AUTHORIZATION, DATE};
@@ -22,7 +23,8 @@ pub const KUBELET_SERVER: &str = "kubelet-server";
 pub const KUBE_PROXY: &str = "kube-proxy";
 /// How far a token's time may be from the controller's, in seconds.
 pub const MAX_SKEW: u64 = 300;
-const DEADLINE: Duration = Duration::from_secs(45);
+/// The controller plans a whole `kops update` for each node config, which takes it many seconds.
+const DEADLINE: Duration = Duration::from_secs(90);
 
 pub struct Controller {
     link: Link,
@@ -46,13 +48,13 @@ impl Controller {
         Ok(Self { link, signer, name: name.clone(), time: None })
     }
 
-    /// The instance group's config, translated.
-    pub async fn config(&mut self, now: u64) -> Result<Provision, LinkError> {
+    /// The instance group's config, translated for this version of kubelet.
+    pub async fn config(&mut self, kubelet: Option<&Version>, now: u64) -> Result<Provision, LinkError> {
         let answer = &self.ask(json!({ "certs": {}, "includeNodeConfig": true }), now).await?["nodeConfig"];
         let config = answer["nodeupConfig"].as_str().ok_or_else(|| Failure::from("the answer has no node config"))?;
         let secret =
             answer["nodeSecrets"]["dockerconfig"].as_str().and_then(|text| BASE64.decode(text.as_bytes()).ok());
-        Ok(nodeup::translate(config, secret.as_deref()))
+        Ok(nodeup::translate(config, secret.as_deref(), kubelet))
     }
 
     /// A certificate of each kind, with a fresh private key in PEM. One kind that is refused fails them all.

@@ -1,12 +1,15 @@
-//! Sets the clock: from NTP if a server answers, else from the enrolment server, and never before the last known time.
+//! Sets the clock: from NTP if a server's answer is credible, else from the enrolment server, and never before the last known time.
 //!
 //! Nothing waits for this. Timers run on the monotonic clock, and the link to the server needs no time at all.
 
+mod limits;
+
 use std::cell::Cell;
 use std::convert::Infallible;
+use std::net::SocketAddr;
 use std::time::{Duration, Instant, UNIX_EPOCH};
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use nix::libc;
 use nix::sys::time::TimeSpec;
 use nix::time::{ClockId, clock_settime};
@@ -14,6 +17,7 @@ use tokio::net::{UdpSocket, lookup_host};
 use tokio::sync::Notify;
 use tokio::time::timeout;
 
+use self::limits::{LEEWAY, Objection, Situation};
 use super::sntp::{self, SECOND};
 use super::state::{SavedTime, State};
 use super::{Node, events, status};
@@ -21,7 +25,10 @@ use crate::{files, now};
 
 const POLL: Duration = Duration::from_secs(600);
 const RETRY: Duration = Duration::from_secs(20);
-/// How long an NTP answer outranks the enrolment server's time.
+/// For looking up a name, and for the answer of each of its addresses.
+const DEADLINE: Duration = Duration::from_secs(3);
+const MAX_ADDRESSES: usize = 8;
+/// How long an NTP answer outranks the enrolment server's time, as long as the two are close.
 const TRUST: Duration = Duration::from_secs(3600);
 /// The server's time comes in whole seconds, over a link of unknown delay.
 const SERVER_TOLERANCE: i128 = 10 * SECOND;
@@ -32,6 +39,14 @@ pub struct Clock {
     last_heard: Cell<Option<(u64, Instant)>>,
     /// Has NTP asked again before its time.
     doubt: Notify,
+    /// Whether the only NTP answers were too far off to be followed.
+    is_disputed: Cell<bool>,
+    /// The image's date, in Unix seconds.
+    built: u64,
+    /// Whether the host woke before the last known time, and nothing has told it a better one since.
+    is_lost: Cell<bool>,
+    /// How far NTP has moved the clock of the enrolled host, and since when.
+    moved: Cell<(i128, Instant)>,
     state: State,
 }
 
@@ -44,32 +59,51 @@ fn floor(now: u64, built: u64, saved: u64) -> Option<u64> {
     Some(built.max(saved)).filter(|floor| now < *floor)
 }
 
-/// Whether the enrolment server's time should replace ours, in either direction.
-fn heeds_server(offset: i128, since_ntp: Option<Duration>) -> bool {
+/// Whether the enrolment server's time should replace ours, in either direction. To a control-plane host the
+/// server is itself or a peer, and no authority over NTP.
+fn heeds_server(offset: i128, since_ntp: Option<Duration>, is_control_plane: bool) -> bool {
+    if !is_control_plane && offset.abs() > LEEWAY + SERVER_TOLERANCE {
+        return true;
+    }
     offset.abs() > SERVER_TOLERANCE && since_ntp.is_none_or(|since| since > TRUST)
 }
 
 impl Clock {
     pub fn start(built: u64, state: &State) -> Self {
-        let clock =
-            Self { last_ntp: Cell::new(None), last_heard: Cell::new(None), doubt: Notify::new(), state: state.clone() };
+        let clock = Self {
+            last_ntp: Cell::new(None),
+            last_heard: Cell::new(None),
+            doubt: Notify::new(),
+            is_disputed: Cell::new(false),
+            built,
+            is_lost: Cell::new(false),
+            moved: Cell::new((0, Instant::now())),
+            state: state.clone(),
+        };
         if let Some(floor) = floor(now(), built, state.recall::<SavedTime>().time) {
             clock.step(i128::from(floor) * SECOND - nanoseconds(), "the last known time");
+            clock.is_lost.set(true);
         }
         clock
     }
 
     /// Takes a trusted server's time if it is better than ours, and says whether it was.
-    pub fn heard(&self, time: u64, server: &str) -> bool {
+    pub fn heard(&self, time: u64, server: &str, is_control_plane: bool) -> bool {
         let offset = i128::from(time) * SECOND - nanoseconds();
-        let is_heeded = heeds_server(offset, self.last_ntp.get().map(|at| at.elapsed()));
+        let is_heeded = heeds_server(offset, self.last_ntp.get().map(|at| at.elapsed()), is_control_plane);
         if is_heeded {
             self.step(offset, server);
-        } else if offset.abs() > SERVER_TOLERANCE {
+            self.last_ntp.set(None);
+        }
+        if offset.abs() > SERVER_TOLERANCE {
             self.doubt.notify_one();
         }
         self.last_heard.set(Some((time, Instant::now())));
         is_heeded
+    }
+
+    pub fn is_disputed(&self) -> bool {
+        self.is_disputed.get()
     }
 
     /// How far the clock is ahead of that server's, in seconds.
@@ -100,7 +134,15 @@ impl Clock {
         self.state.remember(&SavedTime { time: now() });
     }
 
-    fn heard_from_ntp(&self, offset: i128, server: &str) {
+    fn heard_from_ntp(&self, offset: i128, server: &str, situation: &Situation) {
+        let (moved, since) = self.moved.get();
+        // A step that was allowed whatever its size gives the time that later ones are measured from.
+        let is_fresh_start = self.is_lost.take() || situation.is_configured || situation.server.is_some();
+        self.moved.set(if is_fresh_start || !situation.is_enrolled {
+            (0, Instant::now())
+        } else {
+            (moved + offset, since)
+        });
         self.last_ntp.set(Some(Instant::now()));
         let slew = i32::try_from(offset / 1000).ok().filter(|_| offset.abs() < SECOND / 4);
         if slew.is_none() {
@@ -132,20 +174,14 @@ pub async fn run(node: &Node) -> Result<Infallible> {
             (view.is_online(), view.time_servers.clone())
         };
         let time = config.borrow_and_update().time.clone();
-        let configured = time.servers.iter().map(ToString::to_string);
-        let servers: Vec<String> = configured.chain(offered.iter().map(ToString::to_string)).collect();
-        let mut pause = if online && !servers.is_empty() { RETRY } else { POLL };
-        for server in servers.iter().filter(|_| online) {
-            if let Ok(Ok(offset)) = timeout(Duration::from_secs(3), query(server)).await {
-                node.clock.heard_from_ntp(offset, server);
-                pause = POLL;
-                break;
-            }
-        }
-        if pause == RETRY {
-            status::problem("clock", format!("not synchronised: no answer from {}", servers.join(", ")));
-        } else if servers.is_empty() {
+        let configured = time.servers.iter().map(|server| (server.to_string(), true));
+        let servers: Vec<(String, bool)> = configured.chain(offered.iter().map(|ip| (ip.to_string(), false))).collect();
+        let mut pause = POLL;
+        if servers.is_empty() {
+            node.clock.is_disputed.set(false);
             status::clear("clock");
+        } else if online && !synchronise(node, &servers).await {
+            pause = RETRY;
         }
         tokio::select! {
             _ = network.wait_for(|view| view.is_online() != online || view.time_servers != offered) => {}
@@ -156,17 +192,95 @@ pub async fn run(node: &Node) -> Result<Infallible> {
     }
 }
 
-async fn query(server: &str) -> Result<i128> {
-    let mut last = None;
-    for address in lookup_host((server, sntp::PORT)).await? {
-        let socket = UdpSocket::bind((if address.is_ipv4() { "0.0.0.0" } else { "::" }, 0)).await?;
-        // This fails for a family that has no route, and the next address is tried.
-        if socket.connect(address).await.is_ok() {
-            last = Some(socket);
-            break;
+fn situation(node: &Node, is_configured: bool) -> Situation {
+    let clock = &node.clock;
+    let is_control_plane = node.control_plane().is_some();
+    let offset_to = |time: u64| i128::from(time) * SECOND - nanoseconds();
+    let server = clock.last_heard.get().filter(|_| !is_control_plane).map(|(time, heard)| {
+        let age = heard.elapsed();
+        (offset_to(time) + age.as_nanos().cast_signed(), age)
+    });
+    let (moved, since) = clock.moved.get();
+    Situation {
+        server,
+        built: offset_to(clock.built),
+        is_configured,
+        is_enrolled: node.enrolment.borrow().is_some(),
+        has_kops: node.site_config.borrow().kops.cluster.is_some(),
+        has_lost_time: is_control_plane && clock.is_lost.get(),
+        moved: (moved, since.elapsed()),
+    }
+}
+
+/// Follows the first credible answer, or says why there is none. Each server comes with whether the config names it.
+async fn synchronise(node: &Node, servers: &[(String, bool)]) -> bool {
+    let mut ignored = None;
+    for (server, is_configured) in servers {
+        let Ok(Ok(addresses)) = timeout(DEADLINE, lookup_host((server.as_str(), sntp::PORT))).await else { continue };
+        let is_credible = |offset: i128| match limits::objection(offset, &situation(node, *is_configured)) {
+            Some(objection) => {
+                ignored.get_or_insert((server, offset, objection));
+                false
+            }
+            None => true,
+        };
+        if let Some(offset) = ask_each(addresses, is_credible).await {
+            node.clock.heard_from_ntp(offset, server, &situation(node, *is_configured));
+            node.clock.is_disputed.set(false);
+            return true;
         }
     }
-    let (socket, nonce, mut reply) = (last.context("no route")?, files::random()?, [0; 128]);
+    node.clock.is_disputed.set(ignored.is_some());
+    match ignored {
+        None => {
+            let names = billet_api::text::list(servers.iter().map(|(server, _)| server));
+            status::problem("clock", format!("not synchronised: no answer from {names}"));
+        }
+        Some((server, offset, objection)) => report(node, server, offset, objection),
+    }
+    false
+}
+
+fn report(node: &Node, server: &str, offset: i128, objection: Objection) {
+    // In whole minutes, so that the line stays the same from one try to the next.
+    let apart = |offset: i128| {
+        let minutes = (offset.abs() + 30 * SECOND) / (60 * SECOND);
+        format!("ignoring {server}, whose time is {minutes} min {}", if offset > 0 { "ahead of" } else { "behind" })
+    };
+    match objection {
+        Objection::FarFromServer(gap) => {
+            status::problem("clock", format!("{} the server's; mend whichever is wrong", apart(gap)));
+        }
+        Objection::BeforeImage => {
+            status::problem("clock", format!("ignoring {server}, whose time is before this image's"))
+        }
+        Objection::Unconfirmed if node.control_plane().is_some() => {
+            status::problem("clock", format!("{} this host's; if it is right, name it in time.servers", apart(offset)));
+        }
+        Objection::Unconfirmed => {
+            status::waiting("clock", format!("{} this host's, until the server confirms that", apart(offset)));
+        }
+    }
+}
+
+/// The offset from the first address that answers and is `credible`.
+async fn ask_each(addresses: impl Iterator<Item = SocketAddr>, mut credible: impl FnMut(i128) -> bool) -> Option<i128> {
+    // Each family has its share, so that many dead addresses of one cannot crowd out the other.
+    let (ipv6, ipv4): (Vec<SocketAddr>, Vec<SocketAddr>) = addresses.partition(SocketAddr::is_ipv6);
+    for address in (0..MAX_ADDRESSES).flat_map(|place| [ipv6.get(place), ipv4.get(place)]).flatten() {
+        if let Ok(Ok(offset)) = timeout(DEADLINE, query(*address)).await
+            && credible(offset)
+        {
+            return Some(offset);
+        }
+    }
+    None
+}
+
+async fn query(address: SocketAddr) -> Result<i128> {
+    let socket = UdpSocket::bind((if address.is_ipv4() { "0.0.0.0" } else { "::" }, 0)).await?;
+    socket.connect(address).await?;
+    let (nonce, mut reply) = (files::random()?, [0; 128]);
     let sent = nanoseconds();
     socket.send(&sntp::request(nonce)).await?;
     loop {
@@ -191,12 +305,40 @@ mod tests {
     }
 
     #[test]
-    fn without_ntp_the_server_corrects_a_clock_that_is_fast_or_slow() {
+    fn the_server_corrects_a_clock_that_is_fast_or_slow_and_ntp_only_refines_it() {
         let (recent, stale) = (Some(POLL), Some(2 * TRUST));
-        for (seconds, since_ntp, heeded) in
-            [(-600, None, true), (600, stale, true), (-600, recent, false), (3, None, false)]
-        {
-            assert_eq!(heeds_server(seconds * SECOND, since_ntp), heeded);
+        for (seconds, since_ntp, is_control_plane, heeded) in [
+            (-600, None, false, true),
+            (30, stale, false, true),
+            (-600, recent, false, true),
+            (30, recent, false, false),
+            (3, None, false, false),
+            (-600, recent, true, false),
+            (-600, None, true, true),
+        ] {
+            assert_eq!(heeds_server(seconds * SECOND, since_ntp, is_control_plane), heeded, "{seconds} {since_ntp:?}");
         }
+    }
+
+    /// Answers one request, with a clock that is this many seconds ahead.
+    fn ntp_server(ahead: u64) -> SocketAddr {
+        let socket = std::net::UdpSocket::bind("127.0.0.1:0").unwrap();
+        let address = socket.local_addr().unwrap();
+        std::thread::spawn(move || {
+            let mut request = [0; 48];
+            let (_, client) = socket.recv_from(&mut request).unwrap();
+            let time = ((now() + ahead + 2_208_988_800) << 32).to_be_bytes();
+            socket.send_to(&[&[0x24, 2][..], &[0; 22], &request[40..], &time, &time].concat(), client).unwrap();
+        });
+        address
+    }
+
+    #[test]
+    fn each_address_of_a_name_is_asked_until_one_gives_a_credible_answer() {
+        let silent = std::net::UdpSocket::bind("127.0.0.1:0").unwrap();
+        let addresses = [silent.local_addr().unwrap(), ntp_server(86_400), ntp_server(1000)];
+        let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
+        let offset = runtime.block_on(ask_each(addresses.into_iter(), |offset| offset < 3600 * SECOND));
+        assert!((900..1100).contains(&(offset.unwrap() / SECOND)), "{offset:?}");
     }
 }

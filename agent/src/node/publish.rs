@@ -1,15 +1,16 @@
-//! Signs the host's record, and puts it on the ESP and on HTTP, where the metrics are too.
+//! Signs the host's record, and puts it on the ESP and, while it awaits review, on HTTP, where the metrics are too.
 
 use std::convert::Infallible;
 use std::net::{Ipv6Addr, SocketAddr};
 use std::time::Duration;
 
 use anyhow::{Result, anyhow};
-use billet_api::identity::Fingerprint;
+use billet_api::identity::{Fingerprint, HostKey};
 use billet_api::name::HostName;
 use billet_api::record::{PORT, Record, SIGNATURE_ANNOTATION, STATEMENT_ANNOTATION};
 use billet_api::statement::{Facts, Signed, Statement};
 use billet_disk::esp::RECORD;
+use tokio::sync::watch::Sender;
 use tokio::task::spawn_blocking;
 
 use super::{Node, attest, esp, facts, http, manage, status, update, vault};
@@ -95,30 +96,108 @@ pub async fn to_esp(node: &Node) -> Result<Infallible> {
     }
 }
 
+/// How much of the record anyone who reaches the host may read.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+enum Exposure {
+    Whole,
+    /// Pods may be running.
+    WithoutEscrow,
+    Withdrawn,
+}
+
+/// A locked host cannot read its enrolment, and so counts as one that has none.
+fn exposure(has_enrolled: bool, is_approved: Option<bool>) -> Exposure {
+    match (has_enrolled, is_approved) {
+        (_, Some(true)) | (true, None) => Exposure::Withdrawn,
+        (true, Some(false)) => Exposure::WithoutEscrow,
+        (false, _) => Exposure::Whole,
+    }
+}
+
+fn present_exposure(node: &Node) -> Exposure {
+    exposure(node.enrolment.borrow().is_some(), *node.is_approved.borrow())
+}
+
+fn public_record(statement: Option<&Statement>, key: &HostKey, exposure: Exposure) -> Option<String> {
+    match exposure {
+        Exposure::Whole => record(statement),
+        Exposure::Withdrawn => None,
+        Exposure::WithoutEscrow => {
+            let statement = statement?;
+            let mut facts = statement.facts.clone();
+            facts.trust.iter_mut().for_each(|trust| trust.escrow = None);
+            record(Statement::sign(key, &statement.name, &facts).ok().as_ref())
+        }
+    }
+}
+
 pub async fn over_http(node: &Node) -> Result<Infallible> {
-    let statements = node.statement.subscribe();
+    let shown = Sender::<Option<String>>::default();
+    let records = shown.subscribe();
     let metrics = manage::metrics::Sources::of(node);
     let find = move |uri: &hyper::Uri| {
         if uri.path() == "/metrics" {
-            return Some(billet_wire::Document::new(billet_api::ops::metrics::MEDIA_TYPE, metrics.page().into_bytes()));
+            let page = metrics.public_page().into_bytes();
+            return Some(billet_wire::Document::new(billet_api::ops::metrics::MEDIA_TYPE, page));
         }
-        let text = record(statements.borrow().as_ref().filter(|_| uri.path() == "/host.yaml"))?;
+        let text = records.borrow().clone().filter(|_| uri.path() == "/host.yaml")?;
         Some(billet_wire::Document::new("text/plain; charset=utf-8", text.into_bytes()))
     };
-    http::serve((Ipv6Addr::UNSPECIFIED, PORT).into(), Duration::from_secs(30), find).await
+    tokio::select! {
+        failed = keep_current(node, &shown) => failed,
+        failed = http::serve((Ipv6Addr::UNSPECIFIED, PORT).into(), Duration::from_secs(30), find) => failed,
+    }
 }
 
-/// Where a reviewer can fetch the record, if the host has an address.
+async fn keep_current(node: &Node, shown: &Sender<Option<String>>) -> Result<Infallible> {
+    let mut statements = node.statement.subscribe();
+    let mut enrolments = node.enrolment.subscribe();
+    let mut approvals = node.is_approved.subscribe();
+    loop {
+        shown.send_replace(public_record(statements.borrow().as_ref(), &node.key, present_exposure(node)));
+        tokio::select! {
+            changed = statements.changed() => changed?,
+            changed = enrolments.changed() => changed?,
+            changed = approvals.changed() => changed?,
+        }
+    }
+}
+
+/// Where a reviewer can fetch the record, if the host has an address and has not withdrawn it.
 pub fn url(node: &Node) -> Option<String> {
+    if present_exposure(node) == Exposure::Withdrawn {
+        return None;
+    }
     let ip = node.network.borrow().reachable().min()?;
     Some(format!("http://{}/host.yaml", SocketAddr::new(ip, PORT)))
 }
 
 #[cfg(test)]
 mod tests {
-    use billet_api::identity::HostKey;
+    use billet_api::trust::envelope::Recipient;
+    use billet_api::trust::{self, Digest, DiskSecret};
 
     use super::*;
+
+    #[test]
+    fn the_record_is_served_only_for_review_and_its_escrow_never_beside_pods() {
+        let key = HostKey::from_seed(&[1; 32]);
+        let escrow = Recipient::of(&Digest([2; 32])).seal(&DiskSecret { secret: Digest([3; 32]), inherited: false });
+        let facts = Facts { trust: Some(trust::Facts { escrow, ..Default::default() }.into()), ..Facts::default() };
+        let statement = Statement::sign(&key, &"a".parse().unwrap(), &facts).unwrap();
+        for (has_enrolled, is_approved, has_escrow) in [
+            (false, None, Some(true)),
+            (false, Some(false), Some(true)),
+            (false, Some(true), None),
+            (true, Some(true), None),
+            (true, None, None),
+            (true, Some(false), Some(false)),
+        ] {
+            let text = public_record(Some(&statement), &key, exposure(has_enrolled, is_approved));
+            assert_eq!(text.as_ref().map(|text| text.contains("escrow")), has_escrow, "{has_enrolled} {is_approved:?}");
+            assert!(text.is_none_or(|text| author(text.as_bytes()) == Some(key.fingerprint())));
+        }
+    }
 
     #[test]
     fn a_record_with_a_sector_of_another_has_no_author() {

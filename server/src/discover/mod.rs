@@ -24,6 +24,18 @@ const DNS_SERVICES: [&str; 3] = ["kube-dns", "coredns", "rke2-coredns-rke2-cored
 
 /// The `[cluster]` table for a site config, and remarks on how it was arrived at.
 pub async fn site_config(cluster: &Cluster) -> Result<(config::Cluster, Vec<String>)> {
+    let (settings, mut remarks) = kops_site_config(cluster).await?;
+    if settings.pod_cidrs.is_empty() {
+        remarks.push("the cluster does not show its pod ranges; set cluster.pod_cidrs".into());
+    }
+    if settings.dns.is_empty() {
+        remarks.push("the cluster has no DNS Service, so pods will use the host's resolvers".into());
+    }
+    Ok((settings, remarks))
+}
+
+/// The same for hosts that kOps's node config will tell of the pod ranges and the cluster's DNS.
+pub async fn kops_site_config(cluster: &Cluster) -> Result<(config::Cluster, Vec<String>)> {
     let version = cluster.client.apiserver_version().await.map_err(cluster.failed("read the cluster's version"))?;
     let mut settings = config::Cluster {
         kubernetes_version: Some(version.git_version.trim_start_matches('v').into()),
@@ -61,8 +73,6 @@ pub async fn site_config(cluster: &Cluster) -> Result<(config::Cluster, Vec<Stri
     let remarks = [
         proxy.map(|name| format!("the DaemonSet {name} routes Services, so Billet's kube-proxy is off")),
         cni.map(|set| format!("the DaemonSet {} brings a CNI, so Billet's is off", set.name_any())),
-        settings.pod_cidrs.is_empty().then(|| "the cluster does not show its pod ranges; set cluster.pod_cidrs".into()),
-        settings.dns.is_empty().then(|| "the cluster has no DNS Service, so pods will use the host's resolvers".into()),
     ];
     Ok((settings, remarks.into_iter().flatten().collect()))
 }

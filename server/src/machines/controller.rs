@@ -3,19 +3,17 @@
 use std::collections::BTreeMap;
 use std::fmt::Debug;
 use std::net::IpAddr;
+use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
-use billet_api::config::host_config::{self, Scope};
+use billet_api::config::host_config::{self, HostConfig, Scope};
 use billet_api::record::POOL_LABEL;
 use billet_api::text;
 use k8s_openapi::NamespaceResourceScope;
 use k8s_openapi::api::core::v1::Secret;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::{Condition, Time};
-use kube::api::{
-    Api, ApiResource, DeleteParams, DynamicObject, GroupVersionKind, ListParams, Patch, PatchParams, PostParams,
-    Preconditions,
-};
+use kube::api::{Api, ApiResource, DynamicObject, GroupVersionKind, ListParams, Patch, PatchParams, PostParams};
 use kube::{Resource, ResourceExt};
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
@@ -25,7 +23,7 @@ use tokio::time::sleep;
 use super::NAMESPACE;
 use super::kinds::{Address, BilletCluster, BilletConfig, BilletMachine, Status};
 use super::step::{self, Claimant, PoolHost, Step};
-use crate::rules::limits::REFRESH;
+use crate::rules::claim::Claims;
 use crate::serve::mirror::{Mirror, Source};
 use crate::serve::view::View;
 use crate::{Cluster, now};
@@ -34,7 +32,7 @@ const GROUP: &str = "cluster.x-k8s.io";
 const CLUSTER_LABEL: &str = "cluster.x-k8s.io/cluster-name";
 const HOST_ANNOTATION: &str = "billet.dev/host";
 const FINALIZER: &str = "billet.dev/claim";
-/// Of a claim. It sorts before the operator's own HostConfigs for that host, which therefore win.
+/// Of a claim, and of the release that takes its place. It sorts before the operator's own HostConfigs for that host, which therefore win.
 const PREFIX: &str = "0-machine.";
 const TICK: Duration = Duration::from_secs(1);
 /// Between looks for the CRDs, and after a failure.
@@ -56,6 +54,8 @@ struct Round<'a> {
     cluster: &'a Cluster,
     view: &'a View,
     mirrors: &'a Mirrors,
+    /// Since when the API server has answered without a break, in Unix seconds.
+    since: u64,
 }
 
 trait Kind: Resource<Scope = NamespaceResourceScope, DynamicType = ()> + Clone + DeserializeOwned + Debug {
@@ -109,6 +109,7 @@ impl Mirrors {
 impl Provider {
     /// Never returns.
     pub async fn run(&self, cluster: &Cluster, view: &View) {
+        let mut since = now();
         let mirrors = loop {
             match self.0.get_or_try_init(|| Mirrors::start(cluster)).await {
                 Ok(mirrors) => break mirrors,
@@ -117,7 +118,10 @@ impl Provider {
         };
         tracing::info!("serving the Machines of {NAMESPACE}");
         loop {
-            let faults = Round { cluster, view, mirrors }.run().await;
+            if view.outage.load(Ordering::Relaxed) {
+                since = now();
+            }
+            let faults = Round { cluster, view, mirrors, since }.run().await;
             faults.iter().for_each(|fault| tracing::warn!("{}", text::brief(&format!("{fault:#}"), 400)));
             sleep(if faults.is_empty() { TICK } else { PAUSE }).await;
         }
@@ -179,10 +183,17 @@ impl Round<'_> {
     /// With the Hosts that were claimed and have left their pool or the cluster since.
     fn pool(&self) -> BTreeMap<String, PoolHost> {
         let mut pool = BTreeMap::<String, PoolHost>::new();
-        for config in self.view.configs.lock().values().flatten().filter(|config| config.claim.is_some()) {
-            if let Scope::Host(name) = &config.scope {
-                pool.entry(name.clone()).or_default().claim.clone_from(&config.claim);
+        let mut by_host = BTreeMap::<String, Vec<HostConfig>>::new();
+        for config in self.view.configs.lock().values().flatten() {
+            if let Scope::Host(name) = &config.scope
+                && (config.claim.is_some() || config.released.is_some())
+            {
+                by_host.entry(name.clone()).or_default().push(config.clone());
             }
+        }
+        for (name, configs) in by_host {
+            let Claims { assigned, released } = Claims::of(configs.iter(), &name);
+            pool.insert(name, PoolHost { claim: assigned, released, ..PoolHost::default() });
         }
         self.view.with_names(|names| {
             let reports = self.view.reports.lock();
@@ -191,9 +202,12 @@ impl Round<'_> {
                     let report = reports.get(&host.fingerprint().label()).and_then(Option::as_ref);
                     let entry = pool.entry(name.clone()).or_default();
                     entry.labels.clone_from(&host.labels);
-                    entry.is_idle = report.is_some_and(|report| report.idle && report.last_seen + 2 * REFRESH > now());
+                    entry.is_idle = report
+                        .is_some_and(|report| report.idle && step::is_recent(report.last_seen, self.since, now()));
+                    entry.holds = report.and_then(|report| report.claim.clone());
                     // A Node may be left over from the claim before.
-                    entry.is_ready = !entry.is_idle && names.nodes.get(name).is_some_and(|node| node.ready);
+                    entry.is_ready = !report.is_some_and(|report| report.idle)
+                        && names.nodes.get(name).is_some_and(|node| node.ready);
                 }
             }
         });
@@ -279,8 +293,8 @@ impl Round<'_> {
             has_bootstrap_data: secret.is_some(),
             deleted: deleted.map(|since| now().saturating_sub(since.0.as_second().unsigned_abs())),
         };
-        let (name, claims) = (claimant.host.clone().unwrap_or_default(), self.cluster.host_configs());
-        let (claim, mut finalizers) = (format!("{PREFIX}{name}"), machine.finalizers().to_vec());
+        let name = claimant.host.clone().unwrap_or_default();
+        let mut finalizers = machine.finalizers().to_vec();
         finalizers.retain(|other| other != FINALIZER);
         match step::next(&claimant, pool, wanted) {
             Step::Choose(host) => {
@@ -292,35 +306,68 @@ impl Round<'_> {
             Step::Claim => match self.node_config(&secret.unwrap_or_default(), &name).await {
                 Err(error) => self.tell(machine, "InvalidBootstrapData", &format!("{error:#}")).await,
                 Ok(config) => {
-                    let object = serde_json::from_value(json!({
-                        "apiVersion": host_config::API_VERSION,
-                        "kind": host_config::KIND,
-                        "metadata": { "name": claim },
-                        "spec": { "host": name, "config": config, "claim": claimant.uid },
-                    }))?;
-                    Ok(settled(claims.create(&PostParams::default(), &object).await)?)
+                    let live = self.live_claim(&name).await?;
+                    let spec = live.as_ref().map_or(&Value::Null, |live| &live.data["spec"]);
+                    let has_ended =
+                        |claim: &str| pool.get(&name).is_some_and(|host| host.released.iter().any(|r| r == claim));
+                    if spec["claim"].as_str().is_some_and(|claim| !has_ended(claim)) {
+                        return Ok(());
+                    }
+                    self.write_claim(&name, live, json!({ "config": config, "claim": claimant.uid, "released": null }))
+                        .await
                 }
             },
             Step::Confirm => self.patch(machine, json!({ "spec": { "providerID": self.provider_id(&name)? } })).await,
             // The watch may lag behind a claim that was just made, so the last word is the API server's.
-            Step::Release | Step::Finish => {
-                let live = claims.list(&ListParams::default().fields(&format!("metadata.name={claim}"))).await?;
-                match live.iter().find(|live| live.data["spec"]["claim"] == claimant.uid) {
-                    Some(live) => {
-                        let only_this = Preconditions { uid: live.uid(), resource_version: None };
-                        Ok(settled(claims.delete(&claim, &DeleteParams::default().preconditions(only_this)).await)?)
-                    }
-                    None if finalizers == machine.finalizers()
-                        || pool.get(&name).is_some_and(|host| host.claim == Some(claimant.uid)) =>
-                    {
-                        Ok(())
-                    }
-                    None => self.patch(machine, json!({ "metadata": { "finalizers": finalizers } })).await,
+            step @ (Step::Release | Step::Finish) => {
+                let live = self.live_claim(&name).await?;
+                let must_release = match live.as_ref().and_then(|live| live.data["spec"]["claim"].as_str()) {
+                    Some(claim) => claim == claimant.uid,
+                    None => step == Step::Release,
+                };
+                let is_seen = pool.get(&name).is_some_and(|host| host.claim.as_ref() == Some(&claimant.uid));
+                if must_release {
+                    self.write_claim(&name, live, json!({ "config": null, "claim": null, "released": claimant.uid }))
+                        .await
+                } else if is_seen || finalizers == machine.finalizers() {
+                    Ok(())
+                } else {
+                    self.patch(machine, json!({ "metadata": { "finalizers": finalizers } })).await
                 }
             }
             Step::Wait(reason, message) => self.tell(machine, reason, &message).await,
             Step::Ready => self.tell(machine, "Ready", "").await,
         }
+    }
+
+    /// The HostConfig with the host's claim or last release, as the API server has it now.
+    async fn live_claim(&self, host: &str) -> Result<Option<DynamicObject>> {
+        let only = ListParams::default().fields(&format!("metadata.name={PREFIX}{host}"));
+        Ok(self.cluster.host_configs().list(&only).await?.items.pop())
+    }
+
+    /// Does nothing if the object is no longer as it was found, `live` or absent.
+    async fn write_claim(&self, host: &str, live: Option<DynamicObject>, mut spec: Value) -> Result<()> {
+        let api = self.cluster.host_configs();
+        let name = format!("{PREFIX}{host}");
+        spec["host"] = host.into();
+        let written = match live {
+            Some(live) => {
+                let patch = json!({ "metadata": { "resourceVersion": live.resource_version() }, "spec": spec });
+                // An older CRD would drop the release in silence.
+                api.patch(&name, &PatchParams::default().validation_strict(), &Patch::Merge(patch)).await
+            }
+            None => {
+                let object = serde_json::from_value(json!({
+                    "apiVersion": host_config::API_VERSION,
+                    "kind": host_config::KIND,
+                    "metadata": { "name": name },
+                    "spec": spec,
+                }))?;
+                api.create(&PostParams::default(), &object).await
+            }
+        };
+        settled(written).with_context(|| format!("cannot write the HostConfig {name}; has `billet install` been run?"))
     }
 
     fn provider_id(&self, host: &str) -> Result<String> {

@@ -1,7 +1,8 @@
 //! The Cluster API provider: a Machine claims a Host from a pool, and gives it back.
 //!
 //! A claim is a HostConfig that is named for its host, so the API server lets only one Machine create it. The Machine
-//! notes the host on itself first, so it never holds two.
+//! notes the host on itself first, so it never holds two. When the Machine is deleted, the same HostConfig becomes a
+//! release that names the claim, and stays until the next claim.
 
 mod controller;
 mod files;

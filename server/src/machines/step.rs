@@ -4,7 +4,10 @@ use std::collections::BTreeMap;
 
 use billet_api::config::{Layer, Source};
 use billet_api::input::InputError;
+use billet_api::message::HOLD;
 use kube::core::{Selector, SelectorExt};
+
+use crate::rules::limits::REFRESH;
 
 /// How long a deleted Machine waits for its host to reset, in seconds. One that is off does so when it comes back.
 const RESET: u64 = 600;
@@ -13,7 +16,12 @@ const RESET: u64 = 600;
 #[derive(Debug, Clone, Default)]
 pub struct PoolHost {
     pub labels: BTreeMap<String, String>,
+    /// The claim that the cluster gives it.
     pub claim: Option<String>,
+    /// The claim whose data it last said that it has.
+    pub holds: Option<String>,
+    /// Claims on it that have ended.
+    pub released: Vec<String>,
     /// Whether it has lately said that it runs nothing.
     pub is_idle: bool,
     pub is_ready: bool,
@@ -39,6 +47,7 @@ pub enum Step {
     Claim,
     /// Set the providerID.
     Confirm,
+    /// Replace the claim by its release, at which the host erases its DATA.
     Release,
     /// Let the BilletMachine go.
     Finish,
@@ -69,21 +78,36 @@ pub fn next(machine: &Claimant, pool: &BTreeMap<String, PoolHost>, wanted: &[Str
     };
     let host = pool.get(name);
     let is_ours = host.is_some_and(|host| host.claim.as_ref() == Some(&machine.uid));
+    // The claim's object is lost, as when etcd is restored, and the host still has this Machine's data.
+    let is_orphaned = host.is_some_and(|host| {
+        host.claim.is_none() && host.holds.as_ref() == Some(&machine.uid) && !host.released.contains(&machine.uid)
+    });
     match (host, machine.deleted) {
-        (_, Some(_)) if is_ours => Step::Release,
+        (_, Some(_)) if is_ours || is_orphaned => Step::Release,
+        (Some(PoolHost { holds: Some(other), .. }), Some(_)) if *other != machine.uid => Step::Finish,
         (Some(PoolHost { claim: None, is_idle: false, .. }), Some(..RESET)) => {
             Step::Wait("Resetting", format!("waiting for {name} to reset"))
         }
         (_, Some(_)) => Step::Finish,
+        (Some(PoolHost { holds: Some(other), .. }), _) if is_ours && *other != machine.uid => {
+            Step::Wait("HostInUse", format!("{name} has the data of the claim {other}; see `billet doctor {name}`"))
+        }
+        _ if is_orphaned => Step::Claim,
         _ if is_ours && !machine.has_provider_id => Step::Confirm,
         (Some(PoolHost { is_ready: true, .. }), _) if is_ours => Step::Ready,
         _ if is_ours => {
             Step::Wait("WaitingForNode", format!("the Node {name} is not Ready; see `billet doctor {name}`"))
         }
         _ if machine.has_provider_id => Step::Wait("HostLost", format!("it no longer has {name}; delete the Machine")),
-        (Some(PoolHost { claim: None, .. }), _) => Step::Claim,
+        (Some(PoolHost { claim: None, is_idle: true, .. }), _) => Step::Claim,
         _ => Step::Choose(None),
     }
+}
+
+/// Whether a host's report that it is idle can be believed. `since` is when this server last found the API server
+/// again, perhaps with an older etcd: a report from before that counts only once its host has had time to correct it.
+pub fn is_recent(last_seen: u64, since: u64, now: u64) -> bool {
+    last_seen + 2 * REFRESH > now && (last_seen >= since || now > since + 2 * HOLD)
 }
 
 /// The Machine's bootstrap data, if it is a config that the cluster may give a host.
@@ -129,6 +153,40 @@ mod tests {
             let step = next(&machine, &[("a".into(), host)].into(), &[]);
             assert!(format!("{step:?}").contains(expected), "{step:?}");
         }
+    }
+
+    #[test]
+    fn a_machine_neither_uses_nor_releases_the_data_of_another_claim() {
+        let host = |claim: Option<&str>, holds: &str| PoolHost {
+            claim: claim.map(Into::into),
+            holds: Some(holds.into()),
+            is_ready: true,
+            ..PoolHost::default()
+        };
+        let chosen = Claimant { host: Some("a".into()), ..claimant(0) };
+        let running = Claimant { has_provider_id: true, ..chosen.clone() };
+        let deleted = Claimant { deleted: Some(0), ..running.clone() };
+        for (machine, host, expected) in [
+            (&running, host(Some("0"), "0"), "Ready"),
+            (&running, host(Some("0"), "9"), "HostInUse"),
+            (&chosen, host(Some("0"), "9"), "HostInUse"),
+            (&chosen, host(None, "9"), "Choose(None)"),
+            (&running, host(None, "0"), "Claim"),
+            (&running, PoolHost { released: vec!["0".into()], ..host(None, "0") }, "HostLost"),
+            (&deleted, host(None, "0"), "Release"),
+            (&deleted, PoolHost { released: vec!["0".into()], ..host(None, "0") }, "Resetting"),
+            (&deleted, host(None, "9"), "Finish"),
+            (&deleted, host(Some("9"), "9"), "Finish"),
+        ] {
+            let step = next(machine, &[("a".into(), host)].into(), &[]);
+            assert!(format!("{step:?}").contains(expected), "{step:?} is not {expected}");
+        }
+    }
+
+    #[test]
+    fn a_report_from_before_an_outage_waits_for_its_host_to_correct_it() {
+        assert!(is_recent(1001, 1000, 1002) && is_recent(990, 1000, 1200));
+        assert!(!is_recent(990, 1000, 1002) && !is_recent(1001, 1000, 1001 + 2 * REFRESH));
     }
 
     #[test]

@@ -2,6 +2,7 @@
 
 pub mod access;
 pub mod certified;
+pub mod claim;
 pub mod csr;
 pub mod limits;
 pub mod names;

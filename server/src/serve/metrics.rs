@@ -1,4 +1,4 @@
-//! The server's metrics.
+//! The server's metrics. Any pod can read them, so they hold only counts.
 
 use std::collections::BTreeMap;
 use std::sync::atomic::Ordering;
@@ -12,7 +12,6 @@ pub type Requests = BTreeMap<&'static str, (u64, u64)>;
 
 pub fn page(service: &Service) -> String {
     let (mut page, view) = (Page::default(), &service.view);
-    page.by("billet_server_info", "The release.", "version", &[(env!("CARGO_PKG_VERSION"), 1.0)]);
     let approved = service.approved_fingerprints();
     let unverified = view.hosts.lock().values().filter(|host| host.is_err()).count();
     let [pending, rejected] = [false, true].map(|rejected| {

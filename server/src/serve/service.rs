@@ -28,6 +28,7 @@ use super::switchboard::{Reply, Switchboard};
 use super::view::View;
 use crate::objects::Report;
 use crate::register::{CERTIFIED, Register};
+use crate::rules::claim::Claims;
 use crate::rules::limits::{self, Rate};
 use crate::{Cluster, now, provision};
 
@@ -130,7 +131,13 @@ impl Service {
         caller.news.lock().await.mark_unchanged();
         let known = self.view.reports.lock().get(&statement.fingerprint.label()).cloned().flatten();
         let approved = self.approved_host(caller.key).ok();
-        let claim = approved.as_ref().and_then(|host| self.claim(host));
+        let claims = match &approved {
+            Some(host) => Claims::of(self.view.configs.lock().values().flatten(), host.name.as_str()),
+            None => Claims::default(),
+        };
+        let noted = known.as_ref().and_then(|known| known.claim.as_deref());
+        let held = claims.held(announce.holding.as_ref(), announce.idle, noted);
+        let released = held.clone().filter(|held| claims.is_released(held));
         let (attest, mut attestation) = match self.judge(caller, &statement, approved.as_ref()) {
             Judgement::NotWanted => (false, None),
             Judgement::Open => (true, known.as_ref().and_then(|known| known.attestation.clone())),
@@ -143,19 +150,19 @@ impl Service {
             verdict.faults.push(text::brief(&format!("{error:#}"), 400));
         }
         let distrust = self.requires_attestation().then(|| self.trusted_host(caller).err()).flatten();
-        let standing = self.view.with_names(|names| match names.approval(caller.key) {
+        let mut standing = self.view.with_names(|names| match names.approval(caller.key) {
             Ok(Some(_)) if let Some(Refused(_, cause)) = &distrust => {
                 let faults = attestation.as_ref().filter(|_| !attest).map(|verdict| verdict.faults.join("; "));
                 Standing::Untrusted { cause: faults.unwrap_or_else(|| cause.clone()) }
             }
-            Ok(Some(host)) if host.labels.contains_key(POOL_LABEL) && claim.is_none() => {
+            Ok(Some(host)) if host.labels.contains_key(POOL_LABEL) && claims.assigned.is_none() => {
                 Standing::Free { name: host.name.clone() }
             }
             Ok(Some(host)) => Standing::Approved {
                 name: host.name.clone(),
                 cluster: self.view.info.borrow().clone().into(),
                 taints: host.taints().unwrap_or_default(),
-                claim,
+                claim: claims.assigned.clone(),
             },
             Err(cause) => Standing::Conflict { cause },
             Ok(None) if known.as_ref().is_some_and(|report| report.rejected) => Standing::Rejected,
@@ -164,6 +171,9 @@ impl Service {
                 None => Standing::Pending,
             },
         });
+        if announce.holding.is_none() {
+            standing = claims.spare_older_agent(standing, announce.idle, held.as_deref());
+        }
         let wanted = self.view.rollout().and_then(|rollout| {
             let host = approved.as_ref()?;
             rollout.wanted(host.name.as_str(), host.instance_group.as_deref().unwrap_or_default(), now())
@@ -173,21 +183,31 @@ impl Service {
         let update = update.or_else(|| known.as_ref()?.update.clone());
         let outage = self.view.outage.load(Ordering::Relaxed);
         if outage && known.is_some() {
-            return Ok(Welcome { time: now(), standing, update: wanted, outage, attest });
+            return Ok(Welcome { time: now(), standing, update: wanted, outage, attest, released });
         }
         // Only a newcomer depends on its report: without one, nobody could review it.
         let needs_report = known.is_none() && !self.view.knows(caller.key);
         let away =
             |_| Err(anyhow::anyhow!("the API server did not answer within {} s", WRITE_DEADLINE.as_secs()).into());
         let via = server.map(|server| Via { server, key: self.view.face.borrow().key });
-        let idle = announce.idle && approved.is_some_and(|host| host.labels.contains_key(POOL_LABEL));
+        let idle = announce.idle && held.is_none() && approved.is_some_and(|host| host.labels.contains_key(POOL_LABEL));
         let (source, rejected) = (caller.source, known.as_ref().is_some_and(|known| known.rejected));
         let last_seen = now();
-        let report =
-            Report { statement, source, last_seen, rejected, config: None, via, update, idle, claim: None, attestation };
+        let report = Report {
+            statement,
+            source,
+            last_seen,
+            rejected,
+            config: None,
+            via,
+            update,
+            idle,
+            claim: held,
+            attestation,
+        };
         match tokio::time::timeout(WRITE_DEADLINE, self.file_report(caller, report, known)).await.unwrap_or_else(away) {
             Err(refused) if needs_report => Err(refused),
-            _ => Ok(Welcome { time: now(), standing, update: wanted, outage, attest }),
+            _ => Ok(Welcome { time: now(), standing, update: wanted, outage, attest, released }),
         }
     }
 
@@ -199,7 +219,7 @@ impl Service {
     async fn file_report(&self, caller: &Caller, report: Report, known: Option<Report>) -> Result<(), Refused> {
         let is_current = |known: &Report| {
             (&known.statement, &known.via, &known.update) == (&report.statement, &report.via, &report.update)
-                && (known.idle, &known.attestation) == (report.idle, &report.attestation)
+                && (known.idle, &known.claim, &known.attestation) == (report.idle, &report.claim, &report.attestation)
                 && known.last_seen.abs_diff(report.last_seen) < limits::REFRESH
         };
         if known.as_ref().is_some_and(is_current) {

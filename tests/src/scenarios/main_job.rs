@@ -46,6 +46,9 @@ pub fn join(kit: &Kit, lab: &Lab) -> Result<()> {
     let node = host.ready(&site)?;
     let ips = Host::ips(&node);
     assert_eq!(families(&ips), [4, 6]);
+    let port = format!("http://{}:7480", ips[0]);
+    assert!(!get(&format!("{port}/metrics"))?.contains("version="));
+    assert!(!get(&format!("{port}/host.yaml")).is_ok_and(|text| text.contains("LAB-1")));
     let phases: Vec<String> =
         host.vm.console().iter().filter_map(|line| Some(line.text.strip_prefix("billet: phase ")?.into())).collect();
     assert_eq!(phases, ["identity", "network", "awaiting-approval", "enrolled", "kubelet"]);

@@ -1,4 +1,4 @@
-//! A stand-in for kops-controller's `/bootstrap` on metal, after the behaviour of its source.
+//! A stand-in for kops-controller's `/bootstrap` and its IPAM on metal, after the behaviour of its source.
 //!
 //! It shares nothing with the client but the TLS library. OpenSSL checks the token, and kubectl reads the cluster with kops-controller's
 //! own ServiceAccount.
@@ -6,13 +6,14 @@
 use std::convert::Infallible;
 use std::path::PathBuf;
 use std::process::Command;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use anyhow::{Context, Result, ensure};
 use billet_qemu::control_plane::KOPS_CLUSTER;
 use billet_qemu::pki::{self, Authority, Subject};
-use billet_qemu::{output, system_command};
+use billet_qemu::{output, system_command, wait_for};
 use data_encoding::BASE64;
 use http_body_util::BodyExt;
 use hyper::body::Incoming;
@@ -35,6 +36,12 @@ pub struct Settings {
     /// How far its clock is ahead.
     pub ahead: Duration,
     pub lifetime: Duration,
+    /// How long a node config takes. The real one plans a whole `kops update` for each.
+    pub delay: Duration,
+    /// It cannot if the host of its assets is out of reach.
+    pub can_build_config: bool,
+    /// Whether it copies each Host's pod ranges to its Node, as it does in an IPv6-only cluster.
+    pub ipam: bool,
     /// How often it has issued certificates.
     pub issued: u32,
 }
@@ -51,6 +58,10 @@ struct Shared {
     kubectl: PathBuf,
     kubeconfig: String,
     folder: PathBuf,
+    /// Whether its cache of Hosts has filled.
+    has_synced: AtomicBool,
+    /// Held while OpenSSL's files are in use.
+    verifying: Mutex<()>,
 }
 
 type Answer = Result<Value, (u16, String)>;
@@ -59,11 +70,22 @@ impl KopsController {
     pub fn start(site: &mut Site, groups: Value) -> Result<Self> {
         site.kubectl(&["create", "serviceaccount", "-n", "kube-system", "kops-controller"])?;
         let shared = Arc::new(Shared {
-            settings: Settings { groups, ahead: Duration::ZERO, lifetime: 455 * 24 * HOUR, issued: 0 }.into(),
+            settings: Settings {
+                groups,
+                ahead: Duration::ZERO,
+                lifetime: 455 * 24 * HOUR,
+                delay: Duration::ZERO,
+                can_build_config: true,
+                ipam: false,
+                issued: 0,
+            }
+            .into(),
             authority: site.cluster.authorities()?.trusted[0].clone(),
             kubectl: site.cluster.kubectl().get_program().into(),
             kubeconfig: site.cluster.kubeconfig_for_account("kube-system", "kops-controller")?,
             folder: site.lab.path(""),
+            has_synced: AtomicBool::new(false),
+            verifying: Mutex::new(()),
         });
         let ((private, public), now) = (pki::rsa_key()?, SystemTime::now());
         let names = [&*format!("kops-controller.internal.{KOPS_CLUSTER}")];
@@ -89,13 +111,23 @@ impl KopsController {
                 let (acceptor, shared) = (acceptor.clone(), served.clone());
                 tokio::spawn(async move {
                     let stream = hyper_util::rt::TokioIo::new(acceptor.accept(stream).await.ok()?);
-                    let handler = hyper::service::service_fn(|request| shared.handle(request));
+                    let handler = hyper::service::service_fn(|request| shared.clone().handle(request));
                     hyper::server::conn::http1::Builder::new().serve_connection(stream, handler).await.ok()
                 });
             }
         };
+        let watcher = shared.clone();
+        let assign = async move {
+            loop {
+                let shared = watcher.clone();
+                // The real one tries again after a failure too.
+                let _ = tokio::task::spawn_blocking(move || shared.assign_pod_ranges()).await;
+                tokio::time::sleep(Duration::from_secs(3)).await;
+            }
+        };
         std::thread::spawn(move || {
             runtime.spawn(serve);
+            runtime.spawn(assign);
             runtime.block_on(stopped)
         });
         Ok(Self { shared, _stop: stop })
@@ -106,9 +138,9 @@ impl KopsController {
     }
 }
 
-/// kOps gives its controller this right itself.
+/// kOps gives its controller these rights itself.
 pub fn let_it_read_nodes(site: &Site) -> Result<()> {
-    site.kubectl(&super::words("create clusterrole kops-controller --verb=get --resource=nodes"))?;
+    site.kubectl(&super::words("create clusterrole kops-controller --verb=get,list,watch,patch --resource=nodes"))?;
     let binding = "create clusterrolebinding kops-controller --clusterrole=kops-controller --serviceaccount=kube-system:kops-controller";
     site.kubectl(&super::words(binding)).map(drop)
 }
@@ -122,12 +154,13 @@ impl Shared {
         SystemTime::now() + self.settings().ahead
     }
 
-    async fn handle(&self, request: Request<Incoming>) -> Result<Response<String>, Infallible> {
+    async fn handle(self: Arc<Self>, request: Request<Incoming>) -> Result<Response<String>, Infallible> {
         let (head, body) = request.into_parts();
         let body = body.collect().await.map(|all| all.to_bytes()).unwrap_or_default();
         let token = head.headers.get("authorization").and_then(|value| value.to_str().ok()).unwrap_or_default();
         let answer = if head.uri == "/bootstrap" {
-            self.bootstrap(token, &body)
+            let (shared, token) = (self.clone(), token.to_owned());
+            tokio::task::spawn_blocking(move || shared.bootstrap(&token, &body)).await.expect("no request panics")
         } else {
             Err((404, "404 page not found".into()))
         };
@@ -136,14 +169,44 @@ impl Shared {
         Ok(response.body(text).expect("the head is valid"))
     }
 
-    fn get(&self, kind: &str, name: &str) -> Result<Value> {
+    fn kubectl(&self, arguments: &[&str]) -> Result<String> {
         let mut kubectl = Command::new(&self.kubectl);
         kubectl
             .env("NO_PROXY", "*")
             .env("KUBECONFIG", &self.kubeconfig)
             .env("KUBECACHEDIR", self.folder.join("kubectl"));
-        let json = output(kubectl.args(["get", "-n", "kops-system", "--ignore-not-found", "-o", "json", kind, name]))?;
+        output(kubectl.args(arguments))
+    }
+
+    fn get(&self, kind: &str, name: &str) -> Result<Value> {
+        let json = self.kubectl(&["get", "-n", "kops-system", "--ignore-not-found", "-o", "json", kind, name])?;
         Ok(serde_json::from_str(&json).unwrap_or_default())
+    }
+
+    /// The real one reads Hosts from a cache. Without the right to fill that, a request waits and is not refused.
+    fn wait_for_cache(&self) -> Result<()> {
+        if !self.has_synced.load(Ordering::Relaxed) {
+            let may = |verb| self.kubectl(&["auth", "can-i", verb, "hosts.kops.k8s.io", "--all-namespaces"]).is_ok();
+            wait_for("the right to watch Hosts", 600, || Ok((may("list") && may("watch")).then_some(())))?;
+            self.has_synced.store(true, Ordering::Relaxed);
+        }
+        Ok(())
+    }
+
+    fn assign_pod_ranges(&self) -> Result<()> {
+        if !self.settings().ipam {
+            return Ok(());
+        }
+        let nodes: Value = serde_json::from_str(&self.kubectl(&["get", "nodes", "-o", "json"])?)?;
+        for node in nodes["items"].as_array().into_iter().flatten().filter(|node| node["spec"]["podCIDRs"].is_null()) {
+            let name = node["metadata"]["name"].as_str().context("a Node has no name")?;
+            let ranges = self.get("host", name)?["spec"]["podCIDRs"].clone();
+            if ranges[0].is_string() {
+                let patch = json!({ "spec": { "podCIDR": ranges[0], "podCIDRs": ranges } });
+                self.kubectl(&["patch", "node", name, "-p", &patch.to_string()])?;
+            }
+        }
+        Ok(())
     }
 
     /// Returns the Host.
@@ -156,10 +219,12 @@ impl Shared {
         ensure!(claims["audience"] == "kops.k8s.io/node-bootstrap", "the audience is wrong");
         let signed_at = claims["timestamp"].as_u64().context("there is no timestamp")?;
         ensure!(signed_at.abs_diff(self.now().duration_since(UNIX_EPOCH)?.as_secs()) <= 300, "the time is wrong");
+        self.wait_for_cache()?;
         let host = self.get("host", claims["instance"].as_str().context("there is no instance")?)?;
         ensure!(host["spec"]["instanceGroup"].as_str().is_some_and(|name| !name.is_empty()), "there is no group");
 
         let key = host["spec"]["publicKey"].as_str().context("there is no key")?;
+        let _files = self.verifying.lock().unwrap_or_else(PoisonError::into_inner);
         for (name, contents) in
             [("body", body), ("data", &data), ("key", key.as_bytes()), ("signature", &bytes(&envelope["signature"])?)]
         {
@@ -189,7 +254,11 @@ impl Shared {
         let config = self.settings().groups[host["spec"]["instanceGroup"].as_str().unwrap_or_default()].clone();
         let mut answer = json!({});
         if request["includeNodeConfig"] == true {
-            config.as_object().ok_or_else(|| refuse(400, "failed to build node config"))?;
+            let delay = self.settings().delay;
+            std::thread::sleep(delay);
+            if !config.is_object() || !self.settings().can_build_config {
+                return Err(refuse(400, "failed to build node config"));
+            }
             answer["nodeConfig"]["nodeupConfig"] = config.to_string().into();
         }
         for (kind, key) in request["certs"].as_object().into_iter().flatten() {

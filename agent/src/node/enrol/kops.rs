@@ -5,26 +5,32 @@
 
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, anyhow, bail};
+use anyhow::{Context, Result, anyhow, bail, ensure};
 use billet_api::config::{Certificates, Enrol};
-use billet_api::message::ClusterInfo;
-use billet_api::message::Credential;
+use billet_api::message::{ClusterInfo, Credential, Provision};
 use billet_api::name::HostName;
 use billet_api::statement::Statement;
 use billet_wire::LinkError;
 use billet_wire::kops::{Controller, KUBE_PROXY, KUBELET, KUBELET_SERVER, MAX_SKEW};
 
-use super::{Round, store};
+use super::{Round, is_enrolled, record_hint, store};
 use crate::node::credentials::{Enrolment, More};
 use crate::node::state::KopsConfig;
 use crate::node::status::{self, Phase};
-use crate::node::{Node, provision, publish, update};
+use crate::node::{Node, provision, update};
 
-const PART: &str = "kops";
+pub const PART: &str = "kops";
+const LEFT_OUT: &str = "left out of kOps's config";
 /// A Node stops being Ready after 50 s of silence, and its pods are evicted 300 s after that.
 const LONGEST_PAUSE: Duration = Duration::from_secs(150);
-/// How long a call on `billet serve` may be kept waiting, which ends a connection that is idle for 20 s.
-const ASIDE: Duration = Duration::from_secs(10);
+/// How much longer kubelet may stay stopped for a call that has begun.
+const LAST_CALL: Duration = Duration::from_secs(120);
+/// After this, the console says that the host is waiting for an answer.
+const SLOW: Duration = Duration::from_secs(10);
+/// How often the controller is asked for its time while NTP disagrees with it.
+const BETWEEN_TIME_CHECKS: Duration = Duration::from_secs(600);
+/// The controller's cache of Hosts never fills without that right, and each request waits for it.
+const SILENCE: &str = "kops-controller is busy, or lacks the right to watch Hosts (`billet install --kops`)";
 const BETWEEN_PAUSES: Duration = Duration::from_secs(6 * 3600);
 
 #[derive(Default)]
@@ -32,6 +38,7 @@ pub struct Backend {
     /// Whether this child has had its answer, or has seen that the Node stays Ready without it.
     configured: bool,
     first_conflict: Option<Instant>,
+    asked_at: Option<Instant>,
     /// When kubelet was last stopped for a renewal.
     paused_at: Option<Instant>,
     /// Counts through the addresses, so that one that hangs is not the first again.
@@ -52,8 +59,7 @@ fn explain(status: u16, said: &str, name: &HostName, skew: Option<i128>) -> (Rou
         (403, None) => (
             Round::AwaitingReview,
             format!(
-                "waiting for a Host named {name} with this key and an instance group; if there is one, kops-controller \
-                 lacks the right to read it (`billet install --kops`){}",
+                "waiting for a Host named {name} with this key and an instance group{}",
                 if skew.is_some() { "; the clock is right" } else { ", or the clock is over 5 minutes out" }
             ),
         ),
@@ -63,19 +69,45 @@ fn explain(status: u16, said: &str, name: &HostName, skew: Option<i128>) -> (Rou
                 "the Node {name} is Ready; that ends within a minute if it is this machine's, and never if it is another's"
             ),
         ),
-        (400, _) => (
-            Round::TurnedDown,
-            format!(
-                "it says {said:?}; the Host's instance group may not exist, kube-proxy may be off in kOps but not in \
-                 cluster.kube_proxy, or the cluster's cloud may demand a callback"
-            ),
-        ),
+        (400, _) => {
+            let cause = if said.starts_with("failed to build node config") {
+                "the Host's instance group may not exist, or kops-controller may be unable to reach its state store or \
+                 the host of its assets; its log says which"
+            } else if said.starts_with("callback failed") {
+                "the cluster's cloud demands a callback, which a Host cannot answer"
+            } else if said.starts_with("failed to issue \"kube-proxy\"") {
+                "kube-proxy may be off in kOps but not in cluster.kube_proxy"
+            } else {
+                "kops-controller's log says why"
+            };
+            (Round::TurnedDown, format!("it says {said:?}; {cause}"))
+        }
         (500.., _) => (Round::Failed, format!("it says {said:?}; it may be unable to reach the API server")),
         _ => (Round::Failed, format!("it says {said:?}; is this kops-controller?")),
     }
 }
 
+/// Whether the host may go on to its certificates although kops-controller has refused it a node config.
+fn can_do_without_config(error: &LinkError, has_stored: bool, is_enrolled: bool) -> bool {
+    matches!(error, LinkError::Refused { status: 400, .. }) && has_stored && is_enrolled
+}
+
+fn has_stored_config(node: &Node) -> bool {
+    matches!(node.state.load::<KopsConfig>(), Ok(Some(_)))
+}
+
 impl Backend {
+    pub fn is_configured(&self) -> bool {
+        self.configured
+    }
+
+    /// `billet serve` has answered, so no renewal through kOps is needed.
+    pub fn end_pause(&self, node: &Node) {
+        if self.paused_at.is_some() {
+            update(&node.kubelet_paused, false);
+        }
+    }
+
     /// Whether kubelet is stopped for a renewal. Past the deadline it is started again.
     pub fn is_pausing(&self, node: &Node) -> bool {
         let is_pausing = *node.kubelet_paused.borrow() && self.paused_at.is_some_and(|at| at.elapsed() < LONGEST_PAUSE);
@@ -83,14 +115,20 @@ impl Backend {
         is_pausing
     }
 
-    /// For a host that `billet serve` admits: only the node config, once for each start of the agent.
-    pub async fn configure(&mut self, node: &Node, name: &HostName, given: Option<&Certificates>) {
-        update(&node.kubelet_paused, false);
-        if !self.configured && node.site_config.borrow().kops.cluster.is_some() {
-            let late = |_| Err(anyhow!("kops-controller gave no node config within {} s", ASIDE.as_secs()));
-            let outcome = tokio::time::timeout(ASIDE, self.call(node, name, given, false)).await.unwrap_or_else(late);
-            self.conclude(node, name, outcome.map(drop), false);
+    /// For a host that `billet serve` admits: only the node config.
+    pub async fn configure(&mut self, node: &Node, name: &HostName, given: Option<&Certificates>) -> Round {
+        let outcome = self.call(node, name, given, false).await.map(drop);
+        let is_conflict =
+            |error: &anyhow::Error| matches!(error.downcast_ref(), Some(LinkError::Refused { status: 409, .. }));
+        if outcome.as_ref().is_err_and(is_conflict) && is_enrolled(node) && !has_stored_config(node) {
+            let remedy = "drain it, `billet host revoke` it, and approve it again";
+            status::problem(
+                PART,
+                format!("409: the Node is Ready without its instance group's taints and settings; {remedy}"),
+            );
+            return Round::TurnedDown;
         }
+        self.conclude(node, name, outcome, !is_enrolled(node))
     }
 
     pub async fn enrol(&mut self, node: &Node, statement: &Statement, trust: &Enrol) -> Round {
@@ -102,11 +140,24 @@ impl Backend {
         if !is_due {
             update(&node.kubelet_paused, false);
         }
-        if self.configured && !is_due {
+        let doubts_time = node.clock.is_disputed() && self.asked_at.is_none_or(|at| at.elapsed() > BETWEEN_TIME_CHECKS);
+        if self.configured && !is_due && !doubts_time {
             return Round::Current;
         }
         // New certificates are taken whenever they can be had, so a boot mends any that no longer fit the cluster.
-        let outcome = self.call(node, name, None, true).await.map(|credentials| {
+        let left = match self.paused_at.filter(|_| *node.kubelet_paused.borrow()) {
+            Some(at) => (LONGEST_PAUSE + LAST_CALL).saturating_sub(at.elapsed()),
+            None => Duration::MAX,
+        };
+        let late = |_| Err(anyhow!("no answer in time for a renewal; {SILENCE}"));
+        let outcome = tokio::time::timeout(left, self.call(node, name, None, true)).await.unwrap_or_else(late);
+        // Nothing but the record can get a host approved again that has no other server.
+        let is_unknown =
+            |error: &anyhow::Error| matches!(error.downcast_ref(), Some(LinkError::Refused { status: 403, .. }));
+        if trust.servers.is_empty() && outcome.as_ref().is_err_and(is_unknown) {
+            update(&node.is_approved, Some(false));
+        }
+        let outcome = outcome.map(|credentials| {
             let mut credentials = credentials.into_iter();
             let Some(client) = credentials.next() else { return };
             let given = held.as_ref().map(|held| held.cluster.clone()).unwrap_or_default();
@@ -126,11 +177,13 @@ impl Backend {
         let error = match outcome.map_err(anyhow::Error::downcast::<LinkError>) {
             Ok(()) => {
                 self.configured = true;
+                update(&node.is_approved, Some(true));
                 status::fine(PART, format!("joined as {name}"));
                 return Round::Current;
             }
             Err(Ok(LinkError::Refused { status: 409, .. })) if !is_due => {
-                self.configured = self.first_conflict.get_or_insert_with(Instant::now).elapsed() > LONGEST_PAUSE;
+                self.configured |= self.first_conflict.get_or_insert_with(Instant::now).elapsed() > LONGEST_PAUSE;
+                update(&node.is_approved, Some(true));
                 status::fine(PART, "409: the Node is still Ready, so the host goes by what it has stored");
                 return Round::Current;
             }
@@ -144,7 +197,7 @@ impl Backend {
             Ok(error) => (Round::Failed, error.to_string()),
             Err(error) => (Round::Failed, format!("{error:#}")),
         };
-        let is_enrolled = node.enrolment.borrow().as_ref().is_some_and(|held| !held.more.revoked);
+        let is_enrolled = is_enrolled(node);
         // Only a 409 shows that all else is in order, and so that stopping kubelet will help.
         if is_enrolled && matches!(error, Ok(LinkError::Refused { status: 409, .. })) {
             if self.paused_at.is_none_or(|at| at.elapsed() > BETWEEN_PAUSES) {
@@ -157,10 +210,10 @@ impl Backend {
             }
         }
         if round == Round::AwaitingReview && !is_enrolled {
-            status::waiting(PART, format!("{line}; the record is at {}", publish::url(node).unwrap_or_default()));
+            status::waiting(PART, line + &record_hint(node));
             return round;
         }
-        status::problem(PART, line);
+        status::problem(PART, line + &record_hint(node));
         if round == Round::AwaitingReview { Round::TurnedDown } else { round }
     }
 
@@ -172,6 +225,7 @@ impl Backend {
         given: Option<&Certificates>,
         certify: bool,
     ) -> Result<Vec<Credential>> {
+        self.asked_at = Some(Instant::now());
         let config = node.config();
         let server = config.kops.controller().context("kops.cluster is not set")?;
         let ca = Certificates::join(&[config.cluster.ca.as_ref(), given], &[]);
@@ -182,44 +236,54 @@ impl Backend {
             let place = self.next_address % count;
             let address = config.kops.addresses.get(place).copied();
             self.next_address = place + 1;
-            let attempt = async {
-                let mut controller = Controller::connect(&server, address, &ca, &node.key, name).await?;
-                self.converse(node, &mut controller, certify).await
-            };
-            match attempt.await {
-                Err(error @ LinkError::Refused { status: 500.., .. }) => refusal = Some(error),
-                Err(LinkError::Unreachable(cause)) => {
-                    faults
-                        .push(format!("{}: {cause}", address.map_or_else(|| server.to_string(), |ip| ip.to_string())));
+            let at = address.map_or_else(|| server.to_string(), |ip| ip.to_string());
+            let mut controller = match Controller::connect(&server, address, &ca, &node.key, name).await {
+                Ok(controller) => controller,
+                Err(error) => {
+                    faults.push(format!("{at}: {error}"));
+                    continue;
                 }
-                result => {
+            };
+            let mut conversation = Box::pin(self.converse(node, &mut controller, certify));
+            let result = match tokio::time::timeout(SLOW, &mut conversation).await {
+                Ok(result) => result,
+                Err(_) => {
+                    status::waiting(PART, format!("no answer from {at} yet; {SILENCE}{}", record_hint(node)));
+                    (&mut conversation).await
+                }
+            };
+            drop(conversation);
+            match result.as_ref().err().and_then(anyhow::Error::downcast_ref) {
+                Some(LinkError::Refused { status: 500.., .. }) => refusal = result.err(),
+                Some(LinkError::Unreachable(cause)) => faults.push(format!("{at}: {cause}; {SILENCE}")),
+                _ => {
                     self.next_address = place;
-                    return Ok(result?);
+                    return result;
                 }
             }
         }
         match refusal {
-            Some(error) => Err(error.into()),
+            Some(error) => Err(error),
             None => bail!("cannot reach kops-controller at {}", faults.join("; ")),
         }
     }
 
-    async fn converse(
-        &mut self,
-        node: &Node,
-        controller: &mut Controller,
-        certify: bool,
-    ) -> Result<Vec<Credential>, LinkError> {
-        let mut answer = controller.config(crate::now()).await;
-        if controller.time.is_some_and(|time| node.clock.heard(time, "kops-controller")) && answer.is_err() {
-            answer = controller.config(crate::now()).await;
+    async fn converse(&mut self, node: &Node, controller: &mut Controller, certify: bool) -> Result<Vec<Credential>> {
+        let kubelet = node.boot.release.kubernetes.parse().ok();
+        let mut answer = controller.config(kubelet.as_ref(), crate::now()).await;
+        let is_control_plane = node.control_plane().is_some();
+        let has_moved = controller.time.is_some_and(|time| node.clock.heard(time, "kops-controller", is_control_plane));
+        if has_moved && answer.is_err() {
+            answer = controller.config(kubelet.as_ref(), crate::now()).await;
         }
         self.skew = controller.time.map(|time| i128::from(crate::now()) - i128::from(time));
-        let offered = answer?;
-        status::note("left out of kOps's config", &offered.omissions.join(", "));
-        node.state.remember(&KopsConfig { provision: offered.clone() });
-        node.provision.borrow_mut().set_kops(offered);
-        provision::publish(node);
+        match answer {
+            Ok(offered) => adopt(node, offered)?,
+            Err(error) if certify && can_do_without_config(&error, has_stored_config(node), is_enrolled(node)) => {
+                status::note(LEFT_OUT, "all that is new, since kops-controller cannot build it; its log says why");
+            }
+            Err(error) => return Err(error.into()),
+        }
         let cluster = node.config().cluster;
         if !certify {
             return Ok(Vec::new());
@@ -228,6 +292,22 @@ impl Backend {
         let issued = controller.certificates(&kinds.collect::<Vec<&str>>(), crate::now()).await?;
         Ok(issued.into_iter().map(|(issued, key)| Credential { issued, key, ips: Vec::new() }).collect())
     }
+}
+
+/// Fails on a host that would make its Node without the config.
+fn adopt(node: &Node, offered: Provision) -> Result<()> {
+    status::note(LEFT_OUT, &offered.omissions.join(", "));
+    node.state.remember(&KopsConfig { provision: offered.clone() });
+    node.provision.borrow_mut().set_kops(offered.clone());
+    provision::publish(node);
+    let report = node.provision.borrow().report();
+    let is_in_force = offered.layers.iter().all(|layer| report.local.contains(layer));
+    ensure!(
+        is_in_force || is_enrolled(node),
+        "the host does not join without its instance group's config, which does not fit its own: {}",
+        report.fault.unwrap_or_default()
+    );
+    Ok(())
 }
 
 #[cfg(test)]
@@ -242,12 +322,35 @@ mod tests {
             (403, None, Round::AwaitingReview, "or the clock is over 5 minutes out"),
             (403, Some(-301), Round::Failed, "the clock is -301 s from the controller's"),
             (409, Some(0), Round::AwaitingReview, "the Node a is Ready"),
-            (400, Some(0), Round::TurnedDown, "\"why\"; the Host's instance group may not exist"),
+            (400, Some(0), Round::TurnedDown, "\"why\"; kops-controller's log says why"),
             (500, Some(900), Round::Failed, "unable to reach the API server"),
             (404, None, Round::Failed, "is this kops-controller?"),
         ] {
             let (pace, line) = explain(status, "why", &"a".parse().unwrap(), skew);
             assert!(pace == round && line.contains(cause), "{pace:?} {line}");
         }
+    }
+
+    #[test]
+    fn each_400_of_the_controller_has_its_own_causes() {
+        for (said, cause) in [
+            ("failed to build node config", "instance group may not exist"),
+            ("failed to build node config", "the host of its assets"),
+            ("callback failed", "demands a callback"),
+            ("failed to issue \"kube-proxy\": key name not enabled", "cluster.kube_proxy"),
+        ] {
+            let (_, line) = explain(400, said, &"a".parse().unwrap(), None);
+            assert!(line.contains(cause), "{line}");
+        }
+    }
+
+    #[test]
+    fn only_a_joined_host_with_a_stored_config_renews_without_a_new_one() {
+        let refused = |status| LinkError::Refused { status, cause: String::new() };
+        assert!(can_do_without_config(&refused(400), true, true));
+        assert!(
+            !can_do_without_config(&refused(400), false, true) && !can_do_without_config(&refused(400), true, false)
+        );
+        assert!(!can_do_without_config(&refused(409), true, true));
     }
 }

@@ -3,6 +3,8 @@
 //! There are two back ends. Where a site has both, `billet serve` gives the credentials, and kOps gives its node config
 //! and stands in while the host has nothing else to run by.
 
+mod claim;
+mod group_config;
 mod kops;
 mod native;
 mod news;
@@ -16,6 +18,7 @@ use billet_api::identity::PublicKey;
 use billet_api::statement::Statement;
 use tokio::time::sleep;
 
+use self::group_config::GroupConfig;
 use self::native::Link;
 use super::credentials::Enrolment;
 use super::health::Standing;
@@ -78,6 +81,16 @@ pub fn server_keys(node: &Node) -> Vec<PublicKey> {
     trusted(&node.site_config.borrow().enrol, node.enrolment.borrow().as_ref()).server_keys
 }
 
+/// Whether it holds credentials that it may run kubelet by.
+fn is_enrolled(node: &Node) -> bool {
+    node.enrolment.borrow().as_ref().is_some_and(|held| !held.more.revoked)
+}
+
+/// The end of a line on the console, if the record can be had.
+fn record_hint(node: &Node) -> String {
+    publish::url(node).map(|url| format!("; the record is at {url}")).unwrap_or_default()
+}
+
 /// Whether it may be the host that is to run the first server.
 fn awaits_init(node: &Node) -> bool {
     let has_operator = !node.site_config.borrow().cluster.operator_keys.is_empty();
@@ -86,8 +99,10 @@ fn awaits_init(node: &Node) -> bool {
 
 /// For the diagnosis.
 fn standing(node: &Node, round: Round, is_linked: bool) -> Standing {
-    let (name, said) = (node.enrolment.borrow().as_ref().map(|held| held.name.to_string()), status::message(PART));
+    let name = node.enrolment.borrow().as_ref().map(|held| held.name.to_string());
     let has_kops = node.site_config.borrow().kops.cluster.is_some();
+    let has_only_kops = has_kops && servers(node).is_empty();
+    let said = status::message(if has_only_kops { kops::PART } else { PART });
     match round {
         Round::AwaitingReview => Standing::Pending,
         Round::Free => Standing::Free,
@@ -100,22 +115,33 @@ fn standing(node: &Node, round: Round, is_linked: bool) -> Standing {
 }
 
 pub async fn run(node: &Node) -> Result<Infallible> {
+    let group_config = GroupConfig::default();
+    tokio::select! {
+        failed = call_in_rounds(node, &group_config) => failed,
+        failed = group_config.fetch(node) => failed,
+    }
+}
+
+async fn call_in_rounds(node: &Node, group_config: &GroupConfig) -> Result<Infallible> {
+    let mut group_config_news = group_config.has_come.subscribe();
+    let mut config_news = node.config_news.subscribe();
     let (mut statements, mut node_ips) = (node.statement.subscribe(), node.node_ips.subscribe());
     let (mut last, mut streak, mut kops) = (Round::Current, 0, kops::Backend::default());
     let (mut kept, mut updates, mut news) = (None, node.updates.subscribe(), news::News::default());
     update(&node.kubelet_paused, false);
-    if node.enrolment.borrow().as_ref().is_some_and(|held| !held.more.revoked) {
+    if is_enrolled(node) {
         status::enter(Phase::Enrolled);
     }
     loop {
         node_ips.mark_unchanged();
         updates.mark_unchanged();
+        config_news.mark_unchanged();
         node.provision.borrow_mut().expire(Instant::now());
         provision::publish(node);
         let statement = statements.borrow_and_update().clone().filter(|_| node.network.borrow().is_online());
         let earliest = tokio::time::Instant::now() + LEAST_PAUSE;
         let (round, link) = match (statement, kept.take()) {
-            (Some(statement), kept) => round(node, &statement, kept, &mut kops).await,
+            (Some(statement), kept) => round(node, &statement, kept, &mut kops, group_config).await,
             (None, _) => (Round::Failed, None),
         };
         streak = if round == last { streak + 1 } else { 0 };
@@ -142,6 +168,8 @@ pub async fn run(node: &Node) -> Result<Infallible> {
             }
             changed = statements.changed() => changed?,
             changed = node_ips.changed() => changed?,
+            changed = group_config_news.changed() => changed?,
+            changed = config_news.changed(), if has_link => changed?,
             changed = updates.changed(), if round == Round::Current && has_link => changed?,
         }
     }
@@ -153,19 +181,20 @@ async fn round(
     statement: &Statement,
     kept: Option<Link>,
     kops: &mut kops::Backend,
+    group_config: &GroupConfig,
 ) -> (Round, Option<Link>) {
     let trust = trusted(&node.site_config.borrow().enrol, node.enrolment.borrow().as_ref());
     let has_kops = node.site_config.borrow().kops.cluster.is_some();
     if (trust.servers.is_empty() || trust.server_keys.is_empty()) && !has_kops {
         let key = if trust.servers.is_empty() { "servers" } else { "server_keys" };
-        let url = publish::url(node).unwrap_or_default();
-        status::waiting(PART, format!("no enrol.{key} in the site config yet; the record is at {url}"));
+        status::waiting(PART, format!("no enrol.{key} in the site config yet{}", record_hint(node)));
         return (Round::Current, None);
     }
     // If this fails, a new connection does better, or fails with the cause that is worth showing.
     if let Some(kept) = kept.filter(|kept| trust.servers.contains(&kept.server)) {
         let mut link = None;
-        if let Ok(round) = native::visit(node, statement, kept, &trust, kops, &mut link).await {
+        if let Ok(round) = native::visit(node, statement, kept, &trust, group_config, &mut link).await {
+            kops.end_pause(node);
             return (round, link);
         }
     }
@@ -173,10 +202,14 @@ async fn round(
     let (mut faults, mut link) = (Vec::new(), None);
     for server in &trust.servers {
         let visit = async {
-            native::visit(node, statement, native::dial(node, server, &trust).await?, &trust, kops, &mut link).await
+            let dialled = native::dial(node, server, &trust).await?;
+            native::visit(node, statement, dialled, &trust, group_config, &mut link).await
         };
         match visit.await {
-            Ok(round) => return (round, link),
+            Ok(round) => {
+                kops.end_pause(node);
+                return (round, link);
+            }
             Err(error) => faults.push(format!("{server}: {error:#}")),
         }
     }
@@ -196,8 +229,10 @@ async fn round(
         };
         status::problem(PART, format!("{}{stakes}", faults.join("; ")));
     }
+    // kOps knows nothing of claims, so it could start one claim's kubelet on another's DATA.
+    let has_claim = held.as_ref().is_some_and(|held| held.more.claim.is_some());
     let runs_natively = held.is_some_and(|held| !held.more.from_kops && is_valid == Some(true));
-    match has_kops && !runs_natively {
+    match has_kops && !runs_natively && !has_claim {
         true => match kops.enrol(node, statement, &trust).await {
             Round::Current if !faults.is_empty() => (Round::Failed, link),
             round => (round, None),

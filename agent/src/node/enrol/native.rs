@@ -5,16 +5,17 @@ use std::time::Instant;
 
 use anyhow::Result;
 use billet_api::config::{Endpoint, Enrol};
-use billet_api::message::{ClusterInfo, Credential, Standing};
+use billet_api::message::{Announce, ClusterInfo, Credential, Holding, Standing};
 use billet_api::name::HostName;
 use billet_api::statement::Statement;
 use billet_wire::{Client, LinkError, Request};
 
-use super::{PART, Round, kops, store};
+use super::claim::{self, Change};
+use super::group_config::GroupConfig;
+use super::{PART, Round, is_enrolled, record_hint, store};
 use crate::node::credentials::{Enrolment, More};
-use crate::node::state::Data;
 use crate::node::status::{self, Phase};
-use crate::node::{Node, attest, events, manage, provision, publish};
+use crate::node::{Node, attest, events, manage, provision, storage, update};
 use crate::services;
 
 pub struct Link {
@@ -40,20 +41,30 @@ pub async fn visit(
     statement: &Statement,
     mut link: Link,
     trust: &Enrol,
-    kops: &mut kops::Backend,
+    group_config: &GroupConfig,
     answered: &mut Option<Link>,
 ) -> Result<Round> {
-    let is_idle = node.enrolment.borrow().as_ref().is_none_or(|held| held.more.revoked);
-    let report = node.updates.borrow().clone();
-    let mut welcome = link.client.announce_with(statement, report.clone(), is_idle).await?;
+    let held_claim = node.enrolment.borrow().as_ref().and_then(|held| held.more.claim.clone());
+    let is_idle = !is_enrolled(node) && held_claim.is_none();
+    let announce = Announce {
+        record: statement.signed.clone(),
+        update: node.updates.borrow().clone(),
+        idle: is_idle,
+        holding: Some(Holding { claim: held_claim.clone() }),
+    };
+    let mut welcome = link.client.announce_with(&announce).await?;
     if welcome.attest {
         attest::prove(&mut link.client, statement).await;
-        welcome = link.client.announce_with(statement, report, is_idle).await?;
+        welcome = link.client.announce_with(&announce).await?;
     }
     let held = node.enrolment.borrow().clone();
-    let held_claim = held.as_ref().and_then(|held| held.more.claim.clone());
-    crate::node::update(&node.wanted, welcome.update);
-    node.clock.heard(welcome.time, "the enrolment server");
+    let claim_change = claim::change(held_claim.as_deref(), &welcome);
+    // A host that reaches the server can be reviewed there, so none that has enrolled needs its record on HTTP again.
+    let is_approved =
+        matches!(welcome.standing, Standing::Approved { .. } | Standing::Free { .. } | Standing::Untrusted { .. });
+    update(&node.is_approved, is_approved.then_some(true));
+    update(&node.wanted, welcome.update);
+    node.clock.heard(welcome.time, "the enrolment server", node.control_plane().is_some());
     let Link { client, dialled, .. } = answered.insert(link);
     let cause = match (welcome.standing, &held) {
         _ if statement.facts.is_locked() => "its disk is locked; `billet trust unlock` can open it".into(),
@@ -61,8 +72,14 @@ pub async fn visit(
         _ if manage::is_erased() => {
             return services::shut_down(services::POWER_OFF, "it was retired").map(|()| Round::Current);
         }
-        (Standing::Approved { claim, .. }, _) if held_claim.is_some() && claim != held_claim => return release(node),
-        (Standing::Free { .. }, _) if held_claim.is_some() => return release(node),
+        _ if let Some(change) = claim_change => match change {
+            Change::Released => return release(node),
+            Change::Missing(awaited) => awaited,
+            Change::Reassigned(awaited) => {
+                stand_down(node, "the cluster gives this host to another claim")?;
+                awaited
+            }
+        },
         (Standing::Free { name }, _) if is_idle => {
             fetch_config(node, client, *dialled).await?;
             status::fine(PART, format!("approved as {name}, and free in its pool"));
@@ -72,8 +89,11 @@ pub async fn visit(
         (Standing::Approved { name, cluster, taints, claim }, _) => {
             node.heard.set(Some((Instant::now(), welcome.outage)));
             // Both come before the first credentials, so that a Node is created with the config that is meant for it.
-            kops.configure(node, &name, cluster.ca.as_ref()).await;
             fetch_config(node, client, *dialled).await?;
+            if group_config.request(node, &name, cluster.ca.as_ref()) {
+                status::waiting(PART, format!("approved as {name}; waiting for its instance group's config from kOps"));
+                return Ok(Round::Current);
+            }
             if node.control_plane().is_some() {
                 status::fine(PART, format!("approved as {name}"));
                 return Ok(Round::Current);
@@ -81,8 +101,7 @@ pub async fn visit(
             return renew(node, client, name, *cluster, More { taints, claim, ..More::default() }, trust).await;
         }
         (Standing::Pending, None) => {
-            let (name, url) = (&statement.name, publish::url(node).unwrap_or_default());
-            status::waiting(PART, format!("waiting for `billet host approve {name}`; the record is at {url}"));
+            status::waiting(PART, format!("waiting for `billet host approve {}`{}", statement.name, record_hint(node)));
             return Ok(Round::AwaitingReview);
         }
         (Standing::Pending, Some(_)) if node.control_plane().is_some() => {
@@ -95,7 +114,7 @@ pub async fn visit(
             "it is revoked, but runs on as part of the control plane".into()
         }
         (Standing::Rejected, Some(_)) => {
-            stand_down(node)?;
+            stand_down(node, "an operator revoked this host")?;
             "an operator revoked it; `billet host approve` can admit it again".into()
         }
         (Standing::Conflict { cause }, _) => format!("{cause}; approve it with --name, or see `billet host replace`"),
@@ -107,20 +126,20 @@ pub async fn visit(
 }
 
 /// The cluster will run the host's pods elsewhere. A restart ends them here, and they do not start again.
-fn stand_down(node: &Node) -> Result<()> {
+fn stand_down(node: &Node, cause: &str) -> Result<()> {
     let Some(mut held) = node.enrolment.borrow().clone().filter(|held| !held.more.revoked) else { return Ok(()) };
     held.more.revoked = true;
     // If this cannot be stored, a restart would be one of many.
     node.state.save(&held)?;
     store(node, held);
-    status::problem(PART, "an operator revoked this host; restarting, to end its pods");
-    services::shut_down(services::REBOOT, "an operator revoked it")
+    status::problem(PART, format!("{cause}; restarting, to end its pods"));
+    services::shut_down(services::REBOOT, cause)
 }
 
-/// Nothing of one claim may reach the next. DATA is given up first, so that after a power cut this is done again.
+/// Nothing of one claim may reach the next. DATA's reset is ordered first, so that after a power cut this is done again.
 fn release(node: &Node) -> Result<Round> {
     let Some(mut held) = node.enrolment.borrow().clone() else { return Ok(Round::Failed) };
-    node.state.forget::<Data>()?;
+    storage::order_data_reset(&node.state)?;
     (held.more.revoked, held.more.claim, held.serving) = (true, None, None);
     (held.client.key, held.client.issued.token) = (String::new(), None);
     // The parts of this boot are not told, so the host says that it is idle only after the next.

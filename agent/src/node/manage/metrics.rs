@@ -1,4 +1,4 @@
-//! The agent's metrics. They hold numbers and the names of parts, and no address or message.
+//! The agent's metrics. They hold numbers and the names of parts, and no serial number, address or message.
 
 use billet_api::ops::metrics::Page;
 use billet_api::ops::{Finding, Level, ServiceState, Verdict};
@@ -21,9 +21,16 @@ impl Sources {
         Self { version, enrolment: node.enrolment.subscribe(), findings: node.findings.subscribe() }
     }
 
+    /// For an operator, through the server.
     pub fn page(&self) -> String {
-        let (mut page, flag) = (Page::default(), |on: bool| f64::from(u8::from(on)));
+        let mut page = Page::default();
         page.by("billet_agent_info", "The release.", "version", &[(&self.version, 1.0)]);
+        page.0 + &self.public_page()
+    }
+
+    /// For anyone who reaches the host, and so without its version.
+    pub fn public_page(&self) -> String {
+        let (mut page, flag) = (Page::default(), |on: bool| f64::from(u8::from(on)));
         page.by("billet_phase", "How far the host has come.", "phase", &[(status::phase(), 1.0)]);
         page.one("billet_uptime_seconds", "Time since the boot.", crate::uptime().as_secs() as f64);
 
@@ -51,5 +58,26 @@ impl Sources {
         }
         page.process(&files::attribute("/proc/self/stat"));
         page.0
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use tokio::sync::watch::Sender;
+
+    use super::*;
+
+    #[test]
+    fn only_an_operator_is_told_the_version_and_nobody_a_message() {
+        status::problem("metrics test", "SERIAL-7 at 192.0.2.77");
+        let sources = Sources {
+            version: "9.8.7-test".into(),
+            enrolment: Sender::default().subscribe(),
+            findings: Sender::default().subscribe(),
+        };
+        let public = sources.public_page();
+        assert!(public.contains("billet_part_problem{part=\"metrics test\"} 1"), "{public}");
+        assert!(["9.8.7-test", "SERIAL-7", "192.0.2.77"].iter().all(|fact| !public.contains(fact)), "{public}");
+        assert!(sources.page().contains("billet_agent_info{version=\"9.8.7-test\"} 1"));
     }
 }

@@ -1,10 +1,11 @@
 //! The Cluster API provider, against a real API server. The scenario does what Cluster API's controllers would.
 
-use anyhow::Result;
+use anyhow::{Context, Result};
+use billet_api::message::{Announce, Holding, Standing, Welcome};
 use billet_qemu::{Lab, output, wait_for};
 use serde_json::{Value, json};
 
-use crate::support::{Host, Kit, Site, pods};
+use crate::support::{Host, Kit, Simulated, Site, pods, words};
 
 const NAMESPACE: &str = "billet-machines";
 const CORE: &str = "cluster.x-k8s.io/v1beta2";
@@ -73,12 +74,21 @@ fn provisioned(site: &Site, host: &Host, name: &str, most_pods: &str) -> Result<
     site.run(&pods::probe("probe")).map(drop)
 }
 
-/// A Machine claims the one host, another waits, and gets it once the first is deleted and the host is reset.
-pub fn claims(kit: &Kit, lab: &Lab) -> Result<()> {
+fn site_with_provider<'a>(kit: &'a Kit, lab: &'a Lab) -> Result<Site<'a>> {
     let site = Site::start(kit, lab)?;
     site.billet(&["install", "--cluster-api"])?;
     ["Cluster", "Machine", "MachineDeployment"].into_iter().try_for_each(|kind| define(&site, kind))?;
     site.kubectl(&["wait", "--for=condition=Established", "crd", "--all"])?;
+    Ok(site)
+}
+
+fn delete_claim(site: &Site, host: &str) -> Result<()> {
+    site.kubectl(&["delete", "hostconfig", &format!("0-machine.{host}"), "-n", "kops-system"]).map(drop)
+}
+
+/// A Machine claims the one host, another waits, and gets it once the first is deleted and the host is reset.
+pub fn claims(kit: &Kit, lab: &Lab) -> Result<()> {
+    let site = site_with_provider(kit, lab)?;
     // What clusterctl would apply is what the API server takes.
     let files = output(site.command(&["cluster", "provider"]).arg(lab.path("repository")))?;
     for file in files.lines().filter(|file| !file.ends_with("metadata.yaml")) {
@@ -110,6 +120,15 @@ pub fn claims(kit: &Kit, lab: &Lab) -> Result<()> {
     put(&site, CORE, "Cluster", "edge", None, json!({ "paused": false }))?;
     provisioned(&site, &host, "first", "21")?;
     site.exec("probe", "echo private > /host/var/mark && sync")?;
+
+    // A claim that is only missing erases nothing, and its Machine makes it again.
+    put(&site, CORE, "Cluster", "edge", None, json!({ "paused": true }))?;
+    delete_claim(&site, &host.name)?;
+    host.vm.expect("but the cluster has no claim on it")?;
+    host.vm.forget();
+    put(&site, CORE, "Cluster", "edge", None, json!({ "paused": false }))?;
+    host.vm.expect("enrolment: approved as")?;
+    site.eventually("probe", "test -e /host/var/mark")?;
     machine(&site, "second", 22)?;
     when(&site, "billetmachine", "second", is("NoHostFree"))?;
 
@@ -125,4 +144,95 @@ pub fn claims(kit: &Kit, lab: &Lab) -> Result<()> {
     site.kubectl(&["delete", "node", &host.name])?;
     provisioned(&site, &host, "second", "22")?;
     site.exec("probe", "test ! -e /host/var/mark").map(drop)
+}
+
+/// An agent of today, or one from before hosts told which claim they hold.
+struct Agent {
+    host: Simulated,
+    tells_claim: bool,
+}
+
+impl Agent {
+    /// Announces itself as holding this claim, until the answer is the expected one.
+    fn until(&self, claim: Option<&str>, expected: impl Fn(&Welcome) -> bool) -> Result<Welcome> {
+        let announce = Announce {
+            record: self.host.statement.signed.clone(),
+            update: None,
+            idle: claim.is_none(),
+            holding: self.tells_claim.then(|| Holding { claim: claim.map(Into::into) }),
+        };
+        let ask = || self.host.talk(async |mut client| client.announce_with(&announce).await);
+        wait_for("the server's answer", 60, || Ok(Some(ask()?).filter(&expected)))
+            .with_context(|| format!("{:?}", ask()))
+    }
+
+    /// Whether the agent, holding this claim, erases its DATA at this answer.
+    fn erases(&self, held: &str, welcome: &Welcome) -> bool {
+        match &welcome.standing {
+            _ if self.tells_claim => welcome.released.as_deref() == Some(held),
+            Standing::Approved { claim, .. } => claim.as_deref() != Some(held),
+            standing => matches!(standing, Standing::Free { .. }),
+        }
+    }
+
+    /// Waits for the claim of this Machine, starts to run under it, and returns it.
+    fn take(&self, site: &Site, machine: &str) -> Result<String> {
+        let uid = when(site, "billetmachine", machine, Value::is_object)?["metadata"]["uid"].take();
+        let uid = uid.as_str().context("the BilletMachine has no uid")?;
+        self.until(None, |welcome| assigned(welcome) == Some(uid))?;
+        self.until(Some(uid), |welcome| assigned(welcome) == Some(uid))?;
+        when(site, "billetmachine", machine, is("WaitingForNode"))?;
+        Ok(uid.into())
+    }
+}
+
+fn assigned(welcome: &Welcome) -> Option<&str> {
+    if let Standing::Approved { claim, .. } = &welcome.standing { claim.as_deref() } else { None }
+}
+
+/// etcd loses claims and Machines, or has others. No agent is led to erase its DATA but by the release of its own claim.
+pub fn restore(kit: &Kit, lab: &Lab) -> Result<()> {
+    let site = site_with_provider(kit, lab)?;
+    for (name, tells_claim) in [("new", true), ("old", false)] {
+        let agent = Agent { host: Simulated::new(&site, name)?, tells_claim };
+        let [first, second] = ["first", "second"].map(|order| format!("{name}-{order}"));
+        machine(&site, &first, 21)?;
+        output(&mut agent.host.approval(&site, "--label=billet.dev/pool=workers")?)?;
+        let held = agent.take(&site, &first)?;
+
+        // Only the claim is lost. Its Machine makes it again.
+        delete_claim(&site, name)?;
+        wait_for("the claim", 60, || {
+            Ok(site.kubectl(&words(&format!("get hostconfig 0-machine.{name} -n kops-system"))).ok())
+        })?;
+        agent.until(Some(&held), |welcome| assigned(welcome) == Some(&held))?;
+
+        // The Machine is lost too, and the next one does not get the host.
+        let forget = r#"{"metadata":{"finalizers":null,"annotations":{"cluster.x-k8s.io/paused":""}}}"#;
+        site.kubectl(&["patch", "billetmachine", &first, "-n", NAMESPACE, "--type=merge", "-p", forget])?;
+        site.kubectl(&["delete", "billetmachine", &first, "-n", NAMESPACE])?;
+        delete_claim(&site, name)?;
+        let welcome = agent.until(Some(&held), |welcome| assigned(welcome).is_none())?;
+        assert!(!agent.erases(&held, &welcome), "{welcome:?}");
+        machine(&site, &second, 22)?;
+        when(&site, "billetmachine", &second, is("NoHostFree"))?;
+
+        // Another claim, and the release of a third.
+        let own = |spec: Value| site.host_config(&format!("own.{name}"), spec, "");
+        own(json!({ "host": name, "claim": "other", "released": "third" }))?;
+        let welcome = agent.until(Some(&held), |welcome| format!("{:?}", welcome.standing).contains("other"))?;
+        assert!(!agent.erases(&held, &welcome), "{welcome:?}");
+
+        // The operator releases it. Once it has reset it serves the next Machine, whose deletion releases it again.
+        own(json!({ "host": name, "released": held }))?;
+        agent.until(Some(&held), |welcome| agent.erases(&held, welcome))?;
+        let held = agent.take(&site, &second)?;
+        site.kubectl(&["delete", "billetmachine", &second, "-n", NAMESPACE, "--wait=false"])?;
+        agent.until(Some(&held), |welcome| agent.erases(&held, welcome))?;
+        when(&site, "billetmachine", &second, is("Resetting"))?;
+        agent.until(None, |welcome| matches!(welcome.standing, Standing::Free { .. }))?;
+        when(&site, "billetmachine", &second, Value::is_null)?;
+        site.kubectl(&["delete", "host", name, "-n", "kops-system"])?;
+    }
+    Ok(())
 }

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 use billet_qemu::control_plane::{Flavour, KOPS_CLUSTER};
-use billet_qemu::network::{self, BRIDGE, DHCP4, DOMAIN, IPV4};
+use billet_qemu::network::{self, BRIDGE, DHCP4, DOMAIN, IPV4, IPV6};
 use billet_qemu::vm::Machine;
 use billet_qemu::{Lab, wait_for};
 use serde_json::{Value, json};
@@ -28,6 +28,8 @@ fn groups(services: &str, dns: &str) -> Value {
             "cgroupDriver": "systemd",
             "clusterDNS": dns,
             "clusterDomain": "kops.test",
+            "eventQPS": 7,
+            "featureGates": { "FromALaterRelease": "true" },
             "evictionHard": "memory.available<10Mi,nodefs.available<10%",
             "maxPods": 42,
             "nodeLabels": { "node-role.kubernetes.io/node": "", "example.org/rack": "7" },
@@ -54,7 +56,7 @@ pub fn bootstrap(kit: &Kit, lab: &Lab) -> Result<()> {
     let mut settings = groups("10.96.0.0/12", "10.96.0.10");
     settings["nodes"]["KubeletConfig"]["taints"] = json!(["lab.test/own=kops:PreferNoSchedule"]);
     let controller = KopsController::start(&mut site, json!({}))?;
-    site.billet(&["install", "--kops"])?;
+    site.billet(&["install"])?;
     refused(&mut site.command(&words("config init --kops other.k8s.local")), &format!("is called {KOPS_CLUSTER}"))?;
     // The registry and the cluster's DNS are known only to kOps.
     site.config = site.billet(&words(&format!("config init --kops {KOPS_CLUSTER} --kops-address {IPV4}")))?;
@@ -64,6 +66,8 @@ pub fn bootstrap(kit: &Kit, lab: &Lab) -> Result<()> {
 
     let mut host = Host::boot(lab, &machine)?;
     host.vm.expect("going by kops-controller")?;
+    assert!(host.vm.expect("kops: no answer from")?.text.contains("`billet install --kops`"));
+    site.billet(&["install", "--kops"])?;
     assert!(host.vm.expect("kops: 403: waiting for a Host named")?.text.contains("the clock is right"));
     let _chrony = site.chrony()?;
     approve(&site, &mut host, "--instance-group nodes")?;
@@ -77,12 +81,12 @@ pub fn bootstrap(kit: &Kit, lab: &Lab) -> Result<()> {
     host.vm.expect("kops: PROBLEM: 400: it says \"failed to build node config\"")?;
     host.vm.expect(&format!("clock: following {IPV4}"))?;
     controller.settings().ahead = Duration::from_secs(1500);
-    assert!(host.vm.expect("kops: PROBLEM: 403: the clock is -1")?.text.contains("s from the controller's"));
+    host.vm.expect(&format!("clock: PROBLEM: ignoring {IPV4}, whose time is 25 min behind the server's"))?;
     controller.settings().ahead = Duration::ZERO;
     controller.settings().groups = settings;
 
     let node = host.ready(&site)?;
-    host.vm.expect("left out of kOps's config: the label node-role.kubernetes.io/node")?;
+    host.vm.expect("left out of kOps's config: kubelet.featureGates.FromALaterRelease")?;
     assert_eq!(
         (&node["status"]["capacity"]["pods"], &node["metadata"]["labels"]["example.org/rack"]),
         (&json!("42"), &json!("7"))
@@ -121,6 +125,8 @@ pub fn renew(kit: &Kit, lab: &Lab) -> Result<()> {
     approve(&site, &mut host, "--instance-group nodes")?;
     host.ready(&site)?;
     controller.settings().lifetime = Duration::from_secs(86_400);
+    // As at a closed site, it can no longer build a node config.
+    controller.settings().can_build_config = false;
     site.run(&pods::probe("probe"))?;
 
     host.vm.expect("kops: 409: renewing; kubelet is stopped")?;
@@ -132,36 +138,68 @@ pub fn renew(kit: &Kit, lab: &Lab) -> Result<()> {
     host.untroubled()
 }
 
-/// kOps's bare-metal IPv6 layout. Each host has the first address of its /96, and announces that range. One joins
-/// through kOps alone, and the other has `billet serve` too.
+/// The manual's config for a machine in kOps's IPv6 layout, with this letter in its range.
+fn ipv6_recipe(letter: &str) -> Result<String> {
+    let (_, section) = include_str!("../../../../docs/kops.md").split_once("## IPv6").context("no such section")?;
+    let recipe = section.split("```").find_map(|block| block.strip_prefix("toml")).context("it has no config")?;
+    Ok(recipe.replace("version = 1", "").replace(":a::", &format!(":{letter}::")))
+}
+
+/// kOps's bare-metal IPv6 layout, by the manual's steps and with no IPv4. Nothing can answer a host before it announces
+/// its /96. One joins through kOps alone and is off for a while. The other has `billet serve` too, and a slow controller.
 pub fn ipv6(kit: &Kit, lab: &Lab) -> Result<()> {
     const PREFIX: &str = "fd00:10:123:45";
-    let mut site = Site::bare(kit, lab, &Plan { pods: "", services: "fd00:10:96::/108", dnsmasq: &[DHCP4], ..PLAN })?;
-    network::ip(&format!("address add {PREFIX}:0::/96 dev {BRIDGE} nodad"))?;
+    let mut site = Site::bare(kit, lab, &Plan { pods: "", services: "fd00:10:96::/108", dnsmasq: &[], ..PLAN })?;
+    network::ip(&format!("address add {PREFIX}::/96 dev {BRIDGE} nodad"))?;
     std::fs::write(format!("/proc/sys/net/ipv6/conf/{BRIDGE}/accept_ra_rt_info_max_plen"), "96")?;
-    let controller = KopsController::start(&mut site, groups("fd00:10:96::/108", "fd00:10:96::a"))?;
+    let mut settings = groups("fd00:10:96::/108", "fd00:10:96::a");
+    settings["nodes"]["KubeletConfig"]["taints"] = json!(["lab.test/own=kops:PreferNoSchedule"]);
+    let controller = KopsController::start(&mut site, settings)?;
+    controller.settings().ipam = true;
     site.billet(&["install", "--kops"])?;
     let_it_read_nodes(&site)?;
-    site.serve(&[])?;
+    let kubeconfig = site.cluster.kubeconfig_for("operator", "system:masters", (IPV6, 443).into())?;
 
     let mut joined = Vec::new();
-    for (number, name, options) in [(1, "a", String::new()), (2, "b", format!("--server https://{IPV4}:7443"))] {
-        // Nothing answers at the first address.
-        site.config =
-            site.kops_config(&words(&format!("{options} --kops-address 192.0.2.99 --kops-address {IPV4}")))?;
-        let own = format!(
-            "[node]\nname = '{name}'\n[pods]\nannounce = true\n[[network.links]]\nmatch.name = 'eth0'\n\
-             addresses = ['{PREFIX}:{name}::/96']\nroutes = [{{ to = '{PREFIX}:0::/96' }}]\ngateways = ['{PREFIX}:0::']"
-        );
-        let mut host = Host::boot(lab, &Machine { memory_mib: 768, ..site.machine(number, &own)? })?;
+    let mut issued = 0;
+    for (number, name, has_server) in [(1, "a", false), (2, "b", true)] {
+        let mut options = format!("--kubeconfig {kubeconfig}");
+        if has_server {
+            site.serve(&[])?;
+            issued = controller.settings().issued;
+            options += &format!(" --server https://[{IPV6}]:7443");
+            // Longer than the server keeps an idle connection.
+            controller.settings().delay = Duration::from_secs(25);
+        }
+        site.config = site.kops_config(&words(&options))?;
+        assert!(site.config.contains(&format!("addresses = [\"{IPV6}\"]")), "{}", site.config);
+        let own = format!("[node]\nname = '{name}'\n[network]\ndns = ['{IPV6}']\n{}", ipv6_recipe(name)?);
+        let whole = lab.write("whole.toml", format!("{}\n{own}", site.config))?;
+        let checked: Value = serde_json::from_str(&site.billet(&["config", "check", &whole, "--json"])?)?;
+        assert_eq!(checked["warnings"], json!([]));
+
+        let machine = Machine { memory_mib: 768, ..site.machine(number, &own)? };
+        let mut host = Host::boot(lab, &machine)?;
         approve(&site, &mut host, &format!("--instance-group nodes --pod-cidr {PREFIX}:{name}::/96"))?;
         let node = host.ready(&site)?;
-        assert_eq!((Host::listed_ips(&node), &node["spec"]["taints"]), (format!("{PREFIX}:{name}::"), &Value::Null));
+        assert_eq!(Host::listed_ips(&node), format!("{PREFIX}:{name}::"));
         assert_eq!(node["spec"]["podCIDRs"], json!([format!("{PREFIX}:{name}::/96")]));
-        assert_eq!(
-            (&node["metadata"]["labels"]["kops.k8s.io/instancegroup"], &node["status"]["capacity"]["pods"]),
-            (&json!("nodes"), &json!("42"))
-        );
+        assert_eq!(node["spec"]["taints"][0]["value"], "kops");
+        assert_eq!(node["metadata"]["labels"]["example.org/rack"], "7");
+        assert_eq!(node["status"]["capacity"]["pods"], "42");
+        let port = format!("http://[{PREFIX}:{name}::]:7480");
+        assert!(!get(&format!("{port}/metrics"))?.contains("version="));
+        assert!(!get(&format!("{port}/host.yaml")).is_ok_and(|text| text.contains("kind: Host")));
+
+        if has_server {
+            assert_eq!(node["metadata"]["labels"]["kops.k8s.io/instancegroup"], "nodes");
+        } else {
+            host.untroubled()?;
+            drop(host);
+            // The route ends five minutes after its last announcement.
+            network::ip(&format!("-6 route delete {PREFIX}:{name}::/96"))?;
+            host = Host::wake(&site, &machine, name)?;
+        }
 
         let mut web = pods::web(name);
         web["spec"]["nodeName"] = json!(name);
@@ -170,7 +208,7 @@ pub fn ipv6(kit: &Kit, lab: &Lab) -> Result<()> {
         assert!(ip.starts_with(&format!("{PREFIX}:{name}:")) && pod["status"]["podIPs"][1].is_null(), "{ip}");
         joined.push((host, ip));
     }
-    assert_eq!(controller.settings().issued, 1, "`billet serve` gives the credentials of a host that has it");
+    assert_eq!(controller.settings().issued, issued, "`billet serve` gives the credentials of a host that has it");
 
     for ((client, source), (server, target)) in [(&joined[0], &joined[1]), (&joined[1], &joined[0])] {
         let fetch = format!("timeout 5 wget -qO- http://[{target}]:{}", pods::PORT);

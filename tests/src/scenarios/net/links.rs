@@ -11,7 +11,7 @@ use crate::support::{Host, Kit, Site, get, pods, scripted};
 /// Waits until the host answers on each of its node IPs.
 fn reached(site: &Site, host: &Host) -> Result<()> {
     Host::ips(&site.get("node", &host.name)?).into_iter().try_for_each(|ip| {
-        let url = format!("http://{}/host.yaml", std::net::SocketAddr::new(ip, 7480));
+        let url = format!("http://{}/metrics", std::net::SocketAddr::new(ip, 7480));
         wait_for(&url, 90, || Ok(get(&url).ok().map(drop)))
     })
 }
@@ -41,7 +41,8 @@ pub fn storage(kit: &Kit, lab: &Lab) -> Result<()> {
     host.vm.forget();
     let ips = host.node_ips(&site)?;
     assert!(ips.starts_with("192.0.2.") && ips.ends_with(", 2001:db8:0:1:5054:ff:fe00:1"), "{ips}");
-    assert!(get("http://10.9.0.5:7480/host.yaml")?.contains("e1000"));
+    assert!(get("http://10.9.0.5:7480/metrics")?.contains("billet_phase"));
+    assert!(site.kubectl(&["get", "hostreports", "-A", "-o", "json"])?.contains("e1000"));
 
     site.run(&pods::probe("probe"))?;
     assert_eq!(site.exec("probe", "cd /sys/class/net; cat eth1/mtu eth2/operstate")?, "9000\nup");
