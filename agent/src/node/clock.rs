@@ -282,11 +282,14 @@ async fn query(address: SocketAddr) -> Result<i128> {
     socket.connect(address).await?;
     let (nonce, mut reply) = (files::random()?, [0; 128]);
     let sent = nanoseconds();
+    let asked = Instant::now();
     socket.send(&sntp::request(nonce)).await?;
     loop {
         let length = socket.recv(&mut reply).await?;
-        if let Some(offset) = sntp::offset(reply.get(..length).unwrap_or_default(), nonce, sent, nanoseconds()) {
-            return Ok(offset);
+        // The enrolment server's time may have moved the clock since the request left.
+        let received = sent + asked.elapsed().as_nanos().cast_signed();
+        if let Some(offset) = sntp::offset(reply.get(..length).unwrap_or_default(), nonce, sent, received) {
+            return Ok(offset + received - nanoseconds());
         }
     }
 }

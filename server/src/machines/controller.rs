@@ -196,9 +196,13 @@ impl Round<'_> {
             pool.insert(name, PoolHost { claim: assigned, released, ..PoolHost::default() });
         }
         self.view.with_names(|names| {
+            // A release outlasts its claim, and does not keep a Host in the pool.
+            let is_in_pool =
+                |name: &str| matches!(names.hosts.get(name), Some(Ok(host)) if host.labels.contains_key(POOL_LABEL));
+            pool.retain(|name, host| host.claim.is_some() || is_in_pool(name));
             let reports = self.view.reports.lock();
             for (name, host) in names.hosts.iter().filter_map(|(name, host)| Some((name, host.as_ref().ok()?))) {
-                if host.labels.contains_key(POOL_LABEL) || pool.contains_key(name) {
+                if is_in_pool(name) || pool.contains_key(name) {
                     let report = reports.get(&host.fingerprint().label()).and_then(Option::as_ref);
                     let entry = pool.entry(name.clone()).or_default();
                     entry.labels.clone_from(&host.labels);

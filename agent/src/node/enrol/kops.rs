@@ -101,10 +101,11 @@ impl Backend {
         self.configured
     }
 
-    /// `billet serve` has answered, so no renewal through kOps is needed.
-    pub fn end_pause(&self, node: &Node) {
-        if self.paused_at.is_some() {
+    /// `billet serve` has answered, so kOps need no longer stand in for it.
+    pub fn stand_by(&mut self, node: &Node) {
+        if self.asked_at.take().is_some() {
             update(&node.kubelet_paused, false);
+            status::clear(PART);
         }
     }
 

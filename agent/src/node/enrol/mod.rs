@@ -194,7 +194,7 @@ async fn round(
     if let Some(kept) = kept.filter(|kept| trust.servers.contains(&kept.server)) {
         let mut link = None;
         if let Ok(round) = native::visit(node, statement, kept, &trust, group_config, &mut link).await {
-            kops.end_pause(node);
+            kops.stand_by(node);
             return (round, link);
         }
     }
@@ -207,7 +207,7 @@ async fn round(
         };
         match visit.await {
             Ok(round) => {
-                kops.end_pause(node);
+                kops.stand_by(node);
                 return (round, link);
             }
             Err(error) => faults.push(format!("{server}: {error:#}")),
