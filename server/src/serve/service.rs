@@ -220,7 +220,7 @@ impl Service {
         let is_current = |known: &Report| {
             (&known.statement, &known.via, &known.update) == (&report.statement, &report.via, &report.update)
                 && (known.idle, &known.claim, &known.attestation) == (report.idle, &report.claim, &report.attestation)
-                && known.last_seen.abs_diff(report.last_seen) < limits::REFRESH
+                && !self.view.is_report_due(caller.key, known.last_seen, report.last_seen)
         };
         if known.as_ref().is_some_and(is_current) {
             return Ok(());

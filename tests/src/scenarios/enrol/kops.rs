@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 use billet_qemu::control_plane::{Flavour, KOPS_CLUSTER};
-use billet_qemu::network::{self, BRIDGE, DHCP4, DOMAIN, IPV4, IPV6};
+use billet_qemu::network::{self, BRIDGE, DOMAIN, IPV4, IPV6};
 use billet_qemu::vm::Machine;
 use billet_qemu::{Lab, wait_for};
 use serde_json::{Value, json};
