@@ -94,6 +94,7 @@ pub fn load_or_default(path: Option<&Path>) -> Result<config::Config> {
 pub fn parse(name: &str, bytes: &[u8]) -> Result<Source> {
     let source = Source::parse(name, bytes)?;
     source.check_static_pods(name)?;
+    Source::check_strictly(&[(name, &source)], None)?;
     Ok(source)
 }
 
@@ -140,7 +141,7 @@ fn init(cluster: &ClusterArgs, args: Init) -> Result<()> {
                     .await?;
             kops.addresses = if kops.addresses.is_empty() { found } else { kops.addresses.clone() };
         }
-        discover::site_config(cluster).await
+        if kops.is_some() { discover::kops_site_config(cluster).await } else { discover::site_config(cluster).await }
     })?;
     cluster.api_server = args.api_server.or(kops.as_ref().and_then(Kops::api_server)).or(cluster.api_server);
     if is_native && enrol.server_keys.is_empty() {

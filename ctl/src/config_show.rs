@@ -32,6 +32,7 @@ pub fn run(cluster: &ClusterArgs, host: &str, as_json: bool) -> Result<()> {
     faults.extend(sources.iter().filter_map(|(origin, source)| source.check_static_pods(origin).err()));
     // Without the host's own sources, what seems to be missing may not be.
     faults.extend(if report.is_some() { Source::stack(&sources) } else { Source::stack_parts(&sources) }.err());
+    faults.extend(Source::check_strictly(&sources, None).err());
     let settings = Source::settings(&sources);
 
     let digest = Provision { layers: layers.clone(), ..Provision::default() }.digest();

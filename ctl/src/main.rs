@@ -157,7 +157,15 @@ fn run(Cli { cluster, command }: Cli) -> Result<()> {
     if !matches!(command, Command::Serve(_) | Command::Netboot(_) | Command::Steward) {
         billet_files::clean_up_on_signals()?;
     }
-    match command {
+    let revokes = match &command {
+        Command::Key(key) => !matches!(key, key::Command::Show { .. }),
+        Command::Host(host) => {
+            use host::Command::{Reject, Replace, Retire, Revoke};
+            matches!(host, Reject(_) | Replace(_) | Retire(_) | Revoke(_))
+        }
+        _ => false,
+    };
+    let result = match command {
         Command::Cluster(command) => cluster.refuse_other_kubeconfig().and_then(|()| cluster::run(&cluster, command)),
         Command::Steward => runtime().map_err(Into::into).and_then(|one| one.block_on(billet_cluster::steward::run())),
         Command::Install(args) => serve::install(&cluster, args),
@@ -190,7 +198,11 @@ fn run(Cli { cluster, command }: Cli) -> Result<()> {
             io::print(&String::from_utf8_lossy(&script));
             Ok(())
         }
+    };
+    if revokes && result.is_ok() {
+        cluster::remember(&cluster);
     }
+    result
 }
 
 #[cfg(test)]

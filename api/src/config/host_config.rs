@@ -7,7 +7,6 @@ use serde_json::Value;
 use serde_saphyr::Spanned;
 
 use super::{Image, Source};
-pub use crate::input::is_manifest;
 use crate::input::{self, InputError};
 use crate::message::{MAX_RESPONSE, Provision};
 use crate::name::{DnsName, HostName};
@@ -173,7 +172,7 @@ fn check_stack<'a>(stack: &[&'a Checked]) -> Result<(), (&'a Checked, InputError
     }
     let sources: Vec<(&str, &Source)> = stack.iter().map(|one| (one.origin.as_str(), &one.source)).collect();
     Source::stack_parts(&sources)
-        .map(drop)
+        .and_then(|_| Source::check_strictly(&sources, None))
         .map_err(|error| (*stack.iter().find(|one| one.origin == error.file).unwrap_or(top), error))
 }
 

@@ -132,7 +132,8 @@ fn version_1_certificate(lab: &Lab) -> Result<()> {
     openssl("req -newkey rsa:2048 -nodes -keyout v1.key -subj /CN=old/O=system:masters -out v1.csr")?;
     let signer = "-CA client-signer.crt -CAkey client-signer.key -set_serial 7 -out v1.crt";
     // From 3.2 on, OpenSSL makes version 1 only when it is asked to.
-    let has_flag = system_command("openssl", "openssl")?.args(["req", "-x509v1", "-help"]).output()?.status.success();
+    let help = system_command("openssl", "openssl")?.args(["req", "-help"]).output()?;
+    let has_flag = String::from_utf8_lossy(&[help.stdout, help.stderr].concat()).contains("-x509v1");
     let verb = if has_flag { "req -x509v1" } else { "x509 -req" };
     openssl(&format!("{verb} -in v1.csr {signer}"))?;
     ensure!(openssl("x509 -in v1.crt -noout -text")?.contains("Version: 1 "), "OpenSSL made no version 1 certificate");
