@@ -5,7 +5,7 @@ use std::ops::Range;
 use std::os::fd::AsRawFd;
 
 use anyhow::{Context, Result};
-use billet_api::disk::Drive;
+use billet_api::disk::{Drive, links};
 use billet_disk::layout::Part;
 
 use crate::files;
@@ -68,7 +68,7 @@ fn describe(name: &str) -> Option<Drive> {
         let stick = device.ancestors().find(|above| above.join("idVendor").exists())?;
         Some(files::label(&format!("{}/serial", stick.display())))
     };
-    Some(Drive {
+    let drive = Drive {
         path: format!("/dev/{name}"),
         size: first(&["size"])?.parse::<u64>().ok().filter(|sectors| *sectors > 0)? * 512,
         model: ata_model.or_else(|| first(&["device/model", "device/name"])).unwrap_or_default(),
@@ -78,7 +78,9 @@ fn describe(name: &str) -> Option<Drive> {
         removable: is_set("removable"),
         read_only: is_set("ro"),
         ..Drive::default()
-    })
+    };
+    let [vendor, namespace] = ["device/vendor", "nsid"].map(|file| first(&[file]).unwrap_or_default());
+    Some(Drive { ids: links::ids(&drive, &vendor, &namespace), ..drive })
 }
 
 /// The kernel's name for it.

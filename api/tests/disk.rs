@@ -1,7 +1,7 @@
 //! The choice of the disk to install to.
 
 use billet_api::config::{Install, Source};
-use billet_api::disk::{Contents, Drive, MIN_SIZE, choose, homes, lsblk};
+use billet_api::disk::{Contents, Drive, MIN_SIZE, choose, homes, lsblk, preview};
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 use serde_json::{Value, json};
@@ -24,20 +24,19 @@ fn parts(all: &[(&str, &str)]) -> Value {
     json!({ "children": all.iter().map(part).collect::<Value>() })
 }
 
+fn read(disks: &[Value]) -> Vec<Drive> {
+    lsblk::drives("f", json!({ "blockdevices": disks }).to_string().as_bytes()).unwrap()
+}
+
 fn outcome(disks: &[Value], config: &str) -> String {
-    let drives = lsblk::drives("f", json!({ "blockdevices": disks }).to_string().as_bytes()).unwrap();
-    choose(&install(config), &drives).disk.map_or_else(|cause| cause, |drive| drive.path.clone())
+    choose(&install(config), &read(disks)).disk.map_or_else(|cause| cause, |drive| drive.path.clone())
 }
 
 #[test]
 fn disk_3_the_boot_medium_is_never_chosen_and_several_candidates_are_listed() {
-    let live = json!({ "children": [{ "type": "part", "fstype": "vfat", "mountpoints": ["/run/live/medium"] }] });
-    let on_lvm = json!({ "children": [{ "type": "part", "children": [{ "type": "lvm", "mountpoint": "/" }] }] });
-    for medium in [json!({ "fstype": "iso9660" }), live, on_lvm] {
-        let (stick, nvme) = (disk("sda", medium), disk("nvme0n1", json!({})));
-        assert_eq!(outcome(&[stick.clone(), nvme], ""), "/dev/nvme0n1");
-        assert_eq!(outcome(&[stick], "disk.path = '/dev/sda'\nwipe = true"), "no disk fits");
-    }
+    let stick = disk("sda", json!({ "fstype": "iso9660", "children": [{ "type": "part", "fstype": "iso9660" }] }));
+    assert_eq!(outcome(&[stick.clone(), disk("nvme0n1", json!({}))], ""), "/dev/nvme0n1");
+    assert_eq!(outcome(&[stick], "disk.path = '/dev/sda'\nwipe = true"), "no disk fits");
     let two = [disk("sda", json!({ "fstype": "xfs" })), disk("sdb", json!({}))];
     assert!(outcome(&two, "wipe = true").starts_with("several disks fit (/dev/sda, /dev/sdb)"));
 }
@@ -115,6 +114,166 @@ fn pxe_2_an_install_stays_in_use_unless_a_serial_number_names_another_disk() {
 }
 
 #[test]
+fn wipe_reaches_a_disk_that_was_added_later_only_by_its_whole_name() {
+    let used = json!({ "fstype": "ceph_bluestore", "tran": "sata", "model": "SSD", "wwn": "0x5002538e00000001" });
+    let own = disk("sdb", parts(&[("BILLET-ESP", "vfat"), ("BILLET-STATE", "ext4")]));
+    let mut drives = read(&[disk("sda", used), own]);
+    for (selector, is_named) in [
+        ("", false),
+        ("serial = 'S-sda*'", false),
+        ("model = 'SSD'", false),
+        ("path = '/dev/sda'", false),
+        ("path = '/dev/disk/by-id/ata-*'", false),
+        ("serial = 'S-sda'", true),
+        ("wwn = '0x5002538e00000001'", true),
+        ("path = '/dev/disk/by-id/ata-SSD_S-sda'", true),
+    ] {
+        let install = install(&format!("wipe = true\ndisk = {{ {selector} }}"));
+        // Beside the host's own disk, and after that has died.
+        drives[0].added_later = false;
+        assert_eq!(choose(&install, &drives).disk, Ok(&drives[usize::from(!is_named)]), "{selector}");
+        drives[0].added_later = true;
+        match choose(&install, &drives[..1]).disk {
+            Ok(_) => assert!(is_named, "{selector}"),
+            Err(cause) => assert!(!is_named && cause.contains("give its whole serial or wwn"), "{selector}: {cause}"),
+        }
+    }
+}
+
+#[test]
+fn disk_8_two_paths_are_one_disk_only_if_all_that_identifies_it_agrees() {
+    let pair = |both: Value, second: Value| {
+        let mut facts = json!({ "serial": "SAS1", "wwn": "0x5000c500aa000001", "tran": "sas" });
+        facts.as_object_mut().unwrap().extend(both.as_object().unwrap().clone());
+        let first = disk("sdz", facts.clone());
+        facts.as_object_mut().unwrap().extend(second.as_object().unwrap().clone());
+        [disk("sdaa", facts), first]
+    };
+    let mapped = json!({ "fstype": "mpath_member", "children": [{ "type": "mpath", "fstype": null }] });
+    let installed = parts(&[("BILLET-ESP", "vfat"), ("BILLET-STATE", "ext4")]);
+    for both in [json!({}), json!({ "tran": "fc" }), json!({ "tran": null }), mapped, installed] {
+        for config in ["", "disk.wwn = '0x5000c500aa000001'", "disk.serial = 'SAS1'"] {
+            let drives = read(&pair(both.clone(), json!({})));
+            let choice = choose(&install(config), &drives);
+            assert_eq!((choice.disk, &*choice.verdicts[0].1), (Ok(&drives[1]), "it is another path to /dev/sdz"));
+            assert!(homes(&install(config), &drives).len() < 2);
+        }
+    }
+    assert_eq!(outcome(&pair(json!({}), json!({})), "disk.path = '/dev/sdaa'"), "/dev/sdaa");
+    for (both, second) in [
+        (json!({ "wwn": "0x0000000000000000" }), json!({})),
+        (json!({ "wwn": "0x5000000000000000" }), json!({})),
+        (json!({ "wwn": null }), json!({})),
+        (json!({ "serial": null }), json!({})),
+        (json!({ "tran": "usb" }), json!({})),
+        (json!({}), json!({ "wwn": "0x5000c500aa000002" })),
+        (json!({}), json!({ "serial": "SAS2" })),
+        (json!({}), json!({ "size": 900 * GB })),
+        (json!({}), json!({ "fstype": "xfs" })),
+    ] {
+        let found = outcome(&pair(both.clone(), second.clone()), "disk.path = 'sd*'");
+        assert!(found.starts_with("several disks fit"), "{both} {second}: {found}");
+    }
+}
+
+#[test]
+fn disk_9_a_path_may_be_a_name_in_by_id_and_one_that_cannot_match_is_refused() {
+    let disks = [
+        disk("sda", json!({ "tran": "sata", "model": "EXAMPLE SSD", "wwn": "0x5002538e00000001" })),
+        disk("nvme0n1", json!({ "model": "EXAMPLE NVME", "wwn": "eui.0025380000000001" })),
+        disk("vda", json!({})),
+    ];
+    for (name, expected) in [
+        ("wwn-0x5002538e00000001", "/dev/sda"),
+        ("scsi-35002538e00000001", "/dev/sda"),
+        ("ata-EXAMPLE_SSD_S-sda", "/dev/sda"),
+        ("nvme-eui.0025380000000001", "/dev/nvme0n1"),
+        ("nvme-EXAMPLE_NVME_S-nvme0n1_1", "/dev/nvme0n1"),
+        ("virtio-*", "/dev/vda"),
+        ("wwn-0x5002538e00000002", "no disk fits"),
+    ] {
+        let config = format!("disk.path = '/dev/disk/by-id/{name}'");
+        assert_eq!((&*outcome(&disks, &config), install(&config).check_selector()), (expected, Ok(())));
+    }
+    for (selector, cause) in [
+        ("path = '/dev/disk/by-path/pci-0000:00:17.0-ata-1'", "expected /dev/NAME or /dev/disk/by-id/NAME"),
+        ("path = '/dev/mapper/mpatha'", "expected /dev/NAME"),
+        ("path = '/dev/disk/by-id/wwn-0x5002538e00000001-part1'", "this is a partition"),
+        ("path = '/dev/sda1'", "this is a partition"),
+        ("path = 'nvme0n1p2'", "this is a partition"),
+        ("transport = 'ssd'", "expected one of nvme, sata"),
+    ] {
+        assert!(install(&format!("disk.{selector}")).check_selector().unwrap_err().1.contains(cause), "{selector}");
+    }
+    for selector in ["path = '/dev/nvme0n1'", "path = 'mmcblk0'", "path = '/dev/sd?'", "transport = 'S*'"] {
+        assert_eq!(install(&format!("disk.{selector}")).check_selector(), Ok(()), "{selector}");
+    }
+}
+
+#[test]
+fn disk_10_what_the_host_would_erase_is_shown_as_erased() {
+    let part = |facts: Value| json!({ "children": [{ "type": "part", "fstype": "vfat" }, facts] });
+    let host = |start: u64| {
+        let esp = json!({ "type": "part", "partlabel": "BILLET-ESP", "fstype": "vfat", "start": 2048 });
+        json!({ "children": [esp, { "type": "part", "partlabel": "BILLET-STATE", "start": start }] })
+    };
+    let mut overwritten = host(2561 * 2048);
+    assert_eq!(read(&[disk("sda", overwritten.clone())])[0].contents, Contents::Installed);
+    overwritten["fstype"] = "LVM2_member".into();
+    for contents in [
+        part(json!({ "type": "part", "fstype": "iso9660", "label": "config-2" })),
+        part(json!({ "type": "part", "fstype": "vfat", "mountpoints": ["/run/live/medium"] })),
+        part(json!({ "type": "part", "children": [{ "type": "lvm", "mountpoint": "/" }] })),
+        host(4096),
+        overwritten,
+        json!({}),
+    ] {
+        let drives = read(&[disk("sda", contents)]);
+        let choice = preview(&install("disk.serial = 'S-sda'\nwipe = true"), &drives).choice;
+        assert!(choice.disk == Ok(&drives[0]) && choice.verdicts[0].1.ends_with("will be erased"), "{choice:?}");
+    }
+}
+
+#[test]
+fn a_disk_is_not_called_safe_for_a_fact_that_lsblk_lacks() {
+    let known = json!({ "tran": "nvme", "model": "OTHER", "wwn": "eui.0025380000000001" });
+    let whole = json!({ "tran": "sata", "model": "SSD", "wwn": "0x5002538e00000001" });
+    for (mut facts, selector, cause) in [
+        (json!({ "serial": null }), "serial = 'OLD1'", "does not show its serial"),
+        (json!({}), "wwn = '0x5002538e00000001'", "does not show its wwn"),
+        (json!({ "wwn": "0x600508b1001c4d41" }), "wwn = '0x600508b1001c4d41aa00000000000001'", "its wwn"),
+        (json!({ "model": "Example SSD 870 " }), "model = 'Example SSD 870 EVO*'", "its model"),
+        (json!({}), "transport = 'sas'", "its transport"),
+        (json!({}), "path = '/dev/disk/by-id/wwn-0x5002538e00000001'", "its names in /dev/disk/by-id"),
+        (whole.clone(), "path = '/dev/sdb'", "names for disks can change"),
+        (whole.clone(), "serial = 'OLD1'", ""),
+        (whole, "path = '/dev/vda'", ""),
+        (json!({ "serial": null }), "serial = 'OLD1', min_size = '1TB'", ""),
+    ] {
+        facts["fstype"] = "xfs".into();
+        let drives = read(&[disk("sda", facts), disk("nvme0n1", known.clone())]);
+        let preview = preview(&install(&format!("wipe = true\ndisk = {{ {selector} }}")), &drives);
+        let verdict = &preview.choice.verdicts[0].1;
+        assert_eq!(preview.uncertain, Vec::from_iter((!cause.is_empty()).then_some(&drives[0])), "{selector}");
+        assert!(
+            verdict.contains(cause) && verdict.ends_with("may choose and erase it") != cause.is_empty(),
+            "{verdict}"
+        );
+    }
+    let paths = read(&["sda", "sdb"].map(|name| disk(name, json!({ "serial": null, "tran": "fc", "fstype": "xfs" }))));
+    assert_eq!(preview(&install("wipe = true"), &paths).uncertain.len(), 2);
+}
+
+#[test]
+fn disk_11_a_disk_in_a_hot_swap_bay_is_internal() {
+    for (transport, expected) in
+        [("sata", "/dev/sda"), ("sas", "/dev/sda"), ("usb", "no disk fits"), ("", "no disk fits")]
+    {
+        assert_eq!(outcome(&[disk("sda", json!({ "rm": true, "hotplug": true, "tran": transport }))], ""), expected);
+    }
+}
+
+#[test]
 fn output_that_could_hide_data_is_refused() {
     for (text, error) in [
         ("NAME SIZE", "f:1: not valid JSON"),
@@ -142,6 +301,7 @@ fn drives() -> impl Strategy<Value = Vec<Drive>> {
             boot_medium: kind == 0,
             read_only: kind == 1,
             removable: kind == 2,
+            added_later: kind >= 12,
             size,
             contents,
             ..Drive::default()
@@ -165,11 +325,28 @@ proptest! {
         prop_assert_eq!(choose(&install, &drives).disk.ok(), chosen.as_ref());
         if let Some(chosen) = chosen {
             prop_assert!(!chosen.boot_medium && !chosen.read_only && chosen.size >= MIN_SIZE);
-            prop_assert!(wipe || !matches!(chosen.contents, Contents::Foreign(_)));
+            prop_assert!(wipe || !chosen.is_foreign());
+            if chosen.is_foreign() && selector != "serial = 's1'" {
+                prop_assert!(!chosen.added_later && homes(&install, &drives).is_empty());
+            }
             let place = drives.iter().position(|drive| *drive == chosen).unwrap();
             drives[place].contents = Contents::Installed;
             prop_assert_eq!(choose(&install, &drives).disk, Ok(&drives[place]));
             prop_assert_eq!(homes(&install, &drives), [&drives[place]]);
+        }
+    }
+
+    #[test]
+    fn a_disk_that_the_host_erases_is_named_by_a_preview_that_lacks_serial_numbers(
+        drives in drives(),
+        selector in prop::sample::select(vec!["", "serial = 's1'", "serial = 's*'", "serial = 's1', min_size = '500GB'"]),
+    ) {
+        let install = install(&format!("wipe = true\ndisk = {{ {selector} }}"));
+        if let Ok(erased) = choose(&install, &drives).disk && erased.is_foreign() {
+            let seen = |drive: &Drive| Drive { serial: String::new(), added_later: false, ..drive.clone() };
+            let seen: Vec<Drive> = drives.iter().map(seen).collect();
+            let preview = preview(&install, &seen);
+            prop_assert!(preview.choice.disk.iter().chain(&preview.uncertain).any(|drive| drive.path == erased.path));
         }
     }
 }

@@ -7,7 +7,7 @@ use anyhow::{Result, bail};
 use billet_disk::layout::{self, Guid, Part, Table};
 use billet_disk::verity::Verity;
 
-use crate::disks::partition_device;
+use crate::disks::{self, partition_device};
 use crate::drivers::Drivers;
 use crate::modules::Index;
 use crate::{console, files, firmware};
@@ -20,8 +20,12 @@ pub fn find_root(modules: &Index, verity: &Verity) -> Result<(String, String)> {
     let (start, mut drivers, mut told) = (Instant::now(), Drivers::default(), false);
     loop {
         drivers.scan(modules);
-        let found: Vec<_> =
+        let mut found: Vec<_> =
             files::names("/sys/block").into_iter().filter_map(|disk| examine(disk, booted, verity)).collect();
+        if found.len() > 1 {
+            let further = further_paths(&found);
+            found.retain(|(disk, _)| !further.contains(disk));
+        }
         match &found[..] {
             [(disk, Some(slot))] => {
                 // The kernel announces a disk a moment before its partitions.
@@ -46,6 +50,14 @@ pub fn find_root(modules: &Index, verity: &Verity) -> Result<(String, String)> {
         }
         std::thread::sleep(Duration::from_millis(20));
     }
+}
+
+/// Those that are only another path to one of the others.
+fn further_paths(found: &[(String, Option<Part>)]) -> Vec<String> {
+    let mut drives = disks::list();
+    drives.retain(|drive| found.iter().any(|(disk, _)| disk == disks::name(drive)));
+    let firsts = billet_api::disk::one_path_each(drives.iter().collect());
+    drives.iter().filter(|drive| !firsts.contains(drive)).map(|drive| disks::name(drive).into()).collect()
 }
 
 /// The disk and its slot with our root, if it is the booted one. Where no boot loader says, any with our root is.

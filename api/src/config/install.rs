@@ -1,9 +1,14 @@
-//! What a host that starts from the network or the ISO does with its disks.
+//! What a host does to its machine: to the disks, if it starts from the network or the ISO, and to the firmware.
 
 use serde::Deserialize;
+use wildmatch::WildMatch;
 
 use super::check::{Fault, require};
 use super::{Mirror, Size};
+use crate::disk::links::BY_ID;
+use crate::trust::KeyEnrolment;
+
+const TRANSPORTS: [&str; 8] = ["nvme", "sata", "sas", "usb", "mmc", "virtio", "fc", "iscsi"];
 
 #[derive(Debug, Clone, Default, PartialEq, Eq, Deserialize)]
 #[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
@@ -13,6 +18,8 @@ pub struct Install {
     pub disk: Option<DiskSelector>,
     /// Whether the chosen disk may hold data that is not Billet's.
     pub wipe: bool,
+    /// When a signed image gives its Secure Boot keys to firmware in setup mode.
+    pub secure_boot: Option<KeyEnrolment>,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Deserialize)]
@@ -63,6 +70,30 @@ impl Install {
         let in_order = disk.min_size.zip(disk.max_size).is_none_or(|(min, max)| min <= max);
         require(in_order, "install.disk.min_size", || "is larger than max_size".into())
     }
+
+    /// Refuses a selector that no disk can match. Only the operator's tools do: a host that has been given one must
+    /// not lose the rest of its config.
+    pub fn check_selector(&self) -> Result<(), Fault> {
+        let Some(disk) = &self.disk else { return Ok(()) };
+        if let Some(pattern) = &disk.transport {
+            let pattern = WildMatch::new(&pattern.trim().to_lowercase());
+            require(TRANSPORTS.iter().any(|name| pattern.matches(name)), "install.disk.transport", || {
+                format!("expected one of {}", crate::text::list(TRANSPORTS))
+            })?;
+        }
+        let Some(path) = disk.path.as_deref().map(str::trim) else { return Ok(()) };
+        let name = path.strip_prefix(BY_ID).unwrap_or_else(|| path.trim_start_matches("/dev/"));
+        require(!name.contains('/'), "install.disk.path", || format!("expected /dev/NAME or {BY_ID}NAME"))?;
+        require(!is_partition(name), "install.disk.path", || "this is a partition; give its whole disk".into())
+    }
+}
+
+/// As `sda1`, `nvme0n1p1` and `wwn-0x5000-part1` are.
+fn is_partition(name: &str) -> bool {
+    let stem = name.trim_end_matches(|c: char| c.is_ascii_digit());
+    let starts = |starts: &[&str]| starts.iter().any(|start| stem.starts_with(start));
+    let is_numbered = starts(&["sd", "vd", "xvd"]) || (starts(&["nvme", "mmcblk"]) && stem.ends_with('p'));
+    stem != name && (stem.ends_with("-part") || (is_numbered && !stem.contains('-')))
 }
 
 impl DiskSelector {

@@ -2,25 +2,9 @@
 
 use serde_json::Value;
 
-use super::{Contents, Drive};
+use super::{Contents, Drive, LAYOUT, is_disk, links};
 use crate::input::{self, InputError, MAX_DUMP};
 use crate::text;
-
-/// Where a running system has the files that it was started from.
-const BOOT_MOUNTS: [&str; 10] = [
-    "/",
-    "/boot",
-    "/cdrom",
-    "/efi",
-    "/lib/live/mount/medium",
-    "/run/archiso/bootmnt",
-    "/run/initramfs/live",
-    "/run/live/medium",
-    "/run/media/iso",
-    "/sysroot",
-];
-/// Devices that lsblk calls disks, and that are none.
-const NO_DISKS: [&str; 7] = ["fd", "loop", "nbd", "pmem", "ram", "rbd", "zram"];
 
 pub fn drives(file: &str, bytes: &[u8]) -> Result<Vec<Drive>, InputError> {
     const ADVICE: &str = "give the output of `lsblk -J -O -b`";
@@ -41,17 +25,16 @@ pub fn drives(file: &str, bytes: &[u8]) -> Result<Vec<Drive>, InputError> {
             return Err(fail(key, "missing"));
         }
         let name = word(device, "name").trim_start_matches("/dev/");
-        let is_boot_area = name.starts_with("mmcblk") && (name.contains("boot") || name.contains("rpmb"));
-        if word(device, "type") != "disk" || is_boot_area || NO_DISKS.iter().any(|start| name.starts_with(start)) {
+        if word(device, "type") != "disk" || !is_disk(name) {
             continue;
         } else if name.is_empty() {
             return Err(fail("name", "expected the name of a device"));
         }
-        let size = device["size"].as_u64().or_else(|| word(device, "size").parse().ok());
+        let size = number(device, "size");
         // A list, as `lsblk -l` prints it, has partitions beside their disk and not inside it.
         let mut parts = descendants(device);
         parts.extend(devices.iter().filter(|other| word(other, "pkname").trim_start_matches("/dev/") == name));
-        drives.push(Drive {
+        let drive = Drive {
             path: format!("/dev/{name}"),
             size: size.ok_or_else(|| fail("size", "expected a number of bytes"))?,
             model: word(device, "model").into(),
@@ -60,9 +43,13 @@ pub fn drives(file: &str, bytes: &[u8]) -> Result<Vec<Drive>, InputError> {
             transport: transport(device, name).into(),
             removable: flag(device, "rm"),
             read_only: flag(device, "ro"),
-            boot_medium: parts.iter().chain([&device]).any(|part| is_booted_from(part)),
+            // What this Linux runs from, or an ISO in a partition, means nothing to the host.
+            boot_medium: word(device, "fstype") == "iso9660",
             contents: contents(device, &parts),
-        });
+            ..Drive::default()
+        };
+        let namespace = name.rsplit('n').next().unwrap_or_default();
+        drives.push(Drive { ids: links::ids(&drive, word(device, "vendor"), namespace), ..drive });
         if drives.len() > 1024 {
             return Err(InputError::new(file, "blockdevices", "the limit is 1024 disks"));
         }
@@ -79,30 +66,43 @@ fn flag(device: &Value, key: &str) -> bool {
     device[key] == true || device[key] == 1 || device[key] == "1"
 }
 
+fn number(device: &Value, key: &str) -> Option<u64> {
+    device[key].as_u64().or_else(|| word(device, key).parse().ok())
+}
+
 fn descendants(device: &Value) -> Vec<&Value> {
     let children = device["children"].as_array().into_iter().flatten();
     children.flat_map(|child| [child].into_iter().chain(descendants(child))).collect()
 }
 
-/// Older releases name none for some kinds of disk.
+/// In the host's words. Older releases name none for some kinds of disk.
 fn transport<'a>(device: &'a Value, name: &str) -> &'a str {
     let by_name = [("vd", "virtio"), ("mmcblk", "mmc"), ("nvme", "nvme")];
-    let implied = by_name.iter().find(|(start, _)| name.starts_with(start)).map_or("", |(_, transport)| transport);
-    Some(word(device, "tran")).filter(|given| !given.is_empty()).unwrap_or(implied)
+    match word(device, "tran") {
+        "" => by_name.iter().find(|(start, _)| name.starts_with(start)).map_or("", |(_, transport)| transport),
+        "ata" => "sata",
+        "fcoe" => "fc",
+        "spi" => "",
+        given => given,
+    }
 }
 
-fn is_booted_from(device: &Value) -> bool {
-    let several = device["mountpoints"].as_array().into_iter().flatten();
-    let mut mounts = several.chain([&device["mountpoint"]]).filter_map(Value::as_str);
-    word(device, "fstype") == "iso9660" || mounts.any(|path| BOOT_MOUNTS.contains(&path) || path.starts_with("/boot/"))
+/// The host knows its partitions by where they start, which newer releases give in units of 512 bytes.
+fn is_ours(partition: &Value) -> bool {
+    let own = LAYOUT.iter().find(|(label, _)| *label == word(partition, "partlabel"));
+    own.is_some_and(|(_, mib)| number(partition, "start").is_none_or(|start| start == mib * 2048))
 }
 
 fn contents(disk: &Value, parts: &[&Value]) -> Contents {
     let partitions: Vec<&&Value> = parts.iter().filter(|part| word(part, "type") == "part").collect();
     let find = |label: &str| partitions.iter().find(|part| word(part, "partlabel") == label);
-    let all_ours = partitions.iter().all(|part| word(part, "partlabel").starts_with("BILLET-"));
-    let mut kinds: Vec<&str> = parts.iter().chain([&disk]).map(|part| word(part, "fstype")).collect();
-    kinds.retain(|kind| !kind.is_empty());
+    // multipathd marks each path, and maps the disk, whatever is on it.
+    let is_format = |kind: &&str| !["", "mpath_member"].contains(kind);
+    let is_whole = |part: &&Value| word(part, "type") == "mpath";
+    let wholes: Vec<&Value> = parts.iter().copied().filter(is_whole).chain([disk]).collect();
+    let has_table_only = !wholes.iter().any(|whole| is_format(&word(whole, "fstype")));
+    let all_ours = has_table_only && partitions.iter().all(|part| is_ours(part));
+    let mut kinds: Vec<&str> = parts.iter().chain([&disk]).map(|part| word(part, "fstype")).filter(is_format).collect();
     kinds.sort_unstable();
     kinds.dedup();
     let is_mounted = !word(disk, "mountpoint").is_empty() || disk["mountpoints"][0].is_string();
@@ -110,7 +110,7 @@ fn contents(disk: &Value, parts: &[&Value]) -> Contents {
         (Some(esp), Some(_)) if all_ours && word(esp, "fstype") == "vfat" => Contents::Installed,
         (_, Some(_)) if all_ours => Contents::Identity,
         (Some(_), None) if all_ours => Contents::Image,
-        _ if parts.is_empty() && kinds.is_empty() && !is_mounted => Contents::Blank,
+        _ if parts.iter().all(is_whole) && kinds.is_empty() && !is_mounted => Contents::Blank,
         _ => {
             let count = match partitions.len() {
                 0 => kinds.is_empty().then(|| "in use".to_owned()),

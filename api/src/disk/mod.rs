@@ -1,16 +1,26 @@
 //! Which disk a host may write to. A host and `billet disk explain` both decide here.
 
+mod choice;
+pub mod links;
 pub mod lsblk;
+mod preview;
 
 use std::fmt;
 
-use wildmatch::WildMatch;
-
-use crate::config::{DiskSelector, Install};
-use crate::text;
+pub use self::choice::{Choice, choose, homes};
+pub use self::preview::{Preview, preview};
 
 /// The smallest disk that Billet's layout fits on.
 pub const MIN_SIZE: u64 = 3714 << 20;
+/// The partitions of that layout, each with the MiB at which it starts.
+pub const LAYOUT: [(&str, u64); 6] = [
+    ("BILLET-ESP", 1),
+    ("BILLET-ROOT-A", 513),
+    ("BILLET-ROOT-B", 1537),
+    ("BILLET-STATE", 2561),
+    ("BILLET-STATE-B", 2625),
+    ("BILLET-DATA", 2689),
+];
 
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
 pub struct Drive {
@@ -22,9 +32,14 @@ pub struct Drive {
     pub wwn: String,
     /// As lsblk names it: `nvme`, `sata`, `sas`, `usb`, `virtio`, `mmc`.
     pub transport: String,
+    /// Its names in `/dev/disk/by-id`.
+    pub ids: Vec<String>,
     pub removable: bool,
     pub read_only: bool,
+    /// Whether the whole disk is an ISO 9660 volume. Billet starts from no other medium.
     pub boot_medium: bool,
+    /// Whether the host cannot tell that the disk was there when it first met `install.wipe`.
+    pub added_later: bool,
     pub contents: Contents,
 }
 
@@ -41,56 +56,51 @@ pub enum Contents {
     Foreign(String),
 }
 
-/// What came of looking at a machine's disks.
-#[derive(Debug, Clone, PartialEq, Eq)]
-pub struct Choice<'a> {
-    /// The disk, or why there is none.
-    pub disk: Result<&'a Drive, String>,
-    /// Every disk, with what counts for or against it.
-    pub verdicts: Vec<(&'a Drive, String)>,
-}
-
 impl Drive {
     /// Whether a host's key may be on it.
     pub fn has_state(&self) -> bool {
         matches!(self.contents, Contents::Identity | Contents::Installed)
     }
 
-    /// The first key of the selector that the disk does not match.
-    fn mismatch(&self, selector: &DiskSelector) -> Option<&'static str> {
-        let fails = |(key, pattern): &(&str, &str)| {
-            let (value, tidy): (&str, fn(&str) -> String) = match *key {
-                "serial" => (&self.serial, fold),
-                "wwn" => (&self.wwn, bare_wwn),
-                "model" => (&self.model, fold),
-                "transport" => (&self.transport, fold),
-                _ => (&self.path, |path| path.trim().trim_start_matches("/dev/").into()),
-            };
-            // Not even `*` matches what a disk does not tell.
-            value.trim().is_empty() || !WildMatch::new(&tidy(pattern)).matches(&tidy(value))
-        };
-        let small = selector.min_size.filter(|min| self.size < min.0).map(|_| "min_size");
-        let large = selector.max_size.filter(|max| self.size > max.0).map(|_| "max_size");
-        selector.patterns().find(fails).map(|(key, _)| key).or(small).or(large)
+    pub fn is_foreign(&self) -> bool {
+        matches!(self.contents, Contents::Foreign(_))
     }
 
-    /// Why the disk is out of the question, whatever the selector says.
-    fn bar(&self) -> Option<String> {
-        if self.boot_medium {
-            Some("it is the boot medium".into())
-        } else if self.read_only {
-            Some("it is read-only".into())
-        } else {
-            (self.size < MIN_SIZE).then(|| format!("it is smaller than the {} MiB that Billet needs", MIN_SIZE >> 20))
-        }
+    /// Whether these are one path, or two paths to one disk.
+    ///
+    /// Different disks can share a made-up WWN, the volumes of a RAID controller a serial number, and USB bridges
+    /// both. So all must agree, on a transport that can have several paths.
+    pub fn is_same_disk(&self, other: &Self) -> bool {
+        self.path == other.path || (self.looks_like(other) && !is_placeholder(&self.wwn) && !self.serial.is_empty())
     }
 
-    fn objection(&self, selector: &DiskSelector) -> Option<String> {
-        let is_loose = (self.removable || self.transport == "usb") && selector.patterns().next().is_none();
-        self.bar()
-            .or_else(|| self.mismatch(selector).map(|key| format!("it does not match install.disk.{key}")))
-            .or((is_loose && !self.has_state()).then(|| "it is removable, and install.disk does not name it".into()))
+    /// Whether nothing tells the two apart. A path that cannot be read says nothing of the contents.
+    fn looks_like(&self, other: &Self) -> bool {
+        (self.size, &self.wwn, &self.serial, &self.model) == (other.size, &other.wwn, &other.serial, &other.model)
+            && [self, other].iter().all(|drive| matches!(drive.transport.as_str(), "sas" | "fc" | "iscsi" | ""))
+            && (self.contents == other.contents || self.read_only || other.read_only)
     }
+}
+
+/// Of several paths to a disk, keeps the one that the kernel found first.
+pub fn one_path_each(drives: Vec<&Drive>) -> Vec<&Drive> {
+    let is_before = |a: &Drive, b: &Drive| (a.path.len(), &a.path) < (b.path.len(), &b.path);
+    let is_first = |drive: &&Drive| !drives.iter().any(|other| is_before(other, drive) && other.is_same_disk(drive));
+    drives.iter().copied().filter(is_first).collect()
+}
+
+/// Whether the kernel's name is that of a device to install on, and not of memory, a drive or a network volume.
+pub fn is_disk(name: &str) -> bool {
+    let is_boot_area = name.starts_with("mmcblk") && (name.contains("boot") || name.contains("rpmb"));
+    !is_boot_area
+        && !["fd", "loop", "nbd", "pmem", "ram", "rbd", "sr", "zram"].iter().any(|start| name.starts_with(start))
+}
+
+/// Whether a WWN or serial number is one that makers fill in when they have none: zeros after at most one digit of
+/// format, or all ones.
+fn is_placeholder(id: &str) -> bool {
+    let id = bare_wwn(id);
+    id.is_empty() || (id.len() >= 4 && (id.bytes().skip(1).all(|c| c == b'0') || id.bytes().all(|c| c == b'f')))
 }
 
 /// Tools differ in case, and in whether they show spaces as underscores.
@@ -126,55 +136,4 @@ impl fmt::Display for Drive {
         }
         write!(f, "; {})", self.contents)
     }
-}
-
-/// The disks that may hold this host's key. More than one is for a person to settle.
-///
-/// The selector only breaks a tie: names and sizes can come to mean another disk, and the key must still be found.
-pub fn homes<'a>(install: &Install, drives: &'a [Drive]) -> Vec<&'a Drive> {
-    let mut homes: Vec<&Drive> = drives.iter().filter(|drive| drive.has_state() && drive.bar().is_none()).collect();
-    let is_selected = |drive: &&Drive| install.disk.as_ref().is_some_and(|selector| drive.mismatch(selector).is_none());
-    let is_installed = |drive: &&Drive| drive.contents == Contents::Installed;
-    for preferred in [&is_selected as &dyn Fn(&&Drive) -> bool, &is_installed] {
-        if homes.iter().any(preferred) {
-            homes.retain(preferred);
-        }
-    }
-    homes
-}
-
-/// The one disk that fits. A disk that has the host's key stays in use, unless a serial number or WWN names another.
-pub fn choose<'a>(install: &Install, drives: &'a [Drive]) -> Choice<'a> {
-    let selector = install.disk.clone().unwrap_or_default();
-    let mut fitting: Vec<&Drive> = drives.iter().filter(|drive| drive.objection(&selector).is_none()).collect();
-    let homes = homes(install, drives);
-    let names_another = (selector.serial.is_some() || selector.wwn.is_some())
-        && !fitting.is_empty()
-        && !homes.iter().any(|home| fitting.contains(home));
-    let stays = !homes.is_empty() && !names_another;
-    if stays {
-        fitting = homes;
-    }
-    let disk = match fitting[..] {
-        [] if drives.is_empty() => Err("the machine has no disk".into()),
-        [] => Err("no disk fits".into()),
-        [Drive { path, contents: Contents::Foreign(what), .. }] if !install.wipe => {
-            Err(format!("{path} holds data that is not Billet's ({what}); set install.wipe = true to erase it"))
-        }
-        [only] => Ok(only),
-        _ => Err(format!(
-            "several disks fit ({}); name one with install.disk, by serial or wwn",
-            text::list(fitting.iter().map(|drive| &drive.path))
-        )),
-    };
-    let verdict = |drive: &'a Drive| match (&disk, &drive.contents) {
-        _ if !fitting.contains(&drive) => {
-            drive.objection(&selector).unwrap_or_else(|| "another disk holds the host's key".into())
-        }
-        (Err(_), _) => "it fits".into(),
-        (Ok(_), Contents::Foreign(_)) => "chosen, and will be erased".into(),
-        (Ok(_), _) if drive.has_state() => "chosen; its key and data are kept".into(),
-        (Ok(_), _) => "chosen".into(),
-    };
-    Choice { verdicts: drives.iter().map(|drive| (drive, verdict(drive))).collect(), disk }
 }

@@ -24,7 +24,8 @@ pub const LOADER_FILE: &str = "boot-loader.efi";
 pub const VARIABLES: [&str; 3] = ["db", "KEK", "PK"];
 /// Their attributes: kept without power, always visible, and written with a signature and a time.
 pub const AUTHENTICATED: [u8; 4] = [0x27, 0, 0, 0];
-/// Where a disk has those files. They are there only if its boot loader is signed.
+/// Where a disk has those files. They are there only if its boot loader is signed. This must not be `loader/keys`,
+/// from where systemd-boot would enrol them by itself.
 pub const KEYS_ON_ESP: &str = "EFI/billet/keys";
 
 /// The fixed DER around the modulus of an RSA-2048 key with the exponent 65537 (RFC 8017, A.1.1, and RFC 5280).
@@ -33,6 +34,19 @@ const SPKI: [&[u8]; 2] = [
       \x30\x82\x01\x0a\x02\x82\x01\x01\x00",
     b"\x02\x03\x01\x00\x01",
 ];
+
+/// When a signed image gives its keys to firmware in setup mode.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Deserialize)]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
+#[serde(rename_all = "kebab-case")]
+pub enum KeyEnrolment {
+    /// In a VM, or where the TPM's log shows that the machine needs no option ROM.
+    #[default]
+    IfSafe,
+    /// Even though the machine may then lack its screen or its disks.
+    Force,
+    Off,
+}
 
 /// The public half of the operator's keys.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]

@@ -1,6 +1,5 @@
 //! The firmware's boot entry for an installed disk (UEFI 3.1.3 and 10.3.5).
 
-use std::fs;
 use std::ops::Range;
 
 use anyhow::{Context, Result};
@@ -8,12 +7,9 @@ use billet_disk::esp::LOADER;
 use billet_disk::layout::{Guid, Part, Table};
 
 use crate::disks;
-use crate::files::EFI_VARIABLES;
 use crate::firmware::{self, GLOBAL, global as read};
 
 const TITLE: &str = "Billet";
-/// Kept without power, and visible before and after the firmware hands over.
-const ATTRIBUTES: [u8; 4] = [7, 0, 0, 0];
 
 fn wide(text: &str) -> Vec<u8> {
     text.encode_utf16().chain([0]).flat_map(u16::to_le_bytes).collect()
@@ -28,15 +24,6 @@ fn load_option(sectors: Range<u64>, guid: Guid) -> Vec<u8> {
     let file = wide(&format!("\\{}", LOADER.replace('/', "\\")));
     let path = [node([4, 1], &partition), node([4, 4], &file), node([0x7f, 0xff], &[])].concat();
     [&[1, 0, 0, 0][..], &length(path.len()), &wide(TITLE), &path].concat()
-}
-
-/// Flash memory wears, so what is already right is left alone.
-fn write(name: &str, value: &[u8]) -> Result<()> {
-    if read(name).is_none_or(|old| old != value) {
-        fs::write(format!("{EFI_VARIABLES}/{name}-{GLOBAL}"), [&ATTRIBUTES, value].concat())
-            .context(name.to_owned())?;
-    }
-    Ok(())
 }
 
 /// Puts the disk first in the boot order, and names it for the next boot too: a BMC may override the order.
@@ -55,8 +42,8 @@ pub fn make_first(disk: &str) -> Result<()> {
     let order: Vec<u8> =
         [&first[..]].into_iter().chain(order.chunks(2).filter(|other| *other != first)).flatten().copied().collect();
 
-    firmware::change(|| {
-        write(&format!("Boot{number:04X}"), &option)?;
-        write("BootNext", &first).and_then(|()| write("BootOrder", &order))
-    })
+    let write = |name: &str, value: &[u8]| firmware::store(&format!("{name}-{GLOBAL}"), value);
+    write(&format!("Boot{number:04X}"), &option)?;
+    write("BootNext", &first)?;
+    write("BootOrder", &order)
 }

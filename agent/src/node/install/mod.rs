@@ -5,6 +5,7 @@
 
 mod boot_entry;
 mod plan;
+mod wipe;
 mod write;
 
 use std::convert::Infallible;
@@ -53,7 +54,11 @@ pub fn find_home(boot: &Boot, state: &State) -> Result<Option<String>> {
         files::write(CAME_BACK, "", files::PUBLIC)?;
         state.remember(&HandOver { pending: false });
     }
-    Ok(Some(files::attribute(HOME)).filter(|disk| !disk.is_empty()))
+    let home = Some(files::attribute(HOME)).filter(|disk| !disk.is_empty());
+    if home.is_some() || vault::locked().is_some() {
+        wipe::disarm();
+    }
+    Ok(home)
 }
 
 /// The disk that has the key, or else one that is made ready for it. Why there is none is for [`run`] to tell.
@@ -70,7 +75,7 @@ fn take_disk(boot: &Boot, live: &Live) -> Option<String> {
             since = Instant::now();
         }
     }
-    let drives = survey();
+    let drives = survey(&install);
     let drive = match disk::homes(&install, &drives)[..] {
         [home] => home,
         [] if local.faults.is_empty() => {
@@ -82,7 +87,7 @@ fn take_disk(boot: &Boot, live: &Live) -> Option<String> {
     Some(disks::name(drive).into())
 }
 
-fn survey() -> Vec<Drive> {
+fn survey(install: &Install) -> Vec<Drive> {
     let look = |drive: Drive| {
         let found = File::open(&drive.path).and_then(|file| contents::examine(&file));
         let boot_medium = matches!(found, Ok(Found::Iso(_)));
@@ -98,7 +103,10 @@ fn survey() -> Vec<Drive> {
         };
         Drive { boot_medium, contents, ..drive }
     };
-    disks::list().into_iter().map(look).collect()
+    let mut drives: Vec<Drive> =
+        disks::list().into_iter().filter(|drive| disk::is_disk(disks::name(drive))).map(look).collect();
+    wipe::mark_late_disks(install, &mut drives);
+    drives
 }
 
 /// Acts at the start, and again only when `[install]` changes: a disk that is attached later is somebody's volume.
@@ -126,9 +134,13 @@ pub async fn run(node: &Node) -> Result<Infallible> {
 /// Returns whether the machine should restart.
 async fn act(node: &Node, live: &Live, install: &Install) -> Result<bool> {
     let mode = install.mode(live.medium.is_iso);
-    let drives = if mode == InstallMode::Ram { Vec::new() } else { spawn_blocking(survey).await? };
+    let settings = install.clone();
+    let drives = if mode == InstallMode::Ram { Vec::new() } else { spawn_blocking(move || survey(&settings)).await? };
     let Choice { disk: chosen, verdicts } = disk::choose(install, &drives);
     let home = node.home.borrow().clone();
+    // Of several paths to the disk, the one that STATE is mounted by stays in use.
+    let in_use = drives.iter().find(|drive| Some(disks::name(drive)) == home.as_deref());
+    let chosen = chosen.map(|chosen| in_use.filter(|own| own.is_same_disk(chosen)).unwrap_or(chosen));
     let plan = plan::plan(&Situation {
         mode,
         chosen: chosen.clone(),
@@ -152,6 +164,7 @@ async fn act(node: &Node, live: &Live, install: &Install) -> Result<bool> {
         ensure!(state_volume::mount(&node.boot, &disk)?, "the new STATE does not open");
         files::write(HOME, &disk, files::PUBLIC)?;
         update(&node.home, Some(disk.clone()));
+        wipe::disarm();
     }
     if plan.installs {
         status::fine(PART, format!("installing on {}", drive.path));

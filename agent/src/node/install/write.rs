@@ -64,3 +64,15 @@ pub fn system(disk: &str, slot: &str, uki: &str, config: &str) -> Result<()> {
     esp.write(CONFIG, config.as_bytes())?;
     esp.close().context("cannot write the ESP")
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_preview_knows_the_layout_that_is_written() {
+        let mut written = Part::ALL.map(|part| (part.label(), part.start() >> 20));
+        written.sort_by_key(|(_, start)| *start);
+        assert_eq!(written, billet_api::disk::LAYOUT);
+    }
+}

@@ -5,12 +5,13 @@ use std::os::unix::fs::FileExt;
 use std::path::Path;
 
 use anyhow::Result;
+use billet_disk::contents::{self, Found};
 use billet_disk::layout::Table;
 use billet_qemu::vm::Machine;
 use billet_qemu::{Lab, output, system_command};
 use serde_json::{Value, json};
 
-use super::{billet, build, comes_back_from_disk};
+use super::{bare_network, billet, build, comes_back_from_disk};
 use crate::support::{Host, Kit, Site, refused};
 
 /// A CD drive that the firmware tries first, as a BMC's virtual media is.
@@ -102,6 +103,32 @@ pub fn two_disks(kit: &Kit, lab: &Lab) -> Result<()> {
     host.untroubled()?;
     drop(host);
     assert!(is_untouched(&data)? && !is_untouched(&machine.disk)?);
+    Ok(())
+}
+
+/// A used disk with two paths is erased, installed and booted (DISK-8). A disk that takes its place is left alone,
+/// although the ISO still says `wipe`.
+pub fn two_paths(kit: &Kit, lab: &Lab) -> Result<()> {
+    const PATH: &str = "scsi-hd,wwn=0x5000c500aa000001,share-rw=on";
+    let _dnsmasq = bare_network(lab)?;
+    let iso = build(kit, lab, "iso", Some("version = 1\ninstall.wipe = true"))?;
+    let mut machine = Machine { controller: &["virtio-scsi-pci", PATH], ..Machine::blank(lab, 1)? };
+    machine.open_disk()?.write_all_at(b"XFSB", 0)?;
+    machine.attach(&machine.disk.clone(), &format!("{PATH},serial=DISK-1"));
+    machine.attach(&iso, CD);
+    let host = Host::boot(lab, &machine)?;
+    comes_back_from_disk(&host, "installed on /dev/sda")?;
+    host.vm.expect("the record is on the ESP")?;
+    host.untroubled()?;
+    drop(host);
+
+    // The same firmware, and another disk.
+    let mut machine = Machine::blank(lab, 1)?;
+    machine.open_disk()?.write_all_at(b"XFSB", 0)?;
+    machine.attach(&iso, CD);
+    let host = Host::boot(lab, &machine)?;
+    host.vm.expect("/dev/vda holds data (an XFS file system) that may have come after install.wipe was set")?;
+    assert_eq!(contents::examine(&machine.open_disk()?)?, Found::Foreign("an XFS file system".into()));
     Ok(())
 }
 
