@@ -86,7 +86,8 @@ impl Esp<'_> {
     pub fn make_bootable(&self, loader: &[u8], uki: &[u8]) -> io::Result<()> {
         self.write(crate::esp::LOADER, loader)?;
         // No default entry: systemd-boot would start that even when its tries are spent.
-        self.write("loader/loader.conf", b"timeout 0\neditor no\n")?;
+        // Whether to enrol Secure Boot keys is for the agent to judge.
+        self.write("loader/loader.conf", b"timeout 0\neditor no\nsecure-boot-enroll off\n")?;
         self.write(&Side::A.image(), uki)?;
         self.write(&format!("{FOLDER}/{}", Entry::new(1, Side::A, None).name), Side::A.text().as_bytes())
     }

@@ -4,6 +4,7 @@
 
 mod codec;
 mod device;
+pub mod event_log;
 pub mod measure;
 mod objects;
 #[cfg(feature = "remote")]

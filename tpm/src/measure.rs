@@ -4,7 +4,7 @@
 use anyhow::{Context, Result, ensure};
 use billet_api::trust::{Bytes, Digest, Measurements};
 
-use crate::codec::{Reader, SHA256};
+use crate::event_log::{self, Event};
 
 /// The kernel image, and whatever was added to it as it started, which must be nothing.
 pub const SIGNED: [u8; 2] = [11, 12];
@@ -20,8 +20,6 @@ const SECTIONS: [&str; 9] = [".linux", ".osrel", ".cmdline", ".initrd", ".ucode"
 pub const GLOBAL: &[u8; 16] = b"\x61\xdf\xe4\x8b\xca\x93\xd2\x11\xaa\x0d\x00\xe0\x98\x03\x2b\x8c";
 pub const SECURITY_DATABASE: &[u8; 16] = b"\xcb\xb2\x19\xd7\x3a\x3d\x96\x45\xa3\xbc\xda\xd0\x0e\x67\x65\x6f";
 const SEPARATOR: [u8; 4] = [0; 4];
-/// The type of an event that is logged but not measured.
-const NO_ACTION: usize = 3;
 
 /// PCR 11 as the kernel starts.
 pub fn kernel_image<'a>(section: impl Fn(&str) -> Option<&'a [u8]>) -> Digest {
@@ -42,28 +40,13 @@ pub fn nonce(secret: &[u8], connection: &Digest) -> Digest {
 
 /// PCR 7's events: the digests before its separator, and the data after it.
 pub fn read_log(log: &[u8]) -> Result<(Vec<Digest>, Vec<Bytes>)> {
-    let mut log = Reader(log);
-    // The first event has an older form, and lists the algorithms with their sizes.
-    let length = log.take(28).and_then(|_| log.little())?;
-    let mut first = Reader(log.take(length)?);
-    let count = first.take(24).and_then(|_| first.little())?;
-    let algorithms = first.take(count.saturating_mul(4))?.as_chunks::<4>().0;
-    let (mut settings, mut verifications) = (Vec::new(), None::<Vec<Bytes>>);
-    while !log.0.is_empty() {
-        let (pcr, kind, mut digest) = (log.little()?, log.little()?, None);
-        for _ in 0..log.little()? {
-            let [low, high] = log.array()?;
-            let [.., size, _] = algorithms.iter().find(|known| known[..2] == [low, high]).context("unknown hash")?;
-            let value = log.take((*size).into())?;
-            digest = digest.or(value.try_into().ok().filter(|_| [high, low] == SHA256).map(Digest));
-        }
-        let length = log.little()?;
-        let data = log.take(length)?;
-        match (digest.filter(|_| pcr == 7 && kind != NO_ACTION), &mut verifications) {
-            (None, _) => {}
-            (Some(_), Some(verifications)) => verifications.push(Bytes(data.into())),
-            (Some(digest), None) if digest == Digest::of(&[&SEPARATOR]) => verifications = Some(Vec::new()),
-            (Some(digest), None) => settings.push(digest),
+    let mut settings = Vec::new();
+    let mut verifications: Option<Vec<Bytes>> = None;
+    for Event { digest, data, .. } in event_log::events(log)?.into_iter().filter(|event| event.pcr == 7) {
+        match &mut verifications {
+            Some(verifications) => verifications.push(Bytes(data.into())),
+            None if digest == Digest::of(&[&SEPARATOR]) => verifications = Some(Vec::new()),
+            None => settings.push(digest),
         }
     }
     Ok((settings, verifications.unwrap_or_default()))

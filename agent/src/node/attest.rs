@@ -2,22 +2,26 @@
 
 use std::sync::OnceLock;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, anyhow, ensure};
 use billet_api::statement::Statement;
 use billet_api::trust::envelope::{Envelope, Recipient};
 use billet_api::trust::{Bytes, Digest, Encryption, Facts, KEYS_ON_ESP, Tpm};
 use billet_disk::layout::Part;
+use billet_tpm::event_log::{self, DRIVER_PCR};
 use billet_wire::Client;
 use tokio::task::spawn_blocking;
 
 use super::state::Data;
 use super::vault::{self, Vault};
-use super::{Node, esp, status, storage};
+use super::{Node, esp, settings, status, storage};
 use crate::init::{Boot, Start};
-use crate::trust::{self, secure_boot};
-use crate::{files, services};
+use crate::trust::secure_boot::{self, Machine, Verdict};
+use crate::{disks, files, services, trust};
 
 const PART: &str = "attestation";
+const SECURE_BOOT: &str = "secure boot";
+/// Why this boot has enrolled no keys. A later child no longer has the TPM's key, and must not judge anew.
+const DECLINED: &str = "/run/billet/keys-declined";
 const SECURITY: &str = "/sys/kernel/security";
 
 /// The endorsement key and the attestation key, which do not change.
@@ -53,16 +57,20 @@ pub async fn facts(node: &Node) -> Result<Facts> {
     })
 }
 
+fn firmware_log() -> Result<Vec<u8>> {
+    if !files::is_mount_point(SECURITY) {
+        files::mount("securityfs", SECURITY, "securityfs", files::HARDENED, "")?;
+    }
+    std::fs::read(format!("{SECURITY}/tpm0/binary_bios_measurements")).context("the firmware keeps no log")
+}
+
 /// A failure is shown here, and the server draws its own conclusion.
 pub async fn prove(client: &mut Client, statement: &Statement) {
     let attempt = async {
         let (_, key) = keys().context("there is no TPM")?;
         let (challenge, connection) = client.challenge(statement, key.clone()).await?;
         let answer = move || {
-            if !files::is_mount_point(SECURITY) {
-                files::mount("securityfs", SECURITY, "securityfs", files::HARDENED, "")?;
-            }
-            let log = std::fs::read(format!("{SECURITY}/tpm0/binary_bios_measurements")).unwrap_or_default();
+            let log = firmware_log().unwrap_or_default();
             trust::tpm()?.attest(&challenge, &connection, &log)
         };
         anyhow::Ok(client.attest(&spawn_blocking(answer).await??).await?)
@@ -86,15 +94,48 @@ pub fn enrol_keys(boot: &Boot) {
         Start::Disk(disk) => esp::read(disk, &format!("{KEYS_ON_ESP}/{name}")).ok()?,
         Start::Live(_) => trust::signing_file(name),
     };
-    match secure_boot::enrol(read) {
-        Ok(false) => {}
-        Ok(true) => {
-            status::fine("secure boot", "the firmware has taken this image's keys; restarting under them");
-            super::persist("secure boot", || services::shut_down(services::REBOOT, "it enrolled its Secure Boot keys"));
-            loop {
-                std::thread::park();
-            }
-        }
-        Err(error) => status::problem("secure boot", format!("{error:#}; enrol {KEYS_ON_ESP}/*.auth in its setup")),
+    let Some(keys) = secure_boot::keys_to_enrol(read) else { return };
+    let verdict = match std::fs::read_to_string(DECLINED) {
+        Ok(message) => Verdict::Unsafe(message),
+        Err(_) => secure_boot::judge(settings::peek(boot).config().install.secure_boot.unwrap_or_default(), &machine()),
+    };
+    let message = match verdict {
+        Verdict::Off => return status::fine(SECURE_BOOT, "the firmware is left in setup mode, as the config asks"),
+        Verdict::Unsafe(message) => message,
+        Verdict::Enrol => match secure_boot::enrol(&keys) {
+            Ok(()) => restart_under_keys(),
+            Err(error) => format!("{error:#}; enrol {KEYS_ON_ESP}/*.auth in its setup"),
+        },
+    };
+    super::persist(SECURE_BOOT, || files::write(DECLINED, &message, files::PUBLIC));
+    status::problem(SECURE_BOOT, message);
+}
+
+fn restart_under_keys() -> ! {
+    status::fine(SECURE_BOOT, "the firmware has taken this image's keys; restarting under them");
+    super::persist(SECURE_BOOT, || services::shut_down(services::REBOOT, "it enrolled its Secure Boot keys"));
+    loop {
+        std::thread::park();
     }
+}
+
+fn machine() -> Machine {
+    let cpus = files::attribute("/proc/cpuinfo");
+    let mut flags = cpus.lines().filter(|line| line.starts_with("flags")).flat_map(str::split_whitespace);
+    let is_sealed = |disk: &String| {
+        let header = disks::partition_device(disk, Part::State).and_then(|state| vault::header(&state).ok()?);
+        header.is_some_and(|header| Vault::unseal(&header).is_ok())
+    };
+    Machine {
+        is_virtual: flags.any(|flag| flag == "hypervisor"),
+        external_drivers: external_drivers().map_err(|error| format!("{error:#}")),
+        is_sealed: files::names("/sys/block").iter().any(is_sealed),
+    }
+}
+
+fn external_drivers() -> Result<usize> {
+    ensure!(trust::has_tpm(), "there is no TPM 2.0");
+    let pcr = files::attribute(format!("/sys/class/tpm/tpm0/pcr-sha256/{DRIVER_PCR}"));
+    let pcr = pcr.parse().map_err(|_| anyhow!("the TPM has no SHA-256 bank"))?;
+    event_log::external_drivers(&firmware_log()?, pcr).context("the TPM's log is of no use")
 }

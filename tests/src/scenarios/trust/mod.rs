@@ -1,5 +1,6 @@
 //! Secure Boot, sealed disks and attestation.
 
+pub mod option_roms;
 pub mod quotes;
 pub mod theft;
 pub mod updates;
