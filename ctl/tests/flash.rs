@@ -116,3 +116,16 @@ fn a_refusal_leaves_the_target_as_it_was() {
     assert_eq!(billet(&["flash", &image, &target], b"Yes\n").0, 0);
     assert_eq!(contents::examine(&held).unwrap(), Found::Image);
 }
+
+#[test]
+fn all_that_a_host_would_lose_is_named_before_the_question() {
+    let bench = Bench::new();
+    let host = bench.file("host", 8 << 30);
+    let mut table = Table::for_image(&host, 512, guids()).unwrap();
+    table.complete(guids()).unwrap();
+    table.write(&host).unwrap();
+    let (status, _, errors) = billet(&["flash", &bench.path("image"), &bench.path("host")], b"\n");
+    let (warning, _) = errors.split_once("Erase it?").unwrap();
+    assert!(status == 1 && ["key", "DATA will be lost", "etcd"].iter().all(|loss| warning.contains(loss)), "{errors}");
+    assert_eq!(contents::examine(&host).unwrap(), Found::Host { bootable: false });
+}

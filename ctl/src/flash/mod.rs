@@ -13,6 +13,7 @@ use anyhow::{Context, Result, ensure};
 use billet_api::config::{Image as Additions, Source};
 use billet_api::text;
 use billet_disk::layout::MARGIN;
+use billet_files::note;
 use clap::builder::{PossibleValuesParser, TypedValueParser};
 use indicatif::{ProgressBar, ProgressStyle};
 use nix::fcntl::{PosixFadviseAdvice, posix_fadvise};
@@ -53,7 +54,7 @@ pub fn run(args: Args) -> Result<()> {
     target.check_size(&image).with_context(|| name.clone())?;
     image.adapt(sector, config.as_deref())?;
     if let Some(description) = target.describe()? {
-        eprintln!("{}", text::plain(&format!("{name}: {description}")));
+        note!("{}", text::plain(&format!("{name}: {description}")));
         ensure!(args.yes || is_agreed(piped)?, "{name} is left as it was; answer yes, or give --yes");
     }
 
@@ -70,6 +71,7 @@ pub fn run(args: Args) -> Result<()> {
 fn site_config(path: &Path) -> Result<Vec<u8>> {
     let (name, bytes) = io::read(path)?;
     let source = Source::parse_part(&name, &bytes)?;
+    Source::check_strictly(&[(&name, &source)], None)?;
     let mut warnings = source.config().warnings();
     warnings.extend(
         (source.config().image != Additions::default()).then(|| "[image] counts only in `billet image`".into()),
@@ -83,12 +85,11 @@ fn is_agreed(input_is_used: bool) -> Result<bool> {
         Ok(terminal) if input_is_used => Box::new(BufReader::new(terminal)),
         _ => Box::new(std::io::stdin().lock()),
     };
-    eprint!("Erase it? [y/N] ");
-    std::io::stderr().flush()?;
+    write!(std::io::stderr(), "Erase it? [y/N] ")?;
     let mut answer = String::new();
     std::io::Read::take(input, 64).read_line(&mut answer)?;
     if !std::io::stdin().is_terminal() {
-        eprintln!();
+        note!("");
     }
     Ok(["y", "yes"].contains(&answer.trim().to_lowercase().as_str()))
 }
@@ -96,7 +97,7 @@ fn is_agreed(input_is_used: bool) -> Result<bool> {
 /// A bar on a terminal, and one line anywhere else.
 fn progress(title: &'static str, total: u64) -> ProgressBar {
     if !std::io::stderr().is_terminal() {
-        eprintln!("{title}");
+        note!("{title}");
     }
     let style = ProgressStyle::with_template("{msg:12} {wide_bar} {decimal_bytes}/{decimal_total_bytes}");
     ProgressBar::new(total).with_style(style.expect("the template is valid")).with_message(title)

@@ -13,6 +13,9 @@ use nix::libc;
 
 use super::image::Image;
 
+const HOST: &str = "a Billet host. Its key and all of DATA will be lost, with its local volumes and, on a control-plane \
+                    host, etcd's data. The new key needs a new review";
+
 pub struct Target {
     path: PathBuf,
     /// Held for this program alone. A file that is yet to be made has none.
@@ -96,7 +99,7 @@ impl Target {
         let contents = match contents::examine(file).context("cannot read the target")? {
             Found::Blank => "nothing".into(),
             Found::Image => "a Billet image that was never booted".into(),
-            Found::Host { .. } => "a Billet host; its key will be lost, and the new one needs a new review".into(),
+            Found::Host { .. } => HOST.into(),
             Found::Iso(label) => format!("the ISO {label}"),
             Found::Foreign(what) => what,
         };
