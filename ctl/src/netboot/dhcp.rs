@@ -23,7 +23,8 @@ pub fn start(link: &Link, site: &Arc<Site>, servers: &mut JoinSet<Result<()>>) -
             IpAddr::V6(_) => SocketAddrV6::new(ALL_SERVERS, 547, 0, link.index).into(),
         };
         for address in [everyone, (own, BOOT_SERVER_PORT).into()] {
-            let socket = bind(Type::DGRAM, address, Some(&link.name))?;
+            // What is sent to everyone reaches every socket, so a DHCP server on this machine can share those ports.
+            let socket = bind(Type::DGRAM, address, Some(&link.name), address == everyone)?;
             if address.ip() == ALL_SERVERS {
                 socket.join_multicast_v6(&ALL_SERVERS, link.index)?;
             }

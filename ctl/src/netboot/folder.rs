@@ -1,29 +1,39 @@
 //! Which file a path means. Only Billet's own files are served, whatever else lies in the folder.
 
+use std::collections::HashMap;
 use std::fs::{self, File};
 use std::io::{self, Read, Seek, SeekFrom};
 use std::net::IpAddr;
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
+use std::sync::{Arc, Mutex, PoisonError};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use billet_api::config::{Mac, Source};
 use billet_api::netboot::{HOSTS, INITRAMFS, IPXE_BIOS, IPXE_UEFI, KERNEL, SCRIPT, SITE_CONFIG, UKI};
 use billet_api::release::Blob;
-use serde_json::Value;
 
-use super::Site;
+use super::{Site, wipe};
 
 const FIXED: [&str; 7] = [UKI, KERNEL, INITRAMFS, SCRIPT, IPXE_BIOS, IPXE_UEFI, SITE_CONFIG];
 /// Firmware opens a file just to learn its size. Such a start is not worth a line.
 const GLANCE: u64 = 256 * 1024;
-const WIPES: &str = "sets install.wipe, so any machine that netboots here could lose a disk; name the machines with \
-                     --allow, or give --allow-all";
+const WIPES: &str =
+    "any machine that netboots here could lose a disk; name the machines with --allow, or give --allow-all";
 
 pub struct Folder {
     path: PathBuf,
     /// Whether someone has said which machines may boot.
     may_wipe: bool,
+    /// What each boot file was last found to be, since unpacking one takes a while.
+    checked: Mutex<HashMap<String, Checked>>,
+}
+
+struct Checked {
+    /// The device, the inode, the size and the time of the last change.
+    version: (u64, u64, u64, i64, i64),
+    /// Whether it sets `install.wipe`, or why that is not known.
+    wipes: Result<bool, String>,
 }
 
 /// The machine that a config is for, however its address is spelt.
@@ -35,16 +45,18 @@ impl Folder {
     /// Checks every config in it, so that a mistake shows here and not on a console far away.
     pub fn open(path: &Path, may_wipe: bool) -> Result<Self> {
         let inner = path.join("netboot");
-        let folder = Self { path: if inner.is_dir() { inner } else { path.into() }, may_wipe };
+        let folder =
+            Self { path: if inner.is_dir() { inner } else { path.into() }, may_wipe, checked: Mutex::default() };
         let names = names(&folder.path).with_context(|| folder.name())?;
         let has_root = names.iter().any(|name| name.starts_with(Blob::ROOT[0]) && Blob::hash_in(name).is_some());
         ensure!(has_root, "{}: this is not a netboot folder; `billet image` makes one", folder.name());
         for name in FIXED.iter().filter(|name| **name != SITE_CONFIG && !names.contains(&(**name).into())) {
             crate::io::remark("warning", &format!("{} has no {name}, so some machines cannot boot", folder.name()));
         }
-        let manifest = fs::read(folder.path.join("../manifest.json")).unwrap_or_default();
-        let built_in = serde_json::from_slice::<Value>(&manifest).is_ok_and(|manifest| manifest["wipesDisks"] == true);
-        ensure!(may_wipe || !built_in, "the image's config {WIPES}");
+        for name in wipe::BOOT_FILES.into_iter().filter(|name| names.contains(&(*name).into())) {
+            let file = File::open(folder.path.join(name)).with_context(|| format!("{}/{name}", folder.name()))?;
+            folder.check_boot_file(name, &file)?;
+        }
         folder.check(None)?;
         let mut owners: Vec<Mac> = Vec::new();
         for name in
@@ -74,9 +86,36 @@ impl Folder {
             let (name, bytes) = crate::io::read(&path)?;
             sources.push((name.clone(), Source::parse_part(&name, &bytes)?));
         }
-        let all = Source::stack_parts(&sources.iter().map(|(name, source)| (&**name, source)).collect::<Vec<_>>())?;
-        ensure!(self.may_wipe || own.is_some() || !all.config().install.wipe, "{SITE_CONFIG} {WIPES}");
+        let sources: Vec<(&str, &Source)> = sources.iter().map(|(name, source)| (&**name, source)).collect();
+        let all = Source::stack_parts(&sources)?;
+        ensure!(
+            self.may_wipe || own.is_some() || !all.config().install.wipe,
+            "{SITE_CONFIG} sets install.wipe, so {WIPES}"
+        );
         Ok(())
+    }
+
+    /// Refuses a file that could erase the disk of a machine that nobody has named. It looks at the open file, which
+    /// is what will be sent even if a build replaces it meanwhile.
+    fn check_boot_file(&self, name: &str, mut file: &File) -> Result<()> {
+        if self.may_wipe || !wipe::BOOT_FILES.contains(&name) {
+            return Ok(());
+        }
+        let about = file.metadata()?;
+        let version = (about.dev(), about.ino(), about.len(), about.ctime(), about.ctime_nsec());
+        let mut checked = self.checked.lock().unwrap_or_else(PoisonError::into_inner);
+        if checked.get(name).is_none_or(|last| last.version != version) {
+            let mut bytes = Vec::new();
+            file.read_to_end(&mut bytes)?;
+            file.rewind()?;
+            let wipes = wipe::is_set_in(name, &bytes).map_err(|error| format!("{error:#}"));
+            checked.insert(name.into(), Checked { version, wipes });
+        }
+        match &checked[name].wipes {
+            Ok(false) => Ok(()),
+            Ok(true) => bail!("{name} sets install.wipe, so {WIPES}"),
+            Err(cause) => bail!("cannot tell whether {name} sets install.wipe ({cause}); if it does, {WIPES}"),
+        }
     }
 }
 
@@ -122,7 +161,8 @@ impl Transfer {
         };
         let attempt = || -> Result<(File, u64)> {
             let file = File::open(&path)?;
-            // Configs may be edited while the server runs.
+            // The image may be built again, and configs edited, while the server runs.
+            site.folder.check_boot_file(name, &file)?;
             if own.is_some() || name == SITE_CONFIG {
                 site.folder.check(own.as_deref())?;
             }

@@ -1,7 +1,8 @@
 //! The HTTP side: GET and HEAD, with one range. A connection costs two small buffers, whatever it fetches.
 
+use std::collections::HashMap;
 use std::net::IpAddr;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex, PoisonError, Weak};
 use std::time::Duration;
 
 use anyhow::Result;
@@ -13,24 +14,54 @@ use hyper::{Method, Request, Response, StatusCode};
 use hyper_util::rt::{TokioIo, TokioTimer};
 use socket2::{SockRef, Socket};
 use tokio::net::TcpListener;
-use tokio::sync::Semaphore;
+use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
 use super::Site;
 use super::folder::{Refusal, Transfer};
 
 /// Further ones wait in the kernel's queue.
-const MAX_CONNECTIONS: usize = 1024;
+const MAX_CONNECTIONS: usize = 8192;
 const HEAD_DEADLINE: Duration = Duration::from_secs(10);
 /// For a machine that was switched off in mid-transfer.
 const STALL_DEADLINE: Duration = Duration::from_secs(60);
 
-pub async fn serve(socket: Socket, site: Arc<Site>) -> Result<()> {
-    socket.listen(4096)?;
-    let (listener, places) = (TcpListener::from_std(socket.into())?, Arc::new(Semaphore::new(MAX_CONNECTIONS)));
+/// The open connections. One address may have a quarter of them, so that it cannot keep others waiting.
+pub struct Connections {
+    all: Arc<Semaphore>,
+    share: usize,
+    by_address: Mutex<HashMap<IpAddr, Weak<Semaphore>>>,
+}
+
+impl Connections {
+    /// Each may hold a socket and a file, and TFTP needs its part.
+    pub fn within(open_files: usize) -> Self {
+        let limit = MAX_CONNECTIONS.min(open_files / 3);
+        Self { all: Arc::new(Semaphore::new(limit)), share: limit / 4, by_address: Mutex::default() }
+    }
+
+    fn admit(&self, from: IpAddr) -> Option<OwnedSemaphorePermit> {
+        let mut by_address = self.by_address.lock().unwrap_or_else(PoisonError::into_inner);
+        let own = by_address.get(&from).and_then(Weak::upgrade).unwrap_or_else(|| {
+            by_address.retain(|_, places| places.strong_count() > 0);
+            let places = Arc::new(Semaphore::new(self.share));
+            by_address.insert(from, Arc::downgrade(&places));
+            places
+        });
+        own.try_acquire_owned().ok()
+    }
+}
+
+pub async fn serve(socket: Socket, site: Arc<Site>, connections: Arc<Connections>) -> Result<()> {
+    let listener = TcpListener::from_std(socket.into())?;
     loop {
-        let place = places.clone().acquire_owned().await?;
+        let place = connections.all.clone().acquire_owned().await?;
         let Ok((stream, from)) = listener.accept().await else {
             tokio::time::sleep(Duration::from_millis(100)).await;
+            continue;
+        };
+        let Some(own_place) = connections.admit(from.ip()) else {
+            let event = format!("has {} connections open; further ones are closed", connections.share);
+            site.journal.note(&from.ip().to_canonical().to_string(), &event);
             continue;
         };
         let _ = SockRef::from(&stream).set_tcp_user_timeout(Some(STALL_DEADLINE));
@@ -40,7 +71,7 @@ pub async fn serve(socket: Socket, site: Arc<Site>) -> Result<()> {
         server.timer(TokioTimer::new()).header_read_timeout(HEAD_DEADLINE).max_buf_size(16 * 1024);
         // Some firmware compares the names of headers letter for letter.
         let connection = server.title_case_headers(true).serve_connection(TokioIo::new(stream), handler);
-        tokio::spawn(async move { drop((connection.await, place)) });
+        tokio::spawn(async move { drop((connection.await, place, own_place)) });
     }
 }
 
@@ -79,4 +110,20 @@ fn answer(site: &Arc<Site>, request: &Request<Incoming>, from: IpAddr) -> hyper:
     let media_type =
         if request.uri().path().ends_with(".efi") { "application/efi" } else { "application/octet-stream" };
     finish(response, status, Some(Document { media_type: media_type.into(), size, reader: Box::new(transfer) }))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn one_address_cannot_take_every_connection() {
+        let connections = Connections::within(1024);
+        let [greedy, other] = [1, 2].map(|last| IpAddr::from([192, 0, 2, last]));
+        let mut held: Vec<OwnedSemaphorePermit> = (0..1100).filter_map(|_| connections.admit(greedy)).collect();
+        assert_eq!(held.len(), connections.all.available_permits() / 4);
+        assert!(connections.admit(other).is_some());
+        held.pop();
+        assert!(connections.admit(greedy).is_some());
+    }
 }

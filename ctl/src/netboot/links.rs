@@ -1,6 +1,6 @@
 //! The interfaces to answer on.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 
 use anyhow::{Result, ensure};
@@ -42,4 +42,16 @@ pub fn find(names: &[String]) -> Result<Vec<Link>> {
         ensure!(links.contains_key(name), "{name} is not up with an address; these are: {}", others());
     }
     Ok(links.into_values().collect())
+}
+
+/// Every address of this machine, but the link-local ones of IPv6, which mean nothing without their interface.
+pub fn own_addresses() -> Result<BTreeSet<IpAddr>> {
+    let mut all = BTreeSet::new();
+    for address in nix::ifaddrs::getifaddrs()?.filter_map(|entry| entry.address) {
+        all.extend(address.as_sockaddr_in().map(|v4| IpAddr::from(v4.ip())));
+        all.extend(
+            address.as_sockaddr_in6().map(|v6| v6.ip()).filter(|ip| !ip.is_unicast_link_local()).map(IpAddr::from),
+        );
+    }
+    Ok(all)
 }

@@ -1,21 +1,22 @@
 //! `billet netboot`: proxyDHCP, TFTP and HTTP for one folder. It hands out no address, and writes no file.
 
+mod allow;
 mod dhcp;
 mod folder;
 mod http;
 mod journal;
 mod links;
 mod tftp;
+mod wipe;
 
 use std::collections::BTreeSet;
 use std::io::ErrorKind;
 use std::net::{Ipv6Addr, SocketAddr};
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::sync::Arc;
 
-use anyhow::{Context, Result, anyhow, ensure};
+use anyhow::{Result, anyhow};
 use billet_api::config::Mac;
-use billet_api::input::{self, InputError};
 use billet_api::text;
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use socket2::{Domain, Socket, Type};
@@ -34,10 +35,10 @@ pub struct Args {
     /// Serve only this interface; may be repeated [default: every Ethernet interface that is up]
     #[arg(short, long, value_name = "NAME")]
     interface: Vec<String>,
-    /// Boot only this machine, or those in this file, a MAC address on each line; may be repeated
+    /// Boot only this machine, or those whose MAC addresses start the lines of this file; may be repeated
     #[arg(long, value_name = "MAC-or-FILE")]
     allow: Vec<String>,
-    /// Boot any machine, even though the site's config erases disks
+    /// Boot any machine, even though the image or the site's config erases disks
     #[arg(long, conflicts_with = "allow")]
     allow_all: bool,
     /// Leave all of DHCP to the site's own server
@@ -61,22 +62,26 @@ struct Site {
 }
 
 pub fn run(args: Args) -> Result<()> {
-    let allowed = (!args.allow.is_empty()).then(|| allow_list(&args.allow)).transpose()?;
-    let folder = Folder::open(&args.folder, allowed.is_some() || args.allow_all || args.no_dhcp)?;
+    let allowed = (!args.allow.is_empty()).then(|| allow::read(&args.allow)).transpose()?;
+    let folder = Folder::open(&args.folder, allowed.is_some() || args.allow_all)?;
     let links = links::find(&args.interface)?;
-    let site = Arc::new(Site { folder, allowed, http_port: args.http_port, journal: Journal::default() });
+    let site = Arc::new(Site { folder, allowed, http_port: args.http_port, journal: Journal::start()? });
     // Each transfer holds a socket and a file.
     let (_, most) = getrlimit(Resource::RLIMIT_NOFILE)?;
-    setrlimit(Resource::RLIMIT_NOFILE, most.min(1 << 16), most)?;
+    let open_files = most.min(1 << 16);
+    setrlimit(Resource::RLIMIT_NOFILE, open_files, most)?;
+    let connections = Arc::new(http::Connections::within(open_files.try_into()?));
 
     crate::runtime()?.block_on(async {
         let mut servers: JoinSet<Result<()>> = JoinSet::new();
         let devices: Vec<Option<&str>> =
             if args.interface.is_empty() { vec![None] } else { links.iter().map(|link| Some(&*link.name)).collect() };
         for device in devices {
-            servers.spawn(http::serve(listen(Type::STREAM, args.http_port, device)?, site.clone()));
+            let listener = listen(Type::STREAM, args.http_port, device)?;
+            listener.listen(4096)?;
+            servers.spawn(http::serve(listener, site.clone(), connections.clone()));
             if args.tftp_port != 0 {
-                servers.spawn(tftp::serve(listen(Type::DGRAM, args.tftp_port, device)?, site.clone()));
+                servers.spawn(tftp::Servers::start(args.tftp_port, device, &site)?.run());
             }
         }
         for link in links.iter().filter(|_| !args.no_dhcp) {
@@ -100,13 +105,14 @@ pub fn run(args: Args) -> Result<()> {
 /// On every address of both families, or of IPv4 where there is no other.
 fn listen(kind: Type, port: u16, device: Option<&str>) -> Result<Socket> {
     let both = Socket::new(Domain::IPV6, kind, None).is_ok();
-    bind(kind, if both { (Ipv6Addr::UNSPECIFIED, port).into() } else { ([0; 4], port).into() }, device)
+    let address = if both { (Ipv6Addr::UNSPECIFIED, port).into() } else { ([0; 4], port).into() };
+    bind(kind, address, device, kind == Type::STREAM)
 }
 
-fn bind(kind: Type, address: SocketAddr, device: Option<&str>) -> Result<Socket> {
+/// `reuse` is `SO_REUSEADDR`, by which UDP sockets share a port.
+fn bind(kind: Type, address: SocketAddr, device: Option<&str>, reuse: bool) -> Result<Socket> {
     let socket = Socket::new(Domain::for_address(address), kind.nonblocking(), None)?;
-    // What is sent to everyone reaches every socket, so a DHCP server on this machine can share those ports.
-    socket.set_reuse_address(kind == Type::STREAM || matches!(address.port(), 67 | 547))?;
+    socket.set_reuse_address(reuse)?;
     if address.is_ipv6() {
         // An address that has just been given is still being checked for duplicates.
         socket.set_freebind_v6(true)?;
@@ -124,24 +130,4 @@ fn bind(kind: Type, address: SocketAddr, device: Option<&str>) -> Result<Socket>
         anyhow!("cannot listen on port {}: {error}{advice}", address.port())
     })?;
     Ok(socket)
-}
-
-fn allow_list(entries: &[String]) -> Result<BTreeSet<Mac>> {
-    let mut allowed = BTreeSet::new();
-    for entry in entries.iter().flat_map(|entry| entry.split(',')) {
-        if let Ok(mac) = entry.trim().parse() {
-            allowed.insert(mac);
-            continue;
-        }
-        let (name, bytes) = io::read(Path::new(entry)).context("--allow takes a MAC address or a file")?;
-        let text = input::decode(&name, &bytes)?;
-        for (index, line) in text.lines().enumerate() {
-            // What follows the address is the operator's note.
-            let word = line.trim().split([' ', '\t', ',', ';', '#']).next().unwrap_or_default().trim_matches('"');
-            let fail = |cause: String| InputError { line: Some(index + 1), ..InputError::new(&name, "", cause) };
-            allowed.extend((!word.is_empty()).then(|| word.parse::<Mac>().map_err(fail)).transpose()?);
-        }
-        ensure!(!allowed.is_empty(), "{name}: it has no MAC address, so no machine could boot");
-    }
-    Ok(allowed)
 }

@@ -23,7 +23,7 @@ pub fn serve(kit: &Kit, lab: &Lab, folder: &Path, arguments: &[&str]) -> Result<
     says(&server, "Serving ").map(|()| server)
 }
 
-fn says(server: &Process, text: &str) -> Result<()> {
+pub fn says(server: &Process, text: &str) -> Result<()> {
     wait_for(&format!("the server to say {text:?}"), 120, || server.check().map(|()| server.log().find(text))).map(drop)
 }
 
