@@ -107,6 +107,8 @@ impl Layer {
             ("cluster.operator_keys", "these come from the image or the ESP, so that the cluster cannot choose them")
         } else if !source.config().update.keys.is_empty() {
             ("update.keys", "release keys come from the image or the ESP, so that the cluster cannot choose them")
+        } else if source.config().install.secure_boot.is_some() {
+            ("install.secure_boot", "keys are enrolled before HostConfigs are read; set it in the image or on the ESP")
         } else if source.config().image != Image::default() {
             ("image", "this is read only by `billet image --config`")
         } else {
