@@ -4,7 +4,7 @@ use std::io::{self, Read};
 use std::pin::Pin;
 use std::task::Poll;
 
-use hyper::body::{Body, Bytes, Frame};
+use hyper::body::{Body, Bytes, Frame, SizeHint};
 
 const CHUNK: u64 = 64 * 1024;
 
@@ -29,5 +29,10 @@ impl Body for Document {
         let mut chunk = vec![0; usize::try_from(self.size.min(CHUNK)).unwrap_or(0)];
         self.size -= chunk.len() as u64;
         Poll::Ready((!chunk.is_empty()).then(|| self.reader.read_exact(&mut chunk).map(|()| Frame::data(chunk.into()))))
+    }
+
+    /// With a stated length, a reader that stops at the last byte has read the whole answer, and keeps its connection.
+    fn size_hint(&self) -> SizeHint {
+        SizeHint::with_exact(self.size)
     }
 }

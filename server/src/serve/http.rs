@@ -1,22 +1,21 @@
 //! The routes, and JSON in and out of them.
 
 use std::convert::Infallible;
-use std::time::Duration;
 
 use billet_api::message::{self, MAX_CONFIG_REPORT, MAX_REQUEST, Refusal};
 use billet_api::{ops, trust, update};
 use http_body_util::{BodyExt, Full, Limited};
 use hyper::body::{Bytes, Incoming};
 use hyper::header::{CONTENT_TYPE, HOST, HeaderValue, RANGE};
-use hyper::server::conn::http1;
 use hyper::service::service_fn;
 use hyper::{Method, Request, Response, StatusCode};
-use hyper_util::rt::{TokioIo, TokioTimer};
+use hyper_util::rt::TokioIo;
 use serde::de::DeserializeOwned;
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::sync::oneshot;
 
 use super::files;
+use super::patience::Patience;
 use super::service::{Caller, Refused, Service};
 use super::switchboard::{Body, Reply};
 
@@ -32,12 +31,22 @@ const ROUTES: [&str; 8] = [
     ops::CALL,
 ];
 
-pub async fn serve(service: &Service, stream: impl AsyncRead + AsyncWrite + Unpin, caller: &Caller) {
+pub async fn serve(
+    service: &Service,
+    stream: impl AsyncRead + AsyncWrite + Unpin,
+    caller: &Caller,
+    patience: &Patience,
+) {
     let handler = service_fn(|request: Request<Incoming>| async move {
         let known = ROUTES.into_iter().find(|route| *route == request.uri().path()).unwrap_or("other");
         let outcome = match request.uri().path().strip_prefix(update::FILES).filter(|_| request.method() == Method::GET)
         {
-            Some(path) => files::get(service, caller, path, request.headers().get(RANGE)),
+            Some(path) => {
+                if service.view.knows(caller.key) {
+                    patience.allow_download();
+                }
+                files::get(service, caller, path, request.headers().get(RANGE))
+            }
             None => Box::pin(route(service, caller, request)).await.map(|body| (StatusCode::OK, body)),
         };
         let mut requests = service.requests();
@@ -52,10 +61,8 @@ pub async fn serve(service: &Service, stream: impl AsyncRead + AsyncWrite + Unpi
         response.headers_mut().insert(CONTENT_TYPE, HeaderValue::from_static("application/json"));
         Ok::<_, Infallible>(response)
     });
-    let mut builder = http1::Builder::new();
-    builder.timer(TokioTimer::new()).header_read_timeout(Duration::from_secs(20)).max_buf_size(16 * 1024);
     // A connection that breaks is the host's to open again.
-    let _ = builder.serve_connection(TokioIo::new(stream), handler).await;
+    let _ = patience.http().serve_connection(TokioIo::new(stream), handler).await;
 }
 
 async fn route(service: &Service, caller: &Caller, request: Request<Incoming>) -> Result<Body, Refused> {

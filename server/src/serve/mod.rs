@@ -13,6 +13,7 @@ pub(crate) mod mirror;
 mod news;
 mod operate;
 pub mod page;
+mod patience;
 mod rollout;
 mod service;
 mod signer;
@@ -31,6 +32,7 @@ use tokio::time::timeout;
 
 use self::controller::Controller;
 use self::gate::{Gate, Pass};
+use self::patience::Patience;
 use self::service::{Caller, Service};
 use crate::Cluster;
 use crate::rules::limits::MAX_PENDING;
@@ -42,7 +44,6 @@ const MAX_PER_MEMBER: usize = 8;
 /// The open files that the server can come to need.
 pub const OPEN_FILES: u64 = (MAX_STRANGERS + MAX_MEMBERS + 256) as u64;
 const HANDSHAKE_DEADLINE: Duration = Duration::from_secs(10);
-const CONNECTION_DEADLINE: Duration = Duration::from_secs(1200);
 
 #[derive(Clone)]
 pub struct Settings {
@@ -123,7 +124,13 @@ impl Server {
             loop {
                 let (stream, source) = accept(&self.listener).await;
                 let (shared, pass) = (self.shared.clone(), self.shared.strangers.enter(source));
-                tokio::spawn(timeout(CONNECTION_DEADLINE, async move { shared.converse(stream, source, pass).await }));
+                tokio::spawn(async move {
+                    let patience = Patience::default();
+                    tokio::select! {
+                        _ = shared.converse(stream, source, pass, &patience) => {}
+                        () = patience.run_out() => {}
+                    }
+                });
             }
         };
         tokio::select! {
@@ -140,7 +147,7 @@ impl Server {
 
 impl Shared {
     /// A connection ends when its Host goes, and when the server's key changes, so that the host learns the new one.
-    async fn converse(&self, stream: TcpStream, source: IpAddr, mut pass: Pass) -> Option<()> {
+    async fn converse(&self, stream: TcpStream, source: IpAddr, mut pass: Pass, patience: &Patience) -> Option<()> {
         stream.set_nodelay(true).ok()?;
         let (view, mut faces) = (&self.service.view, self.service.view.face.subscribe());
         let face = faces.borrow_and_update().clone();
@@ -152,7 +159,7 @@ impl Shared {
         let exported = stream.get_ref().1.export_keying_material([0; 32], billet_wire::tls::BINDING, None).ok()?;
         let (connection, attestation) = (billet_wire::tls::connection(exported, key), Mutex::default());
         let caller = Caller { key, source, connection, attestation, news: news.clone().into(), reply: None.into() };
-        let (mut talk, mut is_member) = (Box::pin(http::serve(&self.service, stream, &caller)), false);
+        let (mut talk, mut is_member) = (Box::pin(http::serve(&self.service, stream, &caller, patience)), false);
         loop {
             match (is_member, view.knows(key)) {
                 (false, true) => (pass, is_member) = (self.members.enter(key), true),
