@@ -87,6 +87,8 @@ pub struct Node {
     /// Whether the API server's version lets kubelet start, once that is known.
     is_admitted: Sender<Option<bool>>,
     node_ips: Sender<Vec<std::net::IpAddr>>,
+    /// What the services' settings were last written for.
+    applied: Sender<Option<kube::Applied>>,
     /// The cluster's Nodes, if they are needed and known.
     nodes: Sender<Option<kube::Nodes>>,
     pod_routes: Sender<Option<net::PodRoutes>>,
@@ -162,13 +164,16 @@ pub fn run() -> Result<()> {
         mount_data(home.clone(), &state, &data);
     }
     let keeper = Keeper::new(settings::load(&boot, &state), state.recall::<KopsConfig>().provision, state.recall());
-    let keeper = keeper.or_last_good(&state.recall::<LastGood>().provision);
+    let mut keeper = keeper.or_last_good(&state.recall::<LastGood>().provision);
+    keeper.unfinished = state.recall();
+    keeper.kubernetes = boot.release.kubernetes.parse().ok();
 
     let seed = Purpose::Identity.key().ok().filter(|_| home.is_none()).map(|seed| seed.0);
     let (key, mut enrolment) = (persist("identity", || state.host_key(seed)), state.enrolment());
     // The steward signs anew at each boot, and kubelet had better wait for that than be restarted.
     enrolment.iter_mut().filter(|held| held.more.control_plane.is_some()).for_each(|held| held.serving = None);
     status::identify(key.fingerprint(), enrolment.as_ref().is_some_and(|held| !held.more.revoked));
+    keeper.is_joining = enrolment.as_ref().is_none_or(|held| held.more.revoked);
     status::enter(Phase::Identity);
     let (orders, to_do) = mpsc::unbounded_channel();
     let node = Node {
@@ -188,6 +193,7 @@ pub fn run() -> Result<()> {
         on_trial: Sender::default(),
         config_news: Sender::default(),
         data,
+        applied: Sender::default(),
         nodes: Sender::default(),
         pod_routes: Sender::default(),
         clock,
@@ -226,6 +232,7 @@ async fn converge(node: &Node, orders: manage::Orders) {
         () = keep("http", async || publish::over_http(node).await) => {}
         () = keep("clock", async || clock::run(node).await) => {}
         () = keep("enrolment", async || enrol::run(node).await) => {}
+        () = keep("config trial", async || provision::run(node).await) => {}
         () = keep("control plane", async || control_plane::run(node).await) => {}
         () = keep("api server", async || kube::relay::run(node).await) => {}
         () = keep("rejoin", async || kube::rejoin::run(node).await) => {}

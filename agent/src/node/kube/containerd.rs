@@ -15,6 +15,12 @@ const SETTINGS: &str = "/etc/containerd/config.toml";
 /// Go programs read every file in this folder, once.
 const AUTHORITIES: &str = "/etc/ssl/certs/site.pem";
 
+/// Whether a container, named as in a pod's status, has been started in this boot and has not ended.
+pub fn is_running(id: &str) -> bool {
+    let bundle = |id| format!("/run/containerd/io.containerd.runtime.v2.task/k8s.io/{id}");
+    id.strip_prefix("containerd://").is_some_and(|id| std::path::Path::new(&bundle(id)).exists())
+}
+
 /// A change of settings restarts containerd, and no container.
 pub fn declare(config: &Config, logins: &Provision, store: &Store) -> Result<()> {
     let service = service(config, logins, store)?;

@@ -22,6 +22,17 @@ const SERVING: &str = "/run/billet/pki/serving.pem";
 const STATIC_PODS: &str = "/etc/kubernetes/manifests";
 /// Tells the site config's manifests from any that something else puts there.
 const OWN: &str = "billet-";
+/// kubelet exits if these settings are not the ones that its checkpoints were written by.
+const CHECKPOINTED: [&str; 7] = [
+    "/cpuManagerPolicy",
+    "/cpuManagerPolicyOptions",
+    "/kubeReserved/cpu",
+    "/memoryManagerPolicy",
+    "/reservedMemory",
+    "/reservedSystemCPUs",
+    "/systemReserved/cpu",
+];
+const CHECKPOINTS: [&str; 2] = ["/var/lib/kubelet/cpu_manager_state", "/var/lib/kubelet/memory_manager_state"];
 
 /// What pods cannot have: room for the agent, kubelet, containerd, kube-proxy and the kernel.
 fn reserved(memory_bytes: u64) -> u64 {
@@ -46,6 +57,29 @@ pub fn prepare(inputs: &Inputs<'_>) -> Result<()> {
     let is_stale = |name: &String| name.starts_with(OWN) && wanted.iter().all(|(other, _)| other != name);
     let mut stale = files::names(STATIC_PODS).into_iter().filter(is_stale);
     Ok(stale.try_for_each(|name| fs::remove_file(format!("{STATIC_PODS}/{name}")))?)
+}
+
+/// To be called before the settings of `new` are written. Those of an earlier boot are gone with its checkpoints.
+pub fn drop_outdated_checkpoints(new: &Service) -> Result<()> {
+    let Ok(old) = files::read_json::<Value>(SETTINGS) else { return Ok(()) };
+    let Some((_, text)) = new.reloaded.iter().find(|(path, _)| path == SETTINGS) else { return Ok(()) };
+    if outdates_checkpoints(&old, &serde_json::from_str(text)?) {
+        CHECKPOINTS.iter().for_each(|path| drop(fs::remove_file(path)));
+    }
+    Ok(())
+}
+
+fn outdates_checkpoints(old: &Value, new: &Value) -> bool {
+    CHECKPOINTED.iter().any(|field| old.pointer(field) != new.pointer(field))
+}
+
+/// The static CPU policy does not start unless some CPU is reserved. It rounds up, and so keeps one core shared.
+fn reserve_cpu(settings: &mut Value) {
+    let is_set = |field: &&str| settings.pointer(field).is_some_and(|value| value != "");
+    let is_reserved = ["/reservedSystemCPUs", "/kubeReserved/cpu", "/systemReserved/cpu"].iter().any(is_set);
+    if settings["cpuManagerPolicy"] == "static" && !is_reserved {
+        overlay(settings, &json!({ "systemReserved": { "cpu": "100m" } }));
+    }
 }
 
 pub fn service(inputs: &Inputs<'_>) -> Result<Service> {
@@ -80,6 +114,7 @@ pub fn service(inputs: &Inputs<'_>) -> Result<Service> {
         },
     });
     overlay(&mut settings, &config.kubelet.clone().into());
+    reserve_cpu(&mut settings);
     let mut files = vec![
         (KUBECONFIG.into(), kubeconfig(cluster, json!({ "client-certificate": CLIENT, "client-key": CLIENT }))?),
         (CA_FILE.into(), ca.to_string()),
@@ -115,6 +150,35 @@ pub fn service(inputs: &Inputs<'_>) -> Result<Service> {
 
 #[cfg(test)]
 mod tests {
+    use serde_json::json;
+
+    #[test]
+    fn cfg_1_the_static_cpu_policy_gets_a_reserve_unless_the_site_gives_one() {
+        for (mut settings, cpu) in [
+            (json!({ "cpuManagerPolicy": "static" }), json!("100m")),
+            (json!({ "cpuManagerPolicy": "static", "reservedSystemCPUs": "" }), json!("100m")),
+            (json!({ "cpuManagerPolicy": "static", "reservedSystemCPUs": "0" }), json!(null)),
+            (json!({ "cpuManagerPolicy": "static", "kubeReserved": { "cpu": "1" } }), json!(null)),
+            (json!({ "cpuManagerPolicy": "static", "systemReserved": { "cpu": "2" } }), json!("2")),
+            (json!({ "cpuManagerPolicy": "none" }), json!(null)),
+        ] {
+            settings["systemReserved"]["memory"] = "1Gi".into();
+            super::reserve_cpu(&mut settings);
+            assert_eq!(
+                (&settings["systemReserved"]["cpu"], &settings["systemReserved"]["memory"]),
+                (&cpu, &json!("1Gi"))
+            );
+        }
+    }
+
+    #[test]
+    fn a_change_of_policy_and_its_undoing_both_outdate_the_checkpoints() {
+        let plain = json!({ "maxPods": 9 });
+        let pinned = json!({ "cpuManagerPolicy": "static" });
+        assert!(super::outdates_checkpoints(&plain, &pinned) && super::outdates_checkpoints(&pinned, &plain));
+        assert!(!super::outdates_checkpoints(&plain, &json!({ "maxPods": 8 })));
+    }
+
     #[test]
     fn the_reserve_grows_slowly_and_leaves_half_of_a_small_machine() {
         assert_eq!([456, 1024, 16_384, 524_288].map(|mib| super::reserved(mib << 20) >> 20), [228, 352, 832, 2048]);

@@ -7,6 +7,7 @@ pub mod containerd;
 pub mod images;
 mod iscsi;
 mod kubelet;
+pub mod liveness;
 pub mod nodes;
 pub mod object;
 pub mod pods;
@@ -33,7 +34,7 @@ use tokio::net::UnixStream;
 pub use self::nodes::Nodes;
 use super::credentials::Enrolment;
 use super::status::{self, Phase};
-use super::{Node, facts, hosts_file};
+use super::{Node, facts, hosts_file, update};
 use crate::files;
 use crate::modules::Index;
 use crate::services::{self, Spec};
@@ -41,6 +42,23 @@ use crate::services::{self, Spec};
 /// Starting kubelet without its serving certificate costs a restart when that comes.
 const SERVING_PATIENCE: Duration = Duration::from_secs(10);
 const CA_FILE: &str = "/etc/kubernetes/pki/ca.crt";
+
+/// The site config and the node IPs that the services' settings were last written for.
+#[derive(Clone, PartialEq)]
+pub struct Applied {
+    pub config: Config,
+    pub ips: Vec<IpAddr>,
+    pub kubelet: Kubelet,
+}
+
+/// Whether that goes for kubelet and kube-proxy too, or only for containerd.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Kubelet {
+    /// It is paused, or the host lacks credentials, node IPs or a fitting API server.
+    Held,
+    Starting,
+    Declared,
+}
 
 /// What the settings of kubelet and kube-proxy depend on.
 struct Inputs<'a> {
@@ -110,19 +128,23 @@ pub async fn run(node: &Node) -> Result<Infallible> {
     let (mut waiting_since, mut pauses) = (None, node.kubelet_paused.subscribe());
     let mut admissions = node.is_admitted.subscribe();
     loop {
-        configs.mark_unchanged();
+        let site_config = configs.borrow_and_update().clone();
         let admission = *admissions.borrow_and_update();
         let is_paused = *pauses.borrow_and_update() || admission == Some(false);
         let (enrolment, ips) = (enrolments.borrow_and_update().clone(), node_ips.borrow_and_update().clone());
         let (config, fingerprint) = (&node.config(), node.key.fingerprint());
         // containerd needs only DATA, so it starts long before the rest.
-        containerd::declare(&node.site_config.borrow(), &logins.borrow_and_update(), &store)?;
+        containerd::declare(&site_config, &logins.borrow_and_update(), &store)?;
+        let tell =
+            |kubelet| update(&node.applied, Some(Applied { config: site_config.clone(), ips: ips.clone(), kubelet }));
         let mut left = Duration::ZERO;
         if is_paused {
+            tell(Kubelet::Held);
             services::declare("kubelet", None)?;
         } else if let Some(enrolment) =
             enrolment.filter(|held| admission.is_some() && !ips.is_empty() && !held.more.revoked)
         {
+            tell(Kubelet::Starting);
             if enrolment.serving_for(&ips).is_some() {
                 waiting_since = None;
             } else {
@@ -134,7 +156,10 @@ pub async fn run(node: &Node) -> Result<Infallible> {
             } else if left.is_zero() {
                 hosts_file::write(node)?;
                 start(&Inputs { config, enrolment: &enrolment, fingerprint, ips: &ips, memory_bytes }).await?;
+                tell(Kubelet::Declared);
             }
+        } else {
+            tell(Kubelet::Held);
         }
         tokio::select! {
             changed = enrolments.changed() => changed?,
@@ -175,6 +200,7 @@ async fn start(inputs: &Inputs<'_>) -> Result<()> {
     }
     let (kubelet, proxy) = (kubelet::service(inputs)?, proxy::service(inputs)?);
     kubelet::prepare(inputs)?;
+    kubelet::drop_outdated_checkpoints(&kubelet)?;
     kubelet.declare("kubelet")?;
     status::enter(Phase::Kubelet);
 

@@ -26,8 +26,17 @@ pub struct Metadata {
     namespace: String,
     pub uid: String,
     pub annotations: Annotations,
+    pub creation_timestamp: Option<String>,
+    owner_references: Vec<Owner>,
     pub resource_version: String,
     pub r#continue: String,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+struct Owner {
+    kind: String,
+    name: String,
 }
 
 #[derive(Default, Deserialize)]
@@ -53,6 +62,23 @@ pub struct Status {
     pub addresses: Vec<Item>,
     pub conditions: Vec<Item>,
     pub node_info: NodeInfo,
+    pub container_statuses: Vec<Container>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct Container {
+    /// As `containerd://ID`.
+    #[serde(rename = "containerID")]
+    pub container_id: String,
+    pub restart_count: u32,
+    pub state: ContainerState,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+pub struct ContainerState {
+    pub waiting: Option<Item>,
 }
 
 #[derive(Default, Deserialize)]
@@ -62,15 +88,17 @@ pub struct NodeInfo {
     pub boot_id: String,
 }
 
-/// A taint, an address or a condition.
+/// A taint, an address, a condition, or why a container waits.
 #[derive(Default, Deserialize)]
-#[serde(default)]
+#[serde(default, rename_all = "camelCase")]
 pub struct Item {
     pub key: String,
     pub r#type: String,
     pub address: String,
     pub status: String,
+    pub reason: String,
     pub message: String,
+    pub last_transition_time: Option<String>,
 }
 
 impl Object {
@@ -92,6 +120,12 @@ impl Object {
 }
 
 impl Metadata {
+    /// The DaemonSet that a pod belongs to, as `NAMESPACE/NAME`.
+    pub fn daemon_set(&self) -> Option<String> {
+        let owner = self.owner_references.iter().find(|owner| owner.kind == "DaemonSet")?;
+        Some(format!("{}/{}", self.namespace, owner.name))
+    }
+
     pub fn key(&self) -> String {
         if self.namespace.is_empty() { self.name.clone() } else { format!("{}/{}", self.namespace, self.name) }
     }

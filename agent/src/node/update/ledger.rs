@@ -8,6 +8,8 @@ use billet_api::version::{Version, Versions};
 use billet_disk::entries::{Entry, Side, TRIES};
 use serde::{Deserialize, Serialize};
 
+use super::workloads::Baseline;
+
 /// How often a release is started when no trial of it comes to a verdict.
 const MAX_STARTS: u32 = 3;
 const MAX_FAILURES: usize = 8;
@@ -35,6 +37,9 @@ pub struct Attempt {
     pub is_open: bool,
     /// A Node that was not Ready before need not be Ready afterwards.
     pub was_ready: bool,
+    /// `None` if the release before did not note it, or could not ask the cluster.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub baseline: Option<Baseline>,
     /// Why the release gave up, if it got far enough to say.
     pub fault: Option<Fault>,
     /// Who ordered it, if it is a rollback.
@@ -73,11 +78,19 @@ impl Ledger {
         Finding::Returned(attempt.fault.clone().or(is_spent.then_some(Fault { cause, is_silence: false })))
     }
 
-    pub fn begin(&mut self, release: &Version, was_ready: bool, order: Option<String>) {
+    pub fn begin(&mut self, release: &Version, was_ready: bool, baseline: Option<Baseline>, order: Option<String>) {
         let earlier = self.attempt.take().filter(|old| (&old.release, old.retry) == (release, self.retry));
         let (release, starts) = (release.clone(), earlier.map_or(1, |earlier| earlier.starts + 1));
-        self.attempt =
-            Some(Attempt { release, retry: self.retry, starts, is_open: true, was_ready, fault: None, order });
+        self.attempt = Some(Attempt {
+            release,
+            retry: self.retry,
+            starts,
+            is_open: true,
+            was_ready,
+            baseline,
+            fault: None,
+            order,
+        });
     }
 
     /// The running release has proved itself.
@@ -132,7 +145,7 @@ mod tests {
     fn trying() -> Ledger {
         let mut ledger = Ledger::default();
         ledger.keep(Side::A, &versions("1.0"));
-        ledger.begin(&versions("2.0").release, true, None);
+        ledger.begin(&versions("2.0").release, true, None, None);
         ledger
     }
 
@@ -159,13 +172,24 @@ mod tests {
     }
 
     #[test]
+    fn an_attempt_opens_whole_with_its_baseline_and_without() {
+        let fixture = include_str!("../../../../tests/fixtures/v2/release-trial/update.json");
+        let mut stored: serde_json::Value = serde_json::from_str(fixture).unwrap();
+        let read = |stored: &serde_json::Value| Ledger::deserialize(stored).unwrap().attempt.unwrap();
+        let baseline = read(&stored).baseline.unwrap();
+        assert!(baseline.daemon_sets.contains("kube-system/cilium") && baseline.broken_services.contains("kube-proxy"));
+        stored["attempt"].as_object_mut().unwrap().remove("baseline");
+        assert_eq!(read(&stored).baseline, None);
+    }
+
+    #[test]
     fn an_outage_is_not_held_against_a_release_but_nothing_is_tried_for_ever() {
         for (fault, is_reached, starts) in
             [(fault(false), false, 1), (fault(true), true, 1), (fault(true), false, 3), (None, true, 3)]
         {
             let (mut ledger, release) = (trying(), versions("2.0").release);
             while ledger.give_up(Side::A, fault.clone(), is_reached).is_none() {
-                ledger.begin(&release, true, None);
+                ledger.begin(&release, true, None, None);
             }
             assert_eq!(ledger.attempt.as_ref().unwrap().starts, starts);
             assert!(Failure::find(&ledger.failed, &release, 0).is_some());
@@ -178,10 +202,10 @@ mod tests {
         let mut ledger = trying();
         ledger.keep(Side::B, &versions("2.0"));
         assert_eq!((&ledger.attempt, ledger.failed.len()), (&None, 0));
-        ledger.begin(&versions("1.0").release, true, Some("ordered".into()));
+        ledger.begin(&versions("1.0").release, true, None, Some("ordered".into()));
         ledger.keep(Side::A, &versions("1.0"));
         assert_eq!(ledger.failed[0].release, versions("2.0").release);
-        ledger.begin(&versions("2.0").release, true, None);
+        ledger.begin(&versions("2.0").release, true, None, None);
         ledger.keep(Side::B, &versions("2.0"));
         assert_eq!(ledger.failed, []);
     }

@@ -7,10 +7,12 @@ mod slot;
 mod source;
 mod stage;
 mod trial;
+mod workloads;
 
 use std::convert::Infallible;
 use std::future::pending;
-use std::time::Duration;
+use std::path::Path;
+use std::time::{Duration, UNIX_EPOCH};
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use billet_api::text;
@@ -22,12 +24,15 @@ use tokio::time::{sleep, timeout};
 pub use self::ledger::Ledger;
 use self::ledger::{Fault, Finding};
 pub use self::loader::booted;
+pub use self::probe::contact;
 use self::slot::Slots;
-use self::trial::{Health, Trial, Verdict};
-use super::state::LastGood;
+pub use self::trial::Health;
+use self::trial::{Trial, Verdict};
+use self::workloads::Baseline;
+use super::state::{LastGood, Stored};
 use super::{Node, control_plane, events, status};
 use crate::init::{Start, last_resort};
-use crate::services;
+use crate::{files, services};
 
 const PART: &str = "update";
 const LOOK: Duration = Duration::from_secs(3);
@@ -39,6 +44,15 @@ struct Updater<'a> {
     node: &'a Node,
     running: Versions,
     slots: Slots,
+}
+
+/// What this process knows of the idle slot.
+#[derive(Default)]
+struct IdleSlot {
+    /// The release that it has verified there.
+    staged: Option<Versions>,
+    /// What a download that has not ended still lacks.
+    plan: Option<stage::Plan>,
 }
 
 pub async fn run(node: &Node) -> Result<Infallible> {
@@ -122,8 +136,9 @@ pub async fn roll_back(node: &Node, order: &str) -> Result<Version> {
             let contact = probe::contact(node).await.ok();
             let servers = Vec::from_iter(contact.as_ref().map(|contact| contact.api_server.clone()));
             let skew = previous.check_fit(&servers, node.control_plane().is_some());
+            let baseline = if contact.is_some() { probe::baseline(node).await } else { None };
             let was_ready = contact.is_some_and(|contact| contact.unready.is_none());
-            async { updater.arm(skew.map(|()| previous)?, was_ready, Some(order.into())).await }.await
+            async { updater.arm(skew.map(|()| previous)?, was_ready, baseline, Some(order.into())).await }.await
         }
     };
     arranged.inspect_err(|_| node.is_leaving.set(false)).map(|()| previous.release.clone())
@@ -171,8 +186,13 @@ impl<'a> Updater<'a> {
         let length = Duration::from_secs(self.node.site_config.borrow().update.trial_seconds.into());
         // The time counts from the boot, so that a child that keeps dying gains none.
         let mut trial = Trial::new(length, last_resort::trial_began());
+        let was_ready = attempt.as_ref().is_none_or(|attempt| attempt.was_ready);
+        let mut baseline = attempt.and_then(|attempt| attempt.baseline);
         let fault = loop {
-            let health = probe::health(self.node, attempt.as_ref().is_none_or(|attempt| attempt.was_ready)).await;
+            if baseline.is_none() {
+                baseline = self.reconstruct_baseline(was_ready).await;
+            }
+            let health = probe::health(self.node, was_ready, baseline.as_ref()).await;
             let verdict = trial.judge(health, crate::uptime());
             last_resort::postpone(trial.deadline - length, trial.deadline)?;
             match verdict {
@@ -206,6 +226,21 @@ impl<'a> Updater<'a> {
         pending().await
     }
 
+    /// `None` until the API server answers.
+    async fn reconstruct_baseline(&self, was_ready: bool) -> Option<Baseline> {
+        let pods = probe::own_pods(self.node).await?;
+        // The ledger is the last thing that a release writes before it stops its pods.
+        let written = Path::new(files::STATE).join(Ledger::FILE).metadata().and_then(|file| file.modified());
+        let then = match written.ok().and_then(|time| time.duration_since(UNIX_EPOCH).ok()) {
+            Some(time) => time.as_secs(),
+            None => crate::now().saturating_sub(crate::uptime().as_secs()),
+        };
+        let baseline = workloads::reconstruct(&pods, then, was_ready);
+        // This boot will change the pods, so a second try of the release could not work it out again.
+        let _ = self.note(|ledger| ledger.attempt.as_mut().map(|attempt| attempt.baseline = Some(baseline.clone())));
+        Some(baseline)
+    }
+
     /// Has the other side booted next, in place of this one on trial.
     async fn abandon(&self, fault: Fault) -> Result<()> {
         let (booted, fault) = (self.slots.booted, Fault { cause: text::brief(&fault.cause, 400), ..fault });
@@ -236,7 +271,8 @@ impl<'a> Updater<'a> {
 
     /// Does as the server says, for as long as the host runs.
     async fn follow(&self) -> Result<Infallible> {
-        let (mut orders, mut staged) = (self.node.wanted.subscribe(), None);
+        let mut orders = self.node.wanted.subscribe();
+        let mut slot = IdleSlot::default();
         let ledger: Ledger = self.node.state.recall();
         let left =
             ledger.failed.first().map(|last| format!(", having gone back from {}: {}", last.release, last.cause));
@@ -245,7 +281,7 @@ impl<'a> Updater<'a> {
             let wanted = orders.borrow_and_update().clone();
             let work = async {
                 match &wanted {
-                    Some(wanted) => self.pursue(wanted, &mut staged).await,
+                    Some(wanted) => self.pursue(wanted, &mut slot).await,
                     None => Ok(()),
                 }?;
                 status::clear(PART);
@@ -259,15 +295,15 @@ impl<'a> Updater<'a> {
         }
     }
 
-    /// Returns when there is no more to do for now. `staged` is what this process has verified in the idle slot.
-    async fn pursue(&self, wanted: &Wanted, staged: &mut Option<Versions>) -> Result<()> {
+    /// Returns when there is no more to do for now.
+    async fn pursue(&self, wanted: &Wanted, slot: &mut IdleSlot) -> Result<()> {
         let (release, mut pause) = (&wanted.release, LOOK);
         let has_failed = self.note(|ledger| {
             ledger.retry = wanted.retry;
             Failure::find(&ledger.failed, release, wanted.retry).is_some()
         })?;
         while !has_failed && *release != self.running.release && !self.node.is_leaving.get() {
-            let Err(error) = self.advance(wanted, staged).await else { break };
+            let Err(error) = self.advance(wanted, slot).await else { break };
             let cause = text::brief(&format!("{error:#}"), 400);
             status::problem(PART, format!("cannot update to {release}: {cause}"));
             let is_refused = error.is::<stage::Refusal>();
@@ -278,7 +314,7 @@ impl<'a> Updater<'a> {
         Ok(())
     }
 
-    async fn advance(&self, wanted: &Wanted, staged: &mut Option<Versions>) -> Result<()> {
+    async fn advance(&self, wanted: &Wanted, IdleSlot { staged, plan }: &mut IdleSlot) -> Result<()> {
         let (release, idle) = (&wanted.release, self.slots.booted.other());
         staged.take_if(|staged| staged.release != *release);
         let versions = match staged {
@@ -287,7 +323,7 @@ impl<'a> Updater<'a> {
                 if self.node.updates.borrow().as_ref().is_some_and(|report| report.progress(wanted.rollout).is_none()) {
                     self.tell(wanted, Progress::Fetching { percent: 0 });
                 }
-                staged.insert(stage::run(self, wanted).await?)
+                staged.insert(stage::run(self, wanted, plan).await?)
             }
         };
         self.tell(wanted, Progress::Staged);
@@ -302,30 +338,33 @@ impl<'a> Updater<'a> {
                     versions
                         .check_fit(&[contact.api_server], self.node.control_plane().is_some())
                         .context(stage::Refusal)?;
-                    self.arm(versions, contact.unready.is_none(), None).await?;
+                    self.arm(versions, contact.unready.is_none(), probe::baseline(self.node).await, None).await?;
                     let next = self.slots.on_esp(|esp| Ok(entries::next(&esp.entries()?).map(|entry| entry.side)));
                     ensure!(next.await? == Some(idle), "the ESP has not taken the new boot entry");
                     self.node.is_leaving.set(true);
                     return services::shut_down(services::REBOOT, &format!("it was updated to {release}"));
                 }
-                Err(Health::Outage(cause) | Health::Silence(cause) | Health::Ill(cause)) => {
-                    status::waiting(PART, format!("{release} is not tried while {cause}"));
-                }
-                Err(Health::Well) => {}
+                Err(health) => status::waiting(PART, format!("{release} is not tried while {}", health.cause())),
             }
             sleep(LOOK).await;
         }
     }
 
     /// Has the idle side booted next, on trial.
-    async fn arm(&self, versions: &Versions, was_ready: bool, order: Option<String>) -> Result<()> {
+    async fn arm(
+        &self,
+        versions: &Versions,
+        was_ready: bool,
+        baseline: Option<Baseline>,
+        order: Option<String>,
+    ) -> Result<()> {
         let idle = self.slots.booted.other();
         status::waiting(PART, format!("{} is next to be booted", versions.release));
         loader::clear_overrides()?;
         if order.is_none() {
             self.node.state.save(&LastGood { provision: self.node.state.recall() })?;
         }
-        self.note(|ledger| ledger.begin(&versions.release, was_ready, order))?;
+        self.note(|ledger| ledger.begin(&versions.release, was_ready, baseline, order))?;
         self.slots.on_esp(move |esp| esp.try_side(idle)).await
     }
 }

@@ -1,8 +1,9 @@
-//! Finds out how a host stands with its control plane, and runs the operator's checks.
+//! Finds out how a host stands with its control plane, how its services and pods fare, and runs the operator's checks.
 
 use std::time::Duration;
 
 use billet_api::control_plane::{API_PORT, endpoint};
+use billet_api::ops::ServiceState;
 use billet_api::text;
 use billet_api::version::Version;
 use billet_wire::{LinkError, web};
@@ -10,11 +11,12 @@ use tokio::time::timeout;
 
 use super::source;
 use super::trial::Health;
-use crate::files;
+use super::workloads::{self, Baseline};
 use crate::node::Node;
 use crate::node::kube::object::Object;
 use crate::node::kube::watch::Access;
-use crate::node::kube::{admission, nodes};
+use crate::node::kube::{admission, containerd, liveness, nodes};
+use crate::{files, services};
 
 const DEADLINE: Duration = Duration::from_secs(20);
 /// A host calls its server at least twice in this time.
@@ -57,19 +59,74 @@ pub async fn contact(node: &Node) -> Result<Contact, Health> {
     }
 }
 
-pub async fn health(node: &Node, must_be_ready: bool) -> Health {
-    let checked = match contact(node).await {
-        Err(health) => return health,
-        Ok(Contact { unready: Some(cause), .. }) if must_be_ready => Err(format!("the Node is not Ready: {cause}")),
-        Ok(_) => check(node).await,
+/// The host's pods, unless the API server does not give them.
+pub async fn own_pods(node: &Node) -> Option<Vec<Object>> {
+    let list = async {
+        let access = Access::as_kubelet(node)?;
+        let path = format!("/api/v1/pods?fieldSelector=spec.nodeName%3D{}", access.name);
+        Object::read(&mut access.connect().await.ok()?, &path).await.ok()
     };
-    checked.map_or_else(Health::Ill, |()| Health::Well)
+    Some(timeout(DEADLINE, list).await.ok()??.items)
+}
+
+/// Of each service that the host should run, whether it does or not.
+async fn check_services(node: &Node) -> Vec<(ServiceState, Result<(), String>)> {
+    let config = node.config();
+    let states = services::states();
+    let mut all = Vec::new();
+    for name in liveness::SERVICES {
+        if name != liveness::KUBE_PROXY || config.cluster.runs_kube_proxy() {
+            let state = states.iter().find(|state| state.name == name).cloned();
+            let state = state.unwrap_or(ServiceState { name: name.into(), ..ServiceState::default() });
+            let check = liveness::check(&state, &config).await;
+            all.push((state, check));
+        }
+    }
+    all
+}
+
+/// What works now.
+pub async fn baseline(node: &Node) -> Option<Baseline> {
+    let daemon_sets = workloads::ready_now(&own_pods(node).await?, crate::now());
+    let mut baseline = Baseline { daemon_sets, ..Baseline::default() };
+    for (state, check) in check_services(node).await {
+        if let Health::Ill(_) = workloads::judge_service(&state, check, crate::uptime().as_secs()) {
+            baseline.broken_services.insert(state.name);
+        }
+    }
+    Some(baseline)
+}
+
+pub async fn health(node: &Node, was_ready: bool, before: Option<&Baseline>) -> Health {
+    let unready = match contact(node).await {
+        Ok(contact) => contact.unready,
+        Err(health) => return health,
+    };
+    let mut health = Health::Well;
+    for (state, check) in check_services(node).await {
+        match workloads::judge_service(&state, check, crate::uptime().as_secs()) {
+            _ if before.is_some_and(|before| before.broken_services.contains(&state.name)) => {}
+            Health::Well => {}
+            settling @ Health::Settling(_) => health = settling,
+            ill => return ill,
+        }
+    }
+    if let Some(cause) = unready.filter(|_| was_ready) {
+        return Health::Ill(format!("the Node is not Ready: {cause}"));
+    }
+    let Some((before, pods)) = before.zip(own_pods(node).await) else {
+        return Health::Silence("the API server does not list the host's pods".into());
+    };
+    match workloads::check_pods(before, &pods, containerd::is_running) {
+        Ok(()) => check(node).await.map_or_else(Health::Ill, |()| health),
+        Err(cause) => Health::Ill(cause),
+    }
 }
 
 async fn check(node: &Node) -> Result<(), String> {
     let settings = node.site_config.borrow().update.clone();
     for url in &settings.check_urls {
-        source::get(node, &url.to_string(), web::WHOLE)
+        web::get(&url.to_string(), web::WHOLE, source::authorities(node).as_ref())
             .await
             .map_err(|error| format!("the check {url} fails: {error}"))?;
     }

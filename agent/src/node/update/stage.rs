@@ -38,8 +38,15 @@ struct Job<'a> {
     updater: &'a Updater<'a>,
     wanted: &'a Wanted,
     source: Source,
-    fetched: u64,
-    told: Instant,
+}
+
+/// What is left to do. It outlasts a try and its source, because on a slow disk the scan is most of the work.
+pub struct Plan {
+    /// The files of the release.
+    parts: [Part; 2],
+    pieces: Vec<Piece>,
+    /// The bytes that were missing after the scan.
+    needed: u64,
 }
 
 /// A file of the release, and its place in the idle slot.
@@ -50,11 +57,11 @@ struct Piece {
     missing: Vec<Chunk>,
 }
 
-pub async fn run(updater: &Updater<'_>, wanted: &Wanted) -> Result<Versions> {
+pub async fn run(updater: &Updater<'_>, wanted: &Wanted, plan: &mut Option<Plan>) -> Result<Versions> {
     let mut failure = anyhow!("there is nowhere to fetch it from");
     for source in source::all(updater.node, wanted) {
         let name = source.name();
-        match (Job { updater, wanted, source, fetched: 0, told: Instant::now() }).run().await {
+        match (Job { updater, wanted, source }).run(plan).await {
             Ok(versions) => return Ok(versions),
             Err(_) if failure.is::<Refusal>() => {}
             Err(error) => failure = error.context(name),
@@ -63,35 +70,36 @@ pub async fn run(updater: &Updater<'_>, wanted: &Wanted) -> Result<Versions> {
     Err(failure)
 }
 
-impl Job<'_> {
-    async fn run(mut self) -> Result<Versions> {
-        let (manifest, slots) = (self.manifest().await?, self.updater.slots.clone());
-        let size = manifest.root.whole.size.saturating_add(manifest.uki.whole.size);
-        ensure!(size <= SLOT_SIZE, anyhow!("it is larger than a slot").context(Refusal));
-        let verity = Verity { root_hash: manifest.root_hash.clone(), data_blocks: manifest.root_blocks };
-        // The kernel image is put together at the slot's far end, so that a full DATA cannot stop an update.
-        let mut pieces = vec![self.piece(&manifest.uki, SLOT_SIZE - manifest.uki.whole.size).await?];
-        if verity != slots.verity {
-            pieces.push(self.piece(&manifest.root, 0).await?);
-        }
+impl Plan {
+    fn missing(&self) -> u64 {
+        self.pieces.iter().flat_map(|piece| &piece.missing).map(|chunk| chunk.length as u64).sum()
+    }
+}
 
-        let idle = slots.booted.other();
-        status::waiting(PART, format!("looking for what the host has of {}", self.wanted.release));
-        ensure!(!self.updater.node.is_leaving.get(), "a rollback has begun");
-        self.updater.note(|ledger| drop(ledger.sides.remove(&idle)))?;
-        slots.on_esp(move |esp| esp.drop_side(idle)).await?;
-        for piece in &mut pieces {
-            let (slots, target, chunks) = (slots.clone(), piece.target.clone(), piece.chunks.clone());
-            piece.missing =
-                apart(move || slots.reuse(&target, &slot::lacks(&target, &chunks)?, target.start == 0)).await?;
-        }
-        let needed: u64 = pieces.iter().flat_map(|piece| &piece.missing).map(|chunk| chunk.length as u64).sum();
-        let (release, megabytes) =
-            (&self.wanted.release, |bytes: u64| format!("{}.{}", bytes / 1_000_000, bytes / 100_000 % 10));
-        status::waiting(PART, format!("fetching {} of the {} MB of {release}", megabytes(needed), megabytes(size)));
-        for piece in pieces {
-            self.fetch(&piece, needed).await.with_context(|| piece.path.clone())?;
-            let (slots, verity, Piece { target, chunks, .. }) = (slots.clone(), verity.clone(), piece);
+impl Job<'_> {
+    async fn run(mut self, kept: &mut Option<Plan>) -> Result<Versions> {
+        let manifest = self.manifest().await?;
+        let verity = Verity { root_hash: manifest.root_hash.clone(), data_blocks: manifest.root_blocks };
+        let parts = [manifest.uki.clone(), manifest.root.clone()];
+        kept.take_if(|plan| plan.parts != parts);
+        let plan = match kept {
+            Some(plan) => plan,
+            None => {
+                let pieces = self.scan(&manifest, &verity).await?;
+                let mut plan = Plan { parts, pieces, needed: 0 };
+                plan.needed = plan.missing();
+                kept.insert(plan)
+            }
+        };
+        let megabytes = |bytes: u64| format!("{}.{}", bytes / 1_000_000, bytes / 100_000 % 10);
+        let size = megabytes(manifest.root.whole.size + manifest.uki.whole.size);
+        let release = &self.wanted.release;
+        status::waiting(PART, format!("fetching {} of the {size} MB of {release}", megabytes(plan.missing())));
+        self.fetch(plan).await?;
+        // If the slot fails its check, only a new scan can say what it lacks.
+        for Piece { target, chunks, .. } in kept.take().into_iter().flat_map(|plan| plan.pieces) {
+            let slots = self.updater.slots.clone();
+            let verity = verity.clone();
             let finish = move || {
                 let is_whole = slot::lacks(&target, &chunks)?.is_empty();
                 ensure!(is_whole, "the idle slot gives back other bytes than were written to it");
@@ -106,15 +114,38 @@ impl Job<'_> {
         Ok(manifest.versions)
     }
 
+    /// Gives up the release in the idle slot, and copies there what the running one has of the new one.
+    async fn scan(&mut self, manifest: &Manifest, verity: &Verity) -> Result<Vec<Piece>> {
+        let slots = self.updater.slots.clone();
+        let size = manifest.root.whole.size.saturating_add(manifest.uki.whole.size);
+        ensure!(size <= SLOT_SIZE, anyhow!("it is larger than a slot").context(Refusal));
+        // The kernel image is put together at the slot's far end, so that a full DATA cannot stop an update.
+        let mut pieces = vec![self.piece(&manifest.uki, SLOT_SIZE - manifest.uki.whole.size).await?];
+        if *verity != slots.verity {
+            pieces.push(self.piece(&manifest.root, 0).await?);
+        }
+
+        let idle = slots.booted.other();
+        status::waiting(PART, format!("looking for what the host has of {}", self.wanted.release));
+        ensure!(!self.updater.node.is_leaving.get(), "a rollback has begun");
+        self.updater.note(|ledger| drop(ledger.sides.remove(&idle)))?;
+        slots.on_esp(move |esp| esp.drop_side(idle)).await?;
+        for piece in &mut pieces {
+            let (slots, target, chunks) = (slots.clone(), piece.target.clone(), piece.chunks.clone());
+            piece.missing =
+                apart(move || slots.reuse(&target, &slot::lacks(&target, &chunks)?, target.start == 0)).await?;
+        }
+        Ok(pieces)
+    }
+
     async fn manifest(&mut self) -> Result<Manifest> {
-        let (node, path) =
-            (self.updater.node, signed::release_path(&self.wanted.release, self.updater.running.control_plane));
-        let keys = Keys::parse(&self.source.read(node, KEYS_FILE, MAX_FILE).await?)?;
+        let path = signed::release_path(&self.wanted.release, self.updater.running.control_plane);
+        let keys = Keys::parse(&self.source.read(KEYS_FILE, MAX_FILE).await?)?;
         let follow = |ledger: &mut super::Ledger| {
             ledger.keys = succession::follow(&ledger.keys, &keys.successions).into();
             ledger.keys.clone()
         };
-        let (trusted, bytes) = (self.updater.note(follow)?, self.source.read(node, &path, MAX_FILE).await?);
+        let (trusted, bytes) = (self.updater.note(follow)?, self.source.read(&path, MAX_FILE).await?);
         let manifest: Manifest = signed::open(&path, &bytes, &trusted).context(Refusal)?;
         // Firmware that refuses a kernel image may wait for a person, and nothing could count that as a failed try.
         if let Some(own) = trust::signer().filter(|_| secure_boot::is_enforced() || Vault::open().is_some()) {
@@ -128,41 +159,37 @@ impl Job<'_> {
     }
 
     async fn piece(&mut self, part: &Part, start: u64) -> Result<Piece> {
-        let index = self.source.read(self.updater.node, &part.index.path(), MAX_INDEX).await?;
+        let index = self.source.read(&part.index.path(), MAX_INDEX).await?;
         let chunks = chunks::parse(&index, part.whole.size).filter(|_| Blob::of(&index) == part.index);
         let altered = || anyhow!("{}: it was altered after signing", part.index.path()).context(Refusal);
         let (target, chunks) = (self.updater.slots.target(start)?.into(), chunks.ok_or_else(altered)?.into());
         Ok(Piece { path: part.whole.path(), target, chunks, missing: Vec::new() })
     }
 
-    async fn fetch(&mut self, piece: &Piece, needed: u64) -> Result<()> {
-        let (mut missing, mut written) = (&piece.missing[..], 0);
-        while let Some(run) = chunks::first_run(missing) {
-            let mut download = self.source.open(self.updater.node, &piece.path, (run.start, Some(run.end))).await?;
-            // A server that knows no ranges is read once, for all that is missing.
-            while let Some((&chunk, rest)) = missing.split_first()
-                && (download.is_whole || chunk.offset < run.end)
-            {
-                let gap = usize::try_from((chunk.offset - download.position).min(1 << 18))?;
-                let bytes = download.take(if gap > 0 { gap } else { chunk.length }).await?;
-                ensure!(bytes.len() == gap.max(if gap > 0 { 0 } else { chunk.length }), "it is cut short");
-                if gap > 0 {
-                    continue;
-                }
-                let (target, is_due) = (piece.target.clone(), slot::count(&mut written, chunk.length));
-                let put = move || {
+    async fn fetch(&mut self, plan: &mut Plan) -> Result<()> {
+        let needed = plan.needed;
+        let mut fetched = needed - plan.missing();
+        let mut written = 0;
+        let mut told = Instant::now();
+        for Piece { path, target, missing, .. } in &mut plan.pieces {
+            let put = async |chunk: Chunk, bytes: Vec<u8>| {
+                let target = target.clone();
+                let is_due = slot::count(&mut written, chunk.length);
+                let write = move || {
                     ensure!(chunk.is(&bytes), anyhow!("it was altered after signing").context(Refusal));
                     target.put(&chunk, &bytes).context("cannot write the idle slot")?;
                     Ok(if is_due { slot::settle(&target.device) } else { Ok(()) }?)
                 };
-                apart(put).await?;
-                (missing, self.fetched) = (rest, self.fetched + chunk.length as u64);
-                if self.told.elapsed() > PACE {
-                    let percent = u8::try_from(self.fetched * 100 / needed.max(1)).unwrap_or(100);
+                apart(write).await?;
+                fetched += chunk.length as u64;
+                if told.elapsed() > PACE {
+                    let percent = u8::try_from(fetched * 100 / needed.max(1)).unwrap_or(100);
                     self.updater.tell(self.wanted, Progress::Fetching { percent });
-                    self.told = Instant::now();
+                    told = Instant::now();
                 }
-            }
+                Ok(())
+            };
+            self.source.fetch(path, missing, put).await.with_context(|| path.clone())?;
         }
         Ok(())
     }

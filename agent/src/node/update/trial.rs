@@ -10,11 +10,22 @@ const STEADY: Duration = Duration::from_secs(10);
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub enum Health {
     Well,
+    /// Nothing is wrong, but it is too early to say that nothing will be.
+    Settling(String),
     /// The host is in touch, and has been told that the control plane is down.
     Outage(String),
     /// There is no telling whether the host or the control plane is at fault.
     Silence(String),
     Ill(String),
+}
+
+impl Health {
+    pub fn cause(&self) -> &str {
+        match self {
+            Self::Well => "",
+            Self::Settling(cause) | Self::Outage(cause) | Self::Silence(cause) | Self::Ill(cause) => cause,
+        }
+    }
 }
 
 #[derive(Debug, PartialEq, Eq)]
@@ -38,11 +49,13 @@ impl Trial {
     }
 
     pub fn judge(&mut self, health: Health, now: Duration) -> Verdict {
-        self.well_since = (health == Health::Well).then(|| self.well_since.unwrap_or(now));
+        let is_well = matches!(health, Health::Well | Health::Settling(_));
+        self.well_since = is_well.then(|| self.well_since.unwrap_or(now));
         let is_silence = matches!(health, Health::Silence(_));
         match health {
             Health::Well if self.well_since.is_some_and(|since| now >= since + STEADY) => Verdict::Keep,
             Health::Well => Verdict::Wait("all is well so far".into()),
+            Health::Settling(cause) => Verdict::Wait(cause),
             Health::Outage(cause) => {
                 self.deadline = now + self.length;
                 Verdict::Wait(format!("{cause}; the trial waits for that to end"))
@@ -67,6 +80,7 @@ mod tests {
         let mut trial = Trial::new(Duration::from_secs(20), Duration::ZERO);
         let health = |letter| match letter {
             'w' => Health::Well,
+            'y' => Health::Settling(String::new()),
             'o' => Health::Outage(String::new()),
             's' => Health::Silence(String::new()),
             _ => Health::Ill(String::new()),
@@ -80,6 +94,8 @@ mod tests {
         let back = |is_silence| Verdict::GoBack(Fault { cause: "after 20 s, ".into(), is_silence });
         assert_eq!(play("siwww"), Some((4, Verdict::Keep)));
         assert_eq!(play("wwiwwi"), Some((5, back(false))));
+        assert_eq!(play("iyyyyyw"), Some((6, Verdict::Keep)));
+        assert_eq!(play("iyyyyyi"), Some((6, back(false))));
         assert_eq!(play("sssss"), Some((4, back(true))));
         assert_eq!(play("sooooooooosiwww"), Some((14, Verdict::Keep)));
     }
