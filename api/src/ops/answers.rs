@@ -134,13 +134,18 @@ pub enum Step {
     Runtime,
     Cni,
     Node,
+    /// Only on a control-plane host.
+    Etcd,
+    Config,
+    /// Any other problem that the agent reports.
+    Agent,
     /// From a later release.
     #[serde(other)]
     Other,
 }
 
 impl Step {
-    pub const ALL: [Self; 11] = [
+    pub const ALL: [Self; 14] = [
         Self::Link,
         Self::Address,
         Self::Route,
@@ -152,11 +157,28 @@ impl Step {
         Self::Runtime,
         Self::Cni,
         Self::Node,
+        Self::Etcd,
+        Self::Config,
+        Self::Agent,
     ];
 
     pub fn name(self) -> &'static str {
-        let names =
-            ["link", "address", "route", "dns", "clock", "server", "approval", "credentials", "runtime", "cni", "node"];
+        let names = [
+            "link",
+            "address",
+            "route",
+            "dns",
+            "clock",
+            "server",
+            "approval",
+            "credentials",
+            "runtime",
+            "cni",
+            "node",
+            "etcd",
+            "config",
+            "agent",
+        ];
         names.get(self as usize).unwrap_or(&"other")
     }
 }

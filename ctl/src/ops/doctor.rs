@@ -60,7 +60,7 @@ fn from_afar(Absent(cause): &Absent, entry: Option<&Entry>) -> Vec<Finding> {
         let (verdict, detail, fix) = judge(step);
         Finding { step, verdict, detail, fix: fix.into() }
     };
-    Step::ALL.map(finding).into()
+    Step::ALL.into_iter().filter(|step| *step != Step::Etcd).map(finding).collect()
 }
 
 fn print(findings: &[Finding]) {

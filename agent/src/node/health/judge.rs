@@ -2,11 +2,15 @@
 
 use std::net::IpAddr;
 
+use billet_api::control_plane::EtcdHealth;
 use billet_api::ops::{Finding, ServiceState, Space, Step, Verdict};
 use billet_api::text::{list, span};
 
 /// Beyond this many seconds, certificates and tokens begin to be refused.
 const CLOCK_TOLERANCE: u64 = 120;
+/// The seconds that a service may take to pass its health check.
+const START_TOLERANCE: u64 = 120;
+const ON_CONSOLE: &str = "see the host's console, or `kubectl get --raw /api/v1/nodes/NAME/proxy/logs/billet/`";
 
 #[derive(Debug, Clone, Default)]
 pub struct Observations {
@@ -25,19 +29,46 @@ pub struct Observations {
     /// How far the clock is ahead of the enrolment server's, in seconds, and what the agent last did about it.
     pub clock: (Option<i64>, String),
     pub standing: Standing,
+    /// Whether the host joins by kOps alone, so that no `billet` command can reach it.
+    pub is_kops_only: bool,
+    /// What the host last said of kops-controller.
+    pub kops: String,
     /// When the client certificate is valid, if there is one.
     pub validity: Option<(u64, u64)>,
     pub api: Api,
     /// What keeps DATA from being mounted.
     pub data_fault: Option<String>,
+    /// Why DATA takes no writes, though it is mounted.
+    pub write_fault: Option<String>,
     pub space: Option<Space>,
     pub services: Vec<ServiceState>,
+    /// The services that should run and fail their health checks, each with the cause.
+    pub unhealthy: Vec<(ServiceState, String)>,
     /// What kubelet waits for, while it has not been started.
     pub kubelet_awaits: String,
     /// The files in /etc/cni/net.d.
     pub networks: Vec<String>,
     /// What the built-in pod network says of itself, if it is used.
     pub built_in: Option<String>,
+    /// `None` unless the host is in a control plane.
+    pub etcd: Option<EtcdHealth>,
+    pub config: ConfigState,
+    /// Each part of the agent that has a problem, with its message.
+    pub problems: Vec<(String, String)>,
+}
+
+#[derive(Debug, Clone, Default)]
+pub struct ConfigState {
+    /// Why the host does not run by all that the cluster has sent.
+    pub fault: Option<String>,
+    /// What a trial waits for.
+    pub trial: Option<String>,
+    /// Why a source on the host itself is passed over.
+    pub local_faults: Vec<String>,
+    /// Settings in force that kubelet or kube-proxy ignores or refuses.
+    pub bad_settings: Vec<String>,
+    /// Whether the host is of a kOps cluster, and has no config from it.
+    pub lacks_kops: bool,
 }
 
 #[derive(Debug, Clone)]
@@ -89,12 +120,14 @@ fn unknown() -> Judgement {
 }
 
 pub fn judge(seen: &Observations) -> Vec<Finding> {
-    let steps = [link, address, route, dns, clock, server, approval, credentials, runtime, cni, node];
+    let steps =
+        [link, address, route, dns, clock, server, approval, credentials, runtime, cni, node, etcd, config, agent];
     let finding = |(step, judge): (Step, fn(&Observations) -> Judgement)| {
         let (verdict, detail, fix) = judge(seen);
         Finding { step, verdict, detail, fix: fix.into() }
     };
-    Step::ALL.into_iter().zip(steps).map(finding).collect()
+    let all = Step::ALL.into_iter().zip(steps).map(finding);
+    all.filter(|finding| finding.step != Step::Etcd || seen.etcd.is_some()).collect()
 }
 
 fn link(seen: &Observations) -> Judgement {
@@ -118,6 +151,11 @@ fn address(seen: &Observations) -> Judgement {
 }
 
 impl Observations {
+    /// For a remedy that needs `billet serve`.
+    fn by_server(&self, fix: &'static str) -> &'static str {
+        if self.is_kops_only { ON_CONSOLE } else { fix }
+    }
+
     /// The names of those that the host cannot do without and that are in this state.
     fn lost(&self, is_routed: Option<bool>) -> Vec<&str> {
         let is_served = self.servers.iter().any(|server| server.is_routed == Some(true));
@@ -170,6 +208,9 @@ fn server(seen: &Observations) -> Judgement {
     match (&seen.standing, &seen.api) {
         (Standing::NoServer, _) => waiting("no server is named", "put the output of `billet config init` on the ESP"),
         (Standing::NoCluster, _) => waiting("no server answers yet", "review this host, and run `billet cluster init`"),
+        (Standing::Unanswered(_), _) if seen.is_kops_only => {
+            broken(&seen.kops, "check kops-controller, the way to its port 3988, and kops.addresses")
+        }
         (Standing::Unanswered(cause), _) if cause.contains("not one that this host trusts") => broken(
             cause,
             "compare enrol.server_keys with `billet key show`; if the key was lost, see `billet key recover`",
@@ -179,6 +220,8 @@ fn server(seen: &Observations) -> Judgement {
             format!("cannot reach the API server {cause}"),
             "check the control plane, any firewall before it, and cluster.api_server",
         ),
+        (_, Api::Unasked) if seen.is_kops_only => ok("kops-controller answers"),
+        _ if seen.is_kops_only => ok("the API server answers"),
         (_, Api::Unasked) => ok("the enrolment server answers"),
         _ => ok("the enrolment server and the API server answer"),
     }
@@ -186,6 +229,10 @@ fn server(seen: &Observations) -> Judgement {
 
 fn approval(seen: &Observations) -> Judgement {
     match &seen.standing {
+        Standing::Pending if seen.is_kops_only => {
+            waiting(&seen.kops, "approve its record with `billet host approve FILE --instance-group GROUP`")
+        }
+        Standing::Refused(_) if seen.is_kops_only => broken(&seen.kops, "the log of kops-controller says why"),
         Standing::Pending => waiting("the host is not approved", "`billet host approve NAME --fingerprint FP`"),
         Standing::Free => waiting("the host is free in its pool", "nothing, until a Machine claims it"),
         Standing::Refused(cause) => broken(cause, "see `billet host show NAME`"),
@@ -195,8 +242,15 @@ fn approval(seen: &Observations) -> Judgement {
 }
 
 fn credentials(seen: &Observations) -> Judgement {
-    let renewal = "the log of `billet serve` says why; kube-controller-manager must sign certificates";
+    let renewal = match seen.is_kops_only {
+        true => "the log of kops-controller says why",
+        false => "the log of `billet serve` says why; kube-controller-manager must sign certificates",
+    };
     match (seen.validity, &seen.api) {
+        (None, _) if matches!(seen.standing, Standing::Approved(_)) && seen.config.lacks_kops => waiting(
+            format!("no certificate is asked for before kOps has given the host its config: {}", seen.kops),
+            "the log of kops-controller says why",
+        ),
         (None, _) if matches!(seen.standing, Standing::Approved(_)) => waiting("no certificate has come yet", renewal),
         (None, _) => unknown(),
         (Some((_, until)), _) if until <= seen.now => {
@@ -216,22 +270,37 @@ fn credentials(seen: &Observations) -> Judgement {
 fn runtime(seen: &Observations) -> Judgement {
     let runs = |name: &str| seen.services.iter().any(|service| service.name == name && service.pid.is_some());
     let looping = seen.services.iter().find(|service| service.name != "agent" && service.is_crash_looping(seen.uptime));
+    // One that has just ended is started again within seconds, and is a crash loop if that goes on.
+    let is_late = |(service, _): &&(ServiceState, String)| {
+        service.pid.is_some() && seen.uptime > service.started_seconds + START_TOLERANCE
+    };
     if let Some(fault) = &seen.data_fault {
-        broken(fault, "`billet reset NAME` makes DATA anew, and keeps the host's identity")
+        broken(fault, seen.by_server("`billet reset NAME` makes DATA anew, and keeps the host's identity"))
     // This is where kubelet begins to evict pods.
     } else if let Some(space) = seen.space.filter(|space| space.free_bytes < space.total_bytes / 10) {
         let detail = format!("DATA is full: {} of {} MiB are free", space.free_bytes >> 20, space.total_bytes >> 20);
-        broken(detail, "delete the pods or host paths that fill it, or empty it with `billet reset NAME`")
+        match seen.is_kops_only {
+            true => broken(detail, "delete the pods or host paths that fill it"),
+            false => broken(detail, "delete the pods or host paths that fill it, or empty it with `billet reset NAME`"),
+        }
+    } else if let Some(cause) = &seen.write_fault {
+        let fix = "look for disk errors in `billet logs NAME kernel`; `billet reboot NAME` has DATA checked";
+        broken(format!("DATA takes no writes: {cause}"), seen.by_server(fix))
     } else if let Some(ServiceState { name, last_exit, .. }) = looping {
         let detail = format!("{name} keeps crashing: it {}", last_exit.as_deref().unwrap_or_default());
-        broken(detail, "read its log with `billet logs NAME SERVICE`, and undo the setting that it names")
+        broken(
+            detail,
+            seen.by_server("read its log with `billet logs NAME SERVICE`, and undo the setting that it names"),
+        )
     } else if !runs("containerd") {
-        waiting("containerd is not running", "see `billet logs NAME containerd`")
+        waiting("containerd is not running", seen.by_server("see `billet logs NAME containerd`"))
     } else if !runs("kubelet") && seen.validity.is_some() {
         waiting(
             format!("kubelet is not running; {}", seen.kubelet_awaits),
-            "see `billet net NAME` and `billet status NAME`",
+            seen.by_server("see `billet net NAME` and `billet status NAME`"),
         )
+    } else if let Some((service, cause)) = seen.unhealthy.iter().find(is_late) {
+        broken(format!("{} {cause}", service.name), seen.by_server("read its log with `billet logs NAME SERVICE`"))
     } else {
         ok(if runs("kubelet") { "containerd and kubelet run" } else { "containerd runs" })
     }
@@ -254,10 +323,61 @@ fn cni(seen: &Observations) -> Judgement {
 fn node(seen: &Observations) -> Judgement {
     match &seen.api {
         Api::Ready => ok("Ready"),
-        Api::NoNode => waiting("kubelet has not registered it", "see `billet logs NAME kubelet`"),
-        Api::Unready(cause) => waiting(format!("not Ready: {cause}"), "see `billet logs NAME kubelet`"),
+        Api::NoNode => waiting("kubelet has not registered it", seen.by_server("see `billet logs NAME kubelet`")),
+        Api::Unready(cause) => waiting(format!("not Ready: {cause}"), seen.by_server("see `billet logs NAME kubelet`")),
         _ => unknown(),
     }
+}
+
+fn etcd(seen: &Observations) -> Judgement {
+    match &seen.etcd {
+        None => unknown(),
+        Some(EtcdHealth { members, unhealthy }) if unhealthy.is_empty() => {
+            ok(format!("{members} of {members} members are up"))
+        }
+        Some(EtcdHealth { members, unhealthy }) => broken(
+            format!(
+                "{} of {members} members are up; down: {}",
+                members.saturating_sub(unhealthy.len()),
+                list(unhealthy)
+            ),
+            "see `billet logs HOST steward` for each that is down, and take no other control-plane host out meanwhile",
+        ),
+    }
+}
+
+fn config(seen: &Observations) -> Judgement {
+    let ConfigState { fault, trial, local_faults, bad_settings, lacks_kops } = &seen.config;
+    if let Some(fault) = fault {
+        broken(
+            fault,
+            seen.by_server("correct the HostConfig or the Fleet; `billet config show NAME` has each setting's source"),
+        )
+    } else if !local_faults.is_empty() {
+        broken(local_faults.join("; "), "correct that source, and restart the host")
+    } else if !bad_settings.is_empty() {
+        broken(bad_settings.join("; "), "correct that setting; `billet config check` finds such mistakes")
+    } else if *lacks_kops && seen.validity.is_some() {
+        broken(
+            format!("the Node runs without its instance group's config from kOps: {}", seen.kops),
+            "drain the Node, delete it and restart the host: kops-controller gives a Ready Node no config",
+        )
+    } else if let Some(trial) = trial {
+        waiting(trial, "nothing: the host keeps them or undoes them by itself")
+    } else {
+        ok("all of it is in force")
+    }
+}
+
+fn agent(seen: &Observations) -> Judgement {
+    let mut problems: Vec<String> = seen.problems.iter().map(|(part, message)| format!("{part}: {message}")).collect();
+    for own in seen.services.iter().filter(|service| service.name == "agent" && service.is_crash_looping(seen.uptime)) {
+        problems.push(format!("it keeps crashing: it {}", own.last_exit.as_deref().unwrap_or_default()));
+    }
+    if problems.is_empty() {
+        return ok("it reports no other problem");
+    }
+    broken(problems.join("; "), seen.by_server("see `billet status NAME` and `billet logs NAME agent`"))
 }
 
 #[cfg(test)]
@@ -284,6 +404,7 @@ mod tests {
             api: Api::Ready,
             space: Some(Space { free_bytes: 50, total_bytes: 100 }),
             services: vec![service("containerd", 2), service("kubelet", 0)],
+            etcd: Some(EtcdHealth { members: 3, unhealthy: Vec::new() }),
             networks: vec!["10-a.conflist".into()],
             ..Observations::default()
         }
@@ -292,7 +413,7 @@ mod tests {
     type Fault = (fn(&mut Observations), Step, &'static str);
 
     /// In the order of their steps, each with a word of its cause.
-    const FAULTS: [Fault; 16] = [
+    const FAULTS: [Fault; 28] = [
         (|seen| seen.ports[0].1 = false, Step::Link, "no carrier on eth0, eth1"),
         (|seen| (seen.addresses, seen.awaited) = (vec![], vec!["DHCP".into()]), Step::Address, "no answer from DHCP"),
         (|seen| seen.api_server.as_mut().unwrap().is_routed = Some(false), Step::Route, "no route to a.test"),
@@ -305,11 +426,49 @@ mod tests {
         (|seen| seen.now = 9600, Step::Credentials, "expired 10 min ago"),
         (|seen| seen.api = Api::Refuses("401".into()), Step::Credentials, "refuses them"),
         (|seen| seen.space = Some(Space { free_bytes: 9, total_bytes: 100 }), Step::Runtime, "DATA is full"),
+        (|seen| seen.write_fault = Some("Read-only".into()), Step::Runtime, "DATA takes no writes: Read-only"),
         (|seen| seen.services[1].failures = 3, Step::Runtime, "kubelet keeps crashing"),
+        (|seen| seen.services.push(service("kube-proxy", 3)), Step::Runtime, "kube-proxy keeps crashing"),
         (|seen| seen.services[1].pid = None, Step::Runtime, "kubelet is not running"),
+        (|seen| seen.unhealthy.push((old_service(), "hangs".into())), Step::Runtime, "kube-proxy hangs"),
         (|seen| seen.networks.clear(), Step::Cni, "no network plugin"),
         (|seen| seen.api = Api::Unready("PLEG".into()), Step::Node, "PLEG"),
+        (|seen| seen.etcd = etcd_without(1, "a"), Step::Etcd, "0 of 1 members are up; down: a"),
+        (|seen| seen.etcd = etcd_without(3, "c"), Step::Etcd, "2 of 3 members are up; down: c"),
+        (|seen| seen.config.fault = Some("undone".into()), Step::Config, "undone"),
+        (|seen| seen.config.local_faults = vec!["billet.toml:2".into()], Step::Config, "billet.toml:2"),
+        (|seen| seen.config.bad_settings = vec!["kubelet.maxPod".into()], Step::Config, "kubelet.maxPod"),
+        (|seen| seen.config.lacks_kops = true, Step::Config, "without its instance group's config"),
+        (|seen| seen.config.trial = Some("trying".into()), Step::Config, "trying"),
+        (|seen| seen.problems.push(("sysctls".into(), "no such".into())), Step::Agent, "sysctls: no such"),
+        (|seen| seen.services.push(service("agent", 3)), Step::Agent, "keeps crashing"),
     ];
+
+    fn old_service() -> ServiceState {
+        ServiceState { started_seconds: 10, ..service("kube-proxy", 0) }
+    }
+
+    fn etcd_without(members: usize, down: &str) -> Option<EtcdHealth> {
+        Some(EtcdHealth { members, unhealthy: vec![down.into()] })
+    }
+
+    #[test]
+    fn a_host_that_joins_by_kops_alone_gives_that_cause_and_no_remedy_that_needs_a_server() {
+        let kops = || Observations { is_kops_only: true, kops: "cannot reach kops-controller".into(), ..healthy() };
+        for standing in [Standing::Unanswered(String::new()), Standing::Refused(String::new()), Standing::Pending] {
+            let findings = judge(&Observations { standing, ..kops() });
+            assert_eq!(Finding::first_open(&findings).unwrap().detail, "cannot reach kops-controller");
+        }
+        // A host of kOps is in no control plane of Billet's.
+        for (spoil, ..) in FAULTS.iter().filter(|(_, step, _)| *step != Step::Etcd) {
+            let mut seen = kops();
+            spoil(&mut seen);
+            for Finding { fix, .. } in judge(&seen) {
+                let verbs = ["serve", "logs", "status", "net", "reset", "reboot", "config show", "host show"];
+                assert!(!verbs.iter().any(|verb| fix.contains(&format!("billet {verb}"))), "{fix}");
+            }
+        }
+    }
 
     #[test]
     fn each_fault_is_named_at_its_step_with_a_fix() {

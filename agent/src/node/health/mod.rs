@@ -2,6 +2,7 @@
 
 mod judge;
 mod observe;
+mod writable;
 
 use std::convert::Infallible;
 use std::time::Duration;
@@ -47,7 +48,13 @@ pub async fn run(node: &Node) -> Result<Infallible> {
 
 /// A host can wait for its server or its approval for weeks, and says so anyway.
 fn is_routine(finding: &Finding) -> bool {
-    finding.verdict == Verdict::Waiting && matches!(finding.step, Step::Server | Step::Approval)
+    let is_waiting = finding.verdict == Verdict::Waiting && matches!(finding.step, Step::Server | Step::Approval);
+    is_waiting || is_told_elsewhere(finding)
+}
+
+/// These steps gather what other parts have put on the console, and can stay open on a Node that works.
+fn is_told_elsewhere(finding: &Finding) -> bool {
+    matches!(finding.step, Step::Config | Step::Agent)
 }
 
 fn tell(open: Option<&Finding>) {

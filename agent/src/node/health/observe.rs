@@ -3,17 +3,19 @@
 use std::net::{IpAddr, SocketAddr};
 use std::time::Duration;
 
-use billet_api::config::{Cni, Endpoint};
-use billet_api::ops::Finding;
+use billet_api::config::{Cni, Config, Endpoint};
+use billet_api::ops::{Finding, Level, ServiceState};
 use billet_wire::LinkError;
 use futures_util::future::join_all;
 use tokio::net::{UdpSocket, lookup_host};
 use tokio::time::timeout;
 
-use super::judge::{Api, Observations, Remote};
+use super::judge::{Api, ConfigState, Observations, Remote};
+use super::writable;
+use crate::node::kube::liveness;
 use crate::node::kube::nodes::{self, Facts};
 use crate::node::kube::watch::Access;
-use crate::node::{Node, enrol, recover, status};
+use crate::node::{Node, control_plane, enrol, provision, recover, status};
 use crate::{files, services};
 
 const DEADLINE: Duration = Duration::from_secs(8);
@@ -23,11 +25,13 @@ const DNS_DEADLINE: Duration = Duration::from_secs(2);
 pub async fn observe(node: &Node, thorough: bool) -> Observations {
     let (config, view) = (node.config(), node.network.borrow().clone());
     let servers: Vec<Endpoint> = enrol::servers(node).into_iter().chain(config.kops.controller()).collect();
-    let (servers, api_server, resolvers, api) = tokio::join!(
+    let (servers, api_server, resolvers, api, write_fault, unhealthy) = tokio::join!(
         join_all(servers.iter().map(locate)),
         join_all(config.cluster.api_server.iter().map(locate)),
         join_all(view.state.dns.iter().map(async |ip| (*ip, answers(*ip).await || answers(*ip).await))),
         ask(node, thorough),
+        write_fault(node),
+        unhealthy(&config),
     );
     let has_carrier = |name: &str| view.state.links.iter().any(|link| link.name == name && link.carrier);
     let awaited = view.network.awaited.iter().filter(|awaited| awaited.carrier);
@@ -46,11 +50,15 @@ pub async fn observe(node: &Node, thorough: bool) -> Observations {
         api_server: api_server.into_iter().next(),
         clock: (node.clock.offset(), status::message("clock")),
         standing: node.standing.borrow().clone(),
+        is_kops_only: config.kops.cluster.is_some() && enrol::servers(node).is_empty(),
+        kops: status::message("kops"),
         validity: issued.map(|issued| (issued.not_before, issued.not_after)),
         api,
         data_fault: Some(status::message("data")).filter(|cause| !*node.data.borrow() && !cause.is_empty()),
+        write_fault,
         space: recover::space(),
         services: services::states(),
+        unhealthy,
         kubelet_awaits: match node.node_ips.borrow().is_empty() {
             true => format!("it has no node IP: {}", status::message("node-ip")),
             false if *node.is_admitted.borrow() == Some(false) => status::message("version"),
@@ -60,7 +68,43 @@ pub async fn observe(node: &Node, thorough: bool) -> Observations {
         },
         networks: files::names("/etc/cni/net.d").into_iter().filter(is_network).collect(),
         built_in: (config.cluster.cni == Cni::Builtin).then(|| status::message("pod network")),
+        etcd: control_plane::etcd_health(node),
+        config: config_state(node, &config),
+        problems: problems(),
     }
+}
+
+async fn write_fault(node: &Node) -> Option<String> {
+    // DATA is unmounted again when it is erased.
+    if !*node.data.borrow() || recover::space().is_none() {
+        return None;
+    }
+    writable::check(files::DATA.into()).await.err()
+}
+
+async fn unhealthy(config: &Config) -> Vec<(ServiceState, String)> {
+    let mut states = services::states();
+    states.retain(|state| liveness::SERVICES.contains(&state.name.as_str()));
+    let checks = join_all(states.iter().map(|state| liveness::check(state, config))).await;
+    states.into_iter().zip(checks).filter_map(|(state, check)| Some((state, check.err()?))).collect()
+}
+
+fn config_state(node: &Node, config: &Config) -> ConfigState {
+    let keeper = node.provision.borrow();
+    ConfigState {
+        fault: keeper.fault(),
+        trial: keeper.awaited(),
+        local_faults: keeper.local().faults.clone(),
+        bad_settings: config.component_faults(keeper.kubernetes.as_ref()).iter().map(ToString::to_string).collect(),
+        lacks_kops: config.kops.cluster.is_some() && !keeper.has_kops_config(),
+    }
+}
+
+/// The diagnosis is a part too, and the cluster's config has a step of its own.
+fn problems() -> Vec<(String, String)> {
+    let mut parts = status::parts();
+    parts.retain(|part| part.level >= Level::Problem && ![super::PART, provision::PART].contains(&part.name.as_str()));
+    parts.into_iter().map(|part| (part.name, part.message)).collect()
 }
 
 /// Connecting a UDP socket sends nothing, and fails where there is no route.
@@ -94,7 +138,7 @@ async fn ask(node: &Node, thorough: bool) -> Api {
     let Some(access) = Access::as_kubelet(node) else { return Api::Unasked };
     let own = node.nodes.borrow().as_ref().and_then(|all| all.get(access.name.as_str()).cloned());
     // A watch takes minutes to notice that packets are dropped.
-    let was_well = Finding::first_open(&node.findings.borrow()).is_none();
+    let was_well = Finding::first_open(&node.findings.borrow()).is_none_or(super::is_told_elsewhere);
     if !thorough && was_well && !node.is_api_away.get() && own.is_some_and(|own| own.unready.is_none()) {
         return Api::Ready;
     }
