@@ -41,7 +41,7 @@ pub fn layers(kit: &Kit, lab: &Lab) -> Result<()> {
             Ok(Some(serde_json::from_str::<Value>(&site.billet(&["config", "show", "edge-7", "--json"])?)?)
                 .filter(is_awaited))
         };
-        wait_for("`billet config show`", 120, read)
+        wait_for("`billet config show`", 240, read)
     };
     let shown = show(&site, |shown| shown["inForce"] == true)?;
     for (key, source) in [

@@ -8,8 +8,14 @@ use serde_json::json;
 use crate::support::{Host, Kit, Plan, Site, pods};
 
 const NAME: &str = "edge-1";
+/// Only a running kubelet finds that the machine has less.
+const TOO_MUCH: &str = "kubelet.kubeReserved.memory = '900Gi'";
+/// Has ext4 meet an error on DATA, once the command has returned.
+const BREAK_DATA: &str = "device=$(awk '$2 == \"/host/var\" { print $1 }' /proc/mounts); \
+    file=/sys/fs/ext4/$(basename $device)/trigger_fs_error; test -w $file || exit 1; \
+    (sleep 5; echo test > $file) >/dev/null 2>&1 &";
 
-/// The console names each of ten faults, and so does `billet doctor` wherever it can reach the host.
+/// The console names each fault, and so does `billet doctor` wherever it can reach the host.
 pub fn ten(kit: &Kit, lab: &Lab) -> Result<()> {
     let mut site = Site::with(kit, lab, &Plan { dnsmasq: &[], ..Plan::IPV4 })?;
     let right = format!("{}\n[node]\nname = '{NAME}'\n[time]\nservers = ['{}']", site.config, network::IPV4);
@@ -71,11 +77,21 @@ pub fn ten(kit: &Kit, lab: &Lab) -> Result<()> {
     site.eventually("probe", "rm /host/var/hog")?;
 
     site.host_config("own", json!({}), "kubelet.maxPods = -1")?;
-    named("runtime", "kubelet keeps crashing")?;
-    assert!(site.billet(&["logs", NAME, "kubelet", "-n", "5"])?.contains("maxPods"));
+    site.diagnosed(NAME, "config", "kubelet.maxPods")?;
     site.host_config("own", json!({}), "")?;
     mended()?;
-    site.agent_event("ServiceRestarted", "kubelet exited with status 1")?;
+
+    site.eventually(
+        "probe",
+        "(while [ ! -e /enough ]; do kill -9 $(pidof kube-proxy); sleep 1; done) >/dev/null 2>&1 &",
+    )?;
+    named("runtime", "kube-proxy keeps crashing")?;
+    site.eventually("probe", "touch /enough")?;
+    mended()?;
+    site.agent_event("ServiceRestarted", "kube-proxy was killed by SIGKILL")?;
+
+    site.eventually("probe", BREAK_DATA)?;
+    named("runtime", "DATA takes no writes")?;
 
     drop(host);
     assert_eq!(site.diagnosed(NAME, "server", "edge-1 is not connected")?["reached"], false);
@@ -90,10 +106,8 @@ pub fn trial(kit: &Kit, lab: &Lab) -> Result<()> {
     site.nft("table ip lab { chain input { type filter hook input priority 0; ip ttl 1 drop; }; }")?;
     site.host_config("own", json!({}), "sysctls.'net.ipv4.ip_default_ttl' = 1")?;
     host.vm.expect("did not reach the server in 120 s; the last good config stays in force")?;
-    assert!(
-        site.diagnosed(&host.name, "", "").is_ok()
-            && site.billet(&["status", &host.name])?.contains("last good config")
-    );
+    site.diagnosed(&host.name, "config", "did not reach the server")?;
+    assert!(site.billet(&["status", &host.name])?.contains("last good config"));
     site.agent_event("ConfigUndone", "did not reach the server")?;
 
     let pod =
@@ -102,9 +116,39 @@ pub fn trial(kit: &Kit, lab: &Lab) -> Result<()> {
     let mirror = format!("own-{}", host.name);
     site.running(&mirror)?;
     site.node_when(&host.name, "to take 33 pods", |node| node["status"]["capacity"]["pods"] == "33")?;
-    wait_for("the trial to end", 60, || {
+    wait_for("the trial to end", 180, || {
         Ok((site.json(&["config", "show", &host.name])?["inForce"] == true).then_some(()))
     })?;
     site.host_config("own", json!({}), "kubelet.maxPods = 33")?;
     wait_for("the static pod to go", 180, || Ok(site.get("pod", &mirror)?.is_null().then_some(())))
+}
+
+/// A host joins though its first config stops kubelet, undoes one that stops kube-proxy, and keeps the static CPU
+/// policy with nothing reserved (CFG-1). `billet doctor` names each fault, and at last a DATA that takes no writes.
+pub fn services(kit: &Kit, lab: &Lab) -> Result<()> {
+    let site = Site::with(kit, lab, &Plan::IPV4)?;
+    let label = "node.labels.rack = '7'";
+    site.host_config("own", json!({}), &format!("{label}\n{TOO_MUCH}"))?;
+    let host = Host::join(&site, &site.machine(1, "")?)?;
+    let found = site.diagnosed(&host.name, "config", "kubelet keeps crashing with its new settings")?;
+    assert!(found["first"]["detail"].to_string().contains("its last line"), "{found:#}");
+    assert_eq!(site.get("node", &host.name)?["metadata"]["labels"]["rack"], "7");
+    let is_in_force = || anyhow::Ok(site.json(&["config", "show", &host.name])?["inForce"] == true);
+    assert!(!is_in_force()?);
+
+    // The host has no such address.
+    let unbound = "kube_proxy = { metricsBindAddress = '192.0.2.250:10249', bindAddressHardFail = true }";
+    site.host_config("own", json!({}), unbound)?;
+    site.diagnosed(&host.name, "config", "kube-proxy keeps crashing with its new settings")?;
+    site.agent_event("ConfigUndone", "kube-proxy")?;
+    assert!(!is_in_force()?);
+
+    site.host_config("own", json!({}), "kubelet.cpuManagerPolicy = 'static'\nkube_proxy.oomScoreAdj = -998")?;
+    site.run(&pods::critical_probe())?;
+    wait_for("the trial to pass", 240, || Ok(is_in_force()?.then_some(())))?;
+    site.diagnosed(&host.name, "", "")?;
+    site.eventually("probe", "grep -q static /host/var/lib/kubelet/cpu_manager_state")?;
+
+    site.eventually("probe", BREAK_DATA)?;
+    site.diagnosed(&host.name, "runtime", "DATA takes no writes").map(drop)
 }

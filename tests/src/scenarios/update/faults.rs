@@ -4,12 +4,12 @@ use std::time::Duration;
 
 use anyhow::{Result, ensure};
 use billet_api::signed::Blob;
-use billet_qemu::{Lab, output};
+use billet_qemu::{Lab, output, wait_for};
 use serde_json::{Value, json};
 
 use super::{boots, in_order, one_host};
 use crate::support::shop::{self, marked};
-use crate::support::{Host, Kit, Site, refused};
+use crate::support::{Host, Kit, Site, pods, refused};
 
 const SHORT_TRIAL: &str = "update.trial_seconds = 60";
 
@@ -54,7 +54,40 @@ pub fn bad_releases(kit: &Kit, lab: &Lab) -> Result<()> {
 
     site.publish("5.0.0", "update = { trial_seconds = 120, check_pods = ['kube-system/app=storage'] }", &[])?;
     fails(&site, &host, "5.0.0", "the check kube-system/app=storage fails", 2)?;
-    site.agent_event("RolledBack", "5.0.0 has failed")
+    site.agent_event("RolledBack", "5.0.0 has failed")?;
+
+    // The host has no such address.
+    let unbound = "kube_proxy = { metricsBindAddress = '192.0.2.250:10249', bindAddressHardFail = true }";
+    site.publish("6.0.0", &format!("update.trial_seconds = 120\n{unbound}"), &[])?;
+    fails(&site, &host, "6.0.0", "kube-proxy", 2)
+}
+
+/// A release on which a DaemonSet's pod does not get Ready again is left, and one on which it does is kept.
+pub fn daemon_set(kit: &Kit, lab: &Lab) -> Result<()> {
+    let (site, host) = one_host(kit, lab, "")?;
+    let _web = site.web_server()?;
+    let mut template = pods::probe("storage");
+    template["spec"]["containers"][0]["readinessProbe"] =
+        json!({ "exec": { "command": ["sh", "-c", "! grep -q 2.0.0 /host/etc/mark"] }, "timeoutSeconds": 10 });
+    site.apply(&json!({
+        "apiVersion": "apps/v1",
+        "kind": "DaemonSet",
+        "metadata": { "name": "storage" },
+        "spec": {
+            "selector": { "matchLabels": { "app": "storage" } },
+            "template": { "metadata": { "labels": { "app": "storage" } }, "spec": template["spec"] },
+        },
+    }))?;
+    site.publish("2.0.0", &format!("update.trial_seconds = 120\n{}", marked("2.0.0")), &[])?;
+    site.publish("3.0.0", &marked("3.0.0"), &[])?;
+    let is_ready = || Ok((site.get("daemonset", "storage")?["status"]["numberReady"] == 1).then_some(()));
+    wait_for("the DaemonSet's pod", 300, is_ready)?;
+    fails(&site, &host, "2.0.0", "the DaemonSet default/storage was Ready before", 2)?;
+
+    wait_for("the DaemonSet's pod again", 300, is_ready)?;
+    let (is_done, said) = site.roll_out(site.reconcile(&fleet("3.0.0"), &[])?)?;
+    ensure!(is_done, "{said}");
+    site.settled_on(&host.fingerprint, "3.0.0").map(drop)
 }
 
 /// No trial starts in an outage, and none that an outage meets counts against its release.
