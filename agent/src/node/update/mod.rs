@@ -133,7 +133,7 @@ pub async fn roll_back(node: &Node, order: &str) -> Result<Version> {
     let arranged = match ledger.examine(&all, idle.other(), &updater.running.release) {
         Finding::OnTrial => updater.abandon(Fault { cause: order.into(), is_silence: false }).await,
         _ => {
-            let contact = probe::contact(node).await.ok();
+            let contact = contact(node).await.ok();
             let servers = Vec::from_iter(contact.as_ref().map(|contact| contact.api_server.clone()));
             let skew = previous.check_fit(&servers, node.control_plane().is_some());
             let baseline = if contact.is_some() { probe::baseline(node).await } else { None };
@@ -252,7 +252,7 @@ impl<'a> Updater<'a> {
     /// After a return from the other side.
     async fn take_note(&self, fault: Option<Fault>) -> Result<()> {
         let reach = async {
-            while fault.as_ref().is_some_and(|fault| fault.is_silence) && probe::contact(self.node).await.is_err() {
+            while fault.as_ref().is_some_and(|fault| fault.is_silence) && contact(self.node).await.is_err() {
                 sleep(LOOK).await;
             }
         };
@@ -333,7 +333,7 @@ impl<'a> Updater<'a> {
         }
         loop {
             // A trial that began in an outage could only fail.
-            match probe::contact(self.node).await {
+            match contact(self.node).await {
                 Ok(contact) => {
                     versions
                         .check_fit(&[contact.api_server], self.node.control_plane().is_some())
