@@ -68,7 +68,8 @@ pub fn ten(kit: &Kit, lab: &Lab) -> Result<()> {
 
     drop(chrony);
     site.eventually("probe", "date -s @$(( $(date +%s) + 3 * 3600 + 60 ))")?;
-    named("clock", "3 h ahead of the enrolment server's")?;
+    // The server's time puts the clock right, and has the host ask NTP again.
+    site.diagnosed(NAME, "agent", "clock: not synchronised")?;
     let _chrony = site.chrony()?;
     mended()?;
 
