@@ -159,7 +159,9 @@ impl StewardHost {
         for part in [None, Some("--subresource=status")] {
             let mut kubectl = Command::new(kit.control_plane(None)?.kubectl);
             kubectl.env_clear().current_dir(&self.root).args(["--token", TOKEN, "--server=https://127.0.0.1:6443"]);
-            kubectl.args(words("--insecure-skip-tls-verify apply --server-side --validate=false -f pods.json"));
+            kubectl.args(words("--insecure-skip-tls-verify --request-timeout=20s apply --validate=false -f pods.json"));
+            // Whoever applies the status comes to own the annotations too.
+            kubectl.args(["--server-side", "--force-conflicts"]);
             output(kubectl.args(part))?;
         }
         Ok(())
