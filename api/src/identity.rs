@@ -165,12 +165,22 @@ impl fmt::Display for Fingerprint {
     }
 }
 
+/// Word processors, mail and chat turn a hyphen into any of Unicode's dashes, and add invisible marks.
+fn is_separator(c: char) -> bool {
+    let is_dash = matches!(c, '-' | '\u{2010}'..='\u{2015}' | '\u{2212}' | '\u{fe58}' | '\u{fe63}' | '\u{ff0d}');
+    let is_invisible = matches!(c, '\u{ad}' | '\u{200b}'..='\u{200f}' | '\u{2060}' | '\u{feff}');
+    c.is_whitespace() || c == ':' || is_dash || is_invisible
+}
+
 impl FromStr for Fingerprint {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
-        let symbols: String = text.chars().filter(|c| !c.is_whitespace() && !matches!(c, '-' | ':')).collect();
-        let count = symbols.chars().count();
+        let symbols: String = text.chars().filter(|c| !is_separator(*c)).collect();
+        if let Some(odd) = symbols.chars().find(|c| !c.is_ascii_alphanumeric()) {
+            return Err(format!("a fingerprint has 32 letters and digits, in eight groups; this holds {odd:?}"));
+        }
+        let count = symbols.len();
         if count != 32 {
             return Err(format!("a fingerprint has 32 letters and digits, in eight groups; this has {count}"));
         }
@@ -226,6 +236,10 @@ mod tests {
         for typed in ["0123456789abcdefghjkmnpqrstvwxyz", " Ol23 4567 89AB CDEF:GHJK-MNPQ-RSTV-WXYZ\r\n"] {
             assert_eq!(typed.parse(), Ok(fingerprint));
         }
+        for dash in ["\u{2013}", " \u{2014} ", "\u{2011}", "\u{2212}", "-\u{200b}", "\u{ad}", "\u{a0}"] {
+            assert_eq!(fingerprint.to_string().replace('-', dash).parse(), Ok(fingerprint), "{dash:?}");
+        }
+        assert!(format!("{fingerprint}.").parse::<Fingerprint>().unwrap_err().ends_with("this holds '.'"));
         assert_eq!(fingerprint.to_string(), "0123-4567-89AB-CDEF-GHJK-MNPQ-RSTV-WXYZ");
         assert!("0123-4567".parse::<Fingerprint>().unwrap_err().contains("this has 8"));
         assert!("é".repeat(32).parse::<Fingerprint>().is_err());
