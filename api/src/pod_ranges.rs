@@ -1,6 +1,6 @@
 //! Which pod ranges a host may have, and the next free ones in a pool.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 use std::str::FromStr;
 
@@ -29,6 +29,12 @@ pub struct Space {
     services: Vec<IpNet>,
     /// With the name of the Host or Node that has each.
     claims: BTreeSet<(IpNet, String)>,
+    owners: BTreeSet<String>,
+    /// The prefix lengths that occur among the claims.
+    lengths: BTreeSet<u8>,
+    /// For a pool's range and length, the address below which no part is free. A long list would otherwise search
+    /// the pool from its start for each host.
+    searched: BTreeMap<(IpNet, u8), u128>,
 }
 
 pub fn overlap(a: &IpNet, b: &IpNet) -> bool {
@@ -37,6 +43,13 @@ pub fn overlap(a: &IpNet, b: &IpNet) -> bool {
 
 fn family(range: &IpNet) -> Family {
     Family::of(range.addr())
+}
+
+fn number(ip: IpAddr) -> u128 {
+    match ip {
+        IpAddr::V4(ip) => u128::from(ip.to_bits()),
+        IpAddr::V6(ip) => ip.to_bits(),
+    }
 }
 
 fn check_range(range: &IpNet) -> Result<(), String> {
@@ -100,19 +113,9 @@ impl Pool {
         Self::new(cidr, prefix_length, instance_group).map_err(|cause| InputError::new(file, "spec", cause))
     }
 
-    /// The lowest part that overlaps nothing in `taken`, which is in order.
-    fn first_free<'a>(&self, taken: impl Iterator<Item = &'a IpNet>) -> Option<IpNet> {
-        let number = |ip: IpAddr| match ip {
-            IpAddr::V4(ip) => u128::from(ip.to_bits()),
-            IpAddr::V6(ip) => ip.to_bits(),
-        };
-        let size = 1_u128 << (self.cidr.max_prefix_len() - self.prefix_length);
-        let mut start = number(self.cidr.network());
-        for range in taken.filter(|range| overlap(range, &self.cidr)) {
-            if number(range.network()) <= start + (size - 1) && number(range.broadcast()) >= start {
-                start = number(range.broadcast()).checked_add(1)?.checked_next_multiple_of(size)?;
-            }
-        }
+    /// The first part that starts at or after an address.
+    fn part_from(&self, address: u128) -> Option<IpNet> {
+        let start = address.checked_next_multiple_of(1 << (self.cidr.max_prefix_len() - self.prefix_length))?;
         let ip: IpAddr = match self.cidr {
             IpNet::V4(_) => Ipv4Addr::from_bits(start.try_into().ok()?).into(),
             IpNet::V6(_) => Ipv6Addr::from_bits(start).into(),
@@ -133,38 +136,87 @@ impl FromStr for Pool {
     }
 }
 
+/// A group's own pools replace the others. Where there are pools, a host that none serves could run no pod.
+fn pools_for<'a>(name: &str, group: Option<&str>, pools: &'a [Pool]) -> Result<Vec<&'a Pool>, String> {
+    for wanted in [group, None] {
+        let serving: Vec<&Pool> = pools.iter().filter(|pool| pool.instance_group.as_deref() == wanted).collect();
+        if !serving.is_empty() || pools.is_empty() {
+            return Ok(serving);
+        }
+    }
+    let whom = match group {
+        Some(group) => format!("the instance group {group}"),
+        None => "hosts without an instance group".into(),
+    };
+    let served: BTreeSet<&str> = pools.iter().filter_map(|pool| pool.instance_group.as_deref()).collect();
+    Err(format!(
+        "no {POOL_KIND} serves {whom}, so {name} would get no pod range; there are pools for {}. Name one of those \
+         groups, add a pool, or give `billet host approve` --pod-cidr or --no-pod-cidr",
+        text::list(served)
+    ))
+}
+
 impl Space {
     pub fn new(services: Vec<IpNet>) -> Self {
-        Self { services, claims: BTreeSet::new() }
+        Self { services, ..Self::default() }
     }
 
     pub fn claim(&mut self, name: &str, ranges: &[IpNet]) {
-        self.claims.extend(ranges.iter().map(|range| (range.trunc(), name.into())));
+        for range in ranges {
+            self.claims.insert((range.trunc(), name.into()));
+            self.owners.insert(name.into());
+            self.lengths.insert(range.prefix_len());
+        }
     }
 
     pub fn release(&mut self, name: &str) {
         self.claims.retain(|(_, owner)| owner != name);
+        self.owners.remove(name);
+        self.searched.clear();
+    }
+
+    /// The claims that overlap a range: those around it, and then those that start inside it.
+    fn overlapping(&self, range: IpNet) -> impl Iterator<Item = (&str, &IpNet)> + Clone {
+        let range = range.trunc();
+        let from = move |first: IpNet| self.claims.range((first, String::new())..);
+        let wider =
+            self.lengths.range(..range.prefix_len()).filter_map(move |length| IpNet::new(range.addr(), *length).ok());
+        let around =
+            wider.flat_map(move |wide| from(wide.trunc()).take_while(move |(other, _)| *other == wide.trunc()));
+        let inside = from(range).take_while(move |(other, _)| range.contains(&other.addr()));
+        around.chain(inside).map(|(other, owner)| (owner.as_str(), other))
     }
 
     /// Why the host of this name cannot have these ranges, if it cannot.
     pub fn check(&self, name: &str, ranges: &[IpNet]) -> Result<(), String> {
-        let claims = self.claims.iter().map(|(range, owner)| (owner.as_str(), range));
-        check(name, ranges, &self.services, claims)
+        check(name, ranges, &self.services, ranges.iter().flat_map(|range| self.overlapping(*range)))
     }
 
-    /// A range of each family that has a pool, the cluster's first family first. A group's own pools replace the others.
-    pub fn allocate(&self, name: &str, group: Option<&str>, pools: &[Pool]) -> Result<Vec<IpNet>, String> {
-        let meant_for = |group: Option<&str>| -> Vec<&Pool> {
-            pools.iter().filter(|pool| pool.instance_group.as_deref() == group).collect()
-        };
-        let pools = Some(meant_for(group)).filter(|own| !own.is_empty()).unwrap_or_else(|| meant_for(None));
-        let others = self.claims.iter().filter(|(_, owner)| owner != name).map(|(range, _)| range);
-        let mut taken: Vec<&IpNet> = others.chain(&self.services).collect();
-        taken.sort();
+    /// The lowest part of a pool that overlaps no service range, and no claim but those of `name`.
+    fn first_free(&mut self, name: &str, pool: &Pool) -> Option<IpNet> {
+        let id = (pool.cidr, pool.prefix_length);
+        let mut start = number(pool.cidr.network());
+        // A name may have a part again that it has claimed itself, and which the searches for others have passed.
+        if !self.owners.contains(name) {
+            start = self.searched.get(&id).copied().unwrap_or(start);
+        }
+        loop {
+            let part = pool.part_from(start)?;
+            let others = self.overlapping(part).filter(|(owner, _)| *owner != name).map(|(_, range)| range);
+            let services = self.services.iter().filter(|service| overlap(service, &part));
+            let Some(taken) = services.chain(others).next() else { return Some(part) };
+            start = number(taken.broadcast()).checked_add(1)?;
+            self.searched.insert(id, start);
+        }
+    }
+
+    /// A range of each family that has a pool, the cluster's first family first.
+    pub fn allocate(&mut self, name: &str, group: Option<&str>, pools: &[Pool]) -> Result<Vec<IpNet>, String> {
+        let pools = pools_for(name, group, pools)?;
         let mut ranges = Vec::new();
         for wanted in [Family::V4, Family::V6] {
             let own = pools.iter().filter(|pool| family(&pool.cidr) == wanted);
-            match own.clone().find_map(|pool| pool.first_free(taken.iter().copied())) {
+            match own.clone().find_map(|pool| self.first_free(name, pool)) {
                 Some(range) => ranges.push(range),
                 None if own.clone().next().is_none() => {}
                 None => return Err(format!("no pod range is left for {name} in {}", text::list(own.map(|p| p.cidr)))),

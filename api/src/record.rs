@@ -8,11 +8,11 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use crate::identity::{Fingerprint, KopsKey};
-use crate::input::{self, InputError};
+use crate::input::{self, InputError, MAX_FILE};
 use crate::marks::{self, Taint};
 use crate::name::HostName;
-use crate::pod_ranges;
 use crate::statement::{Signed, Statement, StatementError};
+use crate::{pod_ranges, text};
 
 pub const API_VERSION: &str = "kops.k8s.io/v1alpha2";
 pub const KIND: &str = "Host";
@@ -91,12 +91,15 @@ impl From<Statement> for Record {
 }
 
 impl Record {
-    /// Reads and verifies a YAML or JSON file.
+    /// Reads and verifies a manifest that has one Host, as a machine publishes it.
     pub fn parse(file: &str, bytes: &[u8]) -> Result<Self, InputError> {
-        let documents: Vec<Value> = input::yaml(file, &input::decode(file, bytes)?)?;
-        match &documents[..] {
+        if bytes.len() > MAX_FILE {
+            let cause = format!("the file is larger than the limit of {} KiB", MAX_FILE / 1024);
+            return Err(InputError::new(file, "", cause));
+        }
+        match &input::manifest(file, bytes)?[..] {
             [value] => Self::from_file(file, value),
-            _ => Err(InputError::new(file, "", format!("expected one record, found {}", documents.len()))),
+            all => Err(InputError::new(file, "", format!("expected one record, found {}", all.len()))),
         }
     }
 
@@ -154,6 +157,37 @@ impl Record {
         self.statement.fingerprint
     }
 
+    /// What this sets beside the statement, and so what no signature covers.
+    pub fn unsigned(&self) -> Vec<String> {
+        let mut parts = Vec::new();
+        if self.name != self.statement.name {
+            parts.push(format!("the name {}", self.name));
+        }
+        parts.extend(self.instance_group.iter().map(|group| format!("the instance group {group}")));
+        parts.extend(self.labels.iter().map(|(key, value)| format!("the label {key}={value}")));
+        parts.extend(self.annotations.keys().map(|key| format!("the annotation {key}")));
+        parts.extend(self.pod_cidrs.iter().map(|range| format!("the pod range {range}")));
+        parts
+    }
+
+    /// Which machine this is and what it is given, for the line that reports an approval.
+    pub fn summary(&self) -> String {
+        let serial = match self.statement.facts.best_serial() {
+            "" => "no serial".into(),
+            serial => format!("serial {}", word(serial)),
+        };
+        let group = match &self.instance_group {
+            None => "no group".into(),
+            Some(group) => format!("group {}", word(group)),
+        };
+        let ranges = match &self.pod_cidrs[..] {
+            [] => "no pod range".into(),
+            [range] => format!("pod range {range}"),
+            ranges => format!("pod ranges {}", text::list(ranges)),
+        };
+        format!("{serial}, {group}, {ranges}")
+    }
+
     pub fn taints(&self) -> Result<Vec<Taint>, String> {
         let words = self.annotations.get(TAINTS_ANNOTATION).into_iter().flat_map(|list| list.split([',', ' ', '\n']));
         let all = words.filter(|word| !word.is_empty()).map(str::parse).collect::<Result<Vec<Taint>, String>>()?;
@@ -195,6 +229,12 @@ impl Record {
             _status: IgnoredAny,
         }
     }
+}
+
+/// Quotes all but a plain word, so that a serial number cannot pass for the rest of its line.
+fn word(text: &str) -> String {
+    let is_plain = text.len() <= 64 && text.chars().all(|c| c.is_ascii_alphanumeric() || "-_./".contains(c));
+    if is_plain { text.into() } else { format!("{:?}", text::brief(text, 64)) }
 }
 
 /// Undoes what mail and editors do to a block of text. A host signs neither blank lines nor trailing spaces.

@@ -78,8 +78,41 @@ fn a_group_with_pools_of_its_own_uses_no_other() {
     assert!(error.to_string().contains("did you mean `prefixLength`"), "{error}");
 }
 
+#[test]
+fn a_host_that_no_pool_serves_is_refused() {
+    let pools = [Pool::from_spec("f", &json!({ "cidr": "10.9.0.0/16", "instanceGroup": "gpu" })).unwrap()];
+    for (group, whom) in [(Some("gpus"), "the instance group gpus"), (None, "hosts without an instance group")] {
+        let error = Space::default().allocate("a", group, &pools).unwrap_err();
+        assert!(error.starts_with(&format!("no PodPool serves {whom}")) && error.contains("pools for gpu."), "{error}");
+    }
+    assert_eq!(Space::default().allocate("a", Some("gpus"), &[]), Ok(Vec::new()));
+}
+
+#[test]
+fn a_part_that_is_released_or_is_the_names_own_is_dealt_out_again() {
+    let (mut space, pools) = (Space::default(), all("10.0.0.0/16"));
+    let take = |space: &mut Space, name: &str| {
+        let ranges = space.allocate(name, None, &pools).unwrap();
+        space.claim(name, &ranges);
+        text::list(ranges)
+    };
+    let given = ["a", "b", "c", "a", "d"].map(|name| take(&mut space, name));
+    assert_eq!(given, ["10.0.0.0/24", "10.0.1.0/24", "10.0.2.0/24", "10.0.0.0/24", "10.0.3.0/24"]);
+    space.release("b");
+    assert_eq!(["e", "f"].map(|name| take(&mut space, name)), ["10.0.1.0/24", "10.0.4.0/24"]);
+}
+
 proptest! {
     #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), ..ProptestConfig::default() })]
+
+    #[test]
+    fn a_range_is_refused_exactly_if_it_overlaps_a_claim(ranges in prop::collection::vec((0..=255_u8, 23..=30_u8), 1..8)) {
+        let ranges: Vec<IpNet> =
+            ranges.iter().map(|(last, length)| IpNet::new([10, 0, 0, *last].into(), *length).unwrap().trunc()).collect();
+        let mut space = space("");
+        space.claim("others", &ranges[1..]);
+        prop_assert_eq!(space.check("a", &ranges[..1]).is_err(), ranges[1..].iter().any(|other| overlap(&ranges[0], other)));
+    }
 
     #[test]
     fn a_pool_deals_out_exactly_its_free_parts(taken in prop::collection::vec((0..=255_u8, 23..=30_u8), 0..8), length in 24..=29_u8) {

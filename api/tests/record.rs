@@ -35,6 +35,8 @@ fn a_file_as_people_save_it_reads_like_a_clean_one() {
         format!("{yaml}---\n"),
         yaml.replace("metadata:\n", "status: {}\nmetadata:\n  uid: abc\n"),
         format!("{:#}", original.to_value()),
+        serde_json::json!({ "apiVersion": "v1", "kind": "List", "items": [original.to_value()] }).to_string(),
+        yaml.replace("  namespace: kops-system\n", ""),
     ] {
         assert_eq!(parse(&saved), Ok(original.clone()), "{saved}");
     }
@@ -48,6 +50,14 @@ fn the_name_group_labels_and_ranges_are_the_operators() {
     assert_eq!((edited.name.as_str(), edited.statement.name.as_str()), ("rack-7", "edge-1"));
     assert_eq!((edited.instance_group.as_deref(), edited.pod_cidrs.len(), edited.labels.len()), (Some("edge"), 1, 1));
     assert_eq!(parse(&edited.to_yaml()), Ok(edited));
+}
+
+#[test]
+fn a_serial_number_cannot_pass_for_the_rest_of_an_approvals_line() {
+    assert_eq!(record("a", "").summary(), "no serial, no group, no pod range");
+    let pod_cidrs = vec!["10.1.0.0/24".parse().unwrap()];
+    let given = Record { instance_group: Some("edge".into()), pod_cidrs, ..record("a", "S-1, group gpu") };
+    assert_eq!(given.summary(), "serial \"S-1, group gpu\", group edge, pod range 10.1.0.0/24");
 }
 
 #[test]
@@ -77,7 +87,6 @@ fn each_fault_is_named_with_its_field_and_cause() {
         (format!("{yaml}---\n{yaml}"), "f: expected one record, found 2"),
         (format!("{yaml}kind: Host\n"), "duplicate"),
         ("[".repeat(50_000), "not valid YAML"),
-        ("a: &a [1, 1]\nb: [*a, *a]".into(), "not valid YAML"),
         (yaml.replace("kind: Host", "kind: Node"), "f: kind: expected Host, found \"Node\""),
         (yaml.replace("name: edge-1", "name: ''"), "f: metadata.name: the name is empty"),
         (yaml.replace("name: edge-1", "name: [a]"), "f: metadata.name: invalid type: sequence"),

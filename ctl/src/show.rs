@@ -10,6 +10,8 @@ use billet_server::review::{Entry, State};
 use ipnet::IpNet;
 use serde_json::{Value, json};
 
+use crate::io;
+
 #[derive(Clone, Copy, PartialEq, Eq, clap::ValueEnum)]
 pub enum ListFormat {
     Table,
@@ -20,19 +22,21 @@ pub enum ListFormat {
 
 pub fn record(record: &Record, compared: bool, json: bool) {
     if json {
-        return say!("{:#}", record_json(record));
+        return io::json(&record_json(record));
     }
     let verdict = if compared {
         "good, and the fingerprint matches"
     } else {
         "good; now compare the fingerprint with the machine's"
     };
-    table(&[vec![row("Name", &record.name), row("Signature", verdict)], record_rows(record)].concat());
+    let mut rows = vec![row("Name", &record.name), row("Signature", verdict)];
+    rows.extend(record.unsigned().iter().map(|part| row("Not signed", part)));
+    table(&[rows, record_rows(record)].concat());
 }
 
 pub fn entry(entry: &Entry, json: bool) {
     if json {
-        return say!("{:#}", entry_json(entry));
+        return io::json(&entry_json(entry));
     }
     let mut rows = vec![row("Name", &entry.name), row("State", state(entry))];
     rows.extend(entry.cause.as_ref().map(|cause| row("Cause", cause)));
@@ -74,9 +78,9 @@ pub fn list(entries: &[Entry], format: ListFormat) -> Result<()> {
     ];
     let all = || entries.iter().map(entry_json).collect::<Value>();
     match format {
-        ListFormat::Json => say!("{:#}", all()),
-        ListFormat::Yaml => crate::io::print(&serde_saphyr::to_string(&all())?),
-        _ if entries.is_empty() => crate::io::remark("note", "no host is approved or has announced itself"),
+        ListFormat::Json => io::json(&all()),
+        ListFormat::Yaml => io::print(&serde_saphyr::to_string(&visible(all()))?),
+        _ if entries.is_empty() => io::remark("note", "no host is approved or has announced itself"),
         _ => {
             let mut rows: Vec<Vec<String>> =
                 [HEAD.map(String::from).to_vec()].into_iter().chain(entries.iter().map(cells)).collect();
@@ -88,15 +92,25 @@ pub fn list(entries: &[Entry], format: ListFormat) -> Result<()> {
             let faults = entries.iter().filter(|entry| entry.state == State::Approved);
             faults
                 .filter_map(|entry| Some(format!("{}: {}", entry.name, entry.cause.as_ref()?)))
-                .for_each(|fault| crate::io::remark("warning", &fault));
+                .for_each(|fault| io::remark("warning", &fault));
             for entry in entries.iter().filter(|entry| entry.has_host) {
                 if let Some(fault) = entry.attestation.as_ref().and_then(|verdict| verdict.faults.first()) {
-                    crate::io::remark("warning", &format!("{} has failed attestation: {fault}", entry.name));
+                    io::remark("warning", &format!("{} has failed attestation: {fault}", entry.name));
                 }
             }
         }
     }
     Ok(())
+}
+
+/// YAML leaves such characters as a right-to-left override unescaped.
+fn visible(value: Value) -> Value {
+    match value {
+        Value::String(chosen) => text::plain(&chosen).into(),
+        Value::Array(items) => items.into_iter().map(visible).collect(),
+        Value::Object(fields) => fields.into_iter().map(|(key, value)| (text::plain(&key), visible(value))).collect(),
+        other => other,
+    }
 }
 
 fn cells(entry: &Entry) -> Vec<String> {
@@ -127,6 +141,7 @@ fn record_json(record: &Record) -> Value {
         "instanceGroup": record.instance_group,
         "podCIDRs": record.pod_cidrs,
         "labels": record.labels,
+        "annotations": record.annotations,
         "taints": record.taints().unwrap_or_default(),
         "facts": record.statement.facts,
     })

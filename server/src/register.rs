@@ -12,7 +12,7 @@ use crate::objects::ByName;
 
 /// The names for which a certificate is still valid. The admission policies read it.
 pub const CERTIFIED: &str = "billet-nodes";
-/// Pod ranges that are chosen, and whose Hosts are about to be written.
+/// The keys and pod ranges of Hosts that are about to be written.
 pub const RESERVED: &str = "billet-pod-ranges";
 const TRIES: u32 = 200;
 

@@ -1,80 +1,99 @@
 //! Gathers records from where an operator can vouch for them: files, ESPs, and hosts on a trusted network.
 
+use std::collections::HashMap;
 use std::fs::{self, File};
 use std::net::{IpAddr, SocketAddr};
 use std::os::unix::fs::FileTypeExt;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::sync::Mutex;
 use std::time::Duration;
 
-use anyhow::{Context, Result, anyhow, ensure};
+use anyhow::{Context, Result, anyhow, bail, ensure};
 use billet_api::input::MAX_FILE;
 use billet_api::record::{PORT, Record};
 use billet_disk::esp::{Esp, RECORD};
 use ipnet::IpNet;
+use ureq::Timeout;
 
+use super::{folder, manifest};
 use crate::io;
 
 /// The most addresses that a range may have.
 const MAX_RANGE_BITS: u8 = 12;
 const THREADS: usize = 256;
-const MAX_DEPTH: usize = 3;
+const WITHDRAWN: &str = "the host serves no record, which it stops doing once it is approved; see `billet host list`";
+/// Notepad and some browsers add `.txt` unasked.
+const ENDINGS: &[&str] = &[".yaml", ".yml", ".json", ".yaml.txt", ".yml.txt", ".json.txt"];
 
-/// Each key once, in the order of serial numbers and names, and whatever went wrong on the way.
+/// A record, and where it was.
+type Found = Result<(String, Record)>;
+
+/// The signed part of each key's record, in the order of serial numbers and names, and whatever went wrong on the way.
 pub fn gather(sources: &[String]) -> (Vec<Record>, Vec<anyhow::Error>) {
-    let (mut records, mut faults): (Vec<Record>, _) = (Vec::new(), Vec::new());
+    let mut records = Vec::new();
+    let mut faults = Vec::new();
+    let mut origins = HashMap::new();
     for found in sources.iter().flat_map(|source| from_source(source)) {
         match found {
-            Ok(record) if records.iter().any(|other| other.fingerprint() == record.fingerprint()) => {}
-            Ok(record) => records.push(record),
+            Ok((origin, record)) => match origins.get(&record.fingerprint()) {
+                Some(first) => {
+                    io::remark("note", &format!("{origin}: passed over {}, whose key is in {first} too", record.name));
+                }
+                None => {
+                    origins.insert(record.fingerprint(), origin.clone());
+                    records.push(manifest::signed_part(&origin, record));
+                }
+            },
             Err(error) => faults.push(error),
         }
     }
-    records.sort_by(|a, b| (a.statement.facts.best_serial(), &a.name).cmp(&(b.statement.facts.best_serial(), &b.name)));
+    records.sort_by_cached_key(|record| (record.statement.facts.best_serial().to_owned(), record.name.clone()));
     (records, faults)
 }
 
-fn from_source(source: &str) -> Vec<Result<Record>> {
+fn from_source(source: &str) -> Vec<Found> {
     let path = Path::new(source);
     let found = match (source.parse::<IpAddr>(), source.parse::<IpNet>()) {
-        _ if path.is_dir() => records_below(path, 0).iter().map(|path| from_file(path)).collect(),
+        _ if path.is_dir() => from_folder(path),
         _ if source.starts_with("http://") => vec![from_url(source)],
         (Ok(ip), _) => vec![from_url(&url_of(ip))],
         (_, Ok(range)) if range.max_prefix_len() - range.prefix_len() > MAX_RANGE_BITS => {
             vec![Err(anyhow!("{source}: a range may have at most {} addresses", 1 << MAX_RANGE_BITS))]
         }
         (_, Ok(range)) => from_range(range),
-        _ => vec![from_file(path)],
+        _ if is_disk(path) => vec![from_disk(path)],
+        _ => from_manifest(path),
     };
     if found.is_empty() { vec![Err(anyhow!("{source}: there is no record"))] } else { found }
 }
 
 /// A mounted ESP, a folder of them, or a folder of records.
-fn records_below(folder: &Path, depth: usize) -> Vec<PathBuf> {
-    let mut paths: Vec<PathBuf> =
-        fs::read_dir(folder).into_iter().flatten().flatten().map(|entry| entry.path()).collect();
-    paths.retain(|path| path.file_name().is_some_and(|name| !name.as_encoded_bytes().starts_with(b".")));
-    paths.sort();
-    let is_record = |path: &Path| {
-        path.extension().is_some_and(|end| ["yaml", "yml"].iter().any(|known| end.eq_ignore_ascii_case(known)))
-    };
-    let expand = |path: PathBuf| match path.is_dir() {
-        true if depth < MAX_DEPTH => records_below(&path, depth + 1),
-        _ => Vec::from_iter((is_record(&path) && path.is_file()).then_some(path)),
-    };
-    paths.into_iter().flat_map(expand).collect()
+fn from_folder(path: &Path) -> Vec<Found> {
+    let listing = folder::list(path, ENDINGS);
+    listing.passed_over.iter().for_each(|note| io::remark("note", note));
+    let records = listing.files.iter().flat_map(|path| from_manifest(path));
+    records.chain(listing.faults.into_iter().map(Err)).collect()
 }
 
-/// A record, or a disk or disk image with one on its ESP.
-fn from_file(path: &Path) -> Result<Record> {
-    if !fs::metadata(path).is_ok_and(|about| about.file_type().is_block_device() || about.len() > 1 << 20) {
-        let (name, bytes) = io::read(path)?;
-        return Ok(Record::parse(&name, &bytes)?);
+fn from_manifest(path: &Path) -> Vec<Found> {
+    match manifest::records(path) {
+        Ok((file, records)) => records.into_iter().map(|record| Ok((file.clone(), record?))).collect(),
+        Err(error) => vec![Err(error)],
     }
+}
+
+fn is_disk(path: &Path) -> bool {
+    let Ok(about) = fs::metadata(path) else { return false };
+    about.file_type().is_block_device() || (about.len() > 1 << 20 && !folder::has_ending(path, ENDINGS))
+}
+
+fn from_disk(path: &Path) -> Found {
     let read = || Esp::open(&File::open(path)?)?.read_up_to(MAX_FILE, RECORD);
     let bytes = read().with_context(|| format!("{}: this is no record, and no disk of Billet's", path.display()))?;
     let bytes = bytes.with_context(|| format!("{}: its ESP has no {RECORD} yet; boot it once", path.display()))?;
-    Ok(Record::parse(&format!("{RECORD} on {}", path.display()), &bytes)?)
+    let origin = format!("{RECORD} on {}", path.display());
+    let record = Record::parse(&origin, &bytes)?;
+    Ok((origin, record))
 }
 
 fn url_of(ip: IpAddr) -> String {
@@ -94,30 +113,46 @@ fn fetch(url: &str) -> Result<Vec<u8>, ureq::Error> {
         .read_to_vec()
 }
 
-fn from_url(url: &str) -> Result<Record> {
+fn from_url(url: &str) -> Found {
     let url = if url.trim_end_matches('/').matches('/').count() > 2 {
         url.into()
     } else {
         format!("{}/{RECORD}", url.trim_end_matches('/'))
     };
-    Ok(Record::parse(&url, &fetch(&url).with_context(|| url.clone())?)?)
+    let bytes = match fetch(&url) {
+        Err(ureq::Error::StatusCode(404)) => bail!("{url}: {WITHDRAWN}"),
+        fetched => fetched.with_context(|| url.clone())?,
+    };
+    let record = Record::parse(&url, &bytes)?;
+    Ok((url, record))
 }
 
 /// An address that does not answer is no fault here. A record that does not name the address it came from is.
-fn from_range(range: IpNet) -> Vec<Result<Record>> {
+fn from_range(range: IpNet) -> Vec<Found> {
     let (pending, found) = (Mutex::new(range.hosts()), Mutex::new(Vec::new()));
     let next = || pending.lock().ok()?.next();
     let check = |ip: IpAddr, bytes: &[u8]| {
         let record = Record::parse(&url_of(ip), bytes)?;
         let mut addresses = record.statement.facts.nics.iter().flat_map(|nic| &nic.addresses);
         ensure!(addresses.any(|own| own.addr() == ip), "{}: the record is of a host without this address", url_of(ip));
-        Ok(record)
+        Ok((url_of(ip), record))
+    };
+    let ask = |ip: IpAddr| match fetch(&url_of(ip)) {
+        Ok(bytes) => Some(check(ip, &bytes)),
+        Err(ureq::Error::StatusCode(404)) => {
+            io::remark("note", &format!("passed over {ip}: {WITHDRAWN}"));
+            None
+        }
+        Err(ureq::Error::Io(_) | ureq::Error::ConnectionFailed | ureq::Error::Timeout(Timeout::Connect)) => None,
+        Err(error) => {
+            io::remark("warning", &format!("passed over {ip}, which answers but not with a record: {error}"));
+            None
+        }
     };
     std::thread::scope(|scope| {
         for _ in 0..range.hosts().count().min(THREADS) {
             scope.spawn(|| {
-                let answers = std::iter::from_fn(next).filter_map(|ip| Some(check(ip, &fetch(&url_of(ip)).ok()?)));
-                let answers: Vec<Result<Record>> = answers.collect();
+                let answers: Vec<Found> = std::iter::from_fn(next).filter_map(ask).collect();
                 found.lock().map(|mut found| found.extend(answers)).is_ok()
             });
         }

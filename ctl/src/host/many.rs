@@ -1,12 +1,15 @@
 //! `billet host collect`, and `billet host approve` with a list.
 
+use std::collections::HashMap;
+
 use anyhow::{Context, Result, bail, ensure};
+use billet_api::identity::Fingerprint;
 use billet_api::name::HostName;
 use billet_api::record::Record;
 use billet_server::review::State;
 
 use super::approve::Approve;
-use super::list::{self, Row};
+use super::list::{self, List, Row};
 use super::{collect, entries};
 use crate::{ClusterArgs, io};
 
@@ -29,11 +32,16 @@ pub struct Collect {
 pub fn collect(cluster: &ClusterArgs, args: Collect) -> Result<()> {
     let (mut records, faults) = collect::gather(&args.sources);
     if args.pending {
-        let waiting = entries(cluster)?.into_iter().filter(|entry| !entry.has_host && entry.state != State::Rejected);
-        records.extend(waiting.filter_map(|entry| entry.record));
+        for entry in entries(cluster)?.into_iter().filter(|entry| !entry.has_host) {
+            if entry.state == State::Rejected {
+                io::remark("note", &format!("passed over {}, which was rejected", entry.name));
+            } else {
+                records.extend(entry.record);
+            }
+        }
     }
     for record in &mut records {
-        record.instance_group = args.group.as_ref().map(ToString::to_string).or(record.instance_group.take());
+        record.instance_group = args.group.as_ref().map(ToString::to_string);
         if record.statement.facts.volatile_key {
             io::remark(
                 "warning",
@@ -50,7 +58,7 @@ pub fn collect(cluster: &ClusterArgs, args: Collect) -> Result<()> {
     if args.json {
         io::json(&records.iter().map(row).collect::<Vec<_>>())
     } else {
-        io::print(&list::write(&records)?)
+        io::print(&list::write(&records))
     }
     ensure!(faults.is_empty(), "the list has {} hosts, and lacks what the errors above name", records.len());
     Ok(())
@@ -58,29 +66,24 @@ pub fn collect(cluster: &ClusterArgs, args: Collect) -> Result<()> {
 
 /// A fault in the list approves nobody. A host that cannot be approved does not hold up the others.
 pub fn approve(cluster: &ClusterArgs, args: &Approve, file: &str, bytes: &[u8]) -> Result<()> {
-    let rows = list::read(file, bytes)?;
+    let List { rows, notes } = list::read(file, bytes)?;
+    notes.iter().for_each(|note| io::remark("warning", &note.to_string()));
     let (mut known, faults) = collect::gather(&args.records);
     faults.into_iter().try_for_each(Err)?;
-    // Nobody reads these files, so a machine must not give itself a role or a range in its own.
-    for record in &mut known {
-        *record = Record {
-            name: record.name.clone(),
-            instance_group: record.instance_group.take(),
-            ..record.statement.clone().into()
-        };
-    }
     if args.records.is_empty() {
         known.extend(entries(cluster)?.into_iter().filter_map(|entry| entry.record));
     }
+    let known: HashMap<Fingerprint, Record> = known.into_iter().map(|record| (record.fingerprint(), record)).collect();
     let (mut records, mut failed): (Vec<(usize, Record)>, usize) = (Vec::new(), 0);
     let mut fail = |line: usize, error: anyhow::Error| {
         io::remark("error", &format!("{file}:{line}: {error:#}"));
         failed += 1;
     };
+    let mut named_at = HashMap::new();
     for row in &rows {
         match resolve(row, &known, args) {
-            Ok(record) => match records.iter().find(|(_, other)| other.name == record.name) {
-                Some((line, _)) => bail!("{file}:{}: name: line {line} comes to {} too", row.line, record.name),
+            Ok(record) => match named_at.insert(record.name.to_string(), row.line) {
+                Some(line) => bail!("{file}:{}: name: line {line} comes to {} too", row.line, record.name),
                 None => records.push((row.line, record)),
             },
             Err(error) => fail(row.line, error),
@@ -102,9 +105,9 @@ pub fn approve(cluster: &ClusterArgs, args: &Approve, file: &str, bytes: &[u8]) 
     Ok(())
 }
 
-fn resolve(row: &Row, known: &[Record], args: &Approve) -> Result<Record> {
-    let record = known.iter().find(|record| record.fingerprint() == row.fingerprint);
-    let mut record = record
+fn resolve(row: &Row, known: &HashMap<Fingerprint, Record>, args: &Approve) -> Result<Record> {
+    let mut record = known
+        .get(&row.fingerprint)
         .cloned()
         .context("fingerprint: no host has it; wait until it has announced itself, or give --records")?;
     let facts = &record.statement.facts;

@@ -3,14 +3,18 @@
 mod approve;
 mod collect;
 pub mod files;
+mod folder;
 mod list;
+mod manifest;
 mod many;
+mod replace;
 
 use std::path::{Path, PathBuf};
 
-use anyhow::{Result, bail, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use billet_api::identity::Fingerprint;
 use billet_api::record::Record;
+use billet_server::Cluster;
 use billet_server::review::{self, Entry, Review};
 use clap::builder::NonEmptyStringValueParser;
 
@@ -38,7 +42,7 @@ pub enum Command {
         /// Let Hosts pass that have no signed statement, such as those that kOps wrote
         #[arg(long)]
         allow_unsigned: bool,
-        /// Print `valid`, `hosts` and `errors` as JSON
+        /// Print `valid`, `hosts`, `errors` and `passedOver` as JSON
         #[arg(long)]
         json: bool,
     },
@@ -64,7 +68,7 @@ pub enum Command {
     /// Let a host join, if its fingerprint is the one that the machine itself shows; or every host on a list
     Approve(Box<approve::Approve>),
     /// Give a host that has a new disk, and so a new key, its old name, labels, pod ranges and config
-    Replace(approve::Replace),
+    Replace(replace::Replace),
     /// Turn down a host that awaits review. It can still be approved later
     Reject(Selector),
     /// Take a host out of the cluster: delete its Host and its Node, and have it stop its pods. Its disk is left alone
@@ -89,14 +93,14 @@ pub fn run(cluster: &ClusterArgs, command: Command) -> Result<()> {
     match command {
         Command::Verify { file, fingerprint, json } => {
             let fingerprint = fingerprint.as_deref().map(parse_fingerprint).transpose()?;
-            show::record(&read_record(&file, fingerprint)?, fingerprint.is_some(), json);
+            show::record(&read_record(&file, fingerprint)?.1, fingerprint.is_some(), json);
         }
         Command::List { output, json } => show::list(&entries(cluster)?, if json { ListFormat::Json } else { output })?,
         Command::Show { host, json } => show::entry(&host.one_of(entries(cluster)?, |entry| entry.has_host)?, json),
         Command::Collect(args) => many::collect(cluster, args)?,
         Command::Check { paths, allow_unsigned, json } => files::check(&paths, allow_unsigned, json)?,
         Command::Approve(args) => approve::approve(cluster, *args)?,
-        Command::Replace(args) => approve::replace(cluster, args)?,
+        Command::Replace(args) => replace::run(cluster, args)?,
         Command::Revoke(host) => revoke(cluster, &host)?,
         Command::Retire(args) => ops::retire::run(cluster, args)?,
         Command::Reject(host) => cluster.with(async |cluster| {
@@ -122,6 +126,7 @@ fn revoke(cluster: &ClusterArgs, host: &Selector) -> Result<()> {
                 let entry = host.one_of(review.entries(), |entry| entry.has_host)?;
                 ensure!(entry.has_host, "the machine with this fingerprint is not approved; see `billet host reject`");
             }
+            name_cluster(cluster);
             review.revoke(&host.name).await
         })?,
     );
@@ -136,6 +141,11 @@ fn revoke(cluster: &ClusterArgs, host: &Selector) -> Result<()> {
     Ok(())
 }
 
+/// For what deletes a Node or a Host, and asks nothing first.
+fn name_cluster(cluster: &Cluster) {
+    io::remark("note", &format!("acting on {}", cluster.name()));
+}
+
 fn entries(cluster: &ClusterArgs) -> Result<Vec<Entry>> {
     cluster.with(async |cluster| Ok(Review::read(cluster).await?.entries()))
 }
@@ -145,13 +155,19 @@ fn parse_fingerprint(text: &str) -> Result<Fingerprint> {
     text.parse().map_err(|cause| anyhow::anyhow!("--fingerprint: {cause}"))
 }
 
-/// A mismatch does not show the record's fingerprint, which would invite pasting it in.
-fn read_record(path: &Path, fingerprint: Option<Fingerprint>) -> Result<Record> {
-    let (name, bytes) = io::read(path)?;
-    let record = Record::parse(&name, &bytes)?;
-    let matches = fingerprint.is_none_or(|fingerprint| fingerprint == record.fingerprint());
-    ensure!(matches, "{name}: the fingerprint does not match this record; {MISMATCH}");
-    Ok(record)
+/// The file's name and its record. Of several, the fingerprint picks one. A mismatch does not show the record's
+/// fingerprint, which would invite pasting it in.
+fn read_record(path: &Path, fingerprint: Option<Fingerprint>) -> Result<(String, Record)> {
+    let (file, mut records) = manifest::sound_records(path)?;
+    let count = records.len();
+    records.retain(|record| fingerprint.is_none_or(|fingerprint| fingerprint == record.fingerprint()));
+    ensure!(records.len() <= 1, "{file}: expected one record, found {}", records.len());
+    let record =
+        records.pop().with_context(|| format!("{file}: the fingerprint does not match this record; {MISMATCH}"))?;
+    if count > 1 {
+        io::remark("note", &format!("{file}: passed over every Host but {}, which has this fingerprint", record.name));
+    }
+    Ok((file, record))
 }
 
 impl Selector {
@@ -161,7 +177,7 @@ impl Selector {
         entries.retain(|entry| entry.name == *name);
         ensure!(!entries.is_empty(), "there is no host named {name:?}; `billet host list` shows those that there are");
         if let Some(fingerprint) = self.fingerprint.as_deref().map(parse_fingerprint).transpose()? {
-            entries.retain(|entry| entry.record.as_ref().is_some_and(|record| record.fingerprint() == fingerprint));
+            entries.retain(|entry| entry.has_fingerprint(fingerprint));
             ensure!(!entries.is_empty(), "the fingerprint does not match the record of {name}; {MISMATCH}");
         }
         if entries.iter().any(preferred) {

@@ -11,7 +11,7 @@ use billet_tpm::remote::{self, Expectation};
 use hyper::StatusCode;
 
 use super::service::{Caller, Refused, Service};
-use crate::assign;
+use crate::review::approval::{self, Options};
 use crate::rules::trust::{self, Proof};
 
 /// Each costs the server a public-key operation, and an honest host needs one.
@@ -133,17 +133,10 @@ impl Service {
         }
         let instance_group = machine.instance_group.as_ref().map(ToString::to_string);
         let record = Record { name: machine.name.clone(), instance_group, ..statement.clone().into() };
-        let write = async {
-            let (review, mut records) = assign::reserve(&self.cluster, &[record], &[], false).await?;
-            let record = records.pop().context("it was given no pod ranges")??;
-            review.approve(&record, false).await?;
-            assign::release(&self.cluster, &[record]).await;
-            anyhow::Ok(())
-        };
-        write
+        let approval = approval::approve(&self.cluster, record, Options::default())
             .await
             .with_context(|| format!("it is listed as {}, but (see `billet install --admit-listed`)", machine.name))?;
-        tracing::info!("approved {} by its TPM, with fingerprint {}", machine.name, statement.fingerprint);
+        tracing::info!("{approval} by its TPM, with fingerprint {}", statement.fingerprint);
         Ok(())
     }
 }

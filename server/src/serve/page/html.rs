@@ -4,7 +4,7 @@ use billet_api::record::Record;
 use billet_api::text;
 use maud::{DOCTYPE, Markup, html};
 
-use super::sessions::Session;
+use super::sessions::{Draft, Outcome, Session};
 use crate::review::{Entry, State};
 
 fn shown(text: &str) -> String {
@@ -52,7 +52,7 @@ pub fn sign_in(fault: &str) -> String {
 }
 
 /// With no `entries` if they cannot be read.
-pub fn hosts(session: &Session, outcome: Option<Result<String, String>>, entries: Option<&[Entry]>) -> String {
+pub fn hosts(session: &Session, outcomes: &[Outcome], entries: Option<&[Entry]>) -> String {
     let nonce = html! { input type="hidden" name="nonce" value=(session.nonce); };
     let corner = html! {
         form method="post" action="/sign-out" { (nonce) span { (shown(&session.user)) } button.plain { "Sign out" } }
@@ -60,15 +60,18 @@ pub fn hosts(session: &Session, outcome: Option<Result<String, String>>, entries
     let (approved, waiting): (Vec<&Entry>, Vec<&Entry>) =
         entries.unwrap_or_default().iter().partition(|entry| entry.has_host);
     let main = html! {
-        @match outcome {
-            Some(Ok(news)) => p.done role="status" { (shown(&news)) },
-            Some(Err(cause)) => (alert(&cause)),
-            None => {},
+        @for outcome in outcomes {
+            @match outcome {
+                Ok(news) => p.done role="status" { (shown(news)) },
+                Err(cause) => (alert(cause)),
+            }
         }
         @if entries.is_some() {
             h2 { "Awaiting review (" (waiting.len()) ")" }
             @if waiting.is_empty() { p.quiet { "No machine is waiting. Load this page again to look for new ones." } }
-            @for entry in &waiting { (candidate(entry, &nonce)) }
+            @for entry in &waiting {
+                @if let Some(record) = &entry.record { (candidate(entry, record, session, &nonce)) }
+            }
             h2 { "Approved (" (approved.len()) ")" }
             @for entry in &approved {
                 details.card {
@@ -98,17 +101,19 @@ fn title(entry: &Entry) -> Markup {
 }
 
 /// Its fingerprint is left out: it proves something only if it comes from the machine.
-fn candidate(entry: &Entry, nonce: &Markup) -> Markup {
+fn candidate(entry: &Entry, record: &Record, session: &Session, nonce: &Markup) -> Markup {
+    let key = record.statement.key;
+    let draft = session.draft(key).unwrap_or_else(|| Draft::new(&entry.name, ""));
     html! {
         section.card data-host=(entry.name) {
             h3 { (title(entry)) }
-            @if let Some(record) = &entry.record { (facts(entry, record)) }
+            (facts(entry, record))
             form.approve method="post" action="/approve" {
                 (nonce)
-                input type="hidden" name="host" value=(entry.name);
+                input type="hidden" name="key" value=(key.to_string());
                 label.wide { "Fingerprint, from the machine's own screen" input name="fingerprint" required autocomplete="off" spellcheck="false"; }
-                label { "Name" input name="name" value=(entry.name); }
-                label { "Instance group" input name="group"; }
+                label { "Name" input name="name" value=(draft.name); }
+                label { "Instance group" input name="group" value=(draft.group); }
                 button { "Approve" }
             }
         }

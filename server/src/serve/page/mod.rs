@@ -20,6 +20,7 @@ use hyper::header::{
     CACHE_CONTROL, CONTENT_SECURITY_POLICY, CONTENT_TYPE, COOKIE, HOST, HeaderMap, LOCATION, ORIGIN, REFERRER_POLICY,
     SET_COOKIE, X_CONTENT_TYPE_OPTIONS,
 };
+use hyper::http::response::Builder;
 use hyper::server::conn::http1;
 use hyper::service::service_fn;
 use hyper::{Method, Request, Response, StatusCode};
@@ -48,8 +49,11 @@ type Form = HashMap<String, String>;
 enum Answer {
     Html(StatusCode, String),
     Style,
-    /// To the list, with the session to remember from now on if that changes.
-    Back(Option<String>),
+    /// To the list.
+    Back,
+    /// The same, with the id of the session to remember from now on.
+    SignedIn(String),
+    SignedOut,
 }
 
 pub struct Page {
@@ -117,6 +121,8 @@ impl Page {
         let handler = service_fn(|request| async { self.respond(Box::pin(self.route(request)).await) });
         http1::Builder::new()
             .keep_alive(false)
+            // A browser hangs up on the first click of a double click. That approval must not stop half way.
+            .half_close(true)
             .max_buf_size(32 * 1024)
             .serve_connection(TokioIo::new(stream), handler)
             .await
@@ -142,14 +148,16 @@ impl Page {
             return refuse(StatusCode::PAYLOAD_TOO_LARGE, "A form may have at most 32 KiB.");
         };
         let form: Form = form_urlencoded::parse(&bytes.to_bytes()).into_owned().collect();
-        match (head.uri.path(), session.filter(|session| session.issued(form.get("nonce")))) {
-            ("/sign-in", _) => actions::sign_in(self, &form).await,
-            (_, None) => refuse(StatusCode::FORBIDDEN, "This form is not from your session, or that has ended."),
-            ("/approve", Some(session)) => actions::approve(&session, &form).await,
-            ("/sign-out", Some(session)) => {
-                self.sessions.borrow_mut().end(&session);
-                Answer::Back(Some(String::new()))
+        let nonce = form.get("nonce").map_or("", String::as_str);
+        match (head.uri.path(), session.as_deref()) {
+            ("/sign-in", earlier) => actions::sign_in(self, &form, earlier).await,
+            // The form may be in a tab that is older than the browser's session. Its origin is proof enough.
+            ("/sign-out", current) => {
+                self.sessions.borrow_mut().end(current, nonce);
+                Answer::SignedOut
             }
+            ("/approve", Some(session)) if session.issued(nonce) => actions::approve(session, &form).await,
+            ("/approve", _) => refuse(StatusCode::FORBIDDEN, "This form is not from your session, or that has ended."),
             _ => refuse(StatusCode::NOT_FOUND, "There is no such page."),
         }
     }
@@ -157,20 +165,18 @@ impl Page {
     fn respond(&self, answer: Answer) -> hyper::http::Result<Response<String>> {
         let head =
             Response::builder().header(CONTENT_SECURITY_POLICY, POLICY).header(X_CONTENT_TYPE_OPTIONS, "nosniff");
-        let mut head = head.header(CACHE_CONTROL, "no-store").header(REFERRER_POLICY, "same-origin");
+        let head = head.header(CACHE_CONTROL, "no-store").header(REFERRER_POLICY, "same-origin");
+        let secure = if self.tls.is_some() { "; Secure" } else { "" };
+        let cookie = |value: &str| format!("{COOKIE_NAME}={value}; Path=/; HttpOnly; SameSite=Strict{secure}");
+        let back = |head: Builder| head.status(StatusCode::SEE_OTHER).header(LOCATION, "/").body(String::new());
         match answer {
             Answer::Html(status, text) => {
                 head.status(status).header(CONTENT_TYPE, "text/html; charset=utf-8").body(text)
             }
             Answer::Style => head.header(CONTENT_TYPE, "text/css").body(include_str!("style.css").into()),
-            Answer::Back(session) => {
-                if let Some(id) = session {
-                    let secure = if self.tls.is_some() { "; Secure" } else { "" };
-                    head = head
-                        .header(SET_COOKIE, format!("{COOKIE_NAME}={id}; Path=/; HttpOnly; SameSite=Strict{secure}"));
-                }
-                head.status(StatusCode::SEE_OTHER).header(LOCATION, "/").body(String::new())
-            }
+            Answer::Back => back(head),
+            Answer::SignedIn(id) => back(head.header(SET_COOKIE, cookie(&id))),
+            Answer::SignedOut => back(head.header(SET_COOKIE, format!("{}; Max-Age=0", cookie("")))),
         }
     }
 }

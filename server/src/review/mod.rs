@@ -1,5 +1,7 @@
 //! What an operator does with hosts: look at them, approve them, reject them.
 
+pub mod approval;
+
 use std::net::IpAddr;
 
 use anyhow::{Context, Result, bail};
@@ -51,6 +53,12 @@ pub struct Entry {
     /// Whether its Node is Ready, if it has one.
     pub ready: Option<bool>,
     pub attestation: Option<Attestation>,
+}
+
+impl Entry {
+    pub fn has_fingerprint(&self, fingerprint: Fingerprint) -> bool {
+        self.record.as_ref().is_some_and(|record| record.fingerprint() == fingerprint)
+    }
 }
 
 /// One reading of a cluster's Hosts, reports and Nodes.
@@ -127,7 +135,7 @@ impl<'a> Review<'a> {
     pub fn addressee(&self, word: &str) -> Result<Entry> {
         let wanted = access::addressee(word, &self.hosts, &self.reports).map_err(anyhow::Error::msg)?.fingerprint;
         let mut own = self.entries();
-        own.retain(|entry| entry.record.as_ref().is_some_and(|record| record.fingerprint() == wanted));
+        own.retain(|entry| entry.has_fingerprint(wanted));
         own.into_iter().max_by_key(|entry| entry.name == word).context("the host has no entry")
     }
 
@@ -236,22 +244,32 @@ impl<'a> Review<'a> {
     }
 
     /// Creates the Host, and returns false if it was already there. With `replace`, it takes the name from whatever
-    /// holds it, and the key from any other name.
-    pub async fn approve(&self, record: &Record, replace: bool) -> Result<bool> {
-        let (cluster, name, fingerprint) = (self.cluster, record.name.as_str(), record.fingerprint());
+    /// holds it, and the key from any other name. Unlike [`approval::approve`], it reserves nothing.
+    pub(crate) async fn approve(&self, record: &Record, replace: bool) -> Result<bool> {
         if !self.admits(record, replace)? {
             return Ok(false);
         }
-        let mut object: DynamicObject = serde_json::from_value(record.to_value())?;
+        self.write_host(record).await.map_err(self.cluster.failed("write the Host"))?;
+        self.clear_way(record).await?;
+        Ok(true)
+    }
+
+    async fn write_host(&self, record: &Record) -> kube::Result<()> {
+        let name = record.name.as_str();
+        let mut object: DynamicObject = serde_json::from_value(record.to_value()).map_err(kube::Error::SerdeError)?;
         let written = match self.versions.get(name) {
             Some(version) => {
                 object.metadata.resource_version.clone_from(version);
-                cluster.hosts().replace(name, &PostParams::default(), &object).await
+                self.cluster.hosts().replace(name, &PostParams::default(), &object).await
             }
-            None => cluster.hosts().create(&PostParams::default(), &object).await,
+            None => self.cluster.hosts().create(&PostParams::default(), &object).await,
         };
-        written.map_err(cluster.failed("write the Host"))?;
+        written.map(drop)
+    }
 
+    /// Removes what would keep a Host that has just been written from its name.
+    async fn clear_way(&self, record: &Record) -> Result<()> {
+        let (cluster, name, fingerprint) = (self.cluster, record.name.as_str(), record.fingerprint());
         let delete = DeleteParams::default();
         let is_foreign = self.nodes.contains_key(name) && self.kept_node(record).is_none();
         let mut stale_nodes = Vec::from_iter(is_foreign.then_some(name));
@@ -272,6 +290,6 @@ impl<'a> Review<'a> {
         {
             mark_rejected(cluster, old.fingerprint(), true).await?;
         }
-        Ok(true)
+        Ok(())
     }
 }
