@@ -24,10 +24,15 @@ pub struct Simulated {
 
 impl Simulated {
     pub fn new(site: &Site, name: &str) -> Result<Self> {
+        Self::with_serial(site, name, "")
+    }
+
+    pub fn with_serial(site: &Site, name: &str, serial: &str) -> Result<Self> {
+        let facts = Facts { serial: serial.into(), ..Facts::default() };
         let mut seed = [0; 32];
         getrandom::fill(&mut seed)?;
         let key = HostKey::from_seed(&seed);
-        let statement = Statement::sign(&key, &name.parse().map_err(anyhow::Error::msg)?, &Facts::default())?;
+        let statement = Statement::sign(&key, &name.parse().map_err(anyhow::Error::msg)?, &facts)?;
         let enrol = match &*site.config {
             "" => Enrol::default(),
             config => Source::parse("site", config.as_bytes())?.config().enrol.clone(),

@@ -1,6 +1,8 @@
 //! The server and the operator's commands, against a real API server.
 
+pub mod approvals;
 pub mod clusters;
+pub mod forms;
 pub mod kops;
 pub mod lifetime;
 pub mod ranges;
@@ -99,7 +101,7 @@ pub fn review(kit: &Kit, lab: &Lab) -> Result<()> {
     output(approve(&old).arg("--replace"))?;
     assert_eq!(site.get("node", "a")?, Value::Null);
     old.until(is_approved)?;
-    assert_eq!(output(&mut approve(&old))?, "a was already approved\n");
+    assert_eq!(output(&mut approve(&old))?, "a was already approved (no serial, no group, no pod range)\n");
 
     // The credentials are one node's and kube-proxy's, and no more.
     let request = Request::client(&old.statement.name)?;

@@ -9,9 +9,9 @@ use serde_json::{Value, json};
 
 use crate::support::{Kit, Plan, Simulated, Site, refused, words};
 
-const PLAN: Plan = Plan { pods: "", ..Plan::DUAL };
+pub(super) const PLAN: Plan = Plan { pods: "", ..Plan::DUAL };
 
-fn pool(name: &str, spec: Value) -> Value {
+pub(super) fn pool(name: &str, spec: Value) -> Value {
     json!({ "apiVersion": "billet.dev/v1", "kind": "PodPool", "metadata": { "name": name, "namespace": "kops-system" }, "spec": spec })
 }
 
@@ -74,7 +74,7 @@ pub fn files(kit: &Kit, lab: &Lab) -> Result<()> {
     assert!(site.billet(&words("host show vm1"))?.contains("like any Host that kOps writes"));
     assert_eq!(
         output(&mut Simulated::new(&site, "next")?.approval(&site, "")?)?,
-        "next approved, with fd00:10:244::3:0:0/96\n"
+        "next approved (no serial, no group, pod range fd00:10:244::3:0:0/96)\n"
     );
 
     // A kOps cluster may have the Host kind and no other.

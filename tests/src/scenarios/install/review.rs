@@ -35,7 +35,8 @@ pub fn clones(kit: &Kit, lab: &Lab) -> Result<()> {
         lab.write("hosts.csv", format!("\u{feff}Serial;Fingerprint;Name;Group\r\n{};;;\r\n", rows.collect::<String>()))
     };
     refused(&mut site.command(&["host", "approve", &edited([2, 1])?]), "hosts.csv:2: serial: the host with this")?;
-    assert_eq!(site.billet(&["host", "approve", &edited([1, 2])?])?, "edge-1 approved\nedge-2 approved\n");
+    let said = [1, 2].map(|n| format!("edge-{n} approved (serial LAB-{n}, group edge, no pod range)\n")).concat();
+    assert_eq!(site.billet(&["host", "approve", &edited([1, 2])?])?, said);
     hosts[1].vm.expect("approved as edge-2")?;
     hosts[0].vm.expect("approved as edge-1")?;
     let wide = site.billet(&["host", "list", "-o", "wide"])?;

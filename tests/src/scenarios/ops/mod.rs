@@ -43,7 +43,7 @@ impl Site<'_> {
     }
 
     /// Makes a ServiceAccount with one of Billet's roles, and returns its kubeconfig.
-    pub(super) fn account(&self, name: &str, role: &str) -> Result<String> {
+    pub fn account(&self, name: &str, role: &str) -> Result<String> {
         self.kubectl(&["create", "serviceaccount", name])?;
         let (role, account) = (format!("--clusterrole={role}"), format!("--serviceaccount=default:{name}"));
         self.kubectl(&["create", "clusterrolebinding", name, &role, &account])?;

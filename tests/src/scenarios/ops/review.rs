@@ -59,28 +59,31 @@ pub fn page(kit: &Kit, lab: &Lab) -> Result<()> {
     assert_eq!(browser.script("return document.querySelectorAll('img, b').length + document.cookie")?, "0");
     assert!(!browser.script("return document.documentElement.outerHTML")?.to_string().contains(&new.fingerprint()));
     browser.photograph(&kit.picture("review-page.png")?)?;
-    assert!(approve("shop-2", &[("fingerprint", &twin.fingerprint())])?.contains("is not that of shop-2"));
+    let mistaken = approve("shop-2", &[("fingerprint", &twin.fingerprint()), ("group", "shops")])?;
+    assert!(mistaken.contains("is not that of shop-2"));
     assert!(approve("shop-1", &[("fingerprint", &twin.fingerprint())])?.contains("choose another name"));
 
     // The registry's port is of the same site, so the cookie is sent. Even with the nonce, its form is refused.
     let nonce = browser.script("return document.querySelector('[name=nonce]').value")?;
     let nonce = nonce.as_str().context("the page has no nonce")?;
+    let key = new.statement.key.to_string();
     browser.open("http://127.0.0.1:5000/v2/")?;
     let form = format!(
-        "<form method=post action={PAGE}approve><input name=host><input name=fingerprint><input name=nonce><button>"
+        "<form method=post action={PAGE}approve><input name=key><input name=fingerprint><input name=nonce><button>"
     );
     browser.script(&format!("document.body.innerHTML = '{form}'"))?;
-    let fields = [("host", "shop-2"), ("fingerprint", &new.fingerprint()), ("nonce", nonce)];
+    let fields = [("key", key.as_str()), ("fingerprint", &new.fingerprint()), ("nonce", nonce)];
     assert!(browser.submit("form", &fields)?.contains("came from another site"));
     browser.open(PAGE)?;
     browser.script("document.querySelector('[data-host=shop-2] [name=nonce]').value = 'guessed'")?;
     assert!(approve("shop-2", &fields[1..2])?.contains("not from your session"));
     assert_eq!(approved()?, 1);
 
+    // The card still has the group from its refusal.
     browser.open(PAGE)?;
     assert!(
-        approve("shop-2", &[("fingerprint", &new.fingerprint().to_lowercase()), ("group", "shops")])?
-            .contains("shop-2 is approved")
+        approve("shop-2", &[("fingerprint", &new.fingerprint().to_lowercase())])?
+            .contains("shop-2 approved (serial EX-1002, group shops, no pod range)")
     );
     assert!(approve("shop-1", &[("fingerprint", &twin.fingerprint()), ("name", "shop-3")])?.contains("Approved (3)"));
     assert_eq!((approved()?, &site.json(&["host", "show", "shop-2"])?["instanceGroup"]), (3, &"shops".into()));
