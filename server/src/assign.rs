@@ -191,7 +191,7 @@ mod tests {
     use super::*;
     use crate::rules::statement;
 
-    fn host(seed: u8, range: &str) -> Record {
+    fn host(seed: u16, range: &str) -> Record {
         Record { pod_cidrs: Vec::from_iter(range.parse().ok()), ..statement(seed, "a").into() }
     }
 

@@ -281,7 +281,8 @@ impl<'a> Review<'a> {
         for node in stale_nodes {
             cluster.nodes().delete(node, &delete).await.map_err(cluster.failed("delete the old Node"))?;
         }
-        if self.reports.get(&fingerprint.label()).is_some_and(|report| report.as_ref().is_some_and(|r| r.rejected)) {
+        // Revoking a host that never announced itself leaves a report with nothing but that mark.
+        if self.reports.get(&fingerprint.label()).is_some_and(|report| report.as_ref().is_none_or(|r| r.rejected)) {
             mark_rejected(cluster, fingerprint, false).await?;
         }
         // The key that had the name still has a certificate for it. This tells its machine to stand down.
