@@ -214,7 +214,7 @@ fn every_record_in_a_folder_is_collected_or_named() {
 fn a_folder_that_cannot_be_read_fails_the_command() {
     let folder = folder(&[("a.yaml", &record(1, "a").to_yaml()), ("locked/b.yaml", &record(2, "b").to_yaml())]);
     let locked = folder.path().join("locked");
-    std::os::unix::fs::symlink("/nonexistent", folder.path().join("unmounted")).unwrap();
+    std::os::unix::fs::symlink("gone", folder.path().join("unmounted")).unwrap();
     std::fs::set_permissions(&locked, Permissions::from_mode(0o000)).unwrap();
     let outputs = ["collect", "check"].map(|verb| {
         // Root reads any folder, unless it gives up that right.
