@@ -68,6 +68,8 @@ pub const SCENARIOS: &[Scenario] = &[
     long("main-git-install", packages::git),
     long("enrol-config", enrol::config),
     default("enrol-review", enrol::review),
+    default("enrol-approvals", enrol::approvals::granted),
+    default("enrol-review-forms", enrol::forms::page),
     default("enrol-flood", enrol::flood),
     default("enrol-files", enrol::ranges::files),
     default("enrol-ranges", enrol::ranges::pools),
