@@ -5,7 +5,7 @@ mod target;
 
 use std::path::PathBuf;
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, bail, ensure};
 use billet_api::input::MAX_DUMP;
 use billet_api::text;
 use billet_server::Cluster;
@@ -83,6 +83,11 @@ async fn plan(cluster: &Cluster, args: &Args, given: Option<Manifest>) -> Result
         (None, None) => Source::Servers(snapshot.servers()),
     };
     let Rollout { order: old, state, is_seen } = before.unwrap_or_default();
+    // A Fleet that came by kubectl has had no check. One that is being rolled out already is let through.
+    if let Err(error) = declared.check_strictly("the cluster's Fleet") {
+        ensure!(declared == old.fleet, error);
+        io::remark("warning", &error.to_string());
+    }
     let mut order = Order { fleet: declared, paused: false, ..old.clone() };
     let keys = target::resolve(&mut order, &source, snapshot.kinds()).await?;
     order.allow_downgrade = args.allow_downgrade || (old.allow_downgrade && order.target == old.target);

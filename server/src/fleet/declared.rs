@@ -20,6 +20,8 @@ pub const NAME: &str = "default";
 /// As a group's name: every instance group that is not listed, and the hosts that have none.
 const OTHERS: &str = "*";
 const MAX_GROUPS: usize = 256;
+/// What an error calls the TOML inside a `config` field.
+const ORIGIN: &str = "its text";
 
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default, deny_unknown_fields, rename_all = "camelCase")]
@@ -175,7 +177,9 @@ impl Fleet {
         if let Some(key) = keys.find(|key| !["apiVersion", "kind", "metadata", "spec"].contains(&key.as_str())) {
             return Err(InputError::new(file, key, "unknown key; does it belong under `spec`?"));
         }
-        Self::from_spec(file, &object["spec"])
+        let fleet = Self::from_spec(file, &object["spec"])?;
+        fleet.check_strictly(file)?;
+        Ok(fleet)
     }
 
     pub fn from_spec(file: &str, spec: &Value) -> Result<Self, InputError> {
@@ -246,14 +250,32 @@ impl Fleet {
         self.stack(group).unwrap_or_default().to_text()
     }
 
-    fn stack(&self, group: &Group) -> Result<Source, InputError> {
-        let read = |text: &String| {
-            let source = Layer { origin: "its text".into(), text: text.clone() }.parse_remote()?;
-            source.check_static_pods("its text").map(|()| source)
+    /// Refuses settings that would do nothing or stop a service. A Fleet that an earlier release took may have some.
+    pub fn check_strictly(&self, file: &str) -> Result<(), InputError> {
+        let check = |group: &Group, field: &str| {
+            let checked = self.sources(group).and_then(|sources| Source::check_strictly(&named(&sources), None));
+            checked.map_err(|error| InputError::new(file, field, error))
         };
-        let sources = self.config.iter().chain(&group.config).map(read).collect::<Result<Vec<Source>, InputError>>()?;
-        Source::stack_parts(&sources.iter().map(|source| ("its text", source)).collect::<Vec<_>>())
+        check(&USUAL, "spec.config")?;
+        let mut groups = self.groups.iter().enumerate().filter(|(_, group)| group.config.is_some());
+        groups.try_for_each(|(index, group)| check(group, &format!("spec.groups[{index}].config")))
     }
+
+    fn sources(&self, group: &Group) -> Result<Vec<Source>, InputError> {
+        let read = |text: &String| {
+            let source = Layer { origin: ORIGIN.into(), text: text.clone() }.parse_remote()?;
+            source.check_static_pods(ORIGIN).map(|()| source)
+        };
+        self.config.iter().chain(&group.config).map(read).collect()
+    }
+
+    fn stack(&self, group: &Group) -> Result<Source, InputError> {
+        Source::stack_parts(&named(&self.sources(group)?))
+    }
+}
+
+fn named(sources: &[Source]) -> Vec<(&str, &Source)> {
+    sources.iter().map(|source| (ORIGIN, source)).collect()
 }
 
 fn is_path(text: &str) -> bool {
@@ -322,6 +344,19 @@ mod tests {
         ] {
             let error = parse(&text).err().unwrap();
             assert!(error.contains(said), "{error}");
+        }
+    }
+
+    #[test]
+    fn a_setting_that_stops_kubelet_is_refused_in_a_file_and_still_opens_where_it_is_stored() {
+        let config = "version = 1\nkubelet.imageGCHighThresholdPercent = 70";
+        for (spec, field) in [
+            (json!({ "config": config }), "spec.config"),
+            (json!({ "groups": [{ "name": "a", "config": config }] }), "spec.groups[0].config"),
+        ] {
+            let error = parse(&format!("{HEAD}spec: {spec}")).err().unwrap();
+            assert!(error.contains(field) && error.contains("ThresholdPercent"), "{error}");
+            assert!(Fleet::from_spec("f", &spec).is_ok());
         }
     }
 

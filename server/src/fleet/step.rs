@@ -263,12 +263,16 @@ impl Judge<'_> {
         let mut give_up = |cause: &str, is_fault: bool| {
             self.state.late.insert(name.clone(), Lateness { cause: text::brief(cause, 400), is_fault });
         };
-        match (turn.step, member.progress(order).filter(|_| needs_release)) {
+        // A repair does not wait for a download.
+        let needs_download = needs_release && !(is_repair && turn.step == Step::Fetch);
+        match (turn.step, member.progress(order).filter(|_| needs_download)) {
             (Step::Fetch, _) if is_called_off => None,
+            // A host that is only starting must get the release first, since the config may have keys that are new in it.
+            (Step::Fetch, _) if needs_release && is_repair && waited < STARTUP => stay("waiting for its kubelet"),
             (Step::Fetch, Some(Progress::Fetching { percent })) if format!("fetched {percent} %") != turn.note => {
                 Some(Turn { since: world.now, note: format!("fetched {percent} %"), ..turn })
             }
-            (Step::Fetch, progress) if needs_release && progress != Some(&Progress::Staged) => {
+            (Step::Fetch, progress) if needs_download && progress != Some(&Progress::Staged) => {
                 match progress {
                     Some(Progress::Refused { cause }) => give_up(cause, true),
                     Some(Progress::Stuck { cause }) if waited > STALL => give_up(cause, true),
@@ -278,9 +282,6 @@ impl Judge<'_> {
                     _ => return Some(turn),
                 }
                 None
-            }
-            (Step::Fetch, _) if needs_release && member.node.is_some() && is_kubelet_down && waited < STARTUP => {
-                stay("waiting for its kubelet")
             }
             (Step::Fetch, _) => {
                 if let Err(cause) = self.gate(member, needs_release) {
@@ -377,7 +378,8 @@ impl Judge<'_> {
     }
 
     fn is_away(&self, member: &Member) -> bool {
-        let is_back = match member.needs_release(self.order) {
+        let is_repair = member.is_calling && member.needs_config(self.order);
+        let is_back = match member.needs_release(self.order) && !is_repair {
             true => member.progress(self.order) == Some(&Progress::Staged),
             false => member.node.is_some(),
         };

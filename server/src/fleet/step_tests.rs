@@ -142,6 +142,7 @@ impl Sim {
         self.world.undrained.clear();
         let rollout = Rollout { order: self.order.clone(), state: self.state.clone(), is_seen: true };
         for member in &mut self.members {
+            let is_off = member.is_off();
             let may_evict = member.allowed(&self.order).covers(&bare_pod());
             let is_dead = is_fatal(&member.config) && member.is_in_force;
             let (name, turn, node) =
@@ -180,7 +181,7 @@ impl Sim {
                 }];
                 (report.running, report.work) = (versions("1.0", "1.33"), None);
             }
-            let Some(wanted) = rollout.wanted(name, &member.group, self.world.now).filter(|_| !node.is_silent) else {
+            let Some(wanted) = rollout.wanted(name, &member.group, self.world.now).filter(|_| !is_off) else {
                 continue;
             };
             if report.running.release != wanted.release
@@ -382,6 +383,17 @@ fn a_corrected_fleet_reaches_hosts_whose_kubelets_are_all_down() {
         sim.assert_rests(Phase::Done, 0);
         assert!(sim.members.iter().all(|member| member.is_ready() && !is_fatal(&member.config)));
     }
+}
+
+#[test]
+fn a_repair_does_not_wait_for_a_release_that_cannot_be_had() {
+    let mut sim = sim("a1", json!({ "config": SOUND }));
+    sim.refusing.push("a1");
+    sim.switch("a1", false);
+    let host = sim.member("a1");
+    (host.config, host.is_in_force, host.is_calling) = (FATAL.into(), true, true);
+    sim.run(40);
+    assert!(sim.members[0].is_ready() && sim.state.late["a1"].is_fault, "{:?}", sim.state);
 }
 
 #[test]
