@@ -43,6 +43,11 @@ pub fn last_shutdown() -> String {
     }
 }
 
+/// The cause that the last boot left on a DATA which is mounted at `root`, before [`turn_over`].
+pub fn cause_on(root: &Path) -> String {
+    files::attribute(root.join(CURRENT.trim_start_matches(files::DATA).trim_start_matches('/')).join(FAREWELL))
+}
+
 /// Makes the copy on DATA that of the previous boot.
 pub fn turn_over() {
     if !Path::new(TURNED).exists() && Path::new(CURRENT).exists() {

@@ -29,7 +29,7 @@ pub enum Part {
     RootA,
     RootB,
     State,
-    /// Unformatted. It lets STATE be encrypted or migrated by copying.
+    /// Unformatted. It holds the backup of STATE's files, and lets STATE be encrypted by copying.
     StateSpare,
     Data,
 }
@@ -145,7 +145,9 @@ impl Table {
     }
 
     pub fn read(mut disk: &File) -> Result<Self, LayoutError> {
-        Ok(Self { gpt: GPT::find_from(&mut disk)?, disk_size: disk.seek(SeekFrom::End(0))? })
+        // With sectors of 4096 bytes, a bad first sector fails the attempt with 512 in a way that ends the search.
+        let gpt = GPT::find_from(&mut disk).or_else(|error| GPT::read_from(&mut disk, 4096).map_err(|_| error))?;
+        Ok(Self { gpt, disk_size: disk.seek(SeekFrom::End(0))? })
     }
 
     pub fn guid(&self, part: Part) -> Option<Guid> {
@@ -229,7 +231,7 @@ impl Table {
         for (offset, bytes) in self.copies()? {
             let mut old = vec![0; bytes.len()];
             if disk.read_exact_at(&mut old, offset).is_err() || old != bytes {
-                disk.write_all_at(&bytes, offset)?;
+                write_pages(disk, &bytes, offset, self.disk_size)?;
                 disk.sync_all()?;
             }
         }
@@ -247,6 +249,17 @@ impl Table {
         let skip = usize::try_from(backup - (self.disk_size - MARGIN)).map_err(io::Error::other)?;
         Ok([(backup, ends.back.split_off(skip)), (0, ends.front)])
     }
+}
+
+/// Pads a copy of the table to whole pages. The kernel reads a page before it writes a part of it, and so could not
+/// write over a sector that is unreadable. The padding lies in the margins, outside every partition.
+fn write_pages(disk: &File, bytes: &[u8], offset: u64, disk_size: u64) -> io::Result<()> {
+    let start = offset / 4096 * 4096;
+    let end = (offset + bytes.len() as u64).next_multiple_of(4096).min(disk_size);
+    let mut pages = io::Cursor::new(vec![0; usize::try_from(end - start).map_err(io::Error::other)?]);
+    pages.set_position(offset - start);
+    pages.write_all(bytes)?;
+    disk.write_all_at(pages.get_ref(), start)
 }
 
 /// The first and last MiB of a disk, in memory: it takes the library's many small writes in any order.
@@ -349,6 +362,28 @@ pub(crate) mod tests {
             sectors.take(cut).for_each(|(offset, bytes)| disk.write_all_at(bytes, offset).unwrap());
             boot(&disk, 200);
             assert_eq!(Table::read(&disk).unwrap().extent(Part::Data), Some(Part::Data.extent(8 * GIB)), "{cut}");
+        }
+    }
+
+    #[test]
+    fn no_single_sector_loses_the_table_or_makes_a_used_disk_look_new() {
+        for sector in [512, 4096] {
+            let disk = tempfile::tempfile().unwrap();
+            disk.set_len(8 * GIB).unwrap();
+            Table::for_image(&disk, sector, counter(0)).unwrap().write(&disk).unwrap();
+            boot(&disk, 100);
+            let whole = Table::read(&disk).unwrap().copies().unwrap();
+            for (start, bytes) in &whole {
+                for offset in (*start..start + bytes.len() as u64).step_by(sector.into()) {
+                    disk.write_all_at(&vec![0xa5; sector.into()], offset).unwrap();
+                    assert_eq!(boot(&disk, 200), [], "{offset}");
+                    for (start, bytes) in &whole {
+                        let mut now = vec![0; bytes.len()];
+                        disk.read_exact_at(&mut now, *start).unwrap();
+                        assert!(now == *bytes, "{offset}");
+                    }
+                }
+            }
         }
     }
 

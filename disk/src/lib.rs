@@ -4,6 +4,7 @@ pub mod chunks;
 pub mod contents;
 pub mod entries;
 pub mod esp;
+pub mod ext4;
 pub mod layout;
 pub mod luks;
 pub mod verity;

@@ -30,6 +30,8 @@ pub struct Header {
     label: String,
     sequence: u64,
     metadata: Value,
+    /// The index of a copy that was found damaged or out of date.
+    bad_copy: Option<usize>,
 }
 
 fn digest(key: &Key, salt: &[u8]) -> String {
@@ -73,26 +75,39 @@ impl Header {
                 "json_size": (COPY - BINARY).to_string(), "keyslots_size": (OFFSET - 2 * COPY as u64).to_string(),
             },
         });
-        Self { uuid, label: label.into(), sequence: 0, metadata }
+        Self { uuid, label: label.into(), sequence: 0, metadata, bad_copy: None }
     }
 
-    /// The newer of the copies that are whole. It is an error if the device has such a header and neither is.
-    pub fn read(device: &File) -> io::Result<Option<Self>> {
-        let mut both = vec![0; 2 * COPY];
-        device.read_exact_at(&mut both, 0)?;
-        let marked: Vec<&[u8]> =
-            both.chunks(COPY).zip(MAGIC).filter(|(copy, magic)| copy.starts_with(*magic)).map(|pair| pair.0).collect();
-        let parse = |copy: &&[u8]| {
-            let text = |range: std::ops::Range<usize>| String::from_utf8_lossy(until_nul(&copy[range])).into_owned();
-            let metadata: Value = serde_json::from_slice(until_nul(&copy[BINARY..])).ok()?;
-            let sequence = u64::from_be_bytes(copy[16..24].try_into().ok()?);
-            let is_whole = copy[CHECKSUM] == checksum(copy) && metadata["tokens"].is_object();
-            is_whole.then(|| Self { uuid: text(168..207), label: text(24..71), sequence, metadata })
+    /// The newer of the copies that are whole. It is an error if the device has such a header and neither is, or if
+    /// neither can be read.
+    pub fn read(device: &impl FileExt) -> io::Result<Option<Self>> {
+        let read_copy = |index: usize| {
+            let mut copy = vec![0; COPY];
+            device.read_exact_at(&mut copy, (index * COPY) as u64)?;
+            io::Result::Ok(copy.starts_with(MAGIC[index]).then_some(copy))
         };
-        match marked.iter().filter_map(parse).max_by_key(|header| header.sequence) {
-            None if !marked.is_empty() => Err(io::Error::new(io::ErrorKind::InvalidData, "its LUKS header is damaged")),
-            header => Ok(header),
+        let marked = match [0, 1].map(read_copy) {
+            [Err(error), Err(_)] => return Err(error),
+            copies => copies.map(|copy| copy.ok().flatten()),
+        };
+        match marked.each_ref().map(|copy| Self::parse(copy.as_ref()?)) {
+            [Some(first), Some(second)] if first.sequence == second.sequence => Ok(Some(second)),
+            [Some(first), Some(second)] if first.sequence > second.sequence => {
+                Ok(Some(Self { bad_copy: Some(1), ..first }))
+            }
+            [_, Some(second)] => Ok(Some(Self { bad_copy: Some(0), ..second })),
+            [Some(first), None] => Ok(Some(Self { bad_copy: Some(1), ..first })),
+            [None, None] if marked == [None, None] => Ok(None),
+            [None, None] => Err(io::Error::new(io::ErrorKind::InvalidData, "its LUKS header is damaged")),
         }
+    }
+
+    fn parse(copy: &[u8]) -> Option<Self> {
+        let text = |range: std::ops::Range<usize>| String::from_utf8_lossy(until_nul(&copy[range])).into_owned();
+        let metadata: Value = serde_json::from_slice(until_nul(&copy[BINARY..])).ok()?;
+        let sequence = u64::from_be_bytes(copy[16..24].try_into().ok()?);
+        let is_whole = copy[CHECKSUM] == checksum(copy) && metadata["tokens"].is_object();
+        is_whole.then(|| Self { uuid: text(168..207), label: text(24..71), sequence, metadata, bad_copy: None })
     }
 
     pub fn is_for(&self, key: &Key) -> bool {
@@ -110,36 +125,91 @@ impl Header {
         self.metadata["tokens"]["0"] = token;
     }
 
-    /// One copy after the other, so that a power cut leaves the old header or the new.
+    /// One copy after the other and a bad one first, so that a power cut leaves the old header or the new.
     pub fn write(&mut self, device: &File) -> io::Result<()> {
         self.sequence = self.sequence.wrapping_add(1);
+        let first = self.bad_copy.take().unwrap_or(0);
+        self.write_copy(device, first)?;
+        self.write_copy(device, 1 - first)
+    }
+
+    /// Writes the copy that [`Header::read`] found bad, if there was one, and returns whether there was.
+    pub fn repair(&self, device: &File) -> io::Result<bool> {
+        self.bad_copy.map_or(Ok(false), |index| self.write_copy(device, index).map(|()| true))
+    }
+
+    fn write_copy(&self, device: &File, index: usize) -> io::Result<()> {
         let metadata = self.metadata.to_string();
         if metadata.len() >= COPY - BINARY {
             return Err(io::Error::other("the LUKS header is full"));
         }
-        for (offset, magic) in [0, COPY as u64].into_iter().zip(MAGIC) {
-            let mut copy = vec![0; COPY];
-            let fields: [(usize, &[u8]); 9] = [
-                (0, magic),
-                (8, &(COPY as u64).to_be_bytes()),
-                (16, &self.sequence.to_be_bytes()),
-                (24, &self.label.as_bytes()[..self.label.len().min(47)]),
-                (72, b"sha256"),
-                (104, &Sha256::digest(format!("{} {offset}", self.uuid))),
-                (168, &self.uuid.as_bytes()[..self.uuid.len().min(39)]),
-                (256, &offset.to_be_bytes()),
-                (BINARY, metadata.as_bytes()),
-            ];
-            fields.into_iter().for_each(|(at, bytes)| copy[at..][..bytes.len()].copy_from_slice(bytes));
-            let sum = checksum(&copy);
-            copy[CHECKSUM].copy_from_slice(&sum);
-            device.write_all_at(&copy, offset).and_then(|()| device.sync_data())?;
-        }
-        Ok(())
+        let offset = (index * COPY) as u64;
+        let mut copy = vec![0; COPY];
+        let fields: [(usize, &[u8]); 9] = [
+            (0, MAGIC[index]),
+            (8, &(COPY as u64).to_be_bytes()),
+            (16, &self.sequence.to_be_bytes()),
+            (24, &self.label.as_bytes()[..self.label.len().min(47)]),
+            (72, b"sha256"),
+            (104, &Sha256::digest(format!("{} {offset}", self.uuid))),
+            (168, &self.uuid.as_bytes()[..self.uuid.len().min(39)]),
+            (256, &offset.to_be_bytes()),
+            (BINARY, metadata.as_bytes()),
+        ];
+        fields.into_iter().for_each(|(at, bytes)| copy[at..][..bytes.len()].copy_from_slice(bytes));
+        let sum = checksum(&copy);
+        copy[CHECKSUM].copy_from_slice(&sum);
+        device.write_all_at(&copy, offset)?;
+        device.sync_data()
     }
 
     /// With its header goes the UUID, and so the key.
     pub fn erase(device: &File) -> io::Result<()> {
         device.write_all_at(&vec![0; 2 * COPY], 0).and_then(|()| device.sync_data())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// A device on which no read that touches this byte succeeds.
+    struct BadAt<'a>(&'a File, u64);
+
+    impl FileExt for BadAt<'_> {
+        fn read_at(&self, bytes: &mut [u8], offset: u64) -> io::Result<usize> {
+            if (offset..offset + bytes.len() as u64).contains(&self.1) {
+                return Err(io::Error::other("a bad sector"));
+            }
+            self.0.read_at(bytes, offset)
+        }
+
+        fn write_at(&self, bytes: &[u8], offset: u64) -> io::Result<usize> {
+            self.0.write_at(bytes, offset)
+        }
+    }
+
+    #[test]
+    fn no_single_sector_loses_the_header_and_each_is_written_anew() {
+        let device = tempfile::tempfile().unwrap();
+        device.set_len(OFFSET).unwrap();
+        assert!(Header::read(&BadAt(&device, 0)).unwrap().is_none());
+        let mut header = Header::new("BILLET-STATE", [1; 16], |_| [7; 64]);
+        header.set_token(json!({ "type": "test", "keyslots": [] }));
+        header.write(&device).unwrap();
+        let contents = || {
+            let mut both = vec![0; 2 * COPY];
+            device.read_exact_at(&mut both, 0).map(|()| both).unwrap()
+        };
+        let whole = contents();
+        assert!(!Header::read(&device).unwrap().unwrap().repair(&device).unwrap());
+        for offset in (0..2 * COPY as u64).step_by(512) {
+            let unreadable = Header::read(&BadAt(&device, offset)).unwrap().unwrap();
+            device.write_all_at(&[0xa5; 512], offset).unwrap();
+            let garbled = Header::read(&device).unwrap().unwrap();
+            assert_eq!((&unreadable.metadata, &garbled.metadata), (&header.metadata, &header.metadata), "{offset}");
+            assert_eq!(unreadable.bad_copy, garbled.bad_copy);
+            assert!(garbled.repair(&device).unwrap() && contents() == whole, "{offset}");
+        }
     }
 }

@@ -13,7 +13,7 @@ use tokio::sync::Notify;
 
 use super::kube::containerd;
 use super::kube::pods::PLUGINS;
-use super::{events, status};
+use super::{events, state_volume, status, storage};
 use crate::{files, logs, services, workloads};
 
 /// Space that is held back, so that kubelet can still start on a full DATA, and evict what filled it.
@@ -119,10 +119,12 @@ fn repaired(part: &str, line: &str) {
 /// Never returns. It has a thread of its own, because DATA may hang.
 pub fn watch() {
     let mut known = services::states();
-    for turn in (0..6).cycle() {
+    for turn in (0..60).cycle() {
         std::thread::sleep(INTERVAL);
         make_room();
         logs::save();
+        // The control-plane manager writes to STATE too, and tells nobody.
+        state_volume::refresh_backup();
         let states = services::states();
         for state in states
             .iter()
@@ -140,8 +142,12 @@ pub fn watch() {
                 Err(error) => status::problem("recovery", format!("{error:#}")),
             }
         }
-        if turn == 0 {
+        if turn % 6 == 0 {
             mend_cni();
+        }
+        // In the first minute a new DATA gets most of its folders.
+        if turn == 0 || turn == 6 {
+            storage::update_index();
         }
     }
 }

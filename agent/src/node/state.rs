@@ -4,8 +4,8 @@ use std::net::IpAddr;
 use std::path::{Path, PathBuf};
 use std::{fs, io};
 
-use anyhow::{Context, Result, bail, ensure};
-use billet_api::identity::{Fingerprint, HostKey, Seed};
+use anyhow::{Context, Result, ensure};
+use billet_api::identity::{Fingerprint, HostKey, PublicKey, Seed};
 use billet_api::message::Provision;
 use billet_api::version::Version;
 use data_encoding::BASE64;
@@ -13,14 +13,16 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 use super::credentials::Enrolment;
-use super::status;
 use super::update::Ledger;
+use super::{state_volume, status};
 use crate::files;
 use crate::net::Leases;
 
 const VERSION: u32 = 1;
-const IDENTITY: &str = "identity.json";
+pub const IDENTITY: &str = "identity.json";
 const SITE_CONFIG: &str = "billet.toml";
+/// The control-plane manager writes this one.
+pub const CONTROL_PLANE: &str = "control-plane.json";
 
 #[derive(Clone)]
 pub struct State(PathBuf);
@@ -44,6 +46,29 @@ struct Identity {
     fingerprint: Fingerprint,
 }
 
+impl Identity {
+    fn key(&self) -> Option<HostKey> {
+        let seed = Seed::try_from(BASE64.decode(self.seed.as_bytes()).ok()?).ok()?;
+        let key = HostKey::from_seed(&seed);
+        (key.fingerprint() == self.fingerprint).then_some(key)
+    }
+}
+
+/// The public key in these bytes, if they are a whole `identity.json`.
+pub fn key_in(bytes: &[u8]) -> Option<PublicKey> {
+    Some(serde_json::from_slice::<Identity>(bytes).ok()?.key()?.signing().public())
+}
+
+/// Whether no release can have written these bytes under this name.
+pub fn is_damaged(name: &str, bytes: &[u8]) -> bool {
+    if !name.ends_with(".json") {
+        return false;
+    }
+    let Ok(json) = serde_json::from_slice::<serde_json::Value>(bytes) else { return true };
+    let is_later = json.get("version").and_then(serde_json::Value::as_u64) > Some(VERSION.into());
+    name == IDENTITY && !is_later && key_in(bytes).is_none()
+}
+
 /// kOps's node config, translated.
 #[derive(Default, Serialize, Deserialize)]
 pub struct KopsConfig {
@@ -61,13 +86,17 @@ pub struct SavedTime {
     pub time: u64,
 }
 
-/// Once this file exists, DATA is repaired and never just formatted.
+/// What is known of DATA, and what the next boot is to erase of it. A missing file orders nothing.
 #[derive(Default, Serialize, Deserialize)]
 pub struct Data {
+    /// False from the making of STATE until DATA has been made for it.
     pub formatted: bool,
     /// Has the next boot delete all but etcd's data.
     #[serde(default)]
     pub to_empty: bool,
+    /// Widens `to_empty` to etcd's data. A release that lacks this field still carries out the rest, and drops it.
+    #[serde(default)]
+    pub with_etcd: bool,
     #[serde(default)]
     pub encrypted: bool,
 }
@@ -139,7 +168,15 @@ impl State {
             self.0.join(T::FILE),
             serde_json::to_vec_pretty(&Versioned { version: VERSION, body })?,
             files::SECRET,
-        )
+        )?;
+        self.back_up();
+        Ok(())
+    }
+
+    fn back_up(&self) {
+        if self.0 == Path::new(files::STATE) {
+            state_volume::refresh_backup();
+        }
     }
 
     /// Like [`State::save`], for when a full or failing STATE must not stop the caller.
@@ -152,9 +189,11 @@ impl State {
 
     pub fn forget<T: Stored>(&self) -> Result<()> {
         match fs::remove_file(self.0.join(T::FILE)) {
-            Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(()),
-            result => Ok(result.and_then(|()| fs::File::open(&self.0)?.sync_all())?),
+            Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(()),
+            result => result.and_then(|()| fs::File::open(&self.0)?.sync_all())?,
         }
+        self.back_up();
+        Ok(())
     }
 
     /// Makes the key on the first boot, and returns only once it is on the disk. A damaged key is never replaced.
@@ -168,11 +207,8 @@ impl State {
             self.save(&Identity { seed: BASE64.encode(&seed), fingerprint: key.fingerprint() })?;
             return Ok(key);
         };
-        let seed = BASE64.decode(identity.seed.as_bytes()).ok().and_then(|seed| Seed::try_from(seed).ok());
-        match seed.map(|seed| HostKey::from_seed(&seed)) {
-            Some(key) if key.fingerprint() == identity.fingerprint => Ok(key),
-            _ => bail!("{REMEDY}: the seed in {IDENTITY} on STATE does not give its fingerprint"),
-        }
+        let key = identity.key();
+        key.with_context(|| format!("{REMEDY}: the seed in {IDENTITY} on STATE does not give its fingerprint"))
     }
 
     /// Credentials that cannot be read count as none: the host key gets new ones.

@@ -1,16 +1,29 @@
 //! STATE's partition: making it, opening it, resetting it, and encrypting one that was not.
 
-use std::fs::File;
+mod backup;
+mod salvage;
+mod snapshot;
+#[cfg(test)]
+mod tests;
+
+use std::fs::{self, File};
 use std::io::{Read, Seek, SeekFrom};
-use std::os::unix::fs::FileExt;
+use std::path::Path;
 
 use anyhow::{Context, Result};
+use billet_disk::esp::RECORD;
+use billet_disk::ext4;
 use billet_disk::layout::{Part, Table};
 use billet_disk::luks::Header;
+use nix::mount::MsFlags;
 
-use super::storage::{self, device};
+use self::backup::Backup;
+pub use self::backup::refresh as refresh_backup;
+use self::snapshot::{Listing, Snapshot};
+use super::state::{Data, State};
+use super::storage::{self, device, e2fs};
 use super::vault::{self, Vault};
-use super::{esp, status, update};
+use super::{esp, events, status, update};
 use crate::files::{self, STATE};
 use crate::init::{Boot, Start};
 use crate::modules::Index;
@@ -18,26 +31,28 @@ use crate::trust::seal::{self, Purpose};
 use crate::{busy, disks, trust};
 
 const PART: &str = "encryption";
-/// At the start of the spare STATE, this has the next boot make STATE anew.
-const CONDEMNED: [u8; 24] = *b"billet: reset STATE, v1\n";
+/// In memory. It holds the files of a STATE that is being made, and the copy of one that is being salvaged.
+const SCRATCH: &str = "/run/billet/state-scratch";
 
-/// Lays out what the disk lacks, and mounts its STATE. Returns false if that is locked, and then changes nothing in it.
+/// Lays out what the disk lacks, and mounts its STATE. Returns false if that is locked or beyond repair, and then
+/// changes no file in it.
 pub fn mount(boot: &Boot, disk: &str) -> Result<bool> {
+    backup::stop()?;
     let file = disks::open(disk)?;
     storage::lay_out(disk, &file, Table::read(&file)?, None)?;
     renew_if_condemned(disk)?;
     Index::open()?.require("ext4")?;
-    let (partition, spare) = (device(disk, Part::State)?, device(disk, Part::StateSpare)?);
+    let partition = device(disk, Part::State)?;
+    let spare = device(disk, Part::StateSpare)?;
     finish_encrypting(&spare, &partition)?;
-    let mount = |device: &str| {
-        storage::mount_repaired(device, STATE, files::HARDENED, "data=journal,errors=remount-ro").with_context(|| {
-            format!("STATE on {disk}, which holds the host key, is beyond repair; flash the disk again")
-        })
-    };
     if matches!(vault::header(&partition), Ok(None)) {
         seal::inherit()?;
-        mount(&partition)?;
+        let backup = Backup::new(&spare, None);
+        if !mount_or_restore(disk, &partition, &backup)? {
+            return leave_closed(disk);
+        }
         if !begin_encrypting(boot, &spare) {
+            backup.start();
             return seal::forget_all().map(|()| true);
         }
         busy::unmount(STATE)?;
@@ -47,45 +62,123 @@ pub fn mount(boot: &Boot, disk: &str) -> Result<bool> {
         let header = header.context("its header is gone")?;
         Ok((Vault::unseal(&header)?, header))
     });
-    match opened {
-        Ok((vault, header)) => {
-            vault.disk.inherited.then(seal::inherit).transpose()?;
-            vault.note_open()?;
-            mount(&vault.map(Part::State, &header, &partition)?)?;
-            status::fine(PART, "the TPM has opened STATE");
-            // A host that runs from memory may yet be told to move to another disk.
-            if matches!(boot.start, Start::Disk(_)) { seal::forget_all() } else { Purpose::Identity.forget() }
-                .map(|()| true)
-        }
+    let (vault, header) = match opened {
+        Ok(opened) => opened,
         Err(error) => {
-            status::problem(
-                PART,
-                format!("STATE is locked, and is left as it is: {error:#}; see `billet trust unlock`"),
-            );
-            Purpose::Identity.forget().and_then(|()| vault::note_locked(disk)).map(|()| false)
+            let message = format!("STATE is locked, and is left as it is: {error:#}; see `billet trust unlock`");
+            status::problem(PART, message);
+            return leave_closed(disk);
         }
+    };
+    vault.disk.inherited.then(seal::inherit).transpose()?;
+    vault.note_open()?;
+    let mapped = vault.map(Part::State, &header, &partition)?;
+    vault::repair_header(&header, &partition);
+    let backup = Backup::new(&spare, Some(&vault.disk));
+    if !mount_or_restore(disk, &mapped, &backup)? {
+        return leave_closed(disk);
     }
+    backup.start();
+    status::fine(PART, "the TPM has opened STATE");
+    // A host that runs from memory may yet be told to move to another disk.
+    if matches!(boot.start, Start::Disk(_)) { seal::forget_all() } else { Purpose::Identity.forget() }.map(|()| true)
 }
 
-/// It is encrypted if this boot can seal it. It starts with the files in `seed`.
-pub fn create(disk: &str, seed: Option<&str>) -> Result<()> {
-    let (partition, earlier) = (&device(disk, Part::State)?, Vault::open());
-    match Vault::new(earlier.as_ref().is_some_and(|earlier| earlier.disk.inherited)) {
-        Ok(vault) => create_encrypted(&vault, partition, seed)?,
-        Err(error) if earlier.is_some() => return Err(error),
-        Err(_) => {
-            Header::erase(&vault::writable(partition)?)?;
-            storage::format(partition, Part::State, seed)?;
+/// The host goes on with a stand-in key, by which an operator can still reach it.
+fn leave_closed(disk: &str) -> Result<bool> {
+    Purpose::Identity.forget()?;
+    vault::note_locked(disk)?;
+    Ok(false)
+}
+
+fn mount_device(device: &str) -> Result<()> {
+    files::mount(device, STATE, "ext4", files::HARDENED | MsFlags::MS_NOATIME, "data=journal,errors=remount-ro")
+}
+
+/// Any damage has STATE made anew, from what can be read of it and from its backup. Returns false if neither has the
+/// host key.
+fn mount_or_restore(disk: &str, device: &str, backup: &Backup) -> Result<bool> {
+    let saved = backup.read();
+    if !ext4::has_errors(&File::open(device)?) && mount_device(device).is_ok() {
+        if Listing::of(Path::new(STATE)).is_ok_and(|found| found.is_sound(saved.as_ref())) {
+            return Ok(true);
         }
+        busy::unmount(STATE)?;
     }
-    // Neither the mark of a reset nor an earlier host's copy may outlast this.
+    status::fine("repair", "STATE is damaged; looking for its files");
+    let record = esp::read(disk, RECORD).ok().flatten();
+    let rescue = match with_scratch(|folder| salvage::rescue(device, saved.as_ref(), record.as_deref(), folder)) {
+        Ok(rescue) => rescue,
+        Err(error) => {
+            let remedy = "this key is a stand-in, and `billet reset FINGERPRINT --identity` erases STATE and DATA";
+            status::problem("STATE", format!("it is damaged, and is left as it is: {error:#}; {remedy}"));
+            return Ok(false);
+        }
+    };
+    let restored = with_scratch(|folder| restore(device, backup, &rescue.snapshot, folder));
+    if let Err(error) = restored.and_then(|()| mount_device(device)) {
+        // The backup goes on taking every change, and the next boot tries again.
+        files::mount("tmpfs", STATE, "tmpfs", files::HARDENED, "mode=700,size=16m")?;
+        rescue.snapshot.unpack(Path::new(STATE))?;
+        status::problem("STATE", format!("it cannot be made anew, so its files are in memory: {error:#}"));
+        return Ok(true);
+    }
+    let mut message = "STATE was made anew, with the same host key".to_owned();
+    if !rescue.lost.is_empty() {
+        message = format!("{message}, and without {}", billet_api::text::list(&rescue.lost));
+    }
+    events::warning("StateRepaired", &message);
+    status::fine("repair", message);
+    Ok(true)
+}
+
+/// The backup is written first, so the files are whole in one place at every moment.
+fn restore(device: &str, backup: &Backup, snapshot: &Snapshot, scratch: &Path) -> Result<()> {
+    backup.write(snapshot)?;
+    snapshot.unpack(scratch)?;
+    e2fs::format(device, Part::State, scratch.to_str())
+}
+
+/// Gives `work` an empty folder, and leaves no key behind in it.
+fn with_scratch<T>(work: impl FnOnce(&Path) -> Result<T>) -> Result<T> {
+    let _ = fs::remove_dir_all(SCRATCH);
+    fs::create_dir_all(SCRATCH)?;
+    let outcome = work(Path::new(SCRATCH));
+    let _ = fs::remove_dir_all(SCRATCH);
+    outcome
+}
+
+/// It is encrypted if this boot can seal it. It starts with the files in `seed`, and with the order for a new DATA.
+pub fn create(disk: &str, seed: Option<&str>) -> Result<()> {
+    let partition = &device(disk, Part::State)?;
+    let earlier = Vault::open();
+    let vault = match Vault::new(earlier.as_ref().is_some_and(|earlier| earlier.disk.inherited)) {
+        Err(error) if earlier.is_some() => return Err(error),
+        vault => vault.ok(),
+    };
+    with_scratch(|scratch| {
+        let folder = seed.map_or(scratch, Path::new);
+        add_first_files(folder, vault.is_some())?;
+        if let Some(vault) = &vault {
+            return create_encrypted(vault, partition, folder.to_str());
+        }
+        Header::erase(&vault::writable(partition)?)?;
+        e2fs::format(partition, Part::State, folder.to_str())
+    })?;
+    // Neither the mark of a reset nor an earlier host's backup may outlast this.
     Ok(Header::erase(&vault::writable(&device(disk, Part::StateSpare)?)?)?)
+}
+
+/// Whoever flashes, installs or resets a disk has given up its DATA. mke2fs puts that order on STATE as it makes it.
+fn add_first_files(folder: &Path, encrypted: bool) -> Result<()> {
+    snapshot::write_generation(folder, 0)?;
+    State::at(folder).save(&Data { formatted: false, to_empty: true, with_etcd: true, encrypted })
 }
 
 /// The header goes last, so a volume that has one is whole.
 fn create_encrypted(vault: &Vault, partition: &str, seed: Option<&str>) -> Result<()> {
     let mut header = vault.header(Part::State)?;
-    storage::format(&vault.map(Part::State, &header, partition)?, Part::State, seed)?;
+    e2fs::format(&vault.map(Part::State, &header, partition)?, Part::State, seed)?;
     vault::close(partition);
     Ok(header.write(&vault::writable(partition)?)?)
 }
@@ -121,14 +214,12 @@ fn finish_encrypting(spare: &str, partition: &str) -> Result<()> {
 
 /// From the next boot on the host has a new key, and with it a new DATA.
 pub fn condemn(disk: &str) -> Result<()> {
-    let spare = File::options().write(true).open(device(disk, Part::StateSpare)?)?;
-    Ok(spare.write_all_at(&CONDEMNED, 0).and_then(|()| spare.sync_all())?)
+    backup::mark_reset(&device(disk, Part::StateSpare)?)
 }
 
 /// The mark goes last, so that after a power cut this is done again.
 fn renew_if_condemned(disk: &str) -> Result<()> {
-    let mut mark = [0; CONDEMNED.len()];
-    if File::open(device(disk, Part::StateSpare)?)?.read_exact_at(&mut mark, 0).is_err() || mark != CONDEMNED {
+    if !backup::has_reset_mark(&device(disk, Part::StateSpare)?) {
         return Ok(());
     }
     status::fine("disk", "this host was reset: erasing its identity");

@@ -13,6 +13,7 @@ use chacha20poly1305::aead::{Aead, KeyInit};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
+use super::{events, status};
 use crate::modules::Index;
 use crate::trust::seal::Purpose;
 use crate::{files, mapper, trust};
@@ -36,7 +37,16 @@ pub fn header(device: &str) -> Result<Option<Header>> {
     Ok(File::open(device).and_then(|file| Header::read(&file))?)
 }
 
-/// The disk whose STATE this boot could not open.
+/// Writes a damaged copy of a header anew. The other copy serves if that fails.
+pub fn repair_header(header: &Header, device: &str) {
+    match writable(device).and_then(|file| Ok(header.repair(&file)?)) {
+        Ok(false) => {}
+        Ok(true) => events::warning("StateRepaired", &format!("a copy of the LUKS header of {device} was damaged")),
+        Err(error) => status::problem("header", format!("cannot repair the LUKS header of {device}: {error:#}")),
+    }
+}
+
+/// The disk whose STATE this boot could not open, because of its seal or of damage.
 pub fn locked() -> Option<String> {
     Some(files::attribute(LOCKED)).filter(|disk| !disk.is_empty())
 }

@@ -4,6 +4,8 @@ use std::fs::File;
 use std::io::{Seek, SeekFrom};
 use std::os::fd::AsRawFd;
 use std::os::unix::fs::FileExt;
+use std::path::Path;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
@@ -11,8 +13,10 @@ use anyhow::{Context, Result, bail, ensure};
 use billet_api::disk::Drive;
 use billet_api::ops::Erasure;
 use billet_api::text;
+use billet_disk::ext4::BLOCK;
 use billet_disk::layout::Part;
 
+use crate::node::state::State;
 use crate::node::{state_volume, status, storage};
 use crate::workloads::{self, Waiter};
 use crate::{busy, disks, files, services};
@@ -23,6 +27,8 @@ const STEP: u64 = 64 << 20;
 const HOLD: Duration = Duration::from_secs(15);
 /// How long an erased host waits to be revoked before it powers off anyway.
 const LINGER: Duration = Duration::from_secs(600);
+
+static HAS_BEGUN: AtomicBool = AtomicBool::new(false);
 
 nix::ioctl_write_ptr_bad!(zero_out, nix::request_code_none!(0x12, 127), [u64; 2]);
 nix::ioctl_write_ptr_bad!(halt_file_system, nix::request_code_read!(b'X', 125, 4), u32);
@@ -35,6 +41,11 @@ fn job() -> MutexGuard<'static, Option<(Vec<String>, Erasure)>> {
 
 fn note(state: Erasure) {
     job().iter_mut().for_each(|(_, old)| *old = state.clone());
+}
+
+/// From then on DATA may be unreadable, even if the erasure has failed.
+pub fn has_begun() -> bool {
+    HAS_BEGUN.load(Ordering::Relaxed)
 }
 
 pub fn is_done() -> bool {
@@ -50,8 +61,8 @@ fn choose(drives: &[Drive], home: Option<&str>, names: &[String]) -> Result<Vec<
     let mut paths: Vec<String> = Vec::new();
     for name in names {
         let fits = |d: &&Drive| !name.is_empty() && [&*d.path, disks::name(d), &d.serial, &d.wwn].contains(&&**name);
-        match drives.iter().filter(fits).collect::<Vec<&Drive>>()[..] {
-            [drive] if Some(disks::name(drive)) == home => {
+        match billet_api::disk::one_path_each(drives.iter().filter(fits).collect())[..] {
+            [drive] if drives.iter().any(|own| Some(disks::name(own)) == home && own.is_same_disk(drive)) => {
                 bail!("{name} is the host's own disk, which needs no naming")
             }
             [drive] if drive.read_only => bail!("{name} is read-only"),
@@ -71,6 +82,7 @@ pub fn begin(home: Option<String>, names: &[String]) -> Result<bool> {
         return Ok(false);
     }
     let others = plan(home.as_deref(), names)?;
+    HAS_BEGUN.store(true, Ordering::Relaxed);
     std::thread::Builder::new().spawn(move || match erase(home.as_deref(), others) {
         Err(error) => {
             status::problem(PART, format!("{error:#}; no pod runs until the next boot"));
@@ -111,9 +123,16 @@ fn erase(home: Option<&str>, mut erased: Vec<String>) -> Result<Vec<String>> {
     workloads::stop(&mut Idle);
     workloads::kill_group("system/containerd");
     for path in &erased {
-        zero(path, &busy::take(path).with_context(|| format!("cannot have {path} to itself; it may be mounted"))?)?;
+        zero(path, &busy::take(path).with_context(|| format!("cannot have {path} to itself; it may be mounted"))?, 0)?;
     }
     let Some(disk) = home else { return Ok(erased) };
+    // If the power fails now, the next boot finds a half-erased DATA, and needs an order to make it anew.
+    if files::is_mount_point(files::DATA)
+        && let Err(error) = storage::order_data_erasure(&State::at(Path::new(files::STATE)))
+    {
+        tracing::warn!("{error:#}");
+    }
+    let open = |part| anyhow::Ok(File::options().write(true).open(storage::device(disk, part)?)?);
     for (name, part, folder) in [("DATA", Part::Data, files::DATA), ("STATE", Part::State, files::STATE)] {
         if part == Part::State {
             state_volume::condemn(disk)?;
@@ -121,16 +140,18 @@ fn erase(home: Option<&str>, mut erased: Vec<String>) -> Result<Vec<String>> {
         // Containers leave mounts that keep it from being unmounted. This writes it out, and ends all writing.
         // SAFETY: the call only reads the one number that it is given.
         let _ = File::open(folder).map(|mount| unsafe { halt_file_system(mount.as_raw_fd(), &0) });
-        zero(name, &File::options().write(true).open(storage::device(disk, part)?)?)?;
+        zero(name, &open(part)?, 0)?;
         erased.push(name.into());
     }
+    // The first block keeps the mark that has the next boot make STATE anew.
+    zero("the backup of STATE", &open(Part::StateSpare)?, BLOCK as u64)?;
     Ok(erased)
 }
 
-fn zero(name: &str, mut device: &File) -> Result<()> {
+fn zero(name: &str, mut device: &File, from: u64) -> Result<()> {
     status::fine(PART, format!("writing zeros over {name}"));
     let (size, zeros) = (device.seek(SeekFrom::End(0))?, vec![0; 1 << 20]);
-    for start in (0..size.div_ceil(STEP)).map(|step| step * STEP) {
+    for start in (from..size).step_by(usize::try_from(STEP)?) {
         note(Erasure::Running(format!("{name}: {} %", start * 100 / size)));
         let end = size.min(start + STEP);
         // SAFETY: the call only reads the two numbers that it is given.

@@ -14,7 +14,6 @@ use futures_util::stream::FuturesUnordered;
 use tokio::sync::mpsc::UnboundedReceiver;
 
 pub use self::erase::is_done as is_erased;
-use super::state::Data;
 use super::{Node, attest, events, health, recover, state_volume, status, storage, update, vault};
 use crate::trust::seal::Purpose;
 use crate::{files, services};
@@ -75,8 +74,8 @@ async fn answer(node: &Node, order: &Order, cause: &str, others: usize) -> Resul
             return logs::open(query, secrets(node));
         }
         Order::Reset { identity, etcd } => {
-            let spares_etcd = node.control_plane().is_some() && !etcd;
-            ensure!(!(*identity && spares_etcd), "this host is in a control plane; --etcd deletes its etcd too");
+            let spares_etcd = !etcd && has_etcd(node);
+            ensure!(!(*identity && spares_etcd), "this host may hold etcd's data; --etcd deletes that too");
             // The next boot does the work, so a power cut cannot leave it half done.
             match home.or_else(vault::locked) {
                 Some(disk) if *identity => state_volume::condemn(&disk)?,
@@ -86,8 +85,11 @@ async fn answer(node: &Node, order: &Order, cause: &str, others: usize) -> Resul
                 _ if vault::locked().is_some() => {
                     bail!("this host is locked; unlock it, or give it up with --identity")
                 }
-                _ if !etcd => storage::order_data_reset(&node.state)?,
-                _ => node.state.forget::<Data>()?,
+                _ if *etcd => storage::order_data_erasure(&node.state)?,
+                Some(_) if spares_etcd && !*node.data.borrow() => {
+                    bail!("DATA is not mounted, so etcd's data on it cannot be spared; --etcd deletes that too")
+                }
+                _ => storage::order_data_reset(&node.state)?,
             }
             serde_json::to_vec(&read_status(node))?
         }
@@ -96,6 +98,9 @@ async fn answer(node: &Node, order: &Order, cause: &str, others: usize) -> Resul
         }
         Order::PlanErase { .. } | Order::Erase { .. } if vault::locked().is_some() => {
             bail!("this host is locked; unlock it first, or `billet reset --identity`")
+        }
+        Order::PlanErase { .. } | Order::Erase { .. } if !erase::has_begun() && has_etcd(node) => {
+            bail!("this host may hold etcd's data; `billet reset --etcd` deletes that first")
         }
         Order::Unlock { secret } => attest::unlock(node, secret).map(|()| serde_json::to_vec(&read_status(node)))??,
         Order::PlanErase { disks } => serde_json::to_vec(&erase::plan(home.as_deref(), disks)?)?,
@@ -108,6 +113,15 @@ async fn answer(node: &Node, order: &Order, cause: &str, others: usize) -> Resul
         Order::Unknown => bail!("this host's release does not know that order"),
     };
     Ok(json.into())
+}
+
+/// It goes by the disk, since a control-plane manager that has failed leaves the host without credentials.
+fn has_etcd(node: &Node) -> bool {
+    if node.control_plane().is_some() {
+        return true;
+    }
+    let has_disk = node.home.borrow().is_some() || vault::locked().is_some();
+    has_disk && storage::may_hold_etcd()
 }
 
 /// What the host holds and a log could repeat.

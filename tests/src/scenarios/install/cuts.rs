@@ -101,7 +101,7 @@ pub fn first_boot(kit: &Kit, lab: &Lab) -> Result<()> {
 
 /// From a disk with another system's data, through the install, to the first boot from it.
 pub fn install(kit: &Kit, lab: &Lab) -> Result<()> {
-    let iso = build(kit, lab, "iso", Some("version = 1\ninstall = { disk.path = '/dev/vda', wipe = true }"))?;
+    let iso = build(kit, lab, "iso", Some("version = 1\ninstall = { disk.serial = 'DISK-1', wipe = true }"))?;
     let (_dnsmasq, mut run) = (bare_network(lab)?, Run::new(lab)?);
     while run.cuts < CUTS {
         let mut machine = Machine::blank(lab, 1)?;
