@@ -71,6 +71,7 @@ pub fn run(args: Args) -> Result<()> {
 fn site_config(path: &Path) -> Result<Vec<u8>> {
     let (name, bytes) = io::read(path)?;
     let source = Source::parse_part(&name, &bytes)?;
+    Source::check_strictly(&[(&name, &source)], None)?;
     let mut warnings = source.config().warnings();
     warnings.extend(
         (source.config().image != Additions::default()).then(|| "[image] counts only in `billet image`".into()),

@@ -88,6 +88,7 @@ impl Folder {
         }
         let sources: Vec<(&str, &Source)> = sources.iter().map(|(name, source)| (&**name, source)).collect();
         let all = Source::stack_parts(&sources)?;
+        Source::check_strictly(&sources, None)?;
         ensure!(
             self.may_wipe || own.is_some() || !all.config().install.wipe,
             "{SITE_CONFIG} sets install.wipe, so {WIPES}"

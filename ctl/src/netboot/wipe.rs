@@ -4,7 +4,7 @@
 use std::io::Read;
 
 use anyhow::{Context, Result, ensure};
-use billet_api::config::Source;
+use billet_api::config::{Source, parse_toml};
 use billet_api::input;
 use billet_api::netboot::{INITRAMFS, SCRIPT, UKI};
 use billet_api::release::CONFIG_FILE;
@@ -44,7 +44,7 @@ fn in_arguments(bytes: &[u8]) -> Result<bool> {
 /// Only this one key is read, so that an image of another release can be served.
 fn in_initramfs(bytes: &[u8]) -> Result<bool> {
     let Some(config) = built_in_config(bytes)? else { return Ok(false) };
-    let config: toml::Table = input::decode("its built-in config", &config)?.parse()?;
+    let config = parse_toml(CONFIG_FILE, &input::decode(CONFIG_FILE, &config)?)?;
     let wipe = config.get("install").and_then(|install| install.get("wipe"));
     Ok(wipe.is_some_and(|wipe| wipe.as_bool() != Some(false)))
 }
