@@ -22,6 +22,7 @@ pub const LAB: &[Package] = &[
     ("ovmf", &["/usr/share/OVMF", "/usr/share/edk2"]),
     ("ipxe-qemu", &["/usr/lib/ipxe/qemu", "/usr/share/ipxe/qemu", "/usr/share/qemu/efi-virtio.rom"]),
     ("dnsmasq-base", &["dnsmasq"]),
+    ("e2fsprogs", &["debugfs"]),
     ("iproute2", &["ip"]),
     ("openssl", &["openssl"]),
     ("sbsigntool", &["sbverify"]),
@@ -29,7 +30,7 @@ pub const LAB: &[Package] = &[
     ("tpm2-tools", &["tpm2_eventlog"]),
 ];
 pub const BROWSER: &[Package] = &[("chromium", &["chromium"]), ("chromium-driver", &["chromedriver"])];
-pub const BENCH: &[Package] = &[("e2fsprogs", &["mke2fs"]), ("mmdebstrap", &["mmdebstrap"]), ("zstd", &["zstd"])];
+pub const BENCH: &[Package] = &[("mmdebstrap", &["mmdebstrap"]), ("zstd", &["zstd"])];
 pub const DIST: &[Package] = &[("zstd", &["zstd"])];
 const PYTHON: &[Package] = &[("python3-venv", &["/usr/share/doc/python3-venv"])];
 pub const TESTS: &[Package] =

@@ -117,6 +117,7 @@ pub const SCENARIOS: &[Scenario] = &[
     long("install-two-paths", install::media::two_paths),
     long("install-clones", install::review::clones),
     long("install-extras", install::extras::site),
+    default("install-bad-sectors", install::recovery::sectors),
     long("install-full-data", install::recovery::full),
     long("install-damaged-data", install::recovery::damaged),
     long("install-cut-first-boot", install::cuts::first_boot),
