@@ -360,7 +360,7 @@ fn config(seen: &Observations) -> Judgement {
     } else if *lacks_kops && seen.validity.is_some() {
         broken(
             format!("the Node runs without its instance group's config from kOps: {}", seen.kops),
-            "drain the Node, delete it and restart the host: kops-controller gives a Ready Node no config",
+            "drain the Node, `billet host revoke NAME`, and approve it again: kOps gives a Ready Node no config",
         )
     } else if let Some(trial) = trial {
         waiting(trial, "nothing: the host keeps them or undoes them by itself")
