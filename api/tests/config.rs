@@ -130,8 +130,8 @@ fn each_mistake_is_named_with_its_line_field_and_cause() {
         (&link("routes = [{ to = '::/0', via = '192.0.2.1' }]"), "routes[0].via: expected an IPv6 gateway"),
         (&link("mtu = 5"), "f:3: network.links[0].mtu: must be from 576"),
         (&"[[network.links]]\n".repeat(257), "257 entries are more than the limit of 256"),
-        (&format!("a = {}", "[".repeat(50_000)), "not valid TOML"),
-        (&format!("{} = 1", ["a"; 20_000].join(".")), "not valid TOML"),
+        (&format!("a = {}", "[".repeat(50_000)), "nested deeper than the limit of 32"),
+        (&format!("{} = 1", ["a"; 20_000].join(".")), "nested deeper than the limit of 32"),
         ("\"\\u001b[2J\" = 1", "unknown key `\\u{1b}[2J`"),
     ] {
         let found = parse(&format!("version = 1\n{body}")).unwrap_err();

@@ -107,8 +107,9 @@ fn a_host_keeps_a_config_with_faults_and_can_tell_which_are_fatal() {
 }
 
 #[test]
-fn additions_that_would_do_nothing_are_refused() {
+fn other_settings_that_would_do_nothing_are_refused() {
     assert_refused(&[
+        ("install.disk.transport = 'ssd'", "install.disk.transport"),
         ("image.firmware = ['intel-microcode']", "image.firmware[0]: intel-microcode would have no effect"),
         ("image.packages = ['jq', 'amd64-microcode']", "image.packages[1]: amd64-microcode would have no effect"),
         ("image.firmware = ['firmware-qlogic']", "no effect without image.modules"),

@@ -1,6 +1,6 @@
 //! Holds Billet's check of `[kubelet]` and `[kube_proxy]` against the real programs, each in a network namespace.
 //!
-//! They are the pinned ones, unless `BILLET_TEST_KUBERNETES` names a version such as 1.33.
+//! They are the pinned ones, unless `BILLET_TEST_KUBERNETES` names a folder with those of another version.
 
 use std::path::PathBuf;
 use std::process::Command;
@@ -104,12 +104,14 @@ struct Programs {
 
 impl Programs {
     fn get() -> Self {
-        let mut inputs = Inputs::pinned(&Options::default()).unwrap();
-        if let Ok(version) = std::env::var("BILLET_TEST_KUBERNETES") {
-            inputs.follow("kubernetes-node", &version).unwrap();
-        }
-        let folder = inputs.tools(&["kubernetes-node".into()]).unwrap().path("kubernetes-node").join("bin");
-        Self { folder, version: inputs.pin("kubernetes-node").unwrap().version.parse().unwrap() }
+        let pinned = || {
+            let tools = Inputs::pinned(&Options::default()).unwrap().tools(&["kubernetes-node".into()]).unwrap();
+            tools.path("kubernetes-node").join("bin")
+        };
+        let folder = std::env::var_os("BILLET_TEST_KUBERNETES").map_or_else(pinned, PathBuf::from);
+        let said = Command::new(folder.join("kubelet")).arg("--version").output().unwrap().stdout;
+        let version = String::from_utf8(said).unwrap().trim_start_matches("Kubernetes ").parse().unwrap();
+        Self { folder, version }
     }
 
     /// Runs a program as far as its checks go, and returns its log too. Neither gets to changing anything.

@@ -36,6 +36,7 @@ impl Source {
     /// [`Config::component_faults`].
     pub fn check_strictly(sources: &[(&str, &Self)], kubernetes: Option<&Version>) -> Result<(), InputError> {
         let check = |config: &Config| {
+            config.install.check_selector()?;
             config.image.check_effect()?;
             match config.component_faults(kubernetes).into_iter().next() {
                 Some(fault) => Err((fault.field, fault.cause)),
