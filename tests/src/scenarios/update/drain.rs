@@ -29,7 +29,9 @@ impl Stage<'_> {
     fn announce(&self) -> Result<()> {
         let running = json!({ "release": "1.0.0", "billet": "0.1.0", "kubernetes": "1.34.0" });
         let update = serde_json::from_value(json!({ "running": running }))?;
-        self.host.talk(async |mut client| client.announce_with(&self.host.statement, Some(update), false).await)?;
+        let record = self.host.statement.signed.clone();
+        let announce = billet_api::message::Announce { record, update: Some(update), idle: false, holding: None };
+        self.host.talk(async |mut client| client.announce_with(&announce).await)?;
         Ok(())
     }
 
