@@ -8,8 +8,10 @@ use crate::text;
 
 /// The largest config or record that is read, in bytes.
 pub const MAX_FILE: usize = 128 * 1024;
-/// The largest manifest, or output of another tool, that is read. It holds the Hosts of 10,000 large servers.
-pub const MAX_DUMP: usize = 256 << 20;
+/// The largest output of another tool that is read.
+pub const MAX_DUMP: usize = 16 << 20;
+/// The largest manifest that is read. It holds the Hosts of 10,000 large servers.
+pub const MAX_MANIFEST: usize = 256 << 20;
 const MAX_DOCUMENTS: usize = 100_000;
 const MAX_DEPTH: usize = 64;
 const SPARE_NODES: usize = 200_000;
@@ -161,7 +163,7 @@ fn dropped_field(path: &str, given: &Value, kept: &Value) -> Option<String> {
 
 /// The objects in a manifest, of any kind: YAML documents or JSON values, with each List replaced by its items.
 pub fn manifest(file: &str, bytes: &[u8]) -> Result<Vec<Value>, InputError> {
-    let text = decode_up_to(MAX_DUMP, file, bytes)?;
+    let text = decode_up_to(MAX_MANIFEST, file, bytes)?;
     // JSON values in a row, as jq prints them, are not YAML. Like kubectl, this tries JSON first.
     let documents = match serde_json::Deserializer::from_str(&text).into_iter().collect() {
         Ok(values) if text.trim_start().starts_with('{') => values,

@@ -4,7 +4,7 @@ use std::path::Path;
 
 use anyhow::{Result, bail};
 use billet_api::config::{Source, host_config};
-use billet_api::input::{self, InputError, MAX_DUMP};
+use billet_api::input::{self, InputError, MAX_MANIFEST};
 use billet_api::name::DnsName;
 use billet_api::pod_ranges::{POOL_KIND, Pool};
 use billet_api::record::{self, NAMESPACE};
@@ -26,7 +26,7 @@ struct Verdict {
 }
 
 pub fn run(path: &Path, json: bool) -> Result<()> {
-    let verdict = io::read_up_to(MAX_DUMP, path).and_then(|(name, bytes)| {
+    let verdict = io::read_up_to(MAX_MANIFEST, path).and_then(|(name, bytes)| {
         let verdict = check(&name, &bytes)?;
         verdict.warnings.iter().for_each(|warning| io::remark("warning", &format!("{name}: {warning}")));
         Ok(verdict)
@@ -42,7 +42,7 @@ pub fn run(path: &Path, json: bool) -> Result<()> {
 }
 
 fn check(file: &str, bytes: &[u8]) -> Result<Verdict> {
-    let text = input::decode_up_to(MAX_DUMP, file, bytes)?;
+    let text = input::decode_up_to(MAX_MANIFEST, file, bytes)?;
     if input::is_manifest(&text) {
         return check_manifest(file, &text);
     }
@@ -105,6 +105,9 @@ fn is_meant(object: &Value, kind: &str) -> bool {
 fn check_object(file: &str, object: &Value) -> Result<(), InputError> {
     let fail = |field: &str, cause: String| InputError::new(file, field, cause);
     let metadata = &object["metadata"];
+    if !CHECKED.iter().any(|kind| object["kind"] == *kind) {
+        return Err(fail("kind", format!("expected one of {}", CHECKED.join(", "))));
+    }
     if object["apiVersion"] != host_config::API_VERSION {
         return Err(fail("apiVersion", format!("expected {}", host_config::API_VERSION)));
     }
@@ -117,8 +120,7 @@ fn check_object(file: &str, object: &Value) -> Result<(), InputError> {
         host_config::KIND => host_config::HostConfig::from_spec(file, name, &object["spec"]).map(drop),
         fleet::KIND => Fleet::from_object(file, object).map(drop),
         POOL_KIND => Pool::from_spec(file, &object["spec"]).map(drop),
-        policy::KIND => input::exact_spec::<Policy>(file, &object["spec"]).map(drop),
-        _ => Err(fail("kind", format!("expected one of {}", CHECKED.join(", ")))),
+        _ => input::exact_spec::<Policy>(file, &object["spec"]).map(drop),
     }
 }
 

@@ -20,7 +20,7 @@ enum Verdict {
 
 /// A config on each line. A line that begins with a space goes on with the one before.
 const CASES: &str = r#"
-kubelet = { maxPods = 50.0, port = 0, hairpinMode = "", cpuCFSQuotaPeriod = "100ms", runOnce = false, imageMaximumGCAge = "0s" }
+kubelet = { maxPods = 50, port = 0, hairpinMode = "", cpuCFSQuotaPeriod = "100ms", runOnce = false, imageMaximumGCAge = "0s" }
 kubelet = { imageGCHighThresholdPercent = 70, imageGCLowThresholdPercent = 69, imageMaximumGCAge = "2m1s", maxParallelImagePulls = 5 }
 kubelet = { evictionHard."memory.available" = "5%", kubeReserved = { cpu = "100m", pid = "100" }, reservedSystemCPUs = "0-1,4",
  reservedMemory = [{ numaNode = 0, limits.memory = "1Gi" }], memorySwap.swapBehavior = "LimitedSwap", memoryThrottlingFactor = 1,
@@ -38,6 +38,7 @@ kubelet.mergeDefaultEvictionSettings = true
 kubelet.maxPods = "5"
 kubelet.maxPods = -1
 kubelet.maxPods = 5.5
+kubelet.maxPods = 50.0
 kubelet.maxPods = 3000000000
 kubelet.failSwapOn = "false"
 kubelet.systemReserved.cpu = 1
@@ -77,6 +78,7 @@ kubelet.tlsCipherSuites = ["ECDHE-RSA-AES128-GCM-SHA256"]
 kubelet.logging.format = "xml"
 kubelet.logging.flushFrequency = "soon"
 kubelet.logging.options.text.splitStream = true
+kubelet.logging.options.json.splitStream = true
 kubelet.featureGates.InTreePluginAWSUnregister = true
 kubelet.featureGates.NodeSwap = false
 kubelet.featureGates.MemoryQoS = "true"

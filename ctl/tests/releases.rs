@@ -100,8 +100,10 @@ fn releases_and_keys_of_version_1_open_whole() {
 #[test]
 fn a_broken_fleet_is_not_taken_for_toml() {
     let file = tempfile::Builder::new().suffix(".yaml").tempfile().unwrap();
-    for (text, cause) in [("kind: Fleet\nspec:\n\tskip: [", "not valid YAML"), ("kind: fleet", "kind: expected Fleet")]
-    {
+    for (text, cause) in [
+        ("kind: Fleet\nspec:\n\tskip: [", "not valid YAML"),
+        ("kind: fleet", "kind: expected one of HostConfig, Fleet"),
+    ] {
         fs::write(&file, text).unwrap();
         let (status, _, errors) = billet(&["config", "check", file.path().to_str().unwrap()], b"");
         assert!(status == 1 && errors.contains(cause), "{errors}");

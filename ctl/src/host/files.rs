@@ -6,7 +6,7 @@ use std::path::PathBuf;
 use anyhow::{Result, anyhow, bail, ensure};
 use billet_api::config::host_config;
 use billet_api::identity::{Fingerprint, PublicKey};
-use billet_api::input::{self, InputError, MAX_DUMP};
+use billet_api::input::{self, InputError, MAX_MANIFEST};
 use billet_api::pod_ranges::{POOL_KIND, Pool, Space};
 use billet_api::record::Record;
 use billet_api::trust::policy;
@@ -57,7 +57,7 @@ impl Reviewed {
             }
         }
         for path in files {
-            let outcome = match io::read_up_to(MAX_DUMP, &path) {
+            let outcome = match io::read_up_to(MAX_MANIFEST, &path) {
                 // The shell may have just made it, for the output of this very command.
                 Ok((file, bytes)) if bytes.is_empty() && !paths.contains(&path) => {
                     all.passed_over.push(format!("{file}: passed over, as it is empty"));

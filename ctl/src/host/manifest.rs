@@ -3,7 +3,7 @@
 use std::path::Path;
 
 use anyhow::{Result, ensure};
-use billet_api::input::{self, InputError, MAX_DUMP};
+use billet_api::input::{self, InputError, MAX_MANIFEST};
 use billet_api::record::{self, Record};
 use billet_api::text;
 use billet_server::Unverified;
@@ -39,7 +39,7 @@ pub fn in_host(object: &Value, error: InputError) -> InputError {
 
 /// The file's name and each of its Hosts, verified. Other objects are named in a note.
 pub fn records(path: &Path) -> Result<(String, Vec<Result<Record>>)> {
-    let (file, bytes) = io::read_up_to(MAX_DUMP, path)?;
+    let (file, bytes) = io::read_up_to(MAX_MANIFEST, path)?;
     let objects = input::manifest(&file, &bytes)?;
     let (hosts, others): (Vec<&Value>, Vec<&Value>) = objects.iter().partition(|object| is_host(object));
     if let Some(note) = passed_over(&file, &others) {

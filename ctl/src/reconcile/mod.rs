@@ -6,7 +6,7 @@ mod target;
 use std::path::PathBuf;
 
 use anyhow::{Context, Result, bail, ensure};
-use billet_api::input::MAX_DUMP;
+use billet_api::input::MAX_MANIFEST;
 use billet_api::text;
 use billet_server::Cluster;
 use billet_server::drain::Allowed;
@@ -50,7 +50,7 @@ pub struct Args {
 }
 
 pub fn run(cluster: &ClusterArgs, args: Args) -> Result<()> {
-    let given = args.file.as_deref().map(|path| io::read_up_to(MAX_DUMP, path)).transpose()?;
+    let given = args.file.as_deref().map(|path| io::read_up_to(MAX_MANIFEST, path)).transpose()?;
     let given = given.map(|(name, bytes)| Fleet::parse(&name, &bytes)).transpose()?;
     if let Some(kinds) = given.as_ref().map(|given| &given.passed_over).filter(|kinds| !kinds.is_empty()) {
         io::remark("note", &format!("only the Fleet is taken from the file, and not: {}", text::list(kinds)));

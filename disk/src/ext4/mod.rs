@@ -226,6 +226,8 @@ impl<'a> Volume<'a> {
         let mut extents = Vec::new();
         if u32_at(&bytes, 0x20) & HAS_EXTENTS != 0 {
             self.collect_extents(&bytes[0x28..0x64], 5, &mut extents)?;
+        } else if u16_at(&bytes, 0) & 0o170_000 == 0o040_000 {
+            extents = self.mapped_blocks(&bytes[0x28..0x64])?;
         }
         let halves = |low, high| u32::from(u16_at(&bytes, low)) | u32::from(u16_at(&bytes, high)) << 16;
         let fine_time = i64::from(u32_at(&bytes, 0x88));
@@ -239,6 +241,17 @@ impl<'a> Volume<'a> {
             modified: (i64::from(u32_at(&bytes, 0x10).cast_signed()) + ((fine_time & 3) << 32), fine_time >> 2),
             extents,
         })
+    }
+
+    /// A `lost+found` that e2fsck has made lists its blocks one by one: twelve, and then a block with the next 1,024.
+    fn mapped_blocks(&self, map: &[u8]) -> io::Result<Vec<Extent>> {
+        let mut numbers = map[..48].to_vec();
+        if u32_at(map, 48) != 0 {
+            numbers.extend(read_block(self.device, u32_at(map, 48).into())?);
+        }
+        let starts = numbers.chunks(4).map(|number| u64::from(u32_at(number, 0)));
+        let extents = (0..).zip(starts).map(|(position, start)| Extent { position, start, blocks: 1 });
+        Ok(extents.filter(|extent| extent.start != 0).collect())
     }
 
     /// A node's checksum is not asked for: damage behind its last entry costs nothing.

@@ -30,9 +30,9 @@ impl<'a> Backup<'a> {
         [1, 3, 5, 7].into_iter().find_map(|group| Self::at(device, group * BLOCKS_PER_GROUP).ok())
     }
 
-    /// The primary of another file system that was made with the same size, options and UUID.
-    pub fn from_twin(twin: &'a dyn FileExt) -> io::Result<Self> {
-        Self::at(twin, 0)
+    /// The primary of the file system itself, or of another that was made with the same size, options and UUID.
+    pub fn primary(device: &'a dyn FileExt) -> io::Result<Self> {
+        Self::at(device, 0)
     }
 
     fn at(device: &'a dyn FileExt, block: u64) -> io::Result<Self> {

@@ -87,7 +87,7 @@ fn list(device: &dyn FileExt, blocks: u64, scratch: &Path) -> Result<Listing> {
     // STATE is one block group, and so has no second superblock. An empty twin of it stands in for that.
     let twin = create("twin")?;
     e2fs::format_twin(&path("twin"), &ext4::find_uuid(&copy, blocks).context("it holds no file system")?)?;
-    ext4::rebuild(&copy, &ext4::Backup::from_twin(&twin)?, 0)?;
+    ext4::rebuild(&copy, &ext4::Backup::primary(&twin)?, 0)?;
     if let Err(error) = e2fs::replay_journal(&path("copy")) {
         tracing::warn!("{error:#}");
     }

@@ -274,7 +274,7 @@ fn state_decides_unless_it_is_damaged_or_has_lost_writes() {
 #[test]
 fn a_backup_of_version_1_opens_whole() {
     // The fixture is the spare's first 24 bytes, and then a slot.
-    let stored = fs::read(fixture("volumes-v1/state-backup")).unwrap();
+    let stored = fs::read(fixture("v2/volumes/state-backup")).unwrap();
     let spare = Image::blank(64);
     spare.write(0, &stored[..24]);
     spare.write(32 << 20, &stored[24..]);

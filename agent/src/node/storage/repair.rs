@@ -22,7 +22,8 @@ const MAX_DAMAGED: usize = 16;
 /// e2fsck itself has failed.
 pub fn repair(device: &str, index: &Index) -> Result<Vec<String>> {
     let file = vault::writable(device)?;
-    let backup = ext4::Backup::within(&file).context("no file system is found on it")?;
+    let backup = ext4::Backup::within(&file).or_else(|| ext4::Backup::primary(&file).ok());
+    let backup = backup.context("no file system is found on it")?;
     let rebuild = || -> Result<()> {
         ext4::rebuild(&file, &backup, u32::from_ne_bytes(files::random()?))?;
         Ok(file.sync_all()?)

@@ -202,7 +202,7 @@ fn etcd_is_known_by_its_files_and_outlasts_the_emptying() {
 
 #[test]
 fn an_order_and_an_index_of_version_1_open_whole() {
-    let state = State::at(&Path::new(env!("CARGO_MANIFEST_DIR")).join("../tests/fixtures/volumes-v1"));
+    let state = State::at(&Path::new(env!("CARGO_MANIFEST_DIR")).join("../tests/fixtures/v2/volumes"));
     assert_eq!(Erase::ordered_by(state.load::<Data>().unwrap().as_ref()), Erase::All);
     let index = state.load::<Index>().unwrap().unwrap();
     let [top, lib] = ["", "lib"].map(|path| &index.folders[path]);

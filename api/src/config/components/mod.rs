@@ -133,9 +133,8 @@ fn fits(value: &Value, expected: &Type) -> bool {
     match (expected, value) {
         (Type::Bool, Value::Bool(_)) | (Type::Text, Value::String(_)) => true,
         (Type::NumberOr(text), _) => value.is_number() || fits(value, text),
-        // Kubernetes reads 50.0 as 50.
         (Type::Integer(least, most), Value::Number(number)) => {
-            number.as_f64().is_some_and(|n| n.fract() == 0.0 && (*least as f64..=*most as f64).contains(&n))
+            number.as_i64().is_some_and(|n| (*least..=*most).contains(&n))
         }
         (Type::Fraction, Value::Number(number)) => number.as_f64().is_some_and(|n| n > 0.0 && n <= 1.0),
         (Type::Duration(least, most), Value::String(text)) => {

@@ -227,9 +227,7 @@ fn logs_and_metrics(component: &mut Component) {
             component.refuse("logging/vmodule", "it works only with the format \"text\"");
         }
     }
-    for format in ["json", "text"] {
-        component.needs_gate(&format!("logging/options/{format}/splitStream"), "LoggingAlphaOptions");
-    }
+    component.needs_gate("logging/options/json/splitStream", "LoggingAlphaOptions");
 }
 
 pub(super) fn kube_proxy(proxy: &mut Component) {
