@@ -16,10 +16,8 @@ use signal_hook::iterator::Signals;
 use crate::process::{self, Process};
 use crate::{system_command, vm};
 
-/// A file by which a VM's console says that its kernel has panicked.
+/// A file with the line by which a VM's kernel has said that it panics.
 pub(crate) const PANIC_NOTE: &str = "panicked";
-/// What that file, and the error of a lab that then fails, says if the panic was the emulator's fault.
-pub const STALE_CODE: &str = "the emulator ran code that the kernel had already patched";
 
 /// The folders of the labs that are up.
 fn folders() -> MutexGuard<'static, Vec<PathBuf>> {
@@ -74,8 +72,8 @@ pub struct Lab {
 }
 
 impl Lab {
-    /// Runs `story` in a new lab whose folder is below `parent`. Only the logs are kept, and only of a failure or
-    /// a kernel panic.
+    /// Runs `story` in a new lab whose folder is below `parent`. A kernel panic fails it, even if the machine
+    /// comes back. Only the logs are kept, and only of a failure.
     pub fn run<T: Send>(parent: &Path, name: &str, story: impl FnOnce(&Lab) -> Result<T> + Send) -> Result<T> {
         fs::create_dir_all(parent)?;
         let lab = Lab { folder: tempfile::Builder::new().prefix(&format!("{name}-")).tempdir_in(parent)?.keep() };
@@ -85,8 +83,12 @@ impl Lab {
         let result =
             std::thread::scope(|scope| scope.spawn(inside).join()).unwrap_or_else(|_| Err(anyhow!("a check failed")));
         folders().retain(|folder| *folder != lab.folder);
-        let panic = fs::read_to_string(lab.path(PANIC_NOTE)).ok();
-        if result.is_ok() && panic.is_none() {
+        let result = match (fs::read_to_string(lab.path(PANIC_NOTE)), result) {
+            (Ok(panic), Ok(_)) => Err(anyhow!("{panic}")),
+            (Ok(panic), Err(error)) => Err(error.context(panic)),
+            (Err(_), result) => result,
+        };
+        if result.is_ok() {
             fs::remove_dir_all(&lab.folder)?;
             return result;
         }
@@ -95,11 +97,7 @@ impl Lab {
                 fs::remove_file(&path).or_else(|_| fs::remove_dir_all(&path))?;
             }
         }
-        if panic.is_some() {
-            eprintln!("warning: a kernel panicked; the logs are in {}", lab.folder.display());
-        }
-        let cause = panic.filter(|cause| !cause.is_empty()).map(|cause| format!(", after {cause}")).unwrap_or_default();
-        result.map_err(|error| anyhow!("{error:#}{cause}\nThe logs are in {}", lab.folder.display()))
+        result.map_err(|error| anyhow!("{error:#}\nThe logs are in {}", lab.folder.display()))
     }
 
     /// For a story in which a kernel is meant to panic.

@@ -12,5 +12,5 @@ mod process;
 pub mod tpm;
 pub mod vm;
 
-pub use lab::{Lab, STALE_CODE, prepare, wait_for};
+pub use lab::{Lab, prepare, wait_for};
 pub use process::{Process, output, system_command};

@@ -242,18 +242,15 @@ impl Machine {
         let process = Process::spawn(qemu, &lab.path(&format!("{name}-qemu.log")), Some(writer.into()))?;
         let mut log = File::options().create(true).append(true).open(lab.path(&format!("{name}-console.log")))?;
         let lines: Arc<Mutex<Vec<Line>>> = Arc::default();
-        let (shared, panic_note) = (lines.clone(), lab.path(crate::lab::PANIC_NOTE));
+        let (shared, panic_note, number) = (lines.clone(), lab.path(crate::lab::PANIC_NOTE), self.number);
         std::thread::spawn(move || {
-            let mut is_stale_code = false;
             for bytes in BufReader::new(reader).split(b'\n').map_while(Result::ok) {
                 let line =
                     Line { at: Instant::now(), text: String::from_utf8_lossy(&bytes).replace(char::is_control, "") };
                 let _ = writeln!(log, "{:7.2} {}", (line.at - started).as_secs_f32(), line.text);
                 // The machine reboots and its scenario may still pass, so this would go unseen.
-                is_stale_code |= line.text.contains("Oops: int3") && accelerator() == "tcg";
                 if line.text.contains("Kernel panic") {
-                    eprintln!("warning: a VM's console says {}", line.text);
-                    let _ = fs::write(&panic_note, if is_stale_code { crate::lab::STALE_CODE } else { "" });
+                    let _ = fs::write(&panic_note, format!("the console of vm{number} says: {}", line.text));
                 }
                 shared.lock().unwrap_or_else(PoisonError::into_inner).push(line);
             }

@@ -10,7 +10,7 @@ use std::process::ExitCode;
 use std::time::Instant;
 
 use anyhow::{Result, ensure};
-use billet_qemu::{Lab, STALE_CODE};
+use billet_qemu::Lab;
 use clap::Parser;
 
 use self::scenarios::{SCENARIOS, Scenario};
@@ -83,13 +83,7 @@ fn run(list: bool, all: bool, names: &[String]) -> Result<()> {
     for scenario in &chosen {
         let start = Instant::now();
         println!("{} ...", scenario.name);
-        let attempt = || Lab::run(&kit.labs, scenario.name, |lab| (scenario.story)(&kit, lab));
-        let again = |error: anyhow::Error| {
-            println!("{} runs once more: {error:#}", scenario.name);
-            attempt()
-        };
-        match attempt().or_else(|error| if error.to_string().contains(STALE_CODE) { again(error) } else { Err(error) })
-        {
+        match Lab::run(&kit.labs, scenario.name, |lab| (scenario.story)(&kit, lab)) {
             Ok(()) => println!("{} passed in {} s", scenario.name, start.elapsed().as_secs()),
             Err(error) => {
                 println!("{} FAILED: {error:#}", scenario.name);

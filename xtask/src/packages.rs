@@ -18,7 +18,6 @@ pub const BUILD: &[Package] = &[
     ("debian-archive-keyring", &["/usr/share/keyrings/debian-archive-keyring.gpg"]),
 ];
 pub const LAB: &[Package] = &[
-    ("qemu-system-x86", &["qemu-system-x86_64"]),
     ("ovmf", &["/usr/share/OVMF", "/usr/share/edk2"]),
     ("ipxe-qemu", &["/usr/lib/ipxe/qemu", "/usr/share/ipxe/qemu", "/usr/share/qemu/efi-virtio.rom"]),
     ("dnsmasq-base", &["dnsmasq"]),
@@ -49,24 +48,45 @@ pub fn ensure(packages: &[Package]) -> Result<()> {
     if missing.is_empty() {
         return Ok(());
     }
-    let list = missing.join(" ");
+    install(&missing, None)
+}
+
+/// A suite to take packages from, other than the system's own.
+pub struct Suite {
+    pub name: &'static str,
+    /// The line to add to apt's sources, if they lack it.
+    pub source: Option<String>,
+}
+
+pub fn install(packages: &[&str], suite: Option<Suite>) -> Result<()> {
+    let list = packages.join(" ");
     if !exists("apt-get") {
         bail!("install what Debian calls: {list}");
     }
     let is_root = Path::new("/proc/self").metadata()?.uid() == 0;
-    let line = format!("{}apt-get install --no-install-recommends {list}", if is_root { "" } else { "sudo " });
-    eprintln!("Some packages are missing. This installs them:\n    {line}");
+    let sudo = if is_root { "" } else { "sudo " };
+    let target = suite.as_ref().map(|suite| format!("--target-release={}", suite.name));
+    let source = suite.and_then(|suite| Some((suite.source?, format!("/etc/apt/sources.list.d/{}.list", suite.name))));
+    eprintln!("Some packages are missing. This installs them:");
+    if let Some((line, file)) = &source {
+        eprintln!("    echo '{line}' | {sudo}tee {file}");
+    }
+    let flag = target.as_ref().map(|flag| format!("{flag} ")).unwrap_or_default();
+    eprintln!("    {sudo}apt-get install --no-install-recommends {flag}{list}");
     if !is_root && !agreed()? {
         bail!("install them, then try again");
     }
-    let apt = || {
+    let as_root = |words: &[&str]| {
         let mut command = Command::new(if is_root { "env" } else { "sudo" });
-        command.args(["DEBIAN_FRONTEND=noninteractive", "apt-get", "-qq"]).stdout(std::io::stderr());
+        command.arg("DEBIAN_FRONTEND=noninteractive").args(words).stdout(std::io::stderr());
         command
     };
+    if let Some((line, file)) = &source {
+        run(&mut as_root(&["sh", "-c", r#"echo "$1" > "$2""#, "sh", line, file]))?;
+    }
     // One unreachable source fails the update, and need not stop the install.
-    let _ = run(apt().arg("update"));
-    run(apt().args(["install", "--yes", "--no-install-recommends"]).args(missing))
+    let _ = run(&mut as_root(&["apt-get", "-qq", "update"]));
+    run(as_root(&["apt-get", "-qq", "install", "--yes", "--no-install-recommends"]).args(target).args(packages))
 }
 
 fn agreed() -> Result<bool> {

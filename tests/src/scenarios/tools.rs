@@ -8,6 +8,7 @@ use std::process::{Command, Stdio};
 use std::sync::Barrier;
 
 use anyhow::{Result, bail};
+use billet_qemu::vm::Machine;
 use billet_qemu::{Lab, network, output, system_command, wait_for};
 use serde_json::Value;
 
@@ -57,7 +58,8 @@ fn processes_in(folder: &Path) -> Result<usize> {
     Ok(folders.filter(|found| found.starts_with(folder)).count())
 }
 
-/// Two labs share addresses without meeting, and neither success, failure nor Ctrl-C leaves anything running.
+/// Two labs share addresses without meeting, and neither success, failure nor Ctrl-C leaves anything running. A kernel
+/// panic fails a story that has passed.
 pub fn labs(kit: &Kit, lab: &Lab) -> Result<()> {
     let (parent, both_up) = (lab.path("labs"), Barrier::new(2));
     let story = |name: &str| {
@@ -80,6 +82,15 @@ pub fn labs(kit: &Kit, lab: &Lab) -> Result<()> {
         std::fs::read_dir(&parent)?.flatten().flat_map(|lab| lab.path().read_dir()).flatten().flatten().collect();
     assert_eq!(kept.iter().map(|file| file.file_name()).collect::<Vec<_>>(), ["dnsmasq.log"]);
     assert_eq!(processes_in(&parent)?, 0);
+
+    let panicked = Lab::run(&parent, "panic", |lab| {
+        network::create_bridge()?;
+        output(&mut kit.image_command(&lab.path("image")))?;
+        let mut machine = Machine::flashed(lab, 1, &lab.path("image/billet.img"))?;
+        machine.kernel_arguments("rdinit=/nothing");
+        machine.start(lab)?.expect("Kernel panic").map(drop)
+    });
+    assert!(panicked.is_err_and(|error| error.to_string().starts_with("the console of vm1 says")));
 
     let parent = lab.path("interrupted");
     let mut command = Command::new(std::env::current_exe()?);
