@@ -32,10 +32,11 @@ impl Workspace {
         cargo
     }
 
-    /// Builds with the features of the whole workspace, so that tools and tests share their dependencies.
+    /// Builds with the features of the whole workspace, so that tools and tests share their dependencies. There are no
+    /// examples, but asking for them turns on the features that only tests need.
     pub fn build_tools(&self) -> Result<()> {
         let tools = ["--bin", "billet", "--bin", "billet-e2e", "--bin", "billet-inputs"];
-        run(self.cargo().args(["build", "--workspace", "--locked"]).args(tools))
+        run(self.cargo().args(["build", "--workspace", "--locked", "--examples"]).args(tools))
     }
 
     pub fn tool(&self, name: &str) -> PathBuf {

@@ -3,8 +3,10 @@
 mod cargo;
 mod crates;
 mod dist;
+mod emulator;
 mod musl;
 mod packages;
+mod released;
 mod reproduce;
 
 use std::ffi::OsString;
@@ -146,12 +148,18 @@ fn lab(workspace: &Workspace, verb: &str, passed: &Passed) -> Result<()> {
         "bench" => BENCH,
         _ => &[],
     };
+    if !passed.only_prints() {
+        emulator::ensure()?;
+    }
     let mut program = prepare(workspace, "billet-e2e", &[BUILD, LAB, more].concat(), passed)?;
     if runs("main-image") || verb == "qemu-e2e" && passed.arguments.is_empty() {
         packages::spdx_tools(&workspace.target.join("spdx-tools"))?;
     }
     if runs("main-package") {
         packages::ensure(DIST).and_then(|()| dist::build(workspace, &workspace.target.join("dist")))?;
+    }
+    if runs("update-from-release") {
+        released::build(workspace)?;
     }
     if runs("main-git-install") {
         let (mut cargo, url) = (workspace.cargo(), format!("file://{}", workspace.root.display()));

@@ -34,6 +34,7 @@ impl Scenario {
             "main-git-install" => packages::fetch_for_git(kit),
             "install-extras" => kit.fetch_package(install::extras::PACKAGE),
             "ops-storage" => kit.packages(&ops::storage::PACKAGES).map(drop),
+            "update-from-release" => kit.released().fetch_for(&[]),
             "update-kubernetes" | "update-skew" => {
                 kit.fetch_for(&["--kubernetes", OLD]).and_then(|()| kit.servers(OLD, false)).map(drop)
             }
@@ -141,6 +142,7 @@ pub const SCENARIOS: &[Scenario] = &[
     default("update-everyday", update::everyday),
     default("update-drain", update::drain::guarded),
     default("update-config", update::config::corrected),
+    long("update-from-release", update::released::and_back),
     long("update-kubernetes", update::kubernetes::two_workers),
     long("update-skew", update::kubernetes::skew),
     long("update-bad", update::faults::bad_releases),

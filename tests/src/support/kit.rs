@@ -37,6 +37,7 @@ pub struct Kit {
     pub labs: PathBuf,
     pub cache: PathBuf,
     pub billet: PathBuf,
+    pub agent: PathBuf,
     pub tools: Unpacked,
 }
 
@@ -46,7 +47,7 @@ impl Kit {
         // Simulated hosts keep a connection each.
         let (_, most) = getrlimit(Resource::RLIMIT_NOFILE)?;
         setrlimit(Resource::RLIMIT_NOFILE, most, most)?;
-        ensure!(env::var_os("BILLET_AGENT").is_some(), "BILLET_AGENT is not set; run this through `cargo xtask`");
+        let agent = env::var_os("BILLET_AGENT").context("BILLET_AGENT is not set; run this through `cargo xtask`")?;
         let program = env::current_exe()?;
         let target = program.ancestors().nth(2).context("cannot find the target folder")?;
         let labs = std::path::absolute(env::var_os("BILLET_LABS").map_or_else(|| target.join("labs"), PathBuf::from))?;
@@ -56,12 +57,19 @@ impl Kit {
             labs,
             cache: inputs.cache().into(),
             billet: program.with_file_name("billet"),
+            agent: agent.into(),
             tools: inputs.tools(&TOOLS.map(|prefix| inputs.named(prefix)).concat())?,
         };
         // This fills the cache, from which each lab then builds its own image in seconds.
         let status = Command::new(&kit.billet).args(["image", "--prepare"]).stdout(Stdio::null()).status()?;
         ensure!(status.success(), "the image cannot be built");
         Ok(kit)
+    }
+
+    /// The same with the programs of the last release, which `cargo xtask` builds for the scenario that needs them.
+    pub fn released(&self) -> Self {
+        let folder = self.target.join("released");
+        Self { billet: folder.join("billet"), agent: folder.join("billet-agent"), ..self.clone() }
     }
 
     /// Fetches a Debian package that a scenario adds to its image.
@@ -96,7 +104,7 @@ impl Kit {
     /// `billet image`, from the cache alone.
     pub fn build_command(&self, out: &Path) -> Command {
         let mut command = Command::new(&self.billet);
-        command.args(["image", "--offline", "--out"]).arg(out);
+        command.args(["image", "--offline", "--out"]).arg(out).env("BILLET_AGENT", &self.agent);
         command
     }
 

@@ -6,6 +6,7 @@ pub mod drain;
 pub mod faults;
 pub mod forgeries;
 pub mod kubernetes;
+pub mod released;
 
 use anyhow::{Result, ensure};
 use billet_qemu::{Lab, output};
