@@ -3,42 +3,28 @@
 
 #![warn(clippy::expect_used, clippy::indexing_slicing, clippy::panic, clippy::unwrap_used)]
 
-mod busy;
-mod console;
-mod disk_links;
-mod disks;
-mod drivers;
-mod files;
-mod firmware;
-mod init;
-mod kernel_log;
-mod live;
-mod logs;
-mod mapper;
-mod modules;
+mod config;
+mod enrol;
+mod fetch;
+mod identity;
+mod kube;
+mod model;
 mod net;
-mod node;
-mod services;
+mod ops;
+mod probe;
+mod storage;
+mod time;
 mod tools;
-mod trust;
-mod workloads;
+mod update;
+mod wiring;
 
 use std::process::ExitCode;
-use std::time::{Duration, UNIX_EPOCH};
 
-/// The present, in Unix seconds.
-fn now() -> u64 {
-    UNIX_EPOCH.elapsed().map_or(0, |elapsed| elapsed.as_secs())
-}
-
-/// Time since boot, which means the same to every process.
-fn uptime() -> Duration {
-    nix::time::ClockId::CLOCK_MONOTONIC.now().map(Duration::from).unwrap_or_default()
-}
+use billet_sys::trust::seal;
 
 fn main() -> ExitCode {
     if std::process::id() == 1 {
-        init::run();
+        billet_init::run();
     }
     let arguments: Vec<String> = std::env::args_os().map(|word| word.to_string_lossy().into_owned()).collect();
     let words: Vec<&str> = arguments.iter().map(String::as_str).collect();
@@ -48,9 +34,9 @@ fn main() -> ExitCode {
         ("modprobe", _) => tools::modprobe::run(words),
         ("mount", _) => tools::mount::mount(words),
         ("umount", _) => tools::mount::umount(words),
-        (_, ["fetch"]) => live::run(),
-        (_, ["seal"]) => trust::seal::run(),
-        (_, ["node"]) => node::run(),
+        (_, ["fetch"]) => fetch::run(),
+        (_, ["seal"]) => seal::run(),
+        (_, ["node"]) => wiring::run(),
         (_, ["--version" | "-V"]) => {
             println!("billet-agent {}", env!("CARGO_PKG_VERSION"));
             Ok(())

@@ -6,11 +6,10 @@ use std::time::{Duration, Instant};
 use anyhow::{Result, bail};
 use billet_disk::layout::{self, Guid, Part, Table};
 use billet_disk::verity::Verity;
-
-use crate::disks::{self, partition_device};
-use crate::drivers::Drivers;
-use crate::modules::Index;
-use crate::{console, files, firmware};
+use billet_sys::disks::{self, partition_device};
+use billet_sys::drivers::Drivers;
+use billet_sys::modules::Index;
+use billet_sys::{console, files, firmware};
 
 const DISK_DEADLINE: Duration = Duration::from_secs(180);
 

@@ -8,37 +8,19 @@ use std::time::Duration;
 use anyhow::{Context, Result};
 use billet_api::release::{CONFIG_FILE, Extent, MEDIUM_FILE, RELEASE_FILE, Release};
 use billet_disk::verity::Verity;
+use billet_sys::boot::{Boot, LIVE_OUTCOME, LIVE_ROOT, Live, Start};
+use billet_sys::files::{self, HARDENED, mount};
+use billet_sys::modules::{self, Index};
+use billet_sys::paths::{self, ETC};
+use billet_sys::trust::seal;
+use billet_sys::{console, loops, mapper};
 use nix::mount::MsFlags;
 use nix::sys::resource::{Resource, setrlimit};
 use nix::unistd;
-use serde::{Deserialize, Serialize};
 
-use super::{boot_disk, loops};
-use crate::files::{self, HARDENED, mount};
-use crate::live::{self, Live};
-use crate::modules::{self, Index};
-use crate::trust::seal;
-use crate::{console, mapper};
+use crate::boot_disk;
 
 const FOR_ROOT: [&str; 3] = ["dm-verity", "erofs", "overlay"];
-
-#[derive(Serialize, Deserialize)]
-pub struct Boot {
-    pub release: Release,
-    pub start: Start,
-    /// The device that holds the root and its verity tree.
-    pub slot: String,
-    /// The verified device that the root is mounted from.
-    pub root: String,
-    pub built_in_config: Option<Vec<u8>>,
-}
-
-#[derive(Serialize, Deserialize)]
-pub enum Start {
-    /// The kernel's name for the disk that was booted. Every partition is taken from it.
-    Disk(String),
-    Live(Live),
-}
 
 pub fn enter_root() -> Result<()> {
     mount("devtmpfs", "/dev", "devtmpfs", MsFlags::MS_NOSUID, "mode=755")?;
@@ -60,7 +42,7 @@ pub fn enter_root() -> Result<()> {
     }
     let sealing = seal::begin()?;
     let (start, slot) = if fs::exists(format!("/{MEDIUM_FILE}"))? {
-        (Start::Live(fetch()?), loops::attach(&modules, live::ROOT, Extent { offset: 0, size: 0 })?)
+        (Start::Live(fetch()?), loops::attach(&modules, LIVE_ROOT, Extent { offset: 0, size: 0 })?)
     } else {
         boot_disk::find_root(&modules, &verity).map(|(disk, slot)| (Start::Disk(disk), slot))?
     };
@@ -76,7 +58,7 @@ pub fn enter_root() -> Result<()> {
     }
     mount_system()?;
     raise_loopback().context("cannot bring up the loopback link")?;
-    files::write(files::BOOT, serde_json::to_vec(&boot)?, files::PUBLIC)?;
+    files::write(paths::BOOT, serde_json::to_vec(&boot)?, files::PUBLIC)?;
     Ok(setrlimit(Resource::RLIMIT_NOFILE, 1 << 20, 1 << 20)?)
 }
 
@@ -85,7 +67,7 @@ fn fetch() -> Result<Live> {
     loop {
         let status = Command::new("/init").arg("fetch").status()?;
         if status.success() {
-            return files::read_json(live::OUTCOME);
+            return files::read_json(LIVE_OUTCOME);
         }
         console::line(&format!("fetching ended with {status}; starting it again"));
         std::thread::sleep(Duration::from_secs(5));
@@ -138,14 +120,9 @@ fn mount_system() -> Result<()> {
     std::os::unix::fs::symlink("/proc/self/fd", "/dev/fd")?;
 
     // /etc is writable, and starts afresh at each boot.
-    ["/run/billet/etc/upper", "/run/billet/etc/work"].iter().try_for_each(fs::create_dir_all)?;
-    mount(
-        "overlay",
-        "/etc",
-        "overlay",
-        plain,
-        "lowerdir=/etc,upperdir=/run/billet/etc/upper,workdir=/run/billet/etc/work",
-    )?;
+    let (upper, work) = (format!("{ETC}/upper"), format!("{ETC}/work"));
+    [&upper, &work].into_iter().try_for_each(fs::create_dir_all)?;
+    mount("overlay", "/etc", "overlay", plain, &format!("lowerdir=/etc,upperdir={upper},workdir={work}"))?;
     // Pods that propagate mounts need their host paths to be shared.
     mount("", "/", "", MsFlags::MS_SHARED | MsFlags::MS_REC, "")?;
 

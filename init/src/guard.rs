@@ -5,7 +5,7 @@ use std::cell::Cell;
 use std::sync::mpsc::{self, Sender};
 use std::thread;
 
-use crate::console;
+use billet_sys::console;
 
 thread_local! {
     /// Dropped when its thread ends or panics.

@@ -1,15 +1,18 @@
 //! PID 1: finds the root, then reaps, supervises and finally shuts down. It never exits.
 
+#![warn(clippy::expect_used, clippy::indexing_slicing, clippy::panic, clippy::unwrap_used)]
+
 mod boot_disk;
 mod early;
 mod guard;
 pub mod last_resort;
-mod loops;
 mod output;
 mod policy;
+pub mod services;
 mod shutdown;
 mod supervisor;
 mod watchdog;
+pub mod workloads;
 
 use std::os::fd::AsFd;
 use std::sync::Arc;
@@ -17,14 +20,14 @@ use std::thread::{self, sleep};
 use std::time::Duration;
 
 use anyhow::{Result, anyhow};
+use billet_sys::{console, logs};
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use nix::sys::reboot::{RebootMode, set_cad_enabled};
 use nix::sys::signal::{SigSet, Signal};
 use nix::sys::signalfd::{SfdFlags, SignalFd};
+use nix::unistd::Pid;
 
-pub use self::early::{Boot, Start};
 use self::supervisor::Supervisor;
-use crate::{console, logs, services};
 
 /// Each leaves a thread asleep. After so many, a reboot is the better remedy.
 const MAX_PANICS: usize = 100;
@@ -34,7 +37,13 @@ const KERNEL_DEADLINE: Duration = Duration::from_secs(60);
 pub fn run() -> ! {
     guard::install();
     // Blocked before there is any other thread, so that only the descriptor ever sees them.
-    let signals = SigSet::from_iter([Signal::SIGCHLD, services::RESCAN, services::POWER_OFF, services::REBOOT]);
+    let signals = SigSet::from_iter([
+        Signal::SIGCHLD,
+        services::RESCAN,
+        services::HEARTBEAT,
+        services::POWER_OFF,
+        services::REBOOT,
+    ]);
     let _ = signals.thread_block();
     let mode = match guard::run(move || start(&signals)).unwrap_or_else(|| Err(anyhow!("an internal error"))) {
         Ok(signals) => supervise(&signals.into()),
@@ -109,6 +118,7 @@ fn turn(supervisor: &mut Supervisor, signals: &SignalFd) -> Option<RebootMode> {
             Some(services::POWER_OFF) => return Some(RebootMode::RB_POWER_OFF),
             Some(services::REBOOT) => return Some(RebootMode::RB_AUTOBOOT),
             Some(services::RESCAN) => supervisor.want(&services::declared()),
+            Some(services::HEARTBEAT) => supervisor.note_heartbeat(Pid::from_raw(info.ssi_pid.cast_signed())),
             _ => {}
         }
     }

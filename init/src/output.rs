@@ -5,7 +5,7 @@ use std::io::{self, PipeWriter, Read};
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 
-use crate::logs;
+use billet_sys::logs;
 
 pub struct Output {
     path: PathBuf,
@@ -44,6 +44,7 @@ mod tests {
     use std::io::Write;
 
     use super::*;
+    use billet_sys::files;
 
     #[test]
     fn a_chatty_service_fills_two_files_and_no_more() {
@@ -55,7 +56,7 @@ mod tests {
             log.last_line().is_some_and(|line| line == "line 199999")
         });
         assert!(drained);
-        assert_eq!(crate::files::names(folder.path()), ["a.log", "a.log.1"]);
+        assert_eq!(files::names(folder.path()), ["a.log", "a.log.1"]);
         let size = |name: &&str| folder.path().join(name).metadata().unwrap().len();
         assert!(["a.log", "a.log.1"].iter().all(|name| size(name) <= logs::LIMIT));
     }

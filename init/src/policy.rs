@@ -10,12 +10,16 @@ const LONGEST_DELAY: Duration = Duration::from_secs(30);
 const HEALTHY: Duration = Duration::from_secs(60);
 /// From SIGTERM to SIGKILL.
 pub const GRACE: Duration = Duration::from_secs(10);
+/// A service that has sent a heartbeat is stuck if it sends none for this long. A slow disk holds it up for less.
+pub const MAX_SILENCE: Duration = Duration::from_secs(120);
 
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub enum Action {
     Start(Spec),
     Terminate,
     Kill,
+    /// Kill it, because its heartbeat has stopped. That counts as a failure.
+    KillStuck,
     /// Nothing, until this time or the next event.
     Wait(Option<Instant>),
 }
@@ -42,6 +46,8 @@ pub struct Policy {
     wanted: Option<Spec>,
     phase: Phase,
     failures: u32,
+    /// Of the process that runs.
+    last_heartbeat: Option<Instant>,
 }
 
 impl Policy {
@@ -61,12 +67,23 @@ impl Policy {
         self.phase = Phase::Running { since: now };
     }
 
+    pub fn note_heartbeat(&mut self, now: Instant) {
+        self.last_heartbeat = Some(now);
+    }
+
     pub fn failures(&self) -> u32 {
         self.failures
     }
 
     /// What to do now. The policy takes it that this is done.
     pub fn next(&mut self, now: Instant) -> Action {
+        if let (Phase::Running { .. }, Some(last)) = (&self.phase, self.last_heartbeat) {
+            if now < last + MAX_SILENCE {
+                return Action::Wait(Some(last + MAX_SILENCE));
+            }
+            self.last_heartbeat = None;
+            return Action::KillStuck;
+        }
         let (phase, action) = match (&self.phase, &self.wanted) {
             (Phase::Resting { until: time } | Phase::Stopping { deadline: time }, _) if now < *time => {
                 return Action::Wait(Some(*time));
@@ -84,6 +101,7 @@ impl Policy {
 
     /// The process has ended, or never began. Returns the delay before the next try, unless it was told to end.
     pub fn ended(&mut self, now: Instant) -> Option<Duration> {
+        self.last_heartbeat = None;
         let Phase::Running { since } = std::mem::take(&mut self.phase) else { return None };
         self.failures = if now - since >= HEALTHY { 1 } else { self.failures.saturating_add(1) };
         let delay = FIRST_DELAY.saturating_mul(2_u32.saturating_pow(self.failures - 1)).min(LONGEST_DELAY);
@@ -98,6 +116,24 @@ mod tests {
 
     fn spec(stamp: &str) -> Spec {
         Spec { command: vec!["x".into()], stamp: stamp.into(), ..Spec::default() }
+    }
+
+    #[test]
+    fn a_service_is_killed_only_once_its_heartbeat_has_begun_and_then_stopped() {
+        let (start, mut policy) = (Instant::now(), Policy::default());
+        policy.want(Some(&Spec::default()));
+        policy.next(start);
+        let late = start + 10 * MAX_SILENCE;
+        assert_eq!(policy.next(late), Action::Wait(None));
+
+        policy.note_heartbeat(late);
+        assert_eq!(policy.next(late + MAX_SILENCE / 2), Action::Wait(Some(late + MAX_SILENCE)));
+        assert_eq!(policy.next(late + MAX_SILENCE), Action::KillStuck);
+        assert_eq!(policy.next(late + MAX_SILENCE), Action::Wait(None));
+
+        assert_eq!(policy.ended(late + MAX_SILENCE), Some(FIRST_DELAY));
+        assert_eq!(policy.next(late + 2 * MAX_SILENCE), Action::Start(Spec::default()));
+        assert_eq!(policy.next(late + 9 * MAX_SILENCE), Action::Wait(None));
     }
 
     #[test]

@@ -1,22 +1,20 @@
 //! How the child tells PID 1 what to run: a file per service, then a signal. The files outlive the child.
 
 use std::collections::BTreeMap;
+use std::time::Duration;
 
 use anyhow::Result;
 use billet_api::ops::ServiceState;
+use billet_sys::paths::{SERVICE_SPECS, SERVICE_STATES, SERVICES_HELD};
+use billet_sys::{files, logs};
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 use serde::{Deserialize, Serialize};
 
-use crate::{files, logs};
-
-const FOLDER: &str = "/run/billet/services";
-/// While this is there, none runs.
-const HELD: &str = "/run/billet/services-held";
-/// How they fare, as PID 1 tells the child.
-const STATES: &str = "/run/billet/service-states.json";
-
 pub const RESCAN: Signal = Signal::SIGHUP;
+pub const HEARTBEAT: Signal = Signal::SIGUSR1;
+/// How often the child sends its heartbeat.
+pub const HEARTBEAT_INTERVAL: Duration = Duration::from_secs(10);
 pub const POWER_OFF: Signal = Signal::SIGUSR2;
 /// The kernel sends this for Ctrl-Alt-Del.
 pub const REBOOT: Signal = Signal::SIGINT;
@@ -30,34 +28,44 @@ pub struct Spec {
 }
 
 pub fn declare(name: &str, spec: Option<&Spec>) -> Result<()> {
-    files::write(format!("{FOLDER}/{name}.json"), serde_json::to_vec(&spec)?, files::SECRET)?;
+    files::write(format!("{SERVICE_SPECS}/{name}.json"), serde_json::to_vec(&spec)?, files::SECRET)?;
     tell_init(RESCAN)
 }
 
 pub fn declared() -> BTreeMap<String, Spec> {
-    let read =
-        |file: String| Some((file.strip_suffix(".json")?.into(), files::read_json(format!("{FOLDER}/{file}")).ok()?));
-    files::names(FOLDER).into_iter().filter(|_| !std::path::Path::new(HELD).exists()).filter_map(read).collect()
+    let read = |file: String| {
+        Some((file.strip_suffix(".json")?.into(), files::read_json(format!("{SERVICE_SPECS}/{file}")).ok()?))
+    };
+    files::names(SERVICE_SPECS)
+        .into_iter()
+        .filter(|_| !std::path::Path::new(SERVICES_HELD).exists())
+        .filter_map(read)
+        .collect()
 }
 
 /// Stops them all for the rest of this boot.
 pub fn hold() -> Result<()> {
-    files::write(HELD, "", files::PUBLIC)?;
+    files::write(SERVICES_HELD, "", files::PUBLIC)?;
     tell_init(RESCAN)
 }
 
 pub fn publish(states: &[ServiceState]) -> Result<()> {
-    files::write(STATES, serde_json::to_vec(states)?, files::PUBLIC)
+    files::write(SERVICE_STATES, serde_json::to_vec(states)?, files::PUBLIC)
 }
 
 pub fn states() -> Vec<ServiceState> {
-    files::read_json(STATES).unwrap_or_default()
+    files::read_json(SERVICE_STATES).unwrap_or_default()
 }
 
 /// Has the machine rebooted or powered off. The next boot tells the cause.
 pub fn shut_down(how: Signal, cause: &str) -> Result<()> {
     logs::farewell(cause);
     tell_init(how)
+}
+
+/// From the first one on, PID 1 restarts the child if they stop.
+pub fn send_heartbeat() -> Result<()> {
+    tell_init(HEARTBEAT)
 }
 
 fn tell_init(signal: Signal) -> Result<()> {

@@ -4,15 +4,15 @@ use std::thread;
 use std::time::Duration;
 
 use billet_api::control_plane::STEWARD;
+use billet_sys::{files, logs};
 use nix::mount::MsFlags;
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 
-use super::policy::GRACE;
-use super::supervisor::{AGENT, Supervisor};
-use super::watchdog;
+use crate::policy::GRACE;
+use crate::supervisor::{AGENT, Supervisor};
+use crate::watchdog;
 use crate::workloads::{self, Waiter};
-use crate::{files, logs};
 
 const DISK_DEADLINE: Duration = Duration::from_secs(30);
 const SYNC_DEADLINE: Duration = Duration::from_secs(15);

@@ -9,14 +9,14 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
 use billet_api::ops::ServiceState;
+use billet_sys::{console, files, logs, paths, uptime};
 use nix::sys::signal::{SigSet, Signal, kill};
 use nix::sys::wait::{WaitPidFlag, WaitStatus, waitpid};
 use nix::unistd::{Pid, setsid};
 
-use super::output::Output;
-use super::policy::{Action, Policy};
+use crate::output::Output;
+use crate::policy::{Action, MAX_SILENCE, Policy};
 use crate::services::{self, Spec};
-use crate::{console, files, logs};
 
 /// The service that is the agent's own child.
 pub const AGENT: &str = "agent";
@@ -59,6 +59,12 @@ impl Supervisor {
         }
         for (name, service) in self.services.iter_mut().filter(|(name, _)| *name != AGENT) {
             service.policy.want(specs.get(name));
+        }
+    }
+
+    pub fn note_heartbeat(&mut self, sender: Pid) {
+        if let Some(service) = self.services.values_mut().find(|service| service.pid == Some(sender)) {
+            service.policy.note_heartbeat(Instant::now());
         }
     }
 
@@ -110,11 +116,15 @@ impl Service {
         loop {
             match self.policy.next(Instant::now()) {
                 Action::Start(spec) => match self.start(name, &spec) {
-                    Ok(pid) => (self.pid, self.state.started_seconds) = (Some(pid), crate::uptime().as_secs()),
+                    Ok(pid) => (self.pid, self.state.started_seconds) = (Some(pid), uptime().as_secs()),
                     Err(error) => self.ended(name, &format!("cannot start: {error:#}")),
                 },
                 Action::Terminate => drop(self.pid.map(|pid| kill(pid, Signal::SIGTERM))),
                 Action::Kill => drop(self.pid.map(|pid| kill(pid, Signal::SIGKILL))),
+                Action::KillStuck => {
+                    logs::announce(&format!("{name} has sent no heartbeat for {} s", MAX_SILENCE.as_secs()));
+                    let _ = self.pid.map(|pid| kill(pid, Signal::SIGKILL));
+                }
                 Action::Wait(until) => return until,
             }
         }
@@ -137,7 +147,7 @@ impl Service {
     fn start(&mut self, name: &str, spec: &Spec) -> Result<Pid> {
         let log = match &mut self.log {
             Some(log) => log,
-            none => none.insert(Output::open(files::LOGS.as_ref(), name)?),
+            none => none.insert(Output::open(paths::LOGS.as_ref(), name)?),
         };
         let group = format!("/sys/fs/cgroup/system/{name}");
         fs::create_dir_all(&group)?;

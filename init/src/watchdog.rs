@@ -6,7 +6,7 @@ use std::os::fd::AsRawFd;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
-use crate::{files, logs};
+use billet_sys::{files, logs};
 
 /// The longest that PID 1 may sleep.
 pub const INTERVAL: Duration = Duration::from_secs(10);

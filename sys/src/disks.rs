@@ -104,6 +104,11 @@ pub fn partition_device(disk: &str, part: Part) -> Option<String> {
     fs::exists(&device).ok()?.then_some(device)
 }
 
+/// The same, for a partition that must be there.
+pub fn device(disk: &str, part: Part) -> Result<String> {
+    partition_device(disk, part).with_context(|| format!("{disk} has no partition {}", part.label()))
+}
+
 /// Adds or grows one partition. The whole table cannot be read again while any is in use.
 pub fn tell_kernel(file: &File, disk: &str, part: Part, extent: Range<u64>) -> nix::Result<()> {
     const ADD: i32 = 1;

@@ -13,10 +13,10 @@ use nix::mount::MsFlags;
 
 use crate::disks::partition_device;
 use crate::modules::Index;
+use crate::paths::ESP_MOUNT;
 use crate::{busy, files};
 
 pub const MODULES: [&str; 3] = ["vfat", "nls_cp437", "nls_ascii"];
-const FOLDER: &str = "/run/billet/esp";
 
 fn turn() -> MutexGuard<'static, ()> {
     static TURN: Mutex<()> = Mutex::new(());
@@ -29,7 +29,7 @@ fn device(disk: &str) -> Result<String> {
 
 /// It stays mounted if a child dies while it reads.
 fn release() -> Result<()> {
-    if files::is_mount_point(FOLDER) { busy::unmount(FOLDER).context("cannot unmount the ESP") } else { Ok(()) }
+    if files::is_mount_point(ESP_MOUNT) { busy::unmount(ESP_MOUNT).context("cannot unmount the ESP") } else { Ok(()) }
 }
 
 /// Reads a file, if it is there, to just past the size limit.
@@ -39,10 +39,10 @@ pub fn read(disk: &str, name: &str) -> Result<Option<Vec<u8>>> {
     let modules = Index::open()?;
     MODULES.iter().try_for_each(|name| modules.require(name))?;
     let (device, flags) = (device(disk)?, MsFlags::MS_RDONLY | MsFlags::MS_NOEXEC);
-    busy::outwait(|| files::mount(&device, FOLDER, "vfat", flags, "iocharset=ascii,utf8=0"))?;
+    busy::outwait(|| files::mount(&device, ESP_MOUNT, "vfat", flags, "iocharset=ascii,utf8=0"))?;
     let mut bytes = Vec::new();
-    let read =
-        File::open(format!("{FOLDER}/{name}")).and_then(|file| file.take(MAX_FILE as u64 + 1).read_to_end(&mut bytes));
+    let read = File::open(format!("{ESP_MOUNT}/{name}"))
+        .and_then(|file| file.take(MAX_FILE as u64 + 1).read_to_end(&mut bytes));
     // What was read still counts: a host that lost its config over this might have no address.
     if let Err(error) = release() {
         tracing::warn!("{error:#}");

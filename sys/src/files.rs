@@ -10,11 +10,10 @@ use nix::mount::MsFlags;
 use serde::de::DeserializeOwned;
 
 pub const AGENT: &str = "/usr/bin/billet-agent";
-/// What PID 1 found in the initramfs and on the disks, for its child.
-pub const BOOT: &str = "/run/billet/boot.json";
-pub const LOGS: &str = "/run/billet/log";
 pub const STATE: &str = "/state";
 pub const DATA: &str = "/var";
+/// containerd's state, once it has been set aside. It is the first to go when DATA is full.
+pub const DAMAGED_IMAGES: &str = "/var/lib/containerd.damaged";
 pub const EFI_VARIABLES: &str = "/sys/firmware/efi/efivars";
 
 pub const HARDENED: MsFlags = MsFlags::MS_NOSUID.union(MsFlags::MS_NODEV).union(MsFlags::MS_NOEXEC);

@@ -5,6 +5,7 @@ use std::os::fd::AsRawFd;
 use std::sync::{Mutex, PoisonError};
 
 use anyhow::{Context, Result};
+use billet_disk::entries::{Entry, Side};
 use nix::mount::MsFlags;
 
 use crate::busy;
@@ -70,4 +71,9 @@ pub fn change(work: impl FnOnce() -> Result<()>) -> Result<()> {
         |access: MsFlags| files::mount("", EFI_VARIABLES, "", MsFlags::MS_REMOUNT | files::HARDENED | access, "");
     remount(MsFlags::empty())?;
     work().and(busy::outwait(|| remount(MsFlags::MS_RDONLY)))
+}
+
+/// The boot loader sets this anew at each boot, so an earlier install cannot have left it.
+pub fn booted_side() -> Option<Side> {
+    Some(Entry::parse(&loader_text("LoaderEntrySelected")?)?.side)
 }

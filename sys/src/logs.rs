@@ -5,14 +5,13 @@ use std::io::{self, Seek, SeekFrom, Write};
 use std::os::unix::fs::FileExt;
 use std::path::Path;
 
-use crate::{console, files};
+use crate::paths::{self, LOGS_TURNED};
+use crate::{console, files, now};
 
 /// The size at which `NAME.log` becomes `NAME.log.1`.
 pub const LIMIT: u64 = 256 * 1024;
 const CURRENT: &str = "/var/lib/billet/logs/current";
 pub const PREVIOUS: &str = "/var/lib/billet/logs/previous";
-/// There once the last boot's copy has been moved out of the way.
-const TURNED: &str = "/run/billet/logs-turned";
 /// Lies among the logs, and says why their boot ended.
 const FAREWELL: &str = "shutdown";
 
@@ -26,13 +25,13 @@ pub fn append(path: &Path, bytes: &[u8]) -> io::Result<()> {
 /// A line of PID 1's own, for the console and the agent's log.
 pub fn announce(line: &str) {
     console::line(line);
-    let line = format!("{} init: {}\n", billet_api::text::timestamp(crate::now()), billet_api::text::plain(line));
-    let _ = append(&Path::new(files::LOGS).join("agent.log"), line.as_bytes());
+    let line = format!("{} init: {}\n", billet_api::text::timestamp(now()), billet_api::text::plain(line));
+    let _ = append(&Path::new(paths::LOGS).join("agent.log"), line.as_bytes());
 }
 
 /// Notes why this boot ends, unless a cause has been given.
 pub fn farewell(cause: &str) {
-    let _ = File::create_new(Path::new(files::LOGS).join(FAREWELL)).map(|mut file| file.write_all(cause.as_bytes()));
+    let _ = File::create_new(Path::new(paths::LOGS).join(FAREWELL)).map(|mut file| file.write_all(cause.as_bytes()));
 }
 
 /// Why the last boot ended. Empty if DATA knows of none.
@@ -50,17 +49,17 @@ pub fn cause_on(root: &Path) -> String {
 
 /// Makes the copy on DATA that of the previous boot.
 pub fn turn_over() {
-    if !Path::new(TURNED).exists() && Path::new(CURRENT).exists() {
+    if !Path::new(LOGS_TURNED).exists() && Path::new(CURRENT).exists() {
         let _ = (fs::remove_dir_all(PREVIOUS), fs::rename(CURRENT, PREVIOUS));
     }
-    let _ = fs::write(TURNED, "");
+    let _ = fs::write(LOGS_TURNED, "");
 }
 
 /// Brings the copy on DATA up to date, as far as there is room.
 pub fn save() {
-    if Path::new(TURNED).exists() && fs::create_dir_all(CURRENT).is_ok() {
-        for name in files::names(files::LOGS) {
-            let _ = mirror(&Path::new(files::LOGS).join(&name), &Path::new(CURRENT).join(&name));
+    if Path::new(LOGS_TURNED).exists() && fs::create_dir_all(CURRENT).is_ok() {
+        for name in files::names(paths::LOGS) {
+            let _ = mirror(&Path::new(paths::LOGS).join(&name), &Path::new(CURRENT).join(&name));
         }
     }
 }

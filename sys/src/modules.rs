@@ -10,6 +10,8 @@ use anyhow::{Context, Result, ensure};
 use nix::errno::Errno;
 use nix::kmod::{ModuleInitFlags, finit_module};
 
+use crate::files;
+
 /// `MODULE_INIT_COMPRESSED_FILE`: the kernel unpacks the file.
 const COMPRESSED: ModuleInitFlags = ModuleInitFlags::from_bits_retain(4);
 
@@ -72,7 +74,7 @@ pub fn load_ahead(names: &'static [&'static str]) {
 
 impl Index {
     pub fn open() -> Result<Self> {
-        let folder = format!("/usr/lib/modules/{}", crate::files::attribute("/proc/sys/kernel/osrelease"));
+        let folder = format!("/usr/lib/modules/{}", files::attribute("/proc/sys/kernel/osrelease"));
         let read =
             |name: &str| fs::read_to_string(format!("{folder}/{name}")).with_context(|| format!("{folder}/{name}"));
         Ok(Self {
@@ -145,11 +147,11 @@ impl Index {
     fn insert(&self, path: &str) -> Result<()> {
         let name =
             path.rsplit('/').next().and_then(|file| file.split('.').next()).unwrap_or_default().replace('-', "_");
-        if crate::files::attribute(format!("/sys/module/{name}/initstate")) == "live" {
+        if files::attribute(format!("/sys/module/{name}/initstate")) == "live" {
             return Ok(());
         }
         let file = File::open(Path::new(&self.folder).join(path)).with_context(|| format!("cannot open {path}"))?;
-        let options = CString::new(options(&name, &crate::files::attribute("/proc/cmdline")))?;
+        let options = CString::new(options(&name, &files::attribute("/proc/cmdline")))?;
         match finit_module(&file, &options, if path.ends_with(".ko") { ModuleInitFlags::empty() } else { COMPRESSED }) {
             Ok(()) | Err(Errno::EEXIST) => Ok(()),
             Err(error) => Err(error).with_context(|| format!("cannot load {name}")),

@@ -29,6 +29,26 @@ const LONGEST_ANSWER: Duration = Duration::from_secs(1260);
 /// How often a host asks for a certificate while the server says that others come first.
 const TURNS: usize = 50;
 
+/// Why there is no connection to the enrolment server.
+#[derive(Debug, thiserror::Error)]
+pub enum ConnectError {
+    #[error("{0}")]
+    NoRoute(String),
+    #[error("the server's key {0} is not one that this host trusts")]
+    UnknownKey(Box<PublicKey>),
+    #[error(transparent)]
+    Link(#[from] LinkError),
+}
+
+impl From<ConnectError> for LinkError {
+    fn from(error: ConnectError) -> Self {
+        match error {
+            ConnectError::Link(error) => error,
+            ConnectError::NoRoute(_) | ConnectError::UnknownKey(_) => Self::Unreachable(error.to_string()),
+        }
+    }
+}
+
 pub struct Client {
     link: Link,
     trusted: Vec<PublicKey>,
@@ -36,9 +56,15 @@ pub struct Client {
 
 impl Client {
     /// Succeeds only with a server that holds a `pinned` key, or one that succeeds such a key.
-    pub async fn connect(server: &Endpoint, key: &SecretKey, pinned: &[PublicKey]) -> Result<Self, LinkError> {
-        let stream = within(CONNECT_DEADLINE, async { Ok(TcpStream::connect((server.host(), server.port)).await?) });
-        Self::over(stream.await?, server, key, pinned).await
+    pub async fn connect(server: &Endpoint, key: &SecretKey, pinned: &[PublicKey]) -> Result<Self, ConnectError> {
+        let connect = async { Ok(TcpStream::connect((server.host(), server.port)).await) };
+        match within(CONNECT_DEADLINE, connect).await? {
+            Ok(stream) => Self::over(stream, server, key, pinned).await,
+            Err(error) if error.kind() == std::io::ErrorKind::NetworkUnreachable => {
+                Err(ConnectError::NoRoute(error.to_string()))
+            }
+            Err(error) => Err(LinkError::from(Failure::from(error)).into()),
+        }
     }
 
     /// The same, over a connection that is already open.
@@ -47,19 +73,19 @@ impl Client {
         server: &Endpoint,
         key: &SecretKey,
         pinned: &[PublicKey],
-    ) -> Result<Self, LinkError> {
+    ) -> Result<Self, ConnectError> {
         let link = within(CONNECT_DEADLINE, async { Link::over(stream, server, tls::client(key)?).await }).await?;
-        let shown = link.peer_key.ok_or_else(|| Failure::from("the server showed no key"))?;
+        let shown = link.peer_key.ok_or_else(|| LinkError::Unreachable("the server showed no key".into()))?;
         let mut client = Self { link, trusted: pinned.into() };
         if !pinned.contains(&shown) {
             // Nothing that an unknown server says is shown or believed, unless a trusted key has signed it.
             let keys: Keys = client.post(message::KEYS, &()).await.unwrap_or_default();
             client.trusted = succession::follow(pinned, &keys.successions).into();
         }
-        match client.trusted.contains(&shown) {
-            true => Ok(client),
-            false => Err(LinkError::Unreachable(format!("the server's key {shown} is not one that this host trusts"))),
+        if !client.trusted.contains(&shown) {
+            return Err(ConnectError::UnknownKey(shown.into()));
         }
+        Ok(client)
     }
 
     /// The keys to pin from now on.

@@ -9,13 +9,15 @@ mod csr;
 mod document;
 pub mod kops;
 mod link;
+mod serve;
 mod stream;
 pub mod tls;
 pub mod web;
 
 pub use api_server::{ApiServer, Lines, Proof};
-pub use client::Client;
+pub use client::{Client, ConnectError};
 pub use csr::Request;
 pub use document::Document;
 pub use link::LinkError;
+pub use serve::serve;
 pub use stream::Stream;

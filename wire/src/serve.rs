@@ -1,17 +1,18 @@
 //! A read-only HTTP server whose connections are bounded in number, size and time.
 
 use std::convert::Infallible;
+use std::io;
 use std::net::SocketAddr;
 use std::time::Duration;
 
-use anyhow::{Context, Result};
-use billet_wire::Document;
 use hyper::body::Incoming;
 use hyper::header::{CONTENT_LENGTH, CONTENT_TYPE, X_CONTENT_TYPE_OPTIONS};
 use hyper::server::conn::http1;
 use hyper::{Method, Request, Response, StatusCode, Uri};
 use hyper_util::rt::TokioIo;
 use tokio::net::TcpListener;
+
+use crate::Document;
 
 const MAX_CONNECTIONS: usize = 32;
 
@@ -20,8 +21,10 @@ pub async fn serve(
     address: SocketAddr,
     deadline: Duration,
     find: impl Fn(&Uri) -> Option<Document> + Clone + Send + 'static,
-) -> Result<Infallible> {
-    let listener = TcpListener::bind(address).await.with_context(|| format!("cannot listen on {address}"))?;
+) -> io::Result<Infallible> {
+    let listener = TcpListener::bind(address).await;
+    let listener =
+        listener.map_err(|error| io::Error::new(error.kind(), format!("cannot listen on {address}: {error}")))?;
     let mut connections: Vec<tokio::task::JoinHandle<_>> = Vec::new();
     loop {
         let (stream, _) = listener.accept().await?;

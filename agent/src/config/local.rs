@@ -3,12 +3,12 @@
 use billet_api::config::{Config, Layer, Source, kernel_arguments};
 use billet_api::input::InputError;
 use billet_disk::esp::CONFIG;
+use billet_sys::boot::{Boot, Start};
+use billet_sys::trust::secure_boot;
+use billet_sys::{esp, files};
 
-use super::state::State;
-use super::{esp, status};
-use crate::files;
-use crate::init::{Boot, Start};
-use crate::trust::secure_boot;
+use crate::model::state::State;
+use crate::model::status;
 
 const BUILT_IN: &str = "the built-in config";
 const ON_ESP: &str = "billet.toml on the ESP";

@@ -1,7 +1,5 @@
-//! Takes in config from the cluster. A change is on trial until the host is seen to work by it, and is undone otherwise.
-
-mod trial;
-mod watch;
+//! Holds the config from each source. A change from the cluster is on trial until the host is seen to work by it, and
+//! is undone otherwise. Nothing here reads a clock or a file.
 
 use std::time::{Duration, Instant};
 
@@ -11,16 +9,13 @@ use billet_api::message::{ConfigReport, Provision};
 use billet_api::version::Version;
 use serde::{Deserialize, Serialize};
 
-use self::trial::{Check, Observation, Trial, Verdict, moves_addresses};
-pub use self::watch::run;
-use super::settings::Local;
-use super::state::Stored;
-use super::{Node, events, status, update};
+use super::local::Local;
+use super::trial::{Baseline, Check, Observation, Trial, Verdict, moves_addresses};
+use crate::model::config::{ConfigStatus, TRIAL_PACE};
+use crate::model::events;
+use crate::model::state::Stored;
 
-pub const PART: &str = "cluster config";
-/// How often the server is called, and the services are asked, while something is on trial or not yet reported.
-pub const PACE: Duration = Duration::from_secs(3);
-/// The same for the services, while nothing is expected to happen soon.
+/// How often the services are asked while nothing is expected to happen soon.
 const SLOW_PACE: Duration = Duration::from_secs(10);
 /// If the old config takes longer than this to pass the check that the new one failed, the fault lay elsewhere.
 const COUNTER_TRIAL: Duration = Duration::from_secs(120);
@@ -61,7 +56,7 @@ impl Stored for Unfinished {
 }
 
 #[derive(Default)]
-pub struct Keeper {
+pub struct ConfigStore {
     /// Whether the host has yet to become a Node.
     pub is_joining: bool,
     pub unfinished: Unfinished,
@@ -84,16 +79,16 @@ pub struct Keeper {
     reported: Option<ConfigReport>,
 }
 
-impl Keeper {
+impl ConfigStore {
     pub fn new(local: Local, kops: Provision, stored: Provision) -> Self {
         let good = Resolved { layers: Vec::new(), config: local.config() };
-        let mut keeper = Self { local, good, latest: stored.clone(), ..Self::default() };
-        keeper.set_kops(kops);
-        match keeper.resolve(&stored.layers) {
-            Ok(resolved) => keeper.good = resolved,
-            Err(error) => keeper.refuse(stored.layers, error.to_string(), None),
+        let mut store = Self { local, good, latest: stored.clone(), ..Self::default() };
+        store.set_kops(kops);
+        match store.resolve(&stored.layers) {
+            Ok(resolved) => store.good = resolved,
+            Err(error) => store.refuse(stored.layers, error.to_string(), None),
         }
-        keeper
+        store
     }
 
     /// After a rollback, the stored HostConfigs may have keys that only the newer release knew.
@@ -120,10 +115,6 @@ impl Keeper {
         }
     }
 
-    pub fn has_kops_config(&self) -> bool {
-        !self.kops.layers.is_empty()
-    }
-
     fn resolve(&self, layers: &[Layer]) -> Result<Resolved, InputError> {
         let remote = self.kops.layers.iter().chain(layers);
         let sources = remote.clone().map(Layer::parse_remote).collect::<Result<Vec<Source>, InputError>>()?;
@@ -139,10 +130,6 @@ impl Keeper {
         &self.in_force().config
     }
 
-    pub fn local(&self) -> &Local {
-        &self.local
-    }
-
     pub fn logins(&self) -> Provision {
         let mut logins = Provision { proxy_login: self.latest.proxy_login.clone(), ..Provision::default() };
         logins
@@ -153,7 +140,7 @@ impl Keeper {
 
     /// What a reboot may start from. That is never a config on trial, but for a host's first: its Node must not be
     /// made without it, and the host has no better one.
-    fn lasting(&self) -> Provision {
+    pub fn lasting(&self) -> Provision {
         let layers = match &self.trial {
             Some(OnTrial { resolved, trial, .. }) if trial.is_first && !trial.awaits_server() => &resolved.layers,
             _ => &self.good.layers,
@@ -199,11 +186,44 @@ impl Keeper {
     }
 
     /// The time between observations, if any are needed.
-    fn pace(&self) -> Option<Duration> {
+    pub fn pace(&self) -> Option<Duration> {
         match (&self.trial, &self.refused) {
-            (Some(OnTrial { verdict: Verdict::Wait(_), .. }), _) => Some(PACE),
+            (Some(OnTrial { verdict: Verdict::Wait(_), .. }), _) => Some(TRIAL_PACE),
             (Some(_), _) | (_, Some(Refused { counter_trial: Some(_), .. })) => Some(SLOW_PACE),
             _ => None,
+        }
+    }
+
+    pub fn are_addresses_on_trial(&self) -> bool {
+        let awaits_server = self.trial.as_ref().is_some_and(|on_trial| on_trial.trial.awaits_server());
+        awaits_server && moves_addresses(&self.good.config, self.config())
+    }
+
+    /// Gives a new trial how the host stands by the good config. That must be before the services hear of the new one.
+    pub fn take_baseline(&mut self, observe: impl FnOnce(&Config) -> Baseline) {
+        if let Some(OnTrial { trial, .. }) = &mut self.trial {
+            trial.baseline.get_or_insert_with(|| observe(&self.good.config));
+        }
+    }
+
+    /// Whether `billet serve` has sent or withheld a config since the agent started.
+    pub fn has_heard_server(&self) -> bool {
+        self.reported.is_some()
+    }
+
+    /// The HostConfigs in force.
+    pub fn origins(&self) -> String {
+        billet_api::text::list(self.in_force().layers.iter().map(|layer| &layer.origin))
+    }
+
+    pub fn status(&self) -> ConfigStatus {
+        ConfigStatus {
+            report: self.report(),
+            is_unreported: self.is_unreported(),
+            needs_calls: self.is_on_trial(),
+            trial: self.awaited(),
+            local_faults: self.local.faults.clone(),
+            has_kops_config: !self.kops.layers.is_empty(),
         }
     }
 
@@ -227,7 +247,7 @@ impl Keeper {
         }
     }
 
-    fn observe(&mut self, seen: &Observation, now: Instant) {
+    pub fn observe(&mut self, seen: &Observation, now: Instant) {
         self.end_counter_trial(|check| check.passes(seen), now);
         if let Some(verdict) = self.trial.as_mut().map(|on_trial| on_trial.trial.judge(seen, now)) {
             self.conclude(verdict, now);
@@ -326,40 +346,6 @@ impl Keeper {
 
 fn digest(layers: &[Layer]) -> String {
     Provision { layers: layers.into(), ..Provision::default() }.digest()
-}
-
-/// Hands what is in force to the other parts, and stores what a reboot may start from.
-pub fn publish(node: &Node) {
-    let keeper = &mut *node.provision.borrow_mut();
-    if watch::own_node(node).is_some() {
-        keeper.is_joining = false;
-    }
-    if let Some(OnTrial { trial, .. }) = &mut keeper.trial {
-        trial.baseline.get_or_insert_with(|| watch::baseline(node, &keeper.good.config));
-    }
-    if keeper.reported.is_some() {
-        if keeper.unfinished == Unfinished::default() {
-            // A count that stays behind can only cut a later trial of the same config short.
-            let _ = node.state.forget::<Unfinished>();
-        } else {
-            node.state.remember(&keeper.unfinished);
-        }
-        node.state.remember(&keeper.lasting());
-    }
-    let is_new = *node.site_config.borrow() != *keeper.config();
-    let awaits_server = keeper.trial.as_ref().is_some_and(|on_trial| on_trial.trial.awaits_server());
-    update(&node.site_config, keeper.config().clone());
-    update(&node.on_trial, awaits_server && moves_addresses(&keeper.good.config, keeper.config()));
-    update(&node.logins, keeper.logins());
-    let origins = billet_api::text::list(keeper.in_force().layers.iter().map(|layer| &layer.origin));
-    if is_new && keeper.reported.is_some() {
-        events::normal("ConfigApplied", &format!("the config has changed; its HostConfigs are: {origins}"));
-    }
-    match (keeper.awaited(), keeper.fault()) {
-        (Some(awaited), _) => status::waiting(PART, awaited),
-        (None, Some(fault)) => status::problem(PART, fault),
-        (None, None) => status::note(PART, &origins),
-    }
 }
 
 #[cfg(test)]

@@ -2,14 +2,15 @@
 //!
 //! One that could cut the host off must reach the server. Then each service that it has restarted must stay healthy.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::time::{Duration, Instant};
 
 use billet_api::config::Config;
+use billet_api::config::policy::{self, Risk};
 use billet_api::ops::ServiceState;
+use billet_init::services::Spec;
 
-use crate::node::kube::liveness::{CONTAINERD, KUBE_PROXY, KUBELET, STEADY};
-use crate::services::Spec;
+use crate::probe::liveness::{CONTAINERD, KUBE_PROXY, KUBELET, STEADY};
 
 /// A call that begins sooner may still have gone the old way.
 pub const SETTLING: Duration = Duration::from_secs(10);
@@ -111,34 +112,24 @@ struct Run {
     healthy: Option<(i32, Instant)>,
 }
 
-pub fn moves_addresses(old: &Config, new: &Config) -> bool {
-    (&old.network, &old.enrol) != (&new.network, &new.enrol)
+fn risk(old: &Config, new: &Config) -> Risk {
+    policy::of_changes(old, new).iter().map(|policy| policy.risk).max().unwrap_or(Risk::None)
 }
 
-/// Kernel settings, routes to pods, the rules for Services and privileged pods can all come between host and server.
-fn could_cut_off(old: &Config, new: &Config) -> bool {
-    moves_addresses(old, new)
-        || (&old.sysctls, &old.static_pods, &old.kube_proxy) != (&new.sysctls, &new.static_pods, &new.kube_proxy)
-        || (&old.cluster, &old.pods, &old.kops) != (&new.cluster, &new.pods, &new.kops)
+pub fn moves_addresses(old: &Config, new: &Config) -> bool {
+    risk(old, new) == Risk::MovesAddresses
 }
 
 /// The services that a change may restart. Whether it does shows in their specs.
 fn suspects(old: &Config, new: &Config) -> Vec<&'static str> {
-    // These give both programs their addresses and their API server.
-    let moves_node =
-        (&old.cluster, &old.kops, &old.node, &old.network) != (&new.cluster, &new.kops, &new.node, &new.network);
-    let mut suspects = Vec::new();
-    if (&old.proxy, &old.trust, &old.cluster) != (&new.proxy, &new.trust, &new.cluster) {
-        suspects.push(CONTAINERD);
-    }
-    // The agent starts no kubelet if it cannot set the kernel up for it.
-    if moves_node || old.kubelet != new.kubelet || old.sysctls != new.sysctls {
-        suspects.push(KUBELET);
-    }
-    if moves_node || old.kube_proxy != new.kube_proxy {
-        suspects.push(KUBE_PROXY);
-    }
-    suspects
+    let changes = policy::of_changes(old, new);
+    let services: BTreeSet<policy::Service> = changes.iter().flat_map(|policy| policy.restarts).copied().collect();
+    let name = |service| match service {
+        policy::Service::Containerd => CONTAINERD,
+        policy::Service::Kubelet => KUBELET,
+        policy::Service::KubeProxy => KUBE_PROXY,
+    };
+    services.into_iter().map(name).collect()
 }
 
 impl Check {
@@ -157,7 +148,7 @@ impl Check {
 impl Trial {
     /// `None` if the change can neither cut the host off nor restart a service.
     pub fn begin(old: &Config, new: &Config, is_first: bool, now: Instant) -> Option<Self> {
-        let must_reach = could_cut_off(old, new);
+        let must_reach = risk(old, new) >= Risk::CutsOff;
         let suspects = suspects(old, new);
         if !must_reach && suspects.is_empty() {
             return None;

@@ -1,51 +1,74 @@
 //! On a control-plane image: runs the steward, and takes kubelet's credentials from it in place of a server's.
 
 use std::convert::Infallible;
+use std::net::IpAddr;
+use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::Result;
 use billet_api::control_plane::{BRIEF_FILE, Brief, Credentials, EtcdHealth, OUTCOME_FILE, Outcome, PROGRAMS, STEWARD};
+use billet_init::services::{self, Spec};
+use billet_sys::boot::Boot;
+use billet_sys::files;
 use nix::time::{ClockId, clock_gettime};
 
-use super::credentials::{Enrolment, More};
-use super::kube::images::Store;
-use super::status::{self, Phase};
-use super::{Node, enrol};
-use crate::files;
-use crate::services::{self, Spec};
+use super::session::CredentialStore;
+use crate::model::channel::{Input, Output};
+use crate::model::config::EffectiveConfig;
+use crate::model::credentials::Enrolment;
+use crate::model::network::View;
+use crate::model::signer::Signer;
+use crate::model::status::{self, Phase};
+use crate::model::volumes::Volumes;
 
 const PART: &str = "control plane";
 const PACE: Duration = Duration::from_secs(1);
 
-pub async fn run(node: &Node) -> Result<Infallible> {
-    if !node.boot.release.control_plane {
+pub struct ControlPlane {
+    pub boot: Arc<Boot>,
+    pub signer: Signer,
+    pub config: Input<EffectiveConfig>,
+    pub network: Input<View>,
+    pub node_ips: Input<Vec<IpAddr>>,
+    pub volumes: Input<Volumes>,
+    pub credentials: CredentialStore,
+    /// `None` unless the host is in a control plane.
+    pub etcd: Output<Option<EtcdHealth>>,
+}
+
+pub async fn run(plane: &ControlPlane) -> Result<Infallible> {
+    if !plane.boot.release.control_plane {
         return std::future::pending().await;
     }
-    node.data.subscribe().wait_for(|mounted| *mounted).await?;
-    anyhow::ensure!(node.home.borrow().is_some(), "a host with no disk cannot be in a control plane");
+    let volumes = plane.volumes.wait_for(Volumes::has_data).await;
+    anyhow::ensure!(volumes.system_disk.is_some(), "a host with no disk cannot be in a control plane");
     let mut brief = Brief {
-        key: node.key.signing().to_pkcs8(),
+        key: plane.signer.export_for_control_plane(),
         operator_keys: Vec::new(),
-        kubernetes: node.boot.release.kubernetes.clone(),
-        images: Store::open(&node.boot)?.preload.images,
+        kubernetes: plane.boot.release.kubernetes.clone(),
+        images: plane.boot.preload()?.images,
         addresses: Vec::new(),
         node_ips: Vec::new(),
         resolvers: Vec::new(),
     };
     let command = vec![format!("/{PROGRAMS}/billet"), STEWARD.into()];
-    let (mut undeclared, mut last) = (Some(Spec { command, ..Spec::default() }), Outcome::default());
+    let mut undeclared = Some(Spec { command, ..Spec::default() });
+    let mut last = Outcome::default();
     loop {
-        brief.operator_keys.clone_from(&node.site_config.borrow().cluster.operator_keys);
-        brief.addresses = node.network.borrow().network.addresses.iter().map(|address| address.ip()).collect();
-        brief.node_ips.clone_from(&node.node_ips.borrow());
-        brief.resolvers.clone_from(&node.network.borrow().state.dns);
+        let view = plane.network.get();
+        brief.operator_keys.clone_from(&plane.config.get().config.cluster.operator_keys);
+        brief.addresses = view.network.addresses.iter().map(|address| address.ip()).collect();
+        brief.node_ips.clone_from(&plane.node_ips.get());
+        brief.resolvers.clone_from(&view.state.dns);
         files::write(BRIEF_FILE, serde_json::to_vec(&brief)?, files::SECRET)?;
-        undeclared.take().map(|spec| services::declare(STEWARD, Some(&spec))).transpose()?;
+        if let Some(spec) = undeclared.take() {
+            services::declare(STEWARD, Some(&spec))?;
+        }
         if let Ok(outcome) = files::read_json::<Outcome>(OUTCOME_FILE) {
-            // Each probe of etcd changes these two, and `etcd_health` reads them.
+            // Each probe of etcd changes these two, and `follow_etcd` reads them.
             let outcome = Outcome { etcd: None, probed_at: 0, ..outcome };
             if outcome != last {
-                heed(node, &outcome);
+                heed(&plane.credentials, &outcome);
                 last = outcome;
             }
         }
@@ -53,27 +76,36 @@ pub async fn run(node: &Node) -> Result<Infallible> {
     }
 }
 
-/// `None` unless the host is in a control plane. If the steward is silent, this host's member counts as down.
-pub fn etcd_health(node: &Node) -> Option<EtcdHealth> {
-    node.control_plane()?;
-    let name = node.enrolment.borrow().as_ref()?.name.clone();
-    let outcome = files::read_json::<Outcome>(OUTCOME_FILE).unwrap_or_default();
-    let uptime = clock_gettime(ClockId::CLOCK_BOOTTIME).map_or(u64::MAX, |time| Duration::from(time).as_secs());
-    Some(outcome.etcd_at(uptime, &name))
+/// If the manager is silent, or has not started, this host's member counts as down.
+pub async fn follow_etcd(plane: &ControlPlane) -> Infallible {
+    loop {
+        plane.etcd.set(etcd_health(plane.credentials.held()));
+        if !plane.boot.release.control_plane {
+            return std::future::pending().await;
+        }
+        tokio::time::sleep(2 * PACE).await;
+    }
 }
 
-fn heed(node: &Node, outcome: &Outcome) {
-    let held = node.enrolment.borrow().clone();
+fn etcd_health(held: Option<Enrolment>) -> Option<EtcdHealth> {
+    let name = held.filter(|held| held.control_plane.is_some())?.name;
+    let outcome = files::read_json::<Outcome>(OUTCOME_FILE).unwrap_or_default();
+    let since_boot = clock_gettime(ClockId::CLOCK_BOOTTIME).map_or(u64::MAX, |time| Duration::from(time).as_secs());
+    Some(outcome.etcd_at(since_boot, &name))
+}
+
+fn heed(credentials: &CredentialStore, outcome: &Outcome) {
+    let held = credentials.held();
     let is_silent = outcome.credentials.is_none() && !outcome.is_dismissed;
     if outcome.is_problem {
         status::problem(PART, &outcome.state);
-    } else if is_silent && node.control_plane().is_some() {
+    } else if is_silent && credentials.is_control_plane() {
         status::problem(PART, "this host has lost the cluster's secrets; `billet cluster init` sends them again");
     } else {
         status::fine(PART, &outcome.state);
     }
     if let Some(enrolment) = next_enrolment(held, outcome) {
-        enrol::store(node, enrolment);
+        credentials.store(enrolment);
     }
     if outcome.credentials.is_some() {
         status::enter(Phase::Enrolled);
@@ -85,13 +117,13 @@ fn next_enrolment(held: Option<Enrolment>, outcome: &Outcome) -> Option<Enrolmen
     if outcome.is_dismissed {
         // What it holds serves until `billet serve` has given it a worker's.
         let mut held = held?;
-        held.more.control_plane.take()?;
+        held.control_plane.take()?;
         return Some(held);
     }
     let Credentials { name, address, cluster, client, proxy, serving } = outcome.credentials.clone()?;
     let (server_keys, servers) = held.map(|held| (held.server_keys, held.servers)).unwrap_or_default();
-    let more = More { proxy: Some(proxy), control_plane: Some(address), ..More::default() };
-    Some(Enrolment { name, server_keys, servers, cluster, client, serving, more })
+    let enrolment = Enrolment::new(name, cluster, client);
+    Some(Enrolment { server_keys, servers, serving, proxy: Some(proxy), control_plane: Some(address), ..enrolment })
 }
 
 #[cfg(test)]
@@ -103,7 +135,7 @@ mod tests {
         let worker: Enrolment =
             serde_json::from_str(include_str!("../../../tests/fixtures/v1/state/enrolment.json")).unwrap();
         let mut member = worker.clone();
-        member.more.control_plane = "192.0.2.11".parse().ok();
+        member.control_plane = "192.0.2.11".parse().ok();
         let failed = Outcome { is_problem: true, ..Outcome::default() };
         let dismissed = Outcome { is_dismissed: true, ..Outcome::default() };
 

@@ -8,49 +8,51 @@ use std::convert::Infallible;
 use anyhow::Result;
 use billet_api::config::Certificates;
 use billet_api::name::HostName;
-use tokio::sync::watch::Sender;
+use billet_sys::files;
 
-use super::{Round, is_enrolled, kops, pause};
-use crate::files;
-use crate::node::{Node, status, update};
+use super::kops;
+use super::pace::{Round, pause};
+use super::session::{KOPS, Session};
+use crate::model::channel::Output;
+use crate::model::status;
 
 #[derive(Default)]
 pub struct GroupConfig {
     /// The name that the host is approved under, and the cluster's authority as the server gives it.
-    approval: Sender<Option<(HostName, Option<Certificates>)>>,
-    pub has_come: Sender<bool>,
+    approval: Output<Option<(HostName, Option<Certificates>)>>,
+    pub has_come: Output<bool>,
 }
 
 impl GroupConfig {
     /// Has the config fetched if the site has kOps, and returns whether the host must wait for it.
-    pub fn request(&self, node: &Node, name: &HostName, ca: Option<&Certificates>) -> bool {
-        let has_kops = node.site_config.borrow().kops.cluster.is_some();
-        update(&self.approval, has_kops.then(|| (name.clone(), ca.cloned())));
-        has_kops && !is_enrolled(node) && !*self.has_come.borrow()
+    pub fn request(&self, session: &Session, name: &HostName, ca: Option<&Certificates>) -> bool {
+        let has_kops = session.has_kops();
+        self.approval.set(has_kops.then(|| (name.clone(), ca.cloned())));
+        has_kops && !session.credentials.is_enrolled() && !*self.has_come.get()
     }
 
-    pub async fn fetch(&self, node: &Node) -> Result<Infallible> {
-        let mut approvals = self.approval.subscribe();
+    pub async fn fetch(&self, session: &Session) -> Result<Infallible> {
+        let mut approvals = self.approval.input();
         let mut backend = kops::Backend::default();
         let mut streak = 0;
         while !backend.is_configured() {
-            let approval = approvals.borrow_and_update().clone();
+            let approval = Option::clone(&approvals.latest());
             let Some((name, ca)) = approval else {
-                approvals.changed().await?;
+                approvals.changed().await;
                 continue;
             };
-            let round = backend.configure(node, &name, ca.as_ref()).await;
+            let round = backend.configure(session, &name, ca.as_ref()).await;
             if round == Round::Current && backend.is_configured() {
                 break;
             }
             let [jitter] = files::random()?;
             tokio::time::sleep(pause(round, streak, jitter)).await;
             streak += 1;
-            if approvals.borrow().is_none() {
-                status::clear(kops::PART);
+            if approvals.get().is_none() {
+                status::clear(KOPS);
             }
         }
-        update(&self.has_come, true);
+        self.has_come.set(true);
         std::future::pending().await
     }
 }

@@ -9,17 +9,20 @@ use anyhow::{Context, Result, anyhow, bail, ensure};
 use billet_api::config::{Certificates, Enrol};
 use billet_api::message::{ClusterInfo, Credential, Provision};
 use billet_api::name::HostName;
+use billet_api::ops::Level;
 use billet_api::statement::Statement;
+use billet_sys::now;
 use billet_wire::LinkError;
 use billet_wire::kops::{Controller, KUBE_PROXY, KUBELET, KUBELET_SERVER, MAX_SKEW};
 
-use super::{Round, is_enrolled, record_hint, store};
-use crate::node::credentials::{Enrolment, More};
-use crate::node::state::KopsConfig;
-use crate::node::status::{self, Phase};
-use crate::node::{Node, provision, update};
+use super::pace::Round;
+use super::session::{KOPS, NATIVE, Session};
+use crate::model::clock::ServerTime;
+use crate::model::config::ConfigEvent;
+use crate::model::credentials::Enrolment;
+use crate::model::kube::Hold;
+use crate::model::status::{self, Phase};
 
-pub const PART: &str = "kops";
 const LEFT_OUT: &str = "left out of kOps's config";
 /// A Node stops being Ready after 50 s of silence, and its pods are evicted 300 s after that.
 const LONGEST_PAUSE: Duration = Duration::from_secs(150);
@@ -92,8 +95,8 @@ fn can_do_without_config(error: &LinkError, has_stored: bool, is_enrolled: bool)
     matches!(error, LinkError::Refused { status: 400, .. }) && has_stored && is_enrolled
 }
 
-fn has_stored_config(node: &Node) -> bool {
-    matches!(node.state.load::<KopsConfig>(), Ok(Some(_)))
+fn has_stored_config(session: &Session) -> bool {
+    session.config_status.get().has_kops_config
 }
 
 impl Backend {
@@ -102,61 +105,63 @@ impl Backend {
     }
 
     /// `billet serve` has answered, so kOps need no longer stand in for it.
-    pub fn stand_by(&mut self, node: &Node) {
+    pub fn stand_by(&mut self, session: &Session) {
         if self.asked_at.take().is_some() {
-            update(&node.kubelet_paused, false);
-            status::clear(PART);
+            session.kubelet_holds.set(Hold::KopsRenewal, false);
+            status::clear(KOPS);
         }
     }
 
     /// Whether kubelet is stopped for a renewal. Past the deadline it is started again.
-    pub fn is_pausing(&self, node: &Node) -> bool {
-        let is_pausing = *node.kubelet_paused.borrow() && self.paused_at.is_some_and(|at| at.elapsed() < LONGEST_PAUSE);
-        update(&node.kubelet_paused, is_pausing);
+    pub fn is_pausing(&self, session: &Session) -> bool {
+        let is_pausing = session.kubelet_holds.has(Hold::KopsRenewal)
+            && self.paused_at.is_some_and(|at| at.elapsed() < LONGEST_PAUSE);
+        session.kubelet_holds.set(Hold::KopsRenewal, is_pausing);
         is_pausing
     }
 
     /// For a host that `billet serve` admits: only the node config.
-    pub async fn configure(&mut self, node: &Node, name: &HostName, given: Option<&Certificates>) -> Round {
-        let outcome = self.call(node, name, given, false).await.map(drop);
+    pub async fn configure(&mut self, session: &Session, name: &HostName, given: Option<&Certificates>) -> Round {
+        let outcome = self.call(session, name, given, false).await.map(drop);
         let is_conflict =
             |error: &anyhow::Error| matches!(error.downcast_ref(), Some(LinkError::Refused { status: 409, .. }));
-        if outcome.as_ref().is_err_and(is_conflict) && is_enrolled(node) && !has_stored_config(node) {
+        if outcome.as_ref().is_err_and(is_conflict) && session.credentials.is_enrolled() && !has_stored_config(session)
+        {
             let remedy = "drain it, `billet host revoke` it, and approve it again";
-            status::problem(
-                PART,
+            session.tell_of_kops(
+                Level::Problem,
                 format!("409: the Node is Ready without its instance group's taints and settings; {remedy}"),
             );
             return Round::TurnedDown;
         }
-        self.conclude(node, name, outcome, !is_enrolled(node))
+        self.conclude(session, name, outcome, !session.credentials.is_enrolled())
     }
 
-    pub async fn enrol(&mut self, node: &Node, statement: &Statement, trust: &Enrol) -> Round {
-        let held = node.enrolment.borrow().clone().filter(|held| !held.more.revoked);
+    pub async fn enrol(&mut self, session: &Session, statement: &Statement, trust: &Enrol) -> Round {
+        let held = session.credentials.held().filter(|held| !held.revoked);
         let name = held.as_ref().map_or(&statement.name, |held| &held.name);
-        let is_due =
-            !held.as_ref().is_some_and(|held| held.more.from_kops && held.client.issued.is_fresh(crate::now()));
+        let is_due = !held.as_ref().is_some_and(|held| held.from_kops && held.client.issued.is_fresh(now()));
         // The clock may have been put right since the pause began.
         if !is_due {
-            update(&node.kubelet_paused, false);
+            session.kubelet_holds.set(Hold::KopsRenewal, false);
         }
-        let doubts_time = node.clock.is_disputed() && self.asked_at.is_none_or(|at| at.elapsed() > BETWEEN_TIME_CHECKS);
+        let doubts_time =
+            session.clock.get().is_disputed && self.asked_at.is_none_or(|at| at.elapsed() > BETWEEN_TIME_CHECKS);
         if self.configured && !is_due && !doubts_time {
             return Round::Current;
         }
         // New certificates are taken whenever they can be had, so a boot mends any that no longer fit the cluster.
-        let left = match self.paused_at.filter(|_| *node.kubelet_paused.borrow()) {
+        let left = match self.paused_at.filter(|_| session.kubelet_holds.has(Hold::KopsRenewal)) {
             Some(at) => (LONGEST_PAUSE + LAST_CALL).saturating_sub(at.elapsed()),
             None => Duration::MAX,
         };
         let late = |_| Err(anyhow!("no answer in time for a renewal; {SILENCE}"));
-        let outcome = tokio::time::timeout(left, self.call(node, name, None, true)).await.unwrap_or_else(late);
+        let outcome = tokio::time::timeout(left, self.call(session, name, None, true)).await.unwrap_or_else(late);
         // Nothing but the record can get a host approved again that has no other server.
         let is_unknown =
             |error: &anyhow::Error| matches!(error.downcast_ref(), Some(LinkError::Refused { status: 403, .. }));
         if trust.servers.is_empty() && outcome.as_ref().is_err_and(is_unknown) {
-            update(&node.is_approved, Some(false));
+            session.set_approved(Some(false));
         }
         let outcome = outcome.map(|credentials| {
             let mut credentials = credentials.into_iter();
@@ -164,28 +169,29 @@ impl Backend {
             let given = held.as_ref().map(|held| held.cluster.clone()).unwrap_or_default();
             let (serving, proxy, Enrol { servers, server_keys }) =
                 (credentials.next(), credentials.next(), trust.clone());
-            let cluster = ClusterInfo { api_server: node.site_config.borrow().kops.api_server(), ..given };
-            let more = More { from_kops: true, proxy, ..More::default() };
-            store(node, Enrolment { name: name.clone(), server_keys, servers, cluster, client, serving, more });
-            update(&node.kubelet_paused, false);
-            status::clear(super::PART);
+            let cluster = ClusterInfo { api_server: session.config.get().config.kops.api_server(), ..given };
+            let enrolment = Enrolment::new(name.clone(), cluster, client);
+            session.credentials.store(Enrolment { server_keys, servers, serving, proxy, from_kops: true, ..enrolment });
+            session.kubelet_holds.set(Hold::KopsRenewal, false);
+            status::clear(NATIVE);
             status::enter(Phase::Enrolled);
         });
-        self.conclude(node, name, outcome, is_due)
+        self.conclude(session, name, outcome, is_due)
     }
 
-    fn conclude(&mut self, node: &Node, name: &HostName, outcome: Result<()>, is_due: bool) -> Round {
+    fn conclude(&mut self, session: &Session, name: &HostName, outcome: Result<()>, is_due: bool) -> Round {
         let error = match outcome.map_err(anyhow::Error::downcast::<LinkError>) {
             Ok(()) => {
                 self.configured = true;
-                update(&node.is_approved, Some(true));
-                status::fine(PART, format!("joined as {name}"));
+                session.set_approved(Some(true));
+                session.tell_of_kops(Level::Fine, format!("joined as {name}"));
                 return Round::Current;
             }
             Err(Ok(LinkError::Refused { status: 409, .. })) if !is_due => {
                 self.configured |= self.first_conflict.get_or_insert_with(Instant::now).elapsed() > LONGEST_PAUSE;
-                update(&node.is_approved, Some(true));
-                status::fine(PART, "409: the Node is still Ready, so the host goes by what it has stored");
+                session.set_approved(Some(true));
+                session
+                    .tell_of_kops(Level::Fine, "409: the Node is still Ready, so the host goes by what it has stored");
                 return Round::Current;
             }
             Err(error) => error,
@@ -198,36 +204,39 @@ impl Backend {
             Ok(error) => (Round::Failed, error.to_string()),
             Err(error) => (Round::Failed, format!("{error:#}")),
         };
-        let is_enrolled = is_enrolled(node);
+        let is_enrolled = session.credentials.is_enrolled();
         // Only a 409 shows that all else is in order, and so that stopping kubelet will help.
         if is_enrolled && matches!(error, Ok(LinkError::Refused { status: 409, .. })) {
             if self.paused_at.is_none_or(|at| at.elapsed() > BETWEEN_PAUSES) {
                 self.paused_at = Some(Instant::now());
-                update(&node.kubelet_paused, true);
+                session.kubelet_holds.set(Hold::KopsRenewal, true);
             }
-            if self.is_pausing(node) {
-                status::waiting(PART, "409: renewing; kubelet is stopped until the Node is not Ready, and pods run on");
+            if self.is_pausing(session) {
+                session.tell_of_kops(
+                    Level::Waiting,
+                    "409: renewing; kubelet is stopped until the Node is not Ready, and pods run on",
+                );
                 return round;
             }
         }
         if round == Round::AwaitingReview && !is_enrolled {
-            status::waiting(PART, line + &record_hint(node));
+            session.tell_of_kops(Level::Waiting, line + &session.record_hint());
             return round;
         }
-        status::problem(PART, line + &record_hint(node));
+        session.tell_of_kops(Level::Problem, line + &session.record_hint());
         if round == Round::AwaitingReview { Round::TurnedDown } else { round }
     }
 
     /// Tries each address until one gives an answer that another would give too.
     async fn call(
         &mut self,
-        node: &Node,
+        session: &Session,
         name: &HostName,
         given: Option<&Certificates>,
         certify: bool,
     ) -> Result<Vec<Credential>> {
         self.asked_at = Some(Instant::now());
-        let config = node.config();
+        let config = session.config.get().config.clone();
         let server = config.kops.controller().context("kops.cluster is not set")?;
         let ca = Certificates::join(&[config.cluster.ca.as_ref(), given], &[]);
         let ca = ca.context("cluster.ca is not set, so kops-controller cannot be trusted")?;
@@ -238,18 +247,21 @@ impl Backend {
             let address = config.kops.addresses.get(place).copied();
             self.next_address = place + 1;
             let at = address.map_or_else(|| server.to_string(), |ip| ip.to_string());
-            let mut controller = match Controller::connect(&server, address, &ca, &node.key, name).await {
+            let mut controller = match session.signer.connect_to_kops(&server, address, &ca, name).await {
                 Ok(controller) => controller,
                 Err(error) => {
                     faults.push(format!("{at}: {error}"));
                     continue;
                 }
             };
-            let mut conversation = Box::pin(self.converse(node, &mut controller, certify));
+            let mut conversation = Box::pin(self.converse(session, &mut controller, certify));
             let result = match tokio::time::timeout(SLOW, &mut conversation).await {
                 Ok(result) => result,
                 Err(_) => {
-                    status::waiting(PART, format!("no answer from {at} yet; {SILENCE}{}", record_hint(node)));
+                    session.tell_of_kops(
+                        Level::Waiting,
+                        format!("no answer from {at} yet; {SILENCE}{}", session.record_hint()),
+                    );
                     (&mut conversation).await
                 }
             };
@@ -269,42 +281,50 @@ impl Backend {
         }
     }
 
-    async fn converse(&mut self, node: &Node, controller: &mut Controller, certify: bool) -> Result<Vec<Credential>> {
-        let kubelet = node.boot.release.kubernetes.parse().ok();
-        let mut answer = controller.config(kubelet.as_ref(), crate::now()).await;
-        let is_control_plane = node.control_plane().is_some();
-        let has_moved = controller.time.is_some_and(|time| node.clock.heard(time, "kops-controller", is_control_plane));
+    async fn converse(
+        &mut self,
+        session: &Session,
+        controller: &mut Controller,
+        certify: bool,
+    ) -> Result<Vec<Credential>> {
+        let kubelet = session.boot.release.kubernetes.parse().ok();
+        let mut answer = controller.config(kubelet.as_ref(), now()).await;
+        let has_moved = match controller.time {
+            Some(time) => session.to_clock.ask(ServerTime { time, server: "kops-controller" }).await?,
+            None => false,
+        };
         if has_moved && answer.is_err() {
-            answer = controller.config(kubelet.as_ref(), crate::now()).await;
+            answer = controller.config(kubelet.as_ref(), now()).await;
         }
-        self.skew = controller.time.map(|time| i128::from(crate::now()) - i128::from(time));
+        self.skew = controller.time.map(|time| i128::from(now()) - i128::from(time));
         match answer {
-            Ok(offered) => adopt(node, offered)?,
-            Err(error) if certify && can_do_without_config(&error, has_stored_config(node), is_enrolled(node)) => {
+            Ok(offered) => adopt(session, offered).await?,
+            Err(error)
+                if certify
+                    && can_do_without_config(&error, has_stored_config(session), session.credentials.is_enrolled()) =>
+            {
                 status::note(LEFT_OUT, "all that is new, since kops-controller cannot build it; its log says why");
             }
             Err(error) => return Err(error.into()),
         }
-        let cluster = node.config().cluster;
+        let cluster = session.config.get().config.clone().cluster;
         if !certify {
             return Ok(Vec::new());
         }
         let kinds = [KUBELET, KUBELET_SERVER].into_iter().chain(cluster.runs_kube_proxy().then_some(KUBE_PROXY));
-        let issued = controller.certificates(&kinds.collect::<Vec<&str>>(), crate::now()).await?;
+        let issued = controller.certificates(&kinds.collect::<Vec<&str>>(), now()).await?;
         Ok(issued.into_iter().map(|(issued, key)| Credential { issued, key, ips: Vec::new() }).collect())
     }
 }
 
 /// Fails on a host that would make its Node without the config.
-fn adopt(node: &Node, offered: Provision) -> Result<()> {
+async fn adopt(session: &Session, offered: Provision) -> Result<()> {
     status::note(LEFT_OUT, &offered.omissions.join(", "));
-    node.state.remember(&KopsConfig { provision: offered.clone() });
-    node.provision.borrow_mut().set_kops(offered.clone());
-    provision::publish(node);
-    let report = node.provision.borrow().report();
+    session.to_config.ask(ConfigEvent::FromKops(offered.clone())).await?;
+    let report = session.config_status.get().report.clone();
     let is_in_force = offered.layers.iter().all(|layer| report.local.contains(layer));
     ensure!(
-        is_in_force || is_enrolled(node),
+        is_in_force || session.credentials.is_enrolled(),
         "the host does not join without its instance group's config, which does not fit its own: {}",
         report.fault.unwrap_or_default()
     );

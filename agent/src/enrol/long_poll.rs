@@ -8,23 +8,29 @@ use tokio::task::AbortHandle;
 use tokio::time::sleep;
 
 use super::native::Link;
-use crate::node::Node;
+use super::session::Session;
 
 /// The latest two waits. One that is given up stays open, because an order may be on its way along it. The server
 /// sends orders only along the newest, so any before these two has long been out of use.
 #[derive(Default)]
-pub struct News(VecDeque<AbortHandle>);
+pub struct LongPoll(VecDeque<AbortHandle>);
 
-impl News {
+impl LongPoll {
     /// Returns when it is worth calling the server again, with the connection if it is still of use. A server that
     /// cannot tell is called after `otherwise`.
-    pub async fn wait(&mut self, node: &Node, link: Option<Link>, otherwise: Duration, jitter: u8) -> Option<Link> {
+    pub async fn wait(
+        &mut self,
+        session: &Session,
+        link: Option<Link>,
+        otherwise: Duration,
+        jitter: u8,
+    ) -> Option<Link> {
         let Some(mut link) = link else { return std::future::pending().await };
-        let orders = node.orders.clone();
+        let commands = session.to_ops.clone();
         let wait = tokio::spawn(async move {
             match link.client.wait().await {
                 Ok(None) => return Some(link),
-                Ok(Some(delivery)) => drop(orders.send((delivery, link.client))),
+                Ok(Some(delivery)) => drop(commands.send((delivery, link.client))),
                 Err(LinkError::Refused { .. }) => sleep(otherwise).await,
                 // A replica that stops lets go of all its hosts at once.
                 Err(_) => sleep(Duration::from_millis(8) * jitter.into()).await,

@@ -1,23 +1,20 @@
 //! Finds the ISO, in a drive or on a stick. It is copied from, so a BMC may drop it once the host is up.
 
 use std::fs::File;
-use std::io::{self, Read, Seek, SeekFrom};
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
 use billet_api::input::MAX_FILE;
-use billet_api::release::{Blob, Medium};
+use billet_api::release::Medium;
 use billet_disk::contents::{ISO_LABEL, iso_label};
 use billet_disk::esp::{CONFIG, Esp};
 use billet_disk::layout;
-use nix::mount::{MsFlags, umount};
+use billet_sys::boot::{LIVE_ROOT, Live};
+use billet_sys::files;
+use billet_sys::boot::Source;
 
-use super::{Live, ROOT, Source};
-use crate::files;
-use crate::modules::Index;
-use crate::node::status;
+use crate::model::{medium, status};
 
-const FOLDER: &str = "/run/billet/iso";
 const PART: &str = "iso";
 
 pub async fn load(medium: Medium) -> Live {
@@ -29,7 +26,7 @@ pub async fn load(medium: Medium) -> Live {
             if iso_label(&file).is_some_and(|label| label == ISO_LABEL) {
                 status::fine(&drive, "reading the root from the ISO");
                 let source = Source::Drive(drive);
-                match source.fetch(&medium.root, ROOT).await.and_then(|()| config(&file)) {
+                match medium::complete(&source, &medium.root, LIVE_ROOT).await.and_then(|()| config(&file)) {
                     Ok(configs) => return Live { medium, source, configs },
                     Err(error) => faults.push(format!("{error:#}")),
                 }
@@ -52,16 +49,4 @@ fn config(drive: &File) -> Result<Vec<(String, Vec<u8>)>> {
     }
     let bytes = Esp::open(drive)?.read_up_to(MAX_FILE, CONFIG)?;
     Ok(Vec::from_iter(bytes.map(|bytes| (format!("{CONFIG} on the ISO"), bytes))))
-}
-
-pub fn copy(drive: &str, blob: &Blob, target: &mut File) -> Result<()> {
-    Index::open()?.require("isofs")?;
-    let _ = umount(FOLDER);
-    files::mount(&format!("/dev/{drive}"), FOLDER, "iso9660", files::HARDENED | MsFlags::MS_RDONLY, "")?;
-    let copied = File::open(format!("{FOLDER}/{}", blob.name)).and_then(|mut file| {
-        let have = file.seek(SeekFrom::Start(target.metadata()?.len()))?;
-        io::copy(&mut io::BufReader::with_capacity(1 << 18, file).take(blob.size - have), target)
-    });
-    umount(FOLDER)?;
-    Ok(copied.map(drop)?)
 }

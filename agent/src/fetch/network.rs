@@ -1,6 +1,5 @@
 //! Brings up the network, finds the netboot folder, and fetches from it. It never gives up.
 
-use std::path::Path;
 use std::time::Duration;
 
 use anyhow::Result;
@@ -8,29 +7,38 @@ use billet_api::config::{Config, Mac};
 use billet_api::netboot::{self, HOSTS, SITE_CONFIG, URL_ARGUMENT};
 use billet_api::release::{CONFIG_FILE, Medium};
 use billet_api::statement::Nic;
-use tokio::sync::watch::Sender;
+use billet_sys::boot::{LIVE_ROOT, Live};
+use billet_sys::files;
+use billet_sys::boot::Source;
 
-use super::{Live, ROOT, Source, http, probe};
-use crate::node::state::State;
-use crate::node::{keep, settings, status};
-use crate::{files, net};
+use super::{http, probe};
+use crate::model::channel::{Input, Output};
+use crate::model::config::EffectiveConfig;
+use crate::model::network::View;
+use crate::model::supervise::supervise;
+use crate::model::{medium, status};
+use crate::net;
+use crate::config::local;
 
 const PART: &str = "netboot";
 
 pub async fn load(medium: Medium) -> Live {
-    let local = settings::early(std::fs::read(format!("/{CONFIG_FILE}")).ok().as_deref());
-    if !local.faults.is_empty() {
-        status::problem("config", local.faults.join("; "));
+    let sources = local::early(std::fs::read(format!("/{CONFIG_FILE}")).ok().as_deref());
+    if !sources.faults.is_empty() {
+        status::problem("config", sources.faults.join("; "));
     }
-    let (config, pods, view) = (Sender::new(local.config()), Sender::new(None), Sender::default());
-    let (state, named) =
-        (State::at(Path::new("/live")), named_folders(&local.config(), &files::attribute("/proc/cmdline")));
-    let mut fetching = Box::pin(fetch(medium, &named, &view));
-    loop {
-        tokio::select! {
-            () = keep("network", async || net::run(config.subscribe(), pods.subscribe(), &state, &view).await) => {}
-            live = &mut fetching => return live,
-        }
+    let config = sources.config();
+    let named = named_folders(&config, &files::attribute("/proc/cmdline"));
+    let network = net::Network {
+        config: Input::fixed(EffectiveConfig { config, ..EffectiveConfig::default() }),
+        pod_routes: Input::fixed(None),
+        leases: Output::default(),
+        view: Output::default(),
+    };
+    let views = network.view.input();
+    tokio::select! {
+        never = supervise("network", async || net::run(&network).await) => match never {},
+        live = fetch(medium, &named, &views) => live,
     }
 }
 
@@ -45,22 +53,22 @@ fn pause(barren: u32) -> Duration {
     Duration::from_millis(250 << barren.min(6))
 }
 
-async fn fetch(medium: Medium, named: &[String], views: &Sender<net::View>) -> Live {
-    let fetched = || std::fs::metadata(ROOT).map_or(0, |file| file.len());
+async fn fetch(medium: Medium, named: &[String], views: &Input<View>) -> Live {
+    let fetched = || std::fs::metadata(LIVE_ROOT).map_or(0, |file| file.len());
     let (mut barren, mut furthest) = (0, 0);
     status::waiting(PART, "waiting for an address");
     loop {
-        let _ = views.subscribe().wait_for(net::View::is_online).await;
-        let (view, mut faults) = (views.borrow().clone(), Vec::new());
+        let view = views.wait_for(View::is_online).await;
+        let mut faults = Vec::new();
         // DHCP is asked only when nothing else has led to the root.
         for asking in [false, true] {
             for folder in if asking { probe::ask(&view).await } else { named.into() } {
                 status::fine("root", format!("fetching {} MB from {folder}", medium.root.size / 1_000_000));
                 let source = Source::Folder(folder.clone());
                 let attempt = async {
-                    source.fetch(&medium.root, ROOT).await?;
+                    medium::complete(&source, &medium.root, LIVE_ROOT).await?;
                     // More ports may have come up meanwhile.
-                    let nics = views.borrow().nics.clone();
+                    let nics = views.get().nics.clone();
                     configs(&folder, &nics).await
                 };
                 match attempt.await {

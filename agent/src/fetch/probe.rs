@@ -10,17 +10,18 @@ use std::time::Duration;
 use anyhow::{Context, Result};
 use billet_api::config::Mac;
 use billet_api::netboot::{v4, v6};
+use billet_sys::files;
 use nix::libc;
 use socket2::{Domain, Protocol, Socket, Type};
 
-use crate::{files, net};
+use crate::model::network::View;
 
 /// How long answers are waited for, in steps. A proxy may be slower than the DHCP server.
 const STEP: Duration = Duration::from_millis(50);
 const STEPS: usize = 40;
 
 /// The folders that servers name, on every link with an address.
-pub async fn ask(view: &net::View) -> Vec<String> {
+pub async fn ask(view: &View) -> Vec<String> {
     let xid = u32::from_ne_bytes(files::random().unwrap_or_default());
     let mut asked: Vec<(&str, bool)> =
         view.network.addresses.iter().map(|address| (address.link.as_str(), address.ip().is_ipv6())).collect();

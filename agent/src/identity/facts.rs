@@ -4,9 +4,12 @@ use anyhow::Result;
 use billet_api::disk::Drive;
 use billet_api::release::Release;
 use billet_api::statement::{Disk, Facts, Image};
+use billet_sys::{disks, files, trust};
 use sysinfo::{CpuRefreshKind, MemoryRefreshKind, RefreshKind, System};
 
-use crate::{disks, files};
+use crate::model::signer::Signer;
+use crate::model::status;
+use crate::model::volumes::Volumes;
 
 /// What is known from the start. NICs and drivers come later.
 pub fn gather(release: &Release) -> Result<Facts> {
@@ -31,6 +34,26 @@ pub fn gather(release: &Release) -> Result<Facts> {
             root_hash: release.root_hash.clone(),
         },
         ..Facts::default()
+    })
+}
+
+/// What the host says of its firmware, its TPM and its disk.
+pub async fn of_trust(volumes: &Volumes, signer: &Signer) -> Result<billet_api::trust::Facts> {
+    let tpm = match tokio::task::spawn_blocking(trust::tpm_keys).await? {
+        Some(Ok((tpm, _))) => Some(tpm.clone()),
+        Some(Err(error)) => {
+            status::problem("tpm", format!("{error:#}; going on without it"));
+            None
+        }
+        None => None,
+    };
+    Ok(billet_api::trust::Facts {
+        secure_boot: trust::secure_boot::state(),
+        signed_image: trust::signer().is_some(),
+        tpm,
+        encryption: volumes.encryption,
+        escrow: volumes.escrow.clone(),
+        unlock_key: volumes.locked_disk.is_some().then(|| signer.unlock_key()),
     })
 }
 

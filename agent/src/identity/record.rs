@@ -1,33 +1,55 @@
-//! Signs the host's record, and puts it on the ESP and, while it awaits review, on HTTP, where the metrics are too.
+//! Signs the host's record, and puts it on the ESP and, while it awaits review, on HTTP.
 
 use std::convert::Infallible;
-use std::net::{Ipv6Addr, SocketAddr};
+use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Result, anyhow};
-use billet_api::identity::{Fingerprint, HostKey};
+use billet_api::identity::Fingerprint;
 use billet_api::name::HostName;
-use billet_api::record::{PORT, Record, SIGNATURE_ANNOTATION, STATEMENT_ANNOTATION};
+use billet_api::record::{Record, SIGNATURE_ANNOTATION, STATEMENT_ANNOTATION};
 use billet_api::statement::{Facts, Signed, Statement};
 use billet_disk::esp::RECORD;
-use tokio::sync::watch::Sender;
+use billet_sys::boot::{Boot, Start};
+use billet_sys::trust::seal::Purpose;
+use billet_sys::{drivers, esp};
 use tokio::task::spawn_blocking;
 
-use super::{Node, attest, esp, facts, http, manage, status, update, vault};
-use crate::drivers;
-use crate::init::Start;
-use crate::trust::seal::Purpose;
+use super::facts;
+use crate::model::channel::{Input, Output};
+use crate::model::config::EffectiveConfig;
+use crate::model::link::{Exposure, LinkStatus};
+use crate::model::network::View;
+use crate::model::signer::Signer;
+use crate::model::status;
+use crate::model::volumes::Volumes;
+
+pub struct RecordPublisher {
+    pub boot: Arc<Boot>,
+    pub signer: Signer,
+    pub config: Input<EffectiveConfig>,
+    pub network: Input<View>,
+    pub volumes: Input<Volumes>,
+    pub link: Input<LinkStatus>,
+    /// Whether every device has been offered a driver.
+    pub drivers_loaded: Input<bool>,
+    pub statement: Output<Option<Statement>>,
+    /// The record as anyone may read it over HTTP, if at all.
+    pub public_record: Output<Option<String>>,
+}
 
 /// Keeps the statement true as ports and addresses come and go.
-pub async fn sign(node: &Node) -> Result<Infallible> {
-    let (mut network, mut scanned) = (node.network.subscribe(), node.scanned.subscribe());
-    let mut home = node.home.subscribe();
-    let (mut signed, configured) = (None, node.site_config.borrow().node.name.clone());
-    let label = node.key.fingerprint().label();
+pub async fn sign(publisher: &RecordPublisher) -> Result<Infallible> {
+    let mut network = publisher.network.clone();
+    let mut volumes = publisher.volumes.clone();
+    let mut drivers_loaded = publisher.drivers_loaded.clone();
+    let configured = publisher.config.get().config.node.name.clone();
+    let label = publisher.signer.fingerprint().label();
     let fallback: HostName =
         format!("billet-{}", label.get(..8).unwrap_or_default()).parse().map_err(|e| anyhow!("{e}"))?;
+    let mut signed = None;
     loop {
-        let view = network.borrow_and_update().clone();
+        let view = network.latest();
         let offered = view.host_name.as_deref().and_then(HostName::normalise);
         if let (Some(raw), None) = (&view.host_name, &configured)
             && offered.as_ref().is_none_or(|name| name.as_str() != raw)
@@ -38,26 +60,27 @@ pub async fn sign(node: &Node) -> Result<Infallible> {
             );
         }
         let name = configured.clone().or(offered).unwrap_or_else(|| fallback.clone());
-        let volatile_key = home.borrow_and_update().is_none() && Purpose::Identity.key().is_err();
-        let trust = Some(Box::new(attest::facts(node).await?));
-        let devices_without_driver = if *scanned.borrow_and_update() { drivers::driverless() } else { Vec::new() };
+        let disks = volumes.latest();
+        let volatile_key = disks.system_disk.is_none() && Purpose::Identity.key().is_err();
+        let trust = Some(Box::new(facts::of_trust(&disks, &publisher.signer).await?));
+        let devices_without_driver = if *drivers_loaded.latest() { drivers::driverless() } else { Vec::new() };
         let subject =
             Some((name.clone(), view.nics.clone(), volatile_key, devices_without_driver.clone(), trust.clone()));
         if signed != subject {
             let facts = Facts {
-                nics: view.nics,
+                nics: view.nics.clone(),
                 volatile_key,
                 devices_without_driver,
                 trust,
-                ..facts::gather(&node.boot.release)?
+                ..facts::gather(&publisher.boot.release)?
             };
-            update(&node.statement, Some(Statement::sign(&node.key, &name, &facts)?));
+            publisher.statement.set(Some(publisher.signer.sign(&name, &facts)?));
             signed = subject;
         }
         tokio::select! {
-            changed = network.changed() => changed?,
-            changed = scanned.changed() => changed?,
-            changed = home.changed() => changed?,
+            () = network.changed() => {}
+            () = drivers_loaded.changed() => {}
+            () = volumes.changed() => {}
         }
     }
 }
@@ -77,14 +100,17 @@ fn author(file: &[u8]) -> Option<Fingerprint> {
 
 /// The boot files are beside it. So the record is written at once where it is missing or torn, kept
 /// current only until enrolment, and at ever longer intervals.
-pub async fn to_esp(node: &Node) -> Result<Infallible> {
-    let (mut statements, mut pause) = (node.statement.subscribe(), Duration::from_secs(2));
-    let (Start::Disk(disk), None) = (&node.boot.start, vault::locked()) else { return std::future::pending().await };
+pub async fn to_esp(publisher: &RecordPublisher) -> Result<Infallible> {
+    let (mut statements, mut pause) = (publisher.statement.input(), Duration::from_secs(2));
+    let (Start::Disk(disk), None) = (&publisher.boot.start, publisher.volumes.get().locked_disk.clone()) else {
+        return std::future::pending().await;
+    };
     let to_read = disk.clone();
     let mut on_esp = spawn_blocking(move || esp::read(&to_read, RECORD)).await??.unwrap_or_default();
     loop {
-        let keep = node.enrolment.borrow().is_some() && author(&on_esp) == Some(node.key.fingerprint());
-        let text = record(statements.borrow_and_update().as_ref());
+        let keep =
+            publisher.config.get().enrolment.is_some() && author(&on_esp) == Some(publisher.signer.fingerprint());
+        let text = record(Option::as_ref(&statements.latest()));
         if let Some(text) = text.filter(|text| !keep && text.trim_end().as_bytes() != on_esp.trim_ascii_end()) {
             let disk = disk.clone();
             on_esp = spawn_blocking(move || esp::write(&disk, RECORD, &text).map(|()| text.into_bytes())).await??;
@@ -92,33 +118,11 @@ pub async fn to_esp(node: &Node) -> Result<Infallible> {
             tokio::time::sleep(pause).await;
             pause = (pause * 2).min(Duration::from_secs(3600));
         }
-        statements.changed().await?;
+        statements.changed().await;
     }
 }
 
-/// How much of the record anyone who reaches the host may read.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-enum Exposure {
-    Whole,
-    /// Pods may be running.
-    WithoutEscrow,
-    Withdrawn,
-}
-
-/// A locked host cannot read its enrolment, and so counts as one that has none.
-fn exposure(has_enrolled: bool, is_approved: Option<bool>) -> Exposure {
-    match (has_enrolled, is_approved) {
-        (_, Some(true)) | (true, None) => Exposure::Withdrawn,
-        (true, Some(false)) => Exposure::WithoutEscrow,
-        (false, _) => Exposure::Whole,
-    }
-}
-
-fn present_exposure(node: &Node) -> Exposure {
-    exposure(node.enrolment.borrow().is_some(), *node.is_approved.borrow())
-}
-
-fn public_record(statement: Option<&Statement>, key: &HostKey, exposure: Exposure) -> Option<String> {
+fn public_record(statement: Option<&Statement>, signer: &Signer, exposure: Exposure) -> Option<String> {
     match exposure {
         Exposure::Whole => record(statement),
         Exposure::Withdrawn => None,
@@ -126,54 +130,29 @@ fn public_record(statement: Option<&Statement>, key: &HostKey, exposure: Exposur
             let statement = statement?;
             let mut facts = statement.facts.clone();
             facts.trust.iter_mut().for_each(|trust| trust.escrow = None);
-            record(Statement::sign(key, &statement.name, &facts).ok().as_ref())
+            record(signer.sign(&statement.name, &facts).ok().as_ref())
         }
     }
 }
 
-pub async fn over_http(node: &Node) -> Result<Infallible> {
-    let shown = Sender::<Option<String>>::default();
-    let records = shown.subscribe();
-    let metrics = manage::metrics::Sources::of(node);
-    let find = move |uri: &hyper::Uri| {
-        if uri.path() == "/metrics" {
-            let page = metrics.public_page().into_bytes();
-            return Some(billet_wire::Document::new(billet_api::ops::metrics::MEDIA_TYPE, page));
-        }
-        let text = records.borrow().clone().filter(|_| uri.path() == "/host.yaml")?;
-        Some(billet_wire::Document::new("text/plain; charset=utf-8", text.into_bytes()))
-    };
-    tokio::select! {
-        failed = keep_current(node, &shown) => failed,
-        failed = http::serve((Ipv6Addr::UNSPECIFIED, PORT).into(), Duration::from_secs(30), find) => failed,
-    }
-}
-
-async fn keep_current(node: &Node, shown: &Sender<Option<String>>) -> Result<Infallible> {
-    let mut statements = node.statement.subscribe();
-    let mut enrolments = node.enrolment.subscribe();
-    let mut approvals = node.is_approved.subscribe();
+pub async fn expose(publisher: &RecordPublisher) -> Infallible {
+    let mut statement = publisher.statement.input();
+    let mut config = publisher.config.clone();
+    let mut link = publisher.link.clone();
     loop {
-        shown.send_replace(public_record(statements.borrow().as_ref(), &node.key, present_exposure(node)));
+        let exposure = Exposure::of(config.latest().enrolment.is_some(), link.latest().is_approved);
+        publisher.public_record.set(public_record(Option::as_ref(&statement.latest()), &publisher.signer, exposure));
         tokio::select! {
-            changed = statements.changed() => changed?,
-            changed = enrolments.changed() => changed?,
-            changed = approvals.changed() => changed?,
+            () = statement.changed() => {}
+            () = config.changed() => {}
+            () = link.changed() => {}
         }
     }
-}
-
-/// Where a reviewer can fetch the record, if the host has an address and has not withdrawn it.
-pub fn url(node: &Node) -> Option<String> {
-    if present_exposure(node) == Exposure::Withdrawn {
-        return None;
-    }
-    let ip = node.network.borrow().reachable().min()?;
-    Some(format!("http://{}/host.yaml", SocketAddr::new(ip, PORT)))
 }
 
 #[cfg(test)]
 mod tests {
+    use billet_api::identity::HostKey;
     use billet_api::trust::envelope::Recipient;
     use billet_api::trust::{self, Digest, DiskSecret};
 
@@ -193,7 +172,8 @@ mod tests {
             (true, None, None),
             (true, Some(false), Some(false)),
         ] {
-            let text = public_record(Some(&statement), &key, exposure(has_enrolled, is_approved));
+            let text =
+                public_record(Some(&statement), &Signer::new(key.clone()), Exposure::of(has_enrolled, is_approved));
             assert_eq!(text.as_ref().map(|text| text.contains("escrow")), has_escrow, "{has_enrolled} {is_approved:?}");
             assert!(text.is_none_or(|text| author(text.as_bytes()) == Some(key.fingerprint())));
         }

@@ -4,12 +4,14 @@ use std::convert::Infallible;
 use std::net::IpAddr;
 use std::time::{Duration, Instant};
 
-use anyhow::Result;
 use billet_api::config::Config;
 use billet_api::node_ip;
 
-use super::nodes::UNINITIALIZED;
-use crate::node::{Node, status};
+use crate::model::channel::Input;
+use crate::model::config::EffectiveConfig;
+use crate::model::kube::{Nodes, own_node};
+use crate::model::status;
+use crate::probe::access::UNINITIALIZED;
 
 /// A controller that is running takes seconds.
 const PATIENCE: Duration = Duration::from_secs(45);
@@ -27,23 +29,26 @@ fn cause(config: &Config, ips: &[IpAddr]) -> String {
     }
 }
 
-pub async fn run(node: &Node) -> Result<Infallible> {
-    let (mut nodes, mut configs, mut since) = (node.nodes.subscribe(), node.site_config.subscribe(), None);
+pub async fn run(
+    mut configs: Input<EffectiveConfig>,
+    mut nodes: Input<Option<Nodes>>,
+    node_ips: Input<Vec<IpAddr>>,
+) -> Infallible {
+    let mut since = None;
     loop {
-        let name = node.enrolment.borrow().as_ref().map(|held| held.name.to_string()).unwrap_or_default();
-        let tainted =
-            nodes.borrow_and_update().as_ref().and_then(|all| all.get(&name)).is_some_and(|own| own.uninitialized);
+        let effective = configs.latest();
+        let tainted = own_node(&nodes.latest(), &effective).is_some_and(|own| own.uninitialized);
         since = since.or(Some(Instant::now())).filter(|_| tainted);
         let left = since.map(|since| PATIENCE.saturating_sub(since.elapsed()));
         if left == Some(Duration::ZERO) {
-            let cause = cause(&node.config(), &node.node_ips.borrow());
+            let cause = cause(&effective.config, &node_ips.get());
             status::problem("taint", format!("{UNINITIALIZED} keeps pods away: {cause}"));
         } else {
             status::clear("taint");
         }
         tokio::select! {
-            changed = nodes.changed() => changed?,
-            changed = configs.changed() => changed?,
+            () = nodes.changed() => {}
+            () = configs.changed() => {}
             () = tokio::time::sleep(left.unwrap_or_default()), if left.is_some_and(|left| !left.is_zero()) => {}
         }
     }

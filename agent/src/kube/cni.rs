@@ -6,12 +6,13 @@ use billet_api::config::Config;
 use ipnet::IpNet;
 use serde_json::{Value, json};
 
-use super::Nodes;
-use crate::net::PodRoutes;
+use crate::model::kube::Nodes;
+use crate::model::network::PodRoutes;
 
 pub const BRIDGE: &str = "cni0";
 /// Where the plugin keeps a file for each pod's address, named after it. A reboot ends every pod, and must not leave
 /// its address taken.
+pub const PLUGINS: &str = "/etc/cni/net.d/10-billet.conflist";
 pub const ADDRESSES: &str = "/run/cni/addresses";
 pub const NETWORK: &str = "billet";
 pub const REMOVE_RULES: &str = "add table inet billet\ndelete table inet billet\n";
@@ -90,8 +91,8 @@ pub fn masquerade(config: &Config, nodes: &Nodes) -> String {
 mod tests {
     use billet_api::config::Source;
 
-    use super::super::nodes::Facts;
     use super::*;
+    use crate::model::kube::NodeFacts;
 
     fn config(body: &str) -> Config {
         Source::parse("f", format!("version = 1\n{body}").as_bytes()).unwrap().config().clone()
@@ -102,7 +103,11 @@ mod tests {
             let pod_ranges = ranges.split(' ').map(|range| range.parse().unwrap()).collect();
             (
                 name.to_owned(),
-                Facts { pod_ranges, ips: ips.split(' ').map(|ip| ip.parse().unwrap()).collect(), ..Facts::default() },
+                NodeFacts {
+                    pod_ranges,
+                    ips: ips.split(' ').map(|ip| ip.parse().unwrap()).collect(),
+                    ..NodeFacts::default()
+                },
             )
         };
         Nodes::from(

@@ -3,23 +3,18 @@
 use anyhow::Result;
 use billet_api::config::Config;
 use billet_api::message::Provision;
+use billet_init::services;
+use billet_sys::files;
 use serde_json::json;
 
 use super::images::Store;
-use super::{Service, registries};
-use crate::{files, services};
+use super::registries;
+use super::service::Service;
+use crate::probe::liveness::{CONTAINERD, CONTAINERD_SOCKET};
 
-pub const SOCKET: &str = "/run/containerd/containerd.sock";
-pub const NAME: &str = "containerd";
 const SETTINGS: &str = "/etc/containerd/config.toml";
 /// Go programs read every file in this folder, once.
 const AUTHORITIES: &str = "/etc/ssl/certs/site.pem";
-
-/// Whether a container, named as in a pod's status, has been started in this boot and has not ended.
-pub fn is_running(id: &str) -> bool {
-    let bundle = |id| format!("/run/containerd/io.containerd.runtime.v2.task/k8s.io/{id}");
-    id.strip_prefix("containerd://").is_some_and(|id| std::path::Path::new(&bundle(id)).exists())
-}
 
 /// A change of settings restarts containerd, and no container.
 pub fn declare(config: &Config, logins: &Provision, store: &Store) -> Result<()> {
@@ -32,10 +27,10 @@ pub fn declare(config: &Config, logins: &Provision, store: &Store) -> Result<()>
         let _ = std::fs::remove_dir(format!("{}/{folder}", registries::FOLDER));
     }
     // Whoever waits for the socket must get the new containerd, and not the one that is about to stop.
-    if services::declared().get(NAME) != Some(&service.spec()?) {
-        let _ = std::fs::remove_file(SOCKET);
+    if services::declared().get(CONTAINERD) != Some(&service.spec()?) {
+        let _ = std::fs::remove_file(CONTAINERD_SOCKET);
     }
-    service.declare(NAME)
+    service.declare(CONTAINERD)
 }
 
 fn service(config: &Config, logins: &Provision, store: &Store) -> Result<Service> {

@@ -1,18 +1,20 @@
 //! `/etc/hosts`: the config's static hosts, kOps's two names, and the node's own name, which kubelet would otherwise ask DNS for.
 
 use std::convert::Infallible;
+use std::net::IpAddr;
 
 use anyhow::Result;
+use billet_sys::files;
 
-use super::Node;
-use crate::files;
+use crate::model::channel::Input;
+use crate::model::config::EffectiveConfig;
 
-pub fn write(node: &Node) -> Result<()> {
+pub fn write(effective: &EffectiveConfig, node_ips: &[IpAddr]) -> Result<()> {
     let mut text = String::from("127.0.0.1 localhost\n::1 localhost\n");
-    if let Some(enrolment) = &*node.enrolment.borrow() {
-        text.extend(node.node_ips.borrow().iter().map(|ip| format!("{ip} {}\n", enrolment.name)));
+    if let Some(enrolment) = &effective.enrolment {
+        text.extend(node_ips.iter().map(|ip| format!("{ip} {}\n", enrolment.name)));
     }
-    let config = node.site_config.borrow();
+    let config = &effective.config;
     for server in config.kops.api_server().into_iter().chain(config.kops.controller()) {
         text.extend(config.kops.addresses.iter().map(|ip| format!("{ip} {}\n", server.peer)));
     }
@@ -22,10 +24,9 @@ pub fn write(node: &Node) -> Result<()> {
     files::write("/etc/hosts", text, files::PUBLIC)
 }
 
-pub async fn run(node: &Node) -> Result<Infallible> {
-    let mut config = node.site_config.subscribe();
+pub async fn run(mut config: Input<EffectiveConfig>, node_ips: &Input<Vec<IpAddr>>) -> Result<Infallible> {
     loop {
-        write(node)?;
-        config.changed().await?;
+        write(&config.latest(), &node_ips.get())?;
+        config.changed().await;
     }
 }

@@ -4,61 +4,40 @@
 
 use std::collections::BTreeSet;
 use std::convert::Infallible;
-use std::fs::File;
-use std::io::{Read, Seek, SeekFrom};
 use std::net::{Ipv4Addr, SocketAddr, SocketAddrV4};
 use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
-use billet_api::release::{Extent, PAUSE_LAYOUT, Preload};
+use billet_api::release::{PAUSE_LAYOUT, Preload};
+use billet_sys::boot::Boot;
+use billet_sys::files;
 use billet_wire::Document;
 use hyper::Uri;
 use serde_json::Value;
-
-use crate::files;
-use crate::init::Boot;
-use crate::node::http;
 
 pub const PAUSE_REGISTRY: &str = "billet.localhost";
 pub const ADDRESS: SocketAddr = SocketAddr::V4(SocketAddrV4::new(Ipv4Addr::LOCALHOST, 7481));
 const BLOB: &str = "application/octet-stream";
 
-#[derive(Default)]
 pub struct Store {
-    device: String,
-    pub preload: Preload,
+    boot: Arc<Boot>,
+    preload: Preload,
     /// The pause image's name, with the digest of its manifest.
     pub pause: String,
 }
 
 impl Store {
-    pub fn open(boot: &Boot) -> Result<Self> {
+    pub fn open(boot: &Arc<Boot>) -> Result<Self> {
         let index: Value = files::read_json(format!("/{PAUSE_LAYOUT}/index.json"))?;
         let digest =
             index.pointer("/manifests/0/digest").and_then(Value::as_str).context("the pause image has no manifest")?;
-        let mut store = Self {
-            device: boot.root.clone(),
-            preload: Preload::default(),
-            pause: format!("{PAUSE_REGISTRY}/pause@{digest}"),
-        };
-        if let Some(extent) = boot.release.preload {
-            let mut json = Vec::new();
-            store.read(extent)?.read_to_end(&mut json)?;
-            store.preload = serde_json::from_slice(&json).context("cannot read the list of preloaded images")?;
-        }
-        Ok(store)
+        Ok(Self { boot: boot.clone(), preload: boot.preload()?, pause: format!("{PAUSE_REGISTRY}/pause@{digest}") })
     }
 
     /// The registries of which there is a preloaded image.
     pub fn registries(&self) -> BTreeSet<&str> {
         self.preload.images.keys().filter_map(|name| name.split('/').next()).collect()
-    }
-
-    fn read(&self, extent: Extent) -> std::io::Result<impl Read + use<>> {
-        let mut device = File::open(&self.device)?;
-        device.seek(SeekFrom::Start(extent.offset))?;
-        Ok(device.take(extent.size))
     }
 
     /// containerd names the registry that it would have asked in `ns`.
@@ -79,11 +58,11 @@ impl Store {
             self.preload.images.get(&format!("{registry}/{repository}:{reference}")).map_or(reference, String::as_str);
         let extent = *self.preload.blobs.get(digest)?;
         let media_type = self.preload.media_types.get(digest).map_or(BLOB, String::as_str).into();
-        Some(Document { media_type, size: extent.size, reader: Box::new(self.read(extent).ok()?) })
+        Some(Document { media_type, size: extent.size, reader: Box::new(self.boot.read(extent).ok()?) })
     }
 }
 
-pub async fn serve(boot: &Boot) -> Result<Infallible> {
+pub async fn serve(boot: &Arc<Boot>) -> Result<Infallible> {
     let store = Arc::new(Store::open(boot)?);
-    http::serve(ADDRESS, Duration::from_secs(1800), move |uri| store.find(uri)).await
+    Ok(billet_wire::serve(ADDRESS, Duration::from_secs(1800), move |uri| store.find(uri)).await?)
 }

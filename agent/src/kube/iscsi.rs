@@ -4,9 +4,9 @@ use std::fs;
 
 use anyhow::Result;
 use billet_api::identity::Fingerprint;
+use billet_sys::modules::Index;
 
-use super::Service;
-use crate::modules::Index;
+use super::service::Service;
 
 const PROGRAM: &str = "/usr/bin/iscsid";
 const NAME_FILE: &str = "/etc/iscsi/initiatorname.iscsi";

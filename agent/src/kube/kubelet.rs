@@ -7,18 +7,17 @@ use billet_api::config::overlay;
 use billet_api::marks::{self, Taint};
 use billet_api::node_ip;
 use billet_api::record::FINGERPRINT_LABEL;
+use billet_sys::files;
+use billet_sys::paths::{KUBELET_CLIENT, KUBELET_SERVING};
 use serde_json::{Value, json};
 
-use super::{CA_FILE, Inputs, Service, containerd, kubeconfig};
-use crate::files;
+use super::service::{CA_FILE, Inputs, Service, kubeconfig};
+use crate::probe::liveness::CONTAINERD_SOCKET;
 
 pub const PROGRAM: &str = "/usr/bin/kubelet";
 const SETTINGS: &str = "/etc/kubernetes/kubelet.json";
 const KUBECONFIG: &str = "/etc/kubernetes/kubelet.conf";
 const CLIENT_CA: &str = "/etc/kubernetes/pki/client-ca.crt";
-// A certificate shares its file with its key, so that the two change as one.
-const CLIENT: &str = "/run/billet/pki/client.pem";
-const SERVING: &str = "/run/billet/pki/serving.pem";
 const STATIC_PODS: &str = "/etc/kubernetes/manifests";
 /// Tells the site config's manifests from any that something else puts there.
 const OWN: &str = "billet-";
@@ -91,7 +90,7 @@ pub fn service(inputs: &Inputs<'_>) -> Result<Service> {
         "kind": "KubeletConfiguration",
         "authentication": { "anonymous": { "enabled": false }, "webhook": { "enabled": true }, "x509": { "clientCAFile": CLIENT_CA } },
         "authorization": { "mode": "Webhook" },
-        "containerRuntimeEndpoint": format!("unix://{}", containerd::SOCKET),
+        "containerRuntimeEndpoint": format!("unix://{}", CONTAINERD_SOCKET),
         "cgroupDriver": "cgroupfs",
         "clusterDNS": cluster.dns,
         "clusterDomain": cluster.domain(),
@@ -116,19 +115,22 @@ pub fn service(inputs: &Inputs<'_>) -> Result<Service> {
     overlay(&mut settings, &config.kubelet.clone().into());
     reserve_cpu(&mut settings);
     let mut files = vec![
-        (KUBECONFIG.into(), kubeconfig(cluster, json!({ "client-certificate": CLIENT, "client-key": CLIENT }))?),
+        (
+            KUBECONFIG.into(),
+            kubeconfig(cluster, json!({ "client-certificate": KUBELET_CLIENT, "client-key": KUBELET_CLIENT }))?,
+        ),
         (CA_FILE.into(), ca.to_string()),
         (CLIENT_CA.into(), cluster.client_ca.as_ref().unwrap_or(ca).to_string()),
     ];
     // Without one for these very addresses, kubelet signs its own.
     if let Some(serving) = enrolment.serving_for(ips) {
-        overlay(&mut settings, &json!({ "tlsCertFile": SERVING, "tlsPrivateKeyFile": SERVING }));
+        overlay(&mut settings, &json!({ "tlsCertFile": KUBELET_SERVING, "tlsPrivateKeyFile": KUBELET_SERVING }));
         // A running kubelet goes on showing the old one to the API server, so a renewal must restart it.
-        files.push((SERVING.into(), serving.pem()));
+        files.push((KUBELET_SERVING.into(), serving.pem()));
     }
     // Taints count only when the Node is made, so new ones are no reason for a restart.
-    let occasion = format!("{} {settings}", enrolment.more.restarts);
-    let taints = marks::merge_taints(config.node.taints.iter().chain(&enrolment.more.taints));
+    let occasion = format!("{} {settings}", enrolment.restarts);
+    let taints = marks::merge_taints(config.node.taints.iter().chain(&enrolment.taints));
     overlay(&mut settings, &json!({ "registerWithTaints": taints.iter().map(Taint::to_value).collect::<Value>() }));
     let labels: String = config.node.labels.iter().map(|(key, value)| format!(",{key}={value}")).collect();
     let command = [
@@ -143,7 +145,7 @@ pub fn service(inputs: &Inputs<'_>) -> Result<Service> {
         command: command.into_iter().chain(node_ip::kubelet_flags(config, ips)).collect(),
         environment: Vec::new(),
         settings: files,
-        reloaded: vec![(CLIENT.into(), enrolment.client.pem()), (SETTINGS.into(), format!("{settings:#}"))],
+        reloaded: vec![(KUBELET_CLIENT.into(), enrolment.client.pem()), (SETTINGS.into(), format!("{settings:#}"))],
         occasion,
     })
 }

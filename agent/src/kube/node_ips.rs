@@ -4,30 +4,51 @@ use std::convert::Infallible;
 use std::net::IpAddr;
 use std::time::{Duration, Instant};
 
-use anyhow::Result;
 use billet_api::node_ip::{self, Choice};
+use billet_api::ops::Level;
+use serde::{Deserialize, Serialize};
 
-use super::state::NodeIps;
-use super::{Node, status, update};
+use crate::model::channel::{Input, Output};
+use crate::model::config::EffectiveConfig;
+use crate::model::kube::{KubeStatus, Nodes, own_node};
+use crate::model::network::View;
+use crate::model::state::{State, Stored};
+use crate::model::status;
 
-pub async fn run(node: &Node) -> Result<Infallible> {
-    let (mut network, mut enrolment) = (node.network.subscribe(), node.enrolment.subscribe());
-    let (mut configs, mut nodes, mut trial) =
-        (node.site_config.subscribe(), node.nodes.subscribe(), node.on_trial.subscribe());
-    let (mut previous, mut applied) = (node.state.recall::<NodeIps>().ips, node.config().network);
+#[derive(Default, Serialize, Deserialize)]
+pub struct NodeIps {
+    pub ips: Vec<IpAddr>,
+}
+
+impl Stored for NodeIps {
+    const FILE: &str = "node-ips.json";
+}
+
+pub struct NodeIpChooser {
+    pub state: State,
+    pub config: Input<EffectiveConfig>,
+    pub network: Input<View>,
+    pub nodes: Input<Option<Nodes>>,
+    pub node_ips: Output<Vec<IpAddr>>,
+    pub status: Output<KubeStatus>,
+}
+
+pub async fn run(chooser: &NodeIpChooser) -> Infallible {
+    let mut configs = chooser.config.clone();
+    let mut network = chooser.network.clone();
+    let mut nodes = chooser.nodes.clone();
+    let mut previous = chooser.state.recall::<NodeIps>().ips;
+    let mut applied = configs.get().config.network.clone();
     // The wait runs before enrolment too, so a host that is approved later does not start it then.
     let (mut candidate, mut since, mut reported) = (Vec::new(), Instant::now(), None);
     loop {
-        configs.mark_unchanged();
-        let (name, config) = (enrolment.borrow_and_update().as_ref().map(|held| held.name.clone()), node.config());
-        let view = network.borrow_and_update().clone();
+        let effective = configs.latest();
+        let config = &effective.config;
+        let name = effective.name();
+        let view = network.latest();
         // Where a cloud controller chooses, the serving certificate must name what it has chosen.
-        let own = nodes
-            .borrow_and_update()
-            .as_ref()
-            .zip(name.as_ref())
-            .and_then(|(all, name)| all.get(name.as_str()).cloned());
-        let given = own
+        let given = own_node(&nodes.latest(), &effective)
+            .cloned()
             .filter(|own| config.cluster.cloud_controller && !own.uninitialized)
             .map(|own| own.ips)
             .unwrap_or_default();
@@ -35,14 +56,14 @@ pub async fn run(node: &Node) -> Result<Infallible> {
 
         let mut left = None;
         // Addresses that new settings are about to take away, or that may be undone, are not worth a start of kubelet.
-        if !*trial.borrow_and_update() && view.applied.as_ref() == Some(&config.network) {
+        if !effective.are_addresses_on_trial && view.applied.as_ref() == Some(&config.network) {
             if std::mem::replace(&mut applied, config.network.clone()) != config.network {
                 previous.retain(is_present);
             }
             let favoured: Vec<IpAddr> = given.into_iter().filter(is_present).collect();
             let others = previous.iter().filter(|ip| favoured.iter().all(|other| other.is_ipv4() != ip.is_ipv4()));
             let choice = node_ip::choose(
-                &config,
+                config,
                 &view.network,
                 &favoured.iter().chain(others).copied().collect::<Vec<IpAddr>>(),
             );
@@ -55,29 +76,27 @@ pub async fn run(node: &Node) -> Result<Infallible> {
                 if reported.replace((candidate.clone(), choice.is_short()))
                     != Some((candidate.clone(), choice.is_short()))
                 {
-                    report(&choice, true);
+                    report(&chooser.status, &choice, true);
                 }
-                status::note("routes", &choice.warnings.join("; "));
+                warn_of_routes(&chooser.status, &choice);
                 previous.clone_from(&candidate);
-                node.state.remember(&NodeIps { ips: candidate.clone() });
-                update(&node.node_ips, candidate.clone());
-            } else if name.is_some() && (candidate.is_empty() || *node.node_ips.borrow() != candidate) {
-                report(&choice, false);
+                chooser.state.remember(&NodeIps { ips: candidate.clone() });
+                chooser.node_ips.set(candidate.clone());
+            } else if name.is_some() && (candidate.is_empty() || *chooser.node_ips.get() != candidate) {
+                report(&chooser.status, &choice, false);
                 reported = None;
             }
         }
         tokio::select! {
-            changed = network.changed() => changed?,
-            changed = enrolment.changed() => changed?,
-            changed = configs.changed() => changed?,
-            changed = nodes.changed() => changed?,
-            changed = trial.changed() => changed?,
+            () = network.changed() => {}
+            () = configs.changed() => {}
+            () = nodes.changed() => {}
             () = tokio::time::sleep(left.unwrap_or_default()), if left.is_some_and(|left| !left.is_zero()) => {}
         }
     }
 }
 
-fn report(choice: &Choice, settled: bool) {
+fn report(kube: &Output<KubeStatus>, choice: &Choice, settled: bool) {
     // Where a family has no address at all, its own reason says enough.
     let replaced = choice.lost.iter().filter(|lost| choice.ips().iter().any(|ip| ip.is_ipv4() == lost.is_ipv4()));
     let lost = replaced.map(|ip| format!("the earlier {ip} is not usable"));
@@ -91,15 +110,24 @@ fn report(choice: &Choice, settled: bool) {
         .chain(doubts)
         .collect::<Vec<String>>()
         .join("; ");
-    if !settled {
-        return status::waiting("node-ip", format!("waiting: {reasons}"));
+    let (level, summary) = if !settled {
+        (Level::Waiting, format!("waiting: {reasons}"))
     } else if choice.is_short() {
-        status::problem("node-ip", format!("single-stack until the other family comes: {reasons}"));
+        (Level::Problem, format!("single-stack until the other family comes: {reasons}"))
     } else {
-        status::fine("node-ip", reasons);
+        (Level::Fine, reasons)
+    };
+    status::set("node-ip", level, summary.clone());
+    kube.modify(|kube| kube.node_ip_summary = summary);
+    if settled {
+        let passed_over = Vec::from_iter(choice.picks.iter().flat_map(|pick| pick.passed_over.clone())).join("; ");
+        status::note("not chosen", &passed_over);
+        kube.modify(|kube| kube.passed_over_ips = passed_over);
     }
-    status::note(
-        "not chosen",
-        &choice.picks.iter().flat_map(|pick| pick.passed_over.clone()).collect::<Vec<String>>().join("; "),
-    );
+}
+
+fn warn_of_routes(kube: &Output<KubeStatus>, choice: &Choice) {
+    let warnings = choice.warnings.join("; ");
+    status::note("routes", &warnings);
+    kube.modify(|kube| kube.route_warnings = warnings);
 }

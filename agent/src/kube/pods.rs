@@ -2,65 +2,92 @@
 
 use std::convert::Infallible;
 use std::io::Write;
+use std::net::IpAddr;
 use std::process::{Command, Stdio};
 
 use anyhow::{Context, Result, ensure};
 use billet_api::config::Cni;
 use billet_api::text;
+use billet_init::workloads;
+use billet_sys::files;
+use billet_sys::paths::MASQUERADE_RULES;
 use ipnet::IpNet;
 
-use super::cni;
-use crate::net::PodRoutes;
-use crate::node::{Node, events, recover, status, update};
-use crate::{files, workloads};
+use super::cni::{self, PLUGINS};
+use super::repair;
+use crate::model::channel::{Input, Output};
+use crate::model::config::EffectiveConfig;
+use crate::model::kube::{KubeStatus, Nodes};
+use crate::model::network::{PodRoutes, View};
+use crate::model::{events, status};
 
-pub const PLUGINS: &str = "/etc/cni/net.d/10-billet.conflist";
-/// The rules that are loaded, for the next child.
-const RULES: &str = "/run/billet/masquerade.nft";
+pub struct PodNetwork {
+    pub config: Input<EffectiveConfig>,
+    pub network: Input<View>,
+    pub nodes: Input<Option<Nodes>>,
+    pub node_ips: Input<Vec<IpAddr>>,
+    pub routes: Output<Option<PodRoutes>>,
+    pub status: Output<KubeStatus>,
+}
 
-pub async fn run(node: &Node) -> Result<Infallible> {
-    let (mut nodes, mut configs) = (node.nodes.subscribe(), node.site_config.subscribe());
-    let (mut node_ips, mut network) = (node.node_ips.subscribe(), node.network.subscribe());
+impl PodNetwork {
+    pub async fn run(&self) -> Result<Infallible> {
+        converge(self).await.inspect_err(|error| self.set_obstacle(&format!("{error:#}")))
+    }
+
+    fn set_obstacle(&self, obstacle: &str) {
+        self.status.modify(|status| status.pod_network_obstacle = obstacle.into());
+    }
+}
+
+async fn converge(component: &PodNetwork) -> Result<Infallible> {
+    let mut configs = component.config.clone();
+    let mut network = component.network.clone();
+    let mut nodes = component.nodes.clone();
+    let mut node_ips = component.node_ips.clone();
     loop {
-        configs.mark_unchanged();
-        let (config, all, ips) =
-            (node.config(), nodes.borrow_and_update().clone(), node_ips.borrow_and_update().clone());
-        let name = node.enrolment.borrow().as_ref().map(|held| held.name.to_string());
+        let effective = configs.latest();
+        let config = &effective.config;
+        let all = nodes.latest();
+        let ips = node_ips.latest();
+        let name = effective.name().map(ToString::to_string);
         let mtu = {
-            let view = network.borrow_and_update();
+            let view = network.latest();
             let links = view.network.addresses.iter().filter(|address| ips.contains(&address.ip()));
             links.filter_map(|address| view.mtus.get(&address.link).copied()).min()
         };
         if config.cluster.cni == Cni::None {
             let _ = std::fs::remove_file(PLUGINS);
-            update(&node.pod_routes, Some(PodRoutes::default()));
-            if std::fs::exists(RULES)? {
+            component.routes.set(Some(PodRoutes::default()));
+            if std::fs::exists(MASQUERADE_RULES)? {
                 load(cni::REMOVE_RULES.into()).await?;
             }
             status::clear("pod network");
-        } else if let (Some(all), Some(name)) = (all, name.filter(|_| !ips.is_empty())) {
-            update(&node.pod_routes, Some(cni::routes(&config, &all, &name, &ips)));
-            load(cni::masquerade(&config, &all)).await?;
+        } else if let (Some(all), Some(name)) = (&*all, name.filter(|_| !ips.is_empty())) {
+            component.routes.set(Some(cni::routes(config, all, &name, &ips)));
+            load(cni::masquerade(config, all)).await?;
             match all.get(&name).map(|own| &own.pod_ranges[..]) {
-                Some([]) => status::waiting(
-                    "pod network",
-                    "waiting for the Node's podCIDRs, from its Host or from kube-controller-manager's --allocate-node-cidrs",
-                ),
+                Some([]) => {
+                    let obstacle = "waiting for the Node's podCIDRs, from its Host or from kube-controller-manager's --allocate-node-cidrs";
+                    status::waiting("pod network", obstacle);
+                    component.set_obstacle(obstacle);
+                }
                 Some(ranges) => {
                     files::write(PLUGINS, format!("{:#}", cni::plugins(ranges, mtu)), files::PUBLIC)?;
                     renumber(ranges)?;
                     status::fine("pod network", text::list(ranges));
+                    component.set_obstacle("");
                 }
                 // The next Node of this name may have other ranges.
                 None => drop(std::fs::remove_file(PLUGINS)),
             }
         }
         tokio::select! {
-            changed = nodes.changed() => changed?,
-            changed = configs.changed() => changed?,
-            changed = node_ips.changed() => changed?,
-            changed = network.changed() => changed?,
-            () = recover::CNI_MENDED.notified() => {}
+            () = nodes.changed() => {}
+            () = configs.changed() => {}
+            () = node_ips.changed() => {}
+            () = network.changed() => {}
+            () = repair::CNI_REPAIRED.notified() => {}
         }
     }
 }
@@ -84,7 +111,7 @@ fn renumber(ranges: &[IpNet]) -> Result<()> {
 
 /// nft applies a script whole or not at all.
 async fn load(rules: String) -> Result<()> {
-    if std::fs::read(RULES).is_ok_and(|loaded| loaded == rules.as_bytes()) {
+    if std::fs::read(MASQUERADE_RULES).is_ok_and(|loaded| loaded == rules.as_bytes()) {
         return Ok(());
     }
     let run = move || {
@@ -93,7 +120,7 @@ async fn load(rules: String) -> Result<()> {
         let output = nft.wait_with_output()?;
         ensure!(output.status.success(), "nft: {}", String::from_utf8_lossy(&output.stderr).trim());
         written?;
-        files::write(RULES, rules, files::PUBLIC)
+        files::write(MASQUERADE_RULES, rules, files::PUBLIC)
     };
     tokio::task::spawn_blocking(run).await?
 }

@@ -2,14 +2,14 @@
 
 use anyhow::{Context, Result};
 use billet_api::config::{Cni, overlay};
+use billet_sys::paths::PROXY_CREDENTIAL;
 use serde_json::json;
 
-use super::{CA_FILE, Inputs, Service, cni, kubeconfig};
+use super::cni;
+use super::service::{CA_FILE, Inputs, Service, kubeconfig};
 
 const SETTINGS: &str = "/etc/kubernetes/kube-proxy.json";
 const KUBECONFIG: &str = "/etc/kubernetes/kube-proxy.conf";
-/// A token, or a certificate and its key.
-const CREDENTIAL: &str = "/run/billet/pki/kube-proxy";
 
 /// `None` if the cluster routes Services by itself.
 pub fn service(inputs: &Inputs<'_>) -> Result<Option<Service>> {
@@ -33,9 +33,11 @@ pub fn service(inputs: &Inputs<'_>) -> Result<Option<Service>> {
         "detectLocal": { "bridgeInterface": cni::BRIDGE },
     });
     overlay(&mut settings, &config.kube_proxy.clone().into());
-    let (user, credential) = match &enrolment.more.proxy {
-        Some(own) => (json!({ "client-certificate": CREDENTIAL, "client-key": CREDENTIAL }), Some(own.pem())),
-        None => (json!({ "tokenFile": CREDENTIAL }), enrolment.client.issued.token.clone()),
+    let (user, credential) = match &enrolment.proxy {
+        Some(own) => {
+            (json!({ "client-certificate": PROXY_CREDENTIAL, "client-key": PROXY_CREDENTIAL }), Some(own.pem()))
+        }
+        None => (json!({ "tokenFile": PROXY_CREDENTIAL }), enrolment.client.issued.token.clone()),
     };
     Ok(Some(Service {
         command: vec!["/usr/bin/kube-proxy".into(), format!("--config={SETTINGS}")],
@@ -45,7 +47,10 @@ pub fn service(inputs: &Inputs<'_>) -> Result<Option<Service>> {
             (KUBECONFIG.into(), kubeconfig(cluster, user)?),
             (CA_FILE.into(), cluster.ca.as_ref().map(ToString::to_string).unwrap_or_default()),
         ],
-        reloaded: vec![(CREDENTIAL.into(), credential.context("the host was given no credential for kube-proxy")?)],
-        occasion: enrolment.more.restarts.to_string(),
+        reloaded: vec![(
+            PROXY_CREDENTIAL.into(),
+            credential.context("the host was given no credential for kube-proxy")?,
+        )],
+        occasion: enrolment.restarts.to_string(),
     }))
 }

@@ -3,31 +3,50 @@
 use std::convert::Infallible;
 use std::time::{Duration, Instant};
 
-use anyhow::Result;
 use tokio::time::sleep;
 
-use super::Nodes;
-use crate::node::{Node, events, update};
+use crate::model::channel::Input;
+use crate::model::config::EffectiveConfig;
+use crate::model::events;
+use crate::model::kube::{Hold, KubeletHolds, Nodes};
+use crate::model::link::LinkStatus;
 
 const PACE: Duration = Duration::from_secs(5);
 
-pub async fn run(node: &Node) -> Result<Infallible> {
-    let has_own =
-        |all: &Option<Nodes>| Some(all.as_ref()?.contains_key(node.enrolment.borrow().as_ref()?.name.as_str()));
-    loop {
-        node.nodes.subscribe().wait_for(|all| has_own(all) == Some(true)).await?;
-        node.nodes.subscribe().wait_for(|all| has_own(all) == Some(false)).await?;
-        // Revoking a host deletes its Node too, so the approval must be heard of after the loss.
-        let (lost, is_missing) = (Instant::now(), || has_own(&node.nodes.borrow()) != Some(true));
-        let is_approved = || node.heard.get().is_some_and(|(at, outage)| at > lost + PACE && !outage);
-        while is_missing() && !is_approved() && node.control_plane().is_none() {
-            sleep(PACE).await;
-        }
-        if is_missing() {
-            events::normal("NodeRestored", "the Node was deleted while its host is approved, so kubelet was restarted");
-            update(&node.kubelet_paused, true);
-            sleep(PACE).await;
-            update(&node.kubelet_paused, false);
+pub struct Rejoin {
+    pub config: Input<EffectiveConfig>,
+    pub nodes: Input<Option<Nodes>>,
+    pub link: Input<LinkStatus>,
+    pub holds: KubeletHolds,
+}
+
+impl Rejoin {
+    /// `None` while that is not known.
+    fn has_node(&self, nodes: &Option<Nodes>) -> Option<bool> {
+        Some(nodes.as_ref()?.contains_key(self.config.get().name()?.as_str()))
+    }
+
+    pub async fn run(&self) -> Infallible {
+        let is_missing = || self.has_node(&self.nodes.get()) != Some(true);
+        loop {
+            self.nodes.wait_for(|all| self.has_node(all) == Some(true)).await;
+            self.nodes.wait_for(|all| self.has_node(all) == Some(false)).await;
+            // Revoking a host deletes its Node too, so the approval must be heard of after the loss.
+            let lost = Instant::now();
+            let is_approved =
+                || self.link.get().last_approval.is_some_and(|heard| heard.at > lost + PACE && !heard.is_outage);
+            while is_missing() && !is_approved() && self.config.get().control_plane().is_none() {
+                sleep(PACE).await;
+            }
+            if is_missing() {
+                events::normal(
+                    "NodeRestored",
+                    "the Node was deleted while its host is approved, so kubelet was restarted",
+                );
+                self.holds.set(Hold::Rejoin, true);
+                sleep(PACE).await;
+                self.holds.set(Hold::Rejoin, false);
+            }
         }
     }
 }

@@ -1,26 +1,21 @@
-//! Mends what would keep a node down until someone drove out to it: a full DATA, and torn files of its services.
+//! Repairs torn files of containerd, kubelet and CNI, which would keep a node down until someone drove out to it.
 
-use std::fs::{self, File};
+use std::fs;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::{Context, Result};
-use billet_api::ops::Space;
-use nix::fcntl::{FallocateFlags, fallocate};
-use nix::sys::statfs::{EXT4_SUPER_MAGIC, TMPFS_MAGIC, statfs};
+use billet_init::{services, workloads};
+use billet_sys::paths::{self, CHECKPOINTS_CLEARED};
+use billet_sys::{files, uptime};
 use serde::de::IgnoredAny;
 use tokio::sync::Notify;
 
-use super::kube::containerd;
-use super::kube::pods::PLUGINS;
-use super::{events, state_volume, status, storage};
-use crate::{files, logs, services, workloads};
+use super::cni::PLUGINS;
+use crate::model::{events, status};
+use crate::probe::liveness::CONTAINERD;
 
-/// Space that is held back, so that kubelet can still start on a full DATA, and evict what filled it.
-const RESERVE: &str = "/var/lib/billet/reserve";
-const RESERVE_SIZE: u64 = 128 << 20;
 const IMAGES: &str = "/var/lib/containerd";
-const DAMAGED_IMAGES: &str = "/var/lib/containerd.damaged";
 /// What kubelet notes of running containers. After a boot there are none, and a stale or torn note stops kubelet.
 const PER_BOOT: [&str; 5] = [
     "actuated_pods_state",
@@ -31,31 +26,19 @@ const PER_BOOT: [&str; 5] = [
 ];
 /// These still mean something after a boot, unless they are torn.
 const LASTING: [&str; 2] = ["device-plugins/kubelet_internal_checkpoint", "dra_manager_state"];
-const BEGUN: &str = "/run/billet/last-shutdown";
 /// What CNI has noted of each pod's network. One that is torn keeps its pod from ever being deleted.
 const CNI_RESULTS: &str = "/run/cni/results";
 const INTERVAL: Duration = Duration::from_secs(10);
 
 /// Has the built-in network's file written again.
-pub static CNI_MENDED: Notify = Notify::const_new();
+pub static CNI_REPAIRED: Notify = Notify::const_new();
 
 /// Once in each boot, when DATA is mounted and before kubelet starts.
 pub fn begin_boot() -> Result<()> {
-    if fs::exists(BEGUN)? {
-        return Ok(());
+    if !fs::exists(CHECKPOINTS_CLEARED)? {
+        set_checkpoints_aside();
     }
-    set_checkpoints_aside();
-    logs::turn_over();
-    let cause = logs::last_shutdown();
-    if !cause.is_empty() {
-        status::fine("last boot", &cause);
-        events::normal("Booted", &format!("the boot before ended because {cause}"));
-    }
-    files::write(BEGUN, cause, files::PUBLIC)
-}
-
-pub fn last_shutdown() -> String {
-    files::attribute(BEGUN)
+    files::write(CHECKPOINTS_CLEARED, "", files::PUBLIC)
 }
 
 /// Returns whether there were any.
@@ -70,32 +53,6 @@ fn set_checkpoints_aside() -> bool {
 
 fn is_torn(path: &Path) -> bool {
     fs::read(path).is_ok_and(|bytes| serde_json::from_slice::<IgnoredAny>(&bytes).is_err())
-}
-
-/// Of DATA, once it is mounted.
-pub fn space() -> Option<Space> {
-    let data =
-        statfs(files::DATA).ok().filter(|data| [EXT4_SUPER_MAGIC, TMPFS_MAGIC].contains(&data.filesystem_type()))?;
-    let block = u64::try_from(data.block_size()).ok()?;
-    Some(Space { free_bytes: data.blocks_available() * block, total_bytes: data.blocks() * block })
-}
-
-/// Gives up the reserve when DATA is full, and takes it again when there is room to spare.
-pub fn make_room() {
-    let is_disk = statfs(files::DATA).is_ok_and(|data| data.filesystem_type() == EXT4_SUPER_MAGIC);
-    let Some(Space { free_bytes: free, .. }) = space().filter(|_| is_disk) else { return };
-    if free < RESERVE_SIZE / 8 {
-        let line = "DATA is full, and its reserve is given up; kubelet evicts pods until there is room";
-        let _ =
-            (fs::remove_file(RESERVE).map(|()| events::warning("DataFull", line)), fs::remove_dir_all(DAMAGED_IMAGES));
-        status::problem("space", line);
-    } else if free > 4 * RESERVE_SIZE {
-        if !fs::metadata(RESERVE).is_ok_and(|file| file.len() == RESERVE_SIZE) {
-            let file = fs::create_dir_all("/var/lib/billet").and_then(|()| File::create(RESERVE));
-            let _ = file.map(|file| fallocate(file, FallocateFlags::empty(), 0, RESERVE_SIZE.cast_signed()));
-        }
-        status::clear("space");
-    }
 }
 
 /// Whether each of containerd's last three starts has foundered on its database.
@@ -119,12 +76,8 @@ fn repaired(part: &str, line: &str) {
 /// Never returns. It has a thread of its own, because DATA may hang.
 pub fn watch() {
     let mut known = services::states();
-    for turn in (0..60).cycle() {
+    for turn in (0..6).cycle() {
         std::thread::sleep(INTERVAL);
-        make_room();
-        logs::save();
-        // The control-plane manager writes to STATE too, and tells nobody.
-        state_volume::refresh_backup();
         let states = services::states();
         for state in states
             .iter()
@@ -136,29 +89,25 @@ pub fn watch() {
                 .for_each(|how| events::warning("ServiceRestarted", &format!("{} {how}", state.name)));
         }
         known = states;
-        for state in known.iter().filter(|state| state.is_crash_looping(crate::uptime().as_secs())) {
-            match mend(&state.name) {
+        for state in known.iter().filter(|state| state.is_crash_looping(uptime().as_secs())) {
+            match repair(&state.name) {
                 Ok(()) => status::clear("recovery"),
                 Err(error) => status::problem("recovery", format!("{error:#}")),
             }
         }
-        if turn % 6 == 0 {
-            mend_cni();
-        }
-        // In the first minute a new DATA gets most of its folders.
-        if turn == 0 || turn == 6 {
-            storage::update_index();
+        if turn == 0 {
+            repair_cni();
         }
     }
 }
 
-fn mend(service: &str) -> Result<()> {
-    let log = format!("{}/{service}.log", files::LOGS);
+fn repair(service: &str) -> Result<()> {
+    let log = format!("{}/{service}.log", paths::LOGS);
     if service == "kubelet" && has_broken_checkpoint(&files::attribute(&log)) && set_checkpoints_aside() {
         repaired(service, "a checkpoint is damaged, so its checkpoints are set aside");
-    } else if service == containerd::NAME && has_broken_database(&files::attribute(&log)) {
-        let _ = fs::remove_dir_all(DAMAGED_IMAGES);
-        fs::rename(IMAGES, DAMAGED_IMAGES).context("cannot set containerd's state aside")?;
+    } else if service == CONTAINERD && has_broken_database(&files::attribute(&log)) {
+        let _ = fs::remove_dir_all(files::DAMAGED_IMAGES);
+        fs::rename(IMAGES, files::DAMAGED_IMAGES).context("cannot set containerd's state aside")?;
         fs::rename(&log, format!("{log}.1"))?;
         repaired(service, "its database is damaged, so its state is set aside; images will be pulled again");
         // Containers that still run would belong to nobody.
@@ -169,7 +118,7 @@ fn mend(service: &str) -> Result<()> {
     Ok(())
 }
 
-fn mend_cni() {
+fn repair_cni() {
     let is_settled = |path: &Path| {
         path.metadata().and_then(|file| file.modified()).is_ok_and(|at| at.elapsed().is_ok_and(|age| age > INTERVAL))
     };
@@ -177,7 +126,7 @@ fn mend_cni() {
     for path in notes.chain([PLUGINS.into()]).filter(|path| is_torn(path) && is_settled(path)) {
         if fs::remove_file(&path).is_ok() {
             repaired("cni", &format!("{} is damaged, and is removed", path.display()));
-            CNI_MENDED.notify_one();
+            CNI_REPAIRED.notify_one();
         }
     }
 }

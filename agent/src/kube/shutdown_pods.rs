@@ -4,46 +4,46 @@ use std::collections::BTreeMap;
 use std::convert::Infallible;
 
 use anyhow::Result;
-use tokio::sync::watch::Sender;
+use billet_init::workloads::{Pod, ShutdownPods};
+use billet_sys::files;
+use billet_sys::paths::SHUTDOWN_PODS;
 
-use super::object::Object;
-use super::watch::{Access, Watch};
-use crate::files;
-use crate::node::Node;
-use crate::workloads::{Pod, ROSTER, Roster};
+use super::watch::Watch;
+use crate::model::channel::Output;
+use crate::probe::access::{Access, ApiAccess};
+use crate::probe::object::Object;
 
 fn pod(pod: &Object) -> Pod {
     let grace = pod.spec.termination_grace_period_seconds.map(|seconds| u32::try_from(seconds).unwrap_or(u32::MAX));
     Pod::new(pod.metadata.annotations.mirrored.as_ref().unwrap_or(&pod.metadata.uid), pod.spec.priority, grace)
 }
 
-fn source(node: &Node) -> Option<(Access, String)> {
-    let access = Access::as_kubelet(node)?;
-    let path = format!("/api/v1/pods?fieldSelector=spec.nodeName%3D{}", access.name);
+fn source(api: &ApiAccess) -> Option<(Access, String)> {
+    let access = api.as_kubelet()?;
+    let path = access.own_pods_path();
     Some((access, path))
 }
 
-pub async fn run(node: &Node) -> Result<Infallible> {
-    let copy = Sender::<Option<BTreeMap<String, Pod>>>::default();
+pub async fn run(api: &ApiAccess) -> Result<Infallible> {
+    let copy = Output::<Option<BTreeMap<String, Pod>>>::default();
     let note = async {
-        let (mut configs, mut copies) = (node.site_config.subscribe(), copy.subscribe());
+        let (mut configs, mut copies) = (api.config.clone(), copy.input());
         // An earlier child's notes serve until the cluster answers.
-        let mut roster: Roster = files::read_json(ROSTER).unwrap_or_default();
+        let mut plan: ShutdownPods = files::read_json(SHUTDOWN_PODS).unwrap_or_default();
         loop {
-            roster.budget_seconds = configs.borrow_and_update().shutdown.grace_seconds;
-            files::write(ROSTER, serde_json::to_vec(&roster)?, files::PUBLIC)?;
+            plan.budget_seconds = configs.latest().config.shutdown.grace_seconds;
+            files::write(SHUTDOWN_PODS, serde_json::to_vec(&plan)?, files::PUBLIC)?;
             tokio::select! {
-                changed = configs.changed() => changed?,
-                changed = copies.changed() => {
-                    changed?;
-                    roster.pods = copies.borrow_and_update().iter().flat_map(BTreeMap::values).cloned().collect();
+                () = configs.changed() => {}
+                () = copies.changed() => {
+                    plan.pods = copies.latest().iter().flat_map(BTreeMap::values).cloned().collect();
                 }
             }
         }
     };
-    let watch = Watch { source, digest: pod, copy: &copy, outage: |_, _| {} };
+    let watch = Watch { api, source, digest: pod, copy: &copy, outage: &|_| {} };
     tokio::select! {
         failed = note => failed,
-        failed = watch.run(node) => failed,
+        never = watch.run() => match never {},
     }
 }

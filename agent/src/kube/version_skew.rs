@@ -5,47 +5,74 @@
 use std::convert::Infallible;
 use std::time::Duration;
 
-use anyhow::Result;
 use billet_api::version::{Broken, Version, check_skew};
-use billet_wire::{ApiServer, LinkError};
+use serde::{Deserialize, Serialize};
 use tokio::time::{sleep, timeout};
 
-use super::object::Object;
-use super::watch::Access;
-use crate::node::state::Joined;
-use crate::node::{Node, status, update};
+use crate::model::channel::Output;
+use crate::model::kube::{Hold, KubeStatus, KubeletHolds, VersionSkew};
+use crate::model::state::{State, Stored};
+use crate::model::status;
+use crate::probe::access::{ApiAccess, server_version};
 
 const PART: &str = "version";
 const DEADLINE: Duration = Duration::from_secs(5);
 const PAUSE: Duration = Duration::from_secs(10);
 
-pub async fn version(server: &mut ApiServer) -> Result<Version, LinkError> {
-    Object::read(server, "/version").await?.git_version.parse().map_err(LinkError::Unreachable)
+/// The last kubelet that was found to suit the API server.
+#[derive(Default, Serialize, Deserialize)]
+pub struct Joined {
+    pub kubelet: Option<Version>,
 }
 
-pub async fn run(node: &Node) -> Result<Infallible> {
-    let own = node.boot.release.kubernetes.parse::<Version>().ok();
-    if let Some(own) = own.filter(|own| node.state.recall::<Joined>().kubelet.as_ref() != Some(own)) {
-        node.enrolment.subscribe().wait_for(Option::is_some).await?;
-        node.node_ips.subscribe().wait_for(|ips| !ips.is_empty()).await?;
+impl Stored for Joined {
+    const FILE: &str = "joined.json";
+}
+
+pub struct SkewCheck {
+    pub kubelet: Option<Version>,
+    pub state: State,
+    pub api: ApiAccess,
+    pub holds: KubeletHolds,
+    pub status: Output<KubeStatus>,
+}
+
+impl SkewCheck {
+    pub async fn run(&self) -> Infallible {
+        if let Some(own) = &self.kubelet
+            && self.state.recall::<Joined>().kubelet.as_ref() != Some(own)
+        {
+            self.wait_for_fit(own).await;
+            self.state.remember(&Joined { kubelet: Some(own.clone()) });
+            status::clear(PART);
+        }
+        self.publish(VersionSkew::Fits);
+        std::future::pending().await
+    }
+
+    async fn wait_for_fit(&self, own: &Version) {
+        self.api.config.wait_for(|effective| effective.enrolment.is_some()).await;
+        self.api.node_ips.wait_for(|ips| !ips.is_empty()).await;
         // A control-plane host brings an API server of its own version.
-        while node.control_plane().is_none() {
-            let ask = async { version(&mut Access::as_kubelet(node)?.connect().await.ok()?).await.ok() };
-            match timeout(DEADLINE, ask).await.ok().flatten().map(|theirs| check_skew(&own, &theirs)) {
+        while self.api.config.get().control_plane().is_none() {
+            let ask = async { server_version(&mut self.api.as_kubelet()?.connect().await.ok()?).await.ok() };
+            match timeout(DEADLINE, ask).await.ok().flatten().map(|theirs| check_skew(own, &theirs)) {
                 Some(Err(broken @ Broken::TooNew(..))) => {
-                    status::problem(PART, format!("this host does not join: {broken}"));
-                    update(&node.is_admitted, Some(false));
+                    let cause = format!("this host does not join: {broken}");
+                    status::problem(PART, &cause);
+                    self.publish(VersionSkew::TooNew(cause));
                 }
-                Some(_) => break,
+                Some(_) => return,
                 // The API server may be a static pod of this very kubelet.
-                None if node.is_admitted.borrow().is_none() => update(&node.is_admitted, Some(true)),
+                None if self.status.get().version_skew == VersionSkew::Unchecked => self.publish(VersionSkew::Fits),
                 None => {}
             }
             sleep(PAUSE).await;
         }
-        node.state.remember(&Joined { kubelet: Some(own) });
-        status::clear(PART);
     }
-    update(&node.is_admitted, Some(true));
-    std::future::pending().await
+
+    fn publish(&self, skew: VersionSkew) {
+        self.holds.set(Hold::VersionSkew, matches!(skew, VersionSkew::TooNew(_)));
+        self.status.modify(|status| status.version_skew = skew);
+    }
 }

@@ -2,13 +2,15 @@
 
 use std::net::IpAddr;
 
-use billet_api::config::{Certificates, Cluster, Endpoint};
+use billet_api::config::{Certificates, Cluster, ENROL_PORT, Endpoint, Enrol};
 use billet_api::control_plane::{API_PORT, endpoint};
 use billet_api::identity::PublicKey;
 use billet_api::marks::Taint;
 use billet_api::message::{ClusterInfo, Credential};
 use billet_api::name::HostName;
 use serde::{Deserialize, Serialize};
+
+use crate::model::state::Stored;
 
 /// kubelet may go on using a client certificate for this long after its file has changed, in seconds.
 const RELOAD: u64 = 300;
@@ -26,35 +28,71 @@ pub struct Enrolment {
     pub cluster: ClusterInfo,
     pub client: Credential,
     pub serving: Option<Credential>,
-    #[serde(flatten)]
-    pub more: More,
-}
-
-/// What a file may lack.
-#[derive(Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(default, rename_all = "camelCase")]
-pub struct More {
+    #[serde(default)]
     pub taints: Vec<Taint>,
     /// Whether the certificates are from kops-controller. Its serving certificate names no address.
+    #[serde(default)]
     pub from_kops: bool,
     /// kube-proxy's certificate, which kOps gives in place of a token.
+    #[serde(default)]
     pub proxy: Option<Credential>,
     /// Authorities that the server once gave and no longer does. They are dropped from the site config's too.
+    #[serde(default)]
     pub withdrawn: Option<Certificates>,
     /// Counts the times that the programs could not be left to pick up new credentials by themselves.
+    #[serde(default)]
     pub restarts: u32,
     /// The host was revoked or given back to its pool, and runs no kubelet until it is approved again.
+    #[serde(default)]
     pub revoked: bool,
     /// Its address in a control plane, if it is in one. It then signs its certificates itself.
+    #[serde(default)]
     pub control_plane: Option<IpAddr>,
     /// Whose pods and volumes are on DATA, if the host is from a pool.
+    #[serde(default)]
     pub claim: Option<String>,
 }
 
+impl Stored for Enrolment {
+    const FILE: &str = "enrolment.json";
+}
+
+/// Whom to call and whom to believe. Once keys are latched, they count whatever the config says.
+pub fn trusted(config: &Enrol, enrolment: Option<&Enrolment>) -> Enrol {
+    let mut trust = config.clone();
+    if let Some(held) = enrolment.filter(|held| !held.server_keys.is_empty()) {
+        trust.server_keys.clone_from(&held.server_keys);
+        if trust.servers.is_empty() {
+            trust.servers.clone_from(&held.servers);
+        }
+    }
+    enrolment.inspect(|held| held.put_own_first(&mut trust.servers, ENROL_PORT));
+    trust
+}
+
 impl Enrolment {
+    pub fn new(name: HostName, cluster: ClusterInfo, client: Credential) -> Self {
+        Self {
+            name,
+            server_keys: Vec::new(),
+            servers: Vec::new(),
+            cluster,
+            client,
+            serving: None,
+            taints: Vec::new(),
+            from_kops: false,
+            proxy: None,
+            withdrawn: None,
+            restarts: 0,
+            revoked: false,
+            control_plane: None,
+            claim: None,
+        }
+    }
+
     /// The serving certificate, if it suits a node with these addresses.
     pub fn serving_for(&self, ips: &[IpAddr]) -> Option<&Credential> {
-        self.serving.as_ref().filter(|serving| self.more.from_kops || serving.ips == ips)
+        self.serving.as_ref().filter(|serving| self.from_kops || serving.ips == ips)
     }
 
     /// Carries over what must outlast a renewal.
@@ -62,11 +100,11 @@ impl Enrolment {
         let Some(old) = old else { return self };
         let is_usable =
             (old.client.issued.not_before..old.client.issued.not_after.saturating_sub(RELOAD)).contains(&now);
-        self.more.restarts = old.more.restarts.wrapping_add((self.client != old.client && !is_usable).into());
-        let earlier = [old.cluster.ca.as_ref(), old.cluster.client_ca.as_ref(), old.more.withdrawn.as_ref()];
+        self.restarts = old.restarts.wrapping_add((self.client != old.client && !is_usable).into());
+        let earlier = [old.cluster.ca.as_ref(), old.cluster.client_ca.as_ref(), old.withdrawn.as_ref()];
         let withdrawn = Certificates::join(&earlier, &[self.cluster.ca.as_ref(), self.cluster.client_ca.as_ref()]);
         let newest = withdrawn.iter().flat_map(Certificates::der).take(MAX_WITHDRAWN).map(|der| der.to_vec());
-        self.more.withdrawn = Certificates::from_der(newest.collect());
+        self.withdrawn = Certificates::from_der(newest.collect());
         self
     }
 
@@ -74,7 +112,7 @@ impl Enrolment {
     /// can be rotated under a config that never changes.
     pub fn fill(&self, cluster: &mut Cluster) {
         let follow = |own: &Option<Certificates>, given: &Option<Certificates>| {
-            Certificates::join(&[own.as_ref(), given.as_ref()], &[self.more.withdrawn.as_ref()])
+            Certificates::join(&[own.as_ref(), given.as_ref()], &[self.withdrawn.as_ref()])
         };
         cluster.ca = follow(&cluster.ca, &self.cluster.ca);
         cluster.client_ca = follow(&cluster.client_ca, &self.cluster.client_ca);
@@ -84,7 +122,7 @@ impl Enrolment {
 
     /// A control-plane host goes to its own servers before any other's, even if its config does not list them.
     pub fn put_own_first(&self, servers: &mut Vec<Endpoint>, port: u16) {
-        if let Some(own) = self.more.control_plane.map(|address| endpoint(address, port)) {
+        if let Some(own) = self.control_plane.map(|address| endpoint(address, port)) {
             servers.retain(|server| *server != own);
             servers.insert(0, own);
         }
@@ -93,6 +131,7 @@ impl Enrolment {
 
 #[cfg(test)]
 pub mod tests {
+    use billet_api::identity::SecretKey;
     use billet_api::message::Issued;
 
     use super::*;
@@ -106,19 +145,26 @@ pub mod tests {
             renew_at: None,
             token: None,
         };
-        Enrolment {
-            name: "a".parse().unwrap(),
-            server_keys: Vec::new(),
-            servers: Vec::new(),
-            cluster: ClusterInfo { ca: bundle(authorities), ..ClusterInfo::default() },
-            client: Credential { issued, key: String::new(), ips: Vec::new() },
-            serving: None,
-            more: More::default(),
-        }
+        let cluster = ClusterInfo { ca: bundle(authorities), ..ClusterInfo::default() };
+        Enrolment::new("a".parse().unwrap(), cluster, Credential { issued, key: String::new(), ips: Vec::new() })
     }
 
     fn bundle(numbers: &[u8]) -> Option<Certificates> {
         Certificates::from_der(numbers.iter().map(|n| [&[0x30, 0x82, 1, 0][..], &[*n; 256]].concat()).collect())
+    }
+
+    #[test]
+    fn after_enrolment_the_config_can_move_the_server_but_not_replace_its_key() {
+        let enrol = |n: u8| Enrol {
+            servers: vec![format!("https://192.0.2.{n}").parse().unwrap()],
+            server_keys: vec![SecretKey::for_server(&[n; 32]).public()],
+        };
+        let Enrol { servers, server_keys } = enrol(1);
+        let latched = Enrolment { server_keys, servers, ..enrolment(0, &[]) };
+        assert_eq!(trusted(&enrol(2), None), enrol(2));
+        assert_eq!(trusted(&enrol(2), Some(&enrolment(0, &[]))), enrol(2));
+        assert_eq!(trusted(&enrol(2), Some(&latched)), Enrol { servers: enrol(2).servers, ..enrol(1) });
+        assert_eq!(trusted(&Enrol::default(), Some(&latched)), enrol(1));
     }
 
     #[test]
@@ -141,9 +187,9 @@ pub mod tests {
     fn programs_restart_only_if_the_old_certificate_could_fail_them() {
         let old = enrolment(1000, &[]);
         for (now, restarts) in [(500, 1), (2000, 0), (6800, 1), (9000, 1)] {
-            assert_eq!(enrolment(now, &[]).after(Some(&old), now).more.restarts, restarts, "{now}");
+            assert_eq!(enrolment(now, &[]).after(Some(&old), now).restarts, restarts, "{now}");
         }
-        assert_eq!(old.clone().after(Some(&old), 9000).more.restarts, 0);
+        assert_eq!(old.clone().after(Some(&old), 9000).restarts, 0);
     }
 
     #[test]

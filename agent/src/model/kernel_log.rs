@@ -4,13 +4,14 @@ use std::fs::{self, File};
 use std::io::{self, ErrorKind, Read};
 use std::path::Path;
 
-use crate::node::status;
-use crate::{files, logs};
+use billet_sys::{logs, paths};
+
+use crate::model::status;
 
 pub fn follow() -> io::Result<()> {
     let (mut log, mut record) = (File::open("/dev/kmsg")?, vec![0; 8192]);
     // The kernel gives each reader all that it still has.
-    let path = Path::new(files::LOGS).join("kernel.log");
+    let path = Path::new(paths::LOGS).join("kernel.log");
     let _ = (fs::remove_file(&path), fs::remove_file(path.with_extension("log.1")));
     loop {
         let length = match log.read(&mut record) {

@@ -1,4 +1,6 @@
-//! What each part is doing, since when, and why. It feeds the console, the log, `billet status` and the metrics.
+//! What each component is doing, since when, and why. It feeds the console, the log, `billet status` and the metrics.
+//!
+//! The messages are for people. What another component must know is a typed value on a channel.
 
 use std::collections::BTreeMap;
 use std::sync::{Mutex, MutexGuard, PoisonError};
@@ -6,9 +8,8 @@ use std::time::{Duration, Instant};
 
 use billet_api::identity::Fingerprint;
 use billet_api::ops::{self, Level};
+use billet_sys::console;
 use tokio::sync::Notify;
-
-use crate::console;
 
 const REMINDER: Duration = Duration::from_secs(60);
 
@@ -68,7 +69,7 @@ impl Part {
     }
 }
 
-fn set(name: &str, level: Level, message: String) {
+pub fn set(name: &str, level: Level, message: String) {
     let mut board = board();
     if board.parts.get(name).is_none_or(|part| part.level != level || part.message != message) {
         let part = Part { level, message, since: Instant::now() };
@@ -121,7 +122,7 @@ fn forget(part: &str, when: fn(Level) -> bool) {
     }
 }
 
-pub(super) fn identify(fingerprint: Fingerprint, is_enrolled: bool) {
+pub fn identify(fingerprint: Fingerprint, is_enrolled: bool) {
     board().fingerprint = Some(fingerprint);
     if !is_enrolled {
         console::qr_code(&fingerprint.to_string());
@@ -130,7 +131,7 @@ pub(super) fn identify(fingerprint: Fingerprint, is_enrolled: bool) {
 }
 
 /// Phases only advance.
-pub(super) fn enter(phase: Phase) {
+pub fn enter(phase: Phase) {
     let mut board = board();
     if board.phase < Some(phase) {
         board.phase = Some(phase);
@@ -150,11 +151,6 @@ pub fn parts() -> Vec<ops::Part> {
         seconds: part.since.elapsed().as_secs(),
     };
     board().parts.iter().map(copy).collect()
-}
-
-/// What a part last said, if anything.
-pub fn message(part: &str) -> String {
-    board().parts.get(part).map(|part| part.message.clone()).unwrap_or_default()
 }
 
 /// Repeats whatever is open, for someone who plugs in a screen or a cable later.

@@ -27,12 +27,10 @@ use std::task::Poll;
 use std::time::Duration;
 
 use anyhow::Result;
-use billet_api::config::{self, Config, Mac};
-use billet_api::node_ip::{self, Origin, Role};
-use billet_api::ops::NetState;
-use billet_api::statement::Nic;
-use ipnet::{IpNet, Ipv6Net};
-use tokio::sync::watch::{Receiver, Sender};
+use billet_api::config::{self, Mac};
+use billet_api::node_ip;
+use billet_sys::{files, uptime};
+use ipnet::Ipv6Net;
 
 use self::interface::{Interface, Pass};
 use self::kernel::Kernel;
@@ -42,9 +40,11 @@ use self::report::Reporter;
 use self::resolver::Resolver;
 pub use self::saved::Leases;
 use self::topology::Topology;
-use crate::node::state::State;
-use crate::node::{status, update};
-use crate::{files, uptime};
+use crate::model::channel::{Input, Output};
+use crate::model::config::EffectiveConfig;
+use crate::model::network::{PodRoutes, View};
+use crate::model::state::State;
+use crate::model::status;
 
 /// A pass is charged four times its duration, and at least this. That bounds the work that a flood can cause.
 const LEAST_CHARGE: Duration = Duration::from_millis(20);
@@ -58,53 +58,6 @@ const RECHECK: Duration = Duration::from_secs(30);
 /// The most passes in a row that change something or await DHCP, before what there is gets published anyway.
 const MAX_ROUNDS: u32 = 8;
 
-/// What the rest of the agent needs to know of the network.
-#[derive(Debug, Clone, Default, PartialEq, Eq)]
-pub struct View {
-    /// The config that all this is the outcome of.
-    pub applied: Option<config::Network>,
-    pub network: node_ip::Network,
-    pub nics: Vec<Nic>,
-    pub mtus: BTreeMap<String, u32>,
-    /// As DHCP offers them.
-    pub host_name: Option<String>,
-    pub time_servers: Vec<IpAddr>,
-    /// For `billet net`, with leases as they were at the boot, so that it does not change by the second.
-    pub state: NetState,
-}
-
-impl View {
-    pub fn state_now(&self) -> NetState {
-        let mut state = self.state.clone();
-        state
-            .leases
-            .iter_mut()
-            .for_each(|lease| lease.seconds_left = lease.seconds_left.saturating_sub(uptime().as_secs()));
-        state
-    }
-
-    pub fn is_online(&self) -> bool {
-        self.reachable().next().is_some()
-    }
-
-    /// The host's own addresses on links that have carrier, and lead to other machines.
-    pub fn reachable(&self) -> impl Iterator<Item = IpAddr> {
-        let is_live = |address: &&node_ip::Address| {
-            address.carrier && !address.tentative && address.origin != Origin::Foreign && address.role != Role::Bmc
-        };
-        self.network.addresses.iter().filter(is_live).map(node_ip::Address::ip)
-    }
-}
-
-/// What the built-in pod network needs.
-#[derive(Debug, Clone, Default, PartialEq, Eq)]
-pub struct PodRoutes {
-    /// Other nodes' ranges, each with its node's address.
-    pub peers: Vec<(IpNet, IpAddr)>,
-    /// This node's address, and the range to announce on its link.
-    pub announce: Option<(IpAddr, Ipv6Net)>,
-}
-
 struct Manager {
     kernel: Kernel,
     leases: Leases,
@@ -113,13 +66,27 @@ struct Manager {
     prepared: BTreeMap<u32, bool>,
 }
 
-/// `pods` holds `None` until the cluster's Nodes are known.
-pub async fn run(
-    mut config: Receiver<Config>,
-    mut pods: Receiver<Option<PodRoutes>>,
-    state: &State,
-    view: &Sender<View>,
-) -> Result<Infallible> {
+/// It touches no disk, and has a thread of its own, so that nothing else in the agent can hold up a lease's renewal.
+pub struct Network {
+    pub config: Input<EffectiveConfig>,
+    /// `None` until the cluster's Nodes are known.
+    pub pod_routes: Input<Option<PodRoutes>>,
+    /// It starts with those from STATE, and [`save_leases`] puts changes there.
+    pub leases: Output<Leases>,
+    pub view: Output<View>,
+}
+
+/// For another thread than the network's.
+pub async fn save_leases(mut leases: Input<Leases>, state: &State) -> Infallible {
+    loop {
+        leases.changed().await;
+        state.remember(&*leases.latest());
+    }
+}
+
+pub async fn run(component: &Network) -> Result<Infallible> {
+    let mut config = component.config.clone();
+    let mut pods = component.pod_routes.clone();
     for (name, value) in [
         // A pod must not become the node's gateway.
         ("net/ipv6/conf/default/accept_ra", "0"),
@@ -128,10 +95,9 @@ pub async fn run(
     ] {
         files::sysctl(name, value)?;
     }
-    let mut stored: Leases = state.recall();
     let mut manager = Manager {
         kernel: Kernel::connect()?,
-        leases: stored.clone(),
+        leases: Leases::clone(&component.leases.get()),
         interfaces: BTreeMap::new(),
         prepared: BTreeMap::new(),
     };
@@ -139,8 +105,10 @@ pub async fn run(
     let (mut observed, mut observed_at, mut for_packet) = (Observed::default(), Duration::ZERO, false);
     loop {
         tokio::time::sleep(paid_until.saturating_sub(uptime())).await;
-        let (began, network) = (uptime(), config.borrow_and_update().network.clone());
-        let configured = ra::configured_range(&config.borrow());
+        let began = uptime();
+        let effective = config.latest();
+        let network = effective.config.network.clone();
+        let configured = ra::configured_range(&effective.config);
         // Looking is most of a pass, and a packet changes nothing in the kernel.
         let answers_packet = std::mem::take(&mut for_packet) && began < observed_at + FRESH;
         if !answers_packet {
@@ -148,7 +116,7 @@ pub async fn run(
         }
         let topology = topology::arrange(&network, &observed);
         let (changes, mut faults) =
-            manager.plan(&topology, &observed, pods.borrow_and_update().as_ref(), configured, network.keep_leases);
+            manager.plan(&topology, &observed, Option::as_ref(&pods.latest()), configured, network.keep_leases);
         let mut changed = false;
         for change in &changes {
             match manager.kernel.apply(change).await {
@@ -163,7 +131,7 @@ pub async fn run(
             rounds += 1;
             continue;
         }
-        // Publishing wakes the rest of the agent, behind which the server's answer would have to wait.
+        // Publishing wakes the rest of the agent, which would compete with the server's answer for the processor.
         if rounds < MAX_ROUNDS && manager.interfaces.values().any(Interface::has_head_start) {
             (rounds, for_packet) = (rounds + 1, manager.wait(&observed, true).await?);
             continue;
@@ -175,15 +143,12 @@ pub async fn run(
         files::write("/etc/resolv.conf", resolver.to_string(), files::PUBLIC)?;
         let current = manager.view(network, &observed, &resolver);
         reporter.show(&observed, &current, &resolver, &topology.missing, faults);
-        update(view, current);
-        if manager.leases != stored {
-            stored = manager.leases.clone();
-            state.remember(&stored);
-        }
+        component.view.set(current);
+        component.leases.set(manager.leases.clone());
         tokio::select! {
             woken = manager.wait(&observed, answers_packet) => for_packet = woken?,
-            changed = config.changed() => changed?,
-            changed = pods.changed() => changed?,
+            () = config.changed() => {}
+            () = pods.changed() => {}
         }
     }
 }

@@ -4,11 +4,12 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use billet_api::text;
+use billet_sys::uptime;
 
 use super::model::{Link, Observed};
 use super::resolver::Resolver;
-use super::{View, uptime};
-use crate::node::status;
+use crate::model::network::View;
+use crate::model::status;
 
 /// Drivers and cables take a moment after the boot, and that is not worth a line.
 const SETTLING: Duration = Duration::from_secs(30);

@@ -3,9 +3,11 @@
 use std::collections::BTreeMap;
 use std::time::{Duration, UNIX_EPOCH};
 
+use billet_sys::boot_id;
 use serde::{Deserialize, Serialize};
 
 use super::{dhcp, dhcp6};
+use crate::model::state::Stored;
 
 /// By MAC address. A VLAN or a bridge shares that with other links, so its name follows after a dot.
 #[derive(Default, Clone, PartialEq, Serialize, Deserialize)]
@@ -13,6 +15,10 @@ pub struct Leases {
     pub leases: BTreeMap<String, Saved<dhcp::Lease>>,
     #[serde(default)]
     pub leases6: BTreeMap<String, Saved<dhcp6::Lease>>,
+}
+
+impl Stored for Leases {
+    const FILE: &str = "leases.json";
 }
 
 /// Within a boot its age goes by uptime, which no one steps. Across boots only the wall clock can tell.
@@ -23,10 +29,6 @@ pub struct Saved<L> {
     granted: u64,
     boot_id: String,
     granted_uptime: u64,
-}
-
-fn boot_id() -> String {
-    crate::files::attribute("/proc/sys/kernel/random/boot_id")
 }
 
 impl<L> Saved<L> {

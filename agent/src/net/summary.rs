@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::net::IpAddr;
 
 use billet_api::ops::{Lease, LinkState, NetState, RouteState};
+use billet_sys::uptime;
 
 use super::interface::Interface;
 use super::model::{Link, Observed};
@@ -31,7 +32,7 @@ pub fn summarise(observed: &Observed, interfaces: &BTreeMap<u32, Interface>, res
             server: Some(held.lease.server.into()),
             seconds_left: held.expires.as_secs(),
         }));
-        for (ip, valid, _) in given.lease6.iter().flat_map(|held| held.addresses(crate::uptime())) {
+        for (ip, valid, _) in given.lease6.iter().flat_map(|held| held.addresses(uptime())) {
             let seconds_left = valid.as_secs();
             leases.push(Lease { link: link.clone(), address: IpAddr::from(ip).into(), server: None, seconds_left });
         }

@@ -1,42 +1,52 @@
 //! Carries out operators' orders. Each comes on a connection that the host opened, and is answered on it.
 
-mod erase;
-mod logs;
-pub mod metrics;
-
 use std::convert::Infallible;
 
 use anyhow::{Result, bail, ensure};
-use billet_api::ops::{Delivery, NetState, Order, Status};
+use billet_api::ops::{Delivery, Order};
+use billet_init::services;
+use billet_sys::trust::seal::Purpose;
 use billet_wire::{Client, Stream};
 use futures_util::StreamExt;
 use futures_util::stream::FuturesUnordered;
 use tokio::sync::mpsc::UnboundedReceiver;
 
-pub use self::erase::is_done as is_erased;
-use super::{Node, attest, events, health, recover, state_volume, status, storage, update, vault};
-use crate::trust::seal::Purpose;
-use crate::{files, services};
+use super::doctor::Doctor;
+use super::overview::Overview;
+use super::{logs, metrics};
+use crate::model::config::EffectiveConfig;
+use crate::model::signer::Signer;
+use crate::model::{events, status};
+use crate::storage::{self, Storage, erase};
+use crate::update::{self, Updates};
 
 /// Logs that are followed at once. The server allows a host eight connections.
 const MAX_FOLLOWED: usize = 5;
 
 pub type Orders = UnboundedReceiver<(Delivery, Client)>;
 
-/// Never returns.
-pub async fn run(node: &Node, mut orders: Orders) -> Infallible {
+pub struct Commands<'a> {
+    pub signer: &'a Signer,
+    pub overview: &'a Overview,
+    pub doctor: &'a Doctor<'a>,
+    pub metrics: &'a metrics::Sources,
+    pub storage: &'a Storage,
+    pub updates: &'a Updates,
+}
+
+pub async fn run(host: &Commands<'_>, mut orders: Orders) -> Infallible {
     let mut running = FuturesUnordered::new();
     loop {
         tokio::select! {
-            Some((delivery, client)) = orders.recv() => running.push(serve(node, delivery, client, running.len())),
+            Some((delivery, client)) = orders.recv() => running.push(serve(host, delivery, client, running.len())),
             Some(()) = running.next() => {}
         }
     }
 }
 
-async fn serve(node: &Node, Delivery { order, by }: Delivery, client: Client, others: usize) {
+async fn serve(host: &Commands<'_>, Delivery { order, by }: Delivery, client: Client, others: usize) {
     let cause = format!("{} ordered {order}", billet_api::text::brief(&by, 200));
-    let answer = answer(node, &order, &cause, others).await.map_err(|error| format!("{error:#}"));
+    let answer = answer(host, &order, &cause, others).await.map_err(|error| format!("{error:#}"));
     let ending = match order {
         Order::Reboot | Order::Rollback | Order::Reset { .. } | Order::Unlock { .. } if answer.is_ok() => {
             Some(services::REBOOT)
@@ -58,54 +68,57 @@ fn record(cause: &str) {
     events::normal("OperatorOrder", cause);
 }
 
-async fn answer(node: &Node, order: &Order, cause: &str, others: usize) -> Result<Stream> {
-    let home = node.home.borrow().clone();
+async fn answer(host: &Commands<'_>, order: &Order, cause: &str, others: usize) -> Result<Stream> {
+    let volumes = host.storage.volumes.get();
+    let is_locked = volumes.locked_disk.is_some();
     let json = match order {
-        Order::Status | Order::Reboot | Order::Poweroff => serde_json::to_vec(&read_status(node))?,
-        Order::Rollback => serde_json::to_vec(&update::roll_back(node, cause).await?)?,
-        Order::Net => serde_json::to_vec(&read_net(node))?,
-        Order::Doctor => serde_json::to_vec(&health::examine(node, true).await)?,
-        Order::Metrics => metrics::Sources::of(node).page().into_bytes(),
+        Order::Status | Order::Reboot | Order::Poweroff => serde_json::to_vec(&host.overview.status())?,
+        Order::Rollback => serde_json::to_vec(&update::roll_back(host.updates, cause).await?)?,
+        Order::Net => serde_json::to_vec(&host.overview.net())?,
+        Order::Doctor => serde_json::to_vec(&host.doctor.examine(true).await)?,
+        Order::Metrics => host.metrics.page().into_bytes(),
         Order::Logs(query) => {
             ensure!(
                 !query.follow || others < MAX_FOLLOWED,
                 "{MAX_FOLLOWED} logs of this host are being followed already"
             );
-            return logs::open(query, secrets(node));
+            return logs::open(query, secrets(&host.overview.config.get()));
         }
         Order::Reset { identity, etcd } => {
-            let spares_etcd = !etcd && has_etcd(node);
+            let spares_etcd = !etcd && has_etcd(host);
             ensure!(!(*identity && spares_etcd), "this host may hold etcd's data; --etcd deletes that too");
             // The next boot does the work, so a power cut cannot leave it half done.
-            match home.or_else(vault::locked) {
-                Some(disk) if *identity => state_volume::condemn(&disk)?,
+            match volumes.system_disk.as_ref().or(volumes.locked_disk.as_ref()) {
+                Some(disk) if *identity => storage::condemn(disk)?,
                 None if *identity && Purpose::Identity.key().is_ok() => {
                     bail!("this host's key comes from its TPM; for another, clear that in the firmware's setup")
                 }
-                _ if vault::locked().is_some() => {
+                _ if is_locked => {
                     bail!("this host is locked; unlock it, or give it up with --identity")
                 }
-                _ if *etcd => storage::order_data_erasure(&node.state)?,
-                Some(_) if spares_etcd && !*node.data.borrow() => {
+                _ if *etcd => storage::order_data_erasure(&host.storage.state)?,
+                Some(_) if spares_etcd && !volumes.has_data() => {
                     bail!("DATA is not mounted, so etcd's data on it cannot be spared; --etcd deletes that too")
                 }
-                _ => storage::order_data_reset(&node.state)?,
+                _ => storage::order_data_reset(&host.storage.state)?,
             }
-            serde_json::to_vec(&read_status(node))?
+            serde_json::to_vec(&host.overview.status())?
         }
-        Order::PlanErase { .. } | Order::Erase { .. } if node.control_plane().is_some() => {
+        Order::PlanErase { .. } | Order::Erase { .. } if host.overview.config.get().control_plane().is_some() => {
             bail!("this host is in a control plane; take it out of the cluster file, and run `billet cluster init`")
         }
-        Order::PlanErase { .. } | Order::Erase { .. } if vault::locked().is_some() => {
+        Order::PlanErase { .. } | Order::Erase { .. } if is_locked => {
             bail!("this host is locked; unlock it first, or `billet reset --identity`")
         }
-        Order::PlanErase { .. } | Order::Erase { .. } if !erase::has_begun() && has_etcd(node) => {
+        Order::PlanErase { .. } | Order::Erase { .. } if !erase::has_begun() && has_etcd(host) => {
             bail!("this host may hold etcd's data; `billet reset --etcd` deletes that first")
         }
-        Order::Unlock { secret } => attest::unlock(node, secret).map(|()| serde_json::to_vec(&read_status(node)))??,
-        Order::PlanErase { disks } => serde_json::to_vec(&erase::plan(home.as_deref(), disks)?)?,
+        Order::Unlock { secret } => {
+            storage::unlock(host.signer, secret).map(|()| serde_json::to_vec(&host.overview.status()))??
+        }
+        Order::PlanErase { disks } => serde_json::to_vec(&erase::plan(volumes.system_disk.as_deref(), disks)?)?,
         Order::Erase { disks } => {
-            if erase::begin(home, disks)? {
+            if erase::begin(host.storage, disks)? {
                 record(cause);
             }
             serde_json::to_vec(&erase::progress().await)?
@@ -116,52 +129,19 @@ async fn answer(node: &Node, order: &Order, cause: &str, others: usize) -> Resul
 }
 
 /// It goes by the disk, since a control-plane manager that has failed leaves the host without credentials.
-fn has_etcd(node: &Node) -> bool {
-    if node.control_plane().is_some() {
+fn has_etcd(host: &Commands<'_>) -> bool {
+    if host.overview.config.get().control_plane().is_some() {
         return true;
     }
-    let has_disk = node.home.borrow().is_some() || vault::locked().is_some();
+    let volumes = host.storage.volumes.get();
+    let has_disk = volumes.system_disk.is_some() || volumes.locked_disk.is_some();
     has_disk && storage::may_hold_etcd()
 }
 
 /// What the host holds and a log could repeat.
-fn secrets(node: &Node) -> Vec<String> {
-    let logins = node.logins.borrow();
+fn secrets(effective: &EffectiveConfig) -> Vec<String> {
+    let logins = &effective.logins;
     let passwords = logins.registry_logins.values().chain(&logins.proxy_login).map(|login| login.password.clone());
-    let token = node.enrolment.borrow().as_ref().and_then(|held| held.client.issued.token.clone());
+    let token = effective.enrolment.as_ref().and_then(|held| held.client.issued.token.clone());
     passwords.chain(token).filter(|secret| !secret.is_empty()).collect()
-}
-
-/// The approved name, or else the proposed one.
-pub fn name(node: &Node) -> String {
-    let approved = node.enrolment.borrow().as_ref().map(|held| held.name.to_string());
-    approved.or_else(|| Some(node.statement.borrow().as_ref()?.name.to_string())).unwrap_or_default()
-}
-
-pub fn read_status(node: &Node) -> Status {
-    Status {
-        name: name(node),
-        fingerprint: node.key.fingerprint().to_string(),
-        version: node.boot.release.version.clone(),
-        kubernetes: node.boot.release.kubernetes.clone(),
-        phase: status::phase().into(),
-        uptime_seconds: crate::uptime().as_secs(),
-        boot_id: files::attribute("/proc/sys/kernel/random/boot_id"),
-        last_shutdown: recover::last_shutdown(),
-        addresses: node.network.borrow().reachable().collect(),
-        node_ips: node.node_ips.borrow().clone(),
-        data: recover::space(),
-        services: services::states(),
-        parts: status::parts(),
-        update: node.updates.borrow().clone(),
-    }
-}
-
-fn read_net(node: &Node) -> NetState {
-    let mut state = node.network.borrow().state_now();
-    state.node_ips.clone_from(&node.node_ips.borrow());
-    let not_chosen = Some(status::message("not chosen")).filter(|text| !text.is_empty());
-    let reasons = [status::message("node-ip"), status::message("routes")].into_iter().filter(|text| !text.is_empty());
-    state.reasons = reasons.chain(not_chosen.map(|text| format!("not chosen: {text}"))).collect();
-    state
 }

@@ -6,12 +6,13 @@ use std::io::Write;
 use std::os::fd::AsRawFd;
 use std::time::Duration;
 
-use anyhow::Result;
 use billet_api::ops::{Finding, Level, Status, Verdict};
 use billet_api::text;
+use billet_sys::console;
 
-use super::{Node, manage, status};
-use crate::console;
+use super::overview::Overview;
+use crate::model::channel::Input;
+use crate::model::status;
 
 const TERMINAL: i32 = 2;
 /// News comes in bursts, and drawing on a framebuffer is slow.
@@ -27,20 +28,20 @@ const YELLOW: &str = "1;33";
 
 nix::ioctl_read_bad!(read_size, nix::libc::TIOCGWINSZ, [u16; 4]);
 
-pub async fn run(node: &Node) -> Result<Infallible> {
+pub async fn run(overview: &Overview, mut findings: Input<Vec<Finding>>) -> Infallible {
     let Some(mut terminal) = console::open(&format!("/dev/tty{TERMINAL}")) else { return std::future::pending().await };
-    let (mut findings, mut shown) = (node.findings.subscribe(), Vec::new());
-    let code = console::draw_qr_code(&node.key.fingerprint().to_string());
+    let mut shown = Vec::new();
+    let code = console::draw_qr_code(&overview.fingerprint.to_string());
     tokio::time::sleep(PAUSE).await;
     console::show(TERMINAL);
     loop {
-        let rows = draw(&manage::read_status(node), &findings.borrow_and_update(), &code, size(&terminal));
+        let rows = draw(&overview.status(), &findings.latest(), &code, size(&terminal));
         let changed = rows.iter().enumerate().filter(|(at, row)| shown.get(*at) != Some(*row));
         let text: String = changed.map(|(at, row)| format!("\x1b[?25l\x1b[{}H\x1b[K{row}", at + 1)).collect();
         shown = if terminal.write_all(text.as_bytes()).is_ok() { rows } else { Vec::new() };
         tokio::select! {
             () = status::CHANGED.notified() => tokio::time::sleep(PAUSE).await,
-            changed = findings.changed() => changed?,
+            () = findings.changed() => {}
             () = tokio::time::sleep(REFRESH) => shown.clear(),
         }
     }

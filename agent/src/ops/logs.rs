@@ -9,10 +9,10 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, bail, ensure};
 use billet_api::ops::{KEEP_ALIVE, LOGS, LogQuery};
 use billet_api::text;
+use billet_sys::{files, logs};
 use billet_wire::Stream;
 use tokio::sync::mpsc::{self, Sender};
-
-use crate::{files, logs};
+use billet_sys::paths;
 
 const PODS: &str = "/var/log/pods";
 const PIECE: usize = 32 * 1024;
@@ -31,7 +31,7 @@ impl Source {
         let words: Vec<&str> = query.source.split('/').collect();
         let (namespace, pod, wanted) = match words[..] {
             [name] => {
-                let folder = if query.previous { logs::PREVIOUS } else { files::LOGS };
+                let folder = if query.previous { logs::PREVIOUS } else { paths::LOGS };
                 let is_known = LOGS.contains(&name) || files::names(folder).contains(&format!("{name}.log"));
                 ensure!(is_known, "there is no log {name:?}; give {}, or a pod as NAMESPACE/NAME", text::list(LOGS));
                 ensure!(Path::new(folder).exists(), "DATA has no logs of an earlier boot");

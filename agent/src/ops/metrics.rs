@@ -1,26 +1,40 @@
 //! The agent's metrics. They hold numbers and the names of parts, and no serial number, address or message.
 
-use billet_api::ops::metrics::Page;
-use billet_api::ops::{Finding, Level, ServiceState, Verdict};
-use tokio::sync::watch::Receiver;
+use std::convert::Infallible;
+use std::net::Ipv6Addr;
+use std::time::Duration;
 
-use crate::node::credentials::Enrolment;
-use crate::node::{Node, recover, status};
-use crate::{files, services};
+use anyhow::Result;
+use billet_api::ops::metrics::{MEDIA_TYPE, Page};
+use billet_api::ops::{Finding, Level, ServiceState, Verdict};
+use billet_api::record::PORT;
+use billet_init::services;
+use billet_sys::{files, uptime};
+use billet_wire::Document;
+
+use crate::model::channel::Input;
+use crate::model::config::EffectiveConfig;
+use crate::model::status;
+use crate::storage;
 
 #[derive(Clone)]
 pub struct Sources {
-    version: String,
-    enrolment: Receiver<Option<Enrolment>>,
-    findings: Receiver<Vec<Finding>>,
+    pub version: String,
+    pub config: Input<EffectiveConfig>,
+    pub findings: Input<Vec<Finding>>,
+}
+
+/// Serves the metrics to anyone, and with them the record for as long as it is public.
+pub async fn serve(metrics: Sources, record: Input<Option<String>>) -> Result<Infallible> {
+    let find = move |uri: &hyper::Uri| match uri.path() {
+        "/metrics" => Some(Document::new(MEDIA_TYPE, metrics.public_page().into_bytes())),
+        "/host.yaml" => Some(Document::new("text/plain; charset=utf-8", Option::clone(&record.get())?.into_bytes())),
+        _ => None,
+    };
+    Ok(billet_wire::serve((Ipv6Addr::UNSPECIFIED, PORT).into(), Duration::from_secs(30), find).await?)
 }
 
 impl Sources {
-    pub fn of(node: &Node) -> Self {
-        let version = node.boot.release.version.clone();
-        Self { version, enrolment: node.enrolment.subscribe(), findings: node.findings.subscribe() }
-    }
-
     /// For an operator, through the server.
     pub fn page(&self) -> String {
         let mut page = Page::default();
@@ -32,9 +46,9 @@ impl Sources {
     pub fn public_page(&self) -> String {
         let (mut page, flag) = (Page::default(), |on: bool| f64::from(u8::from(on)));
         page.by("billet_phase", "How far the host has come.", "phase", &[(status::phase(), 1.0)]);
-        page.one("billet_uptime_seconds", "Time since the boot.", crate::uptime().as_secs() as f64);
+        page.one("billet_uptime_seconds", "Time since the boot.", uptime().as_secs() as f64);
 
-        let findings = self.findings.borrow();
+        let findings = self.findings.get();
         let judged = findings.iter().filter(|finding| finding.verdict != Verdict::Unknown);
         let steps: Vec<_> = judged.map(|finding| (finding.step.name(), flag(finding.verdict == Verdict::Ok))).collect();
         page.by("billet_step_ok", "Whether a step of `billet doctor` passes.", "step", &steps);
@@ -47,12 +61,12 @@ impl Sources {
         page.by("billet_service_up", "Whether it runs.", "service", &each(&|state| flag(state.pid.is_some())));
         page.by("billet_service_restarts_total", "Unasked ends.", "service", &each(&|state| state.restarts.into()));
 
-        if let Some(held) = &*self.enrolment.borrow() {
+        if let Some(held) = &self.config.get().enrolment {
             let all = [("client", &held.client)].into_iter().chain(held.serving.as_ref().map(|own| ("serving", own)));
             let ends: Vec<_> = all.map(|(usage, credential)| (usage, credential.issued.not_after as f64)).collect();
             page.by("billet_certificate_expiry_timestamp_seconds", "When kubelet's expires.", "usage", &ends);
         }
-        if let Some(space) = recover::space() {
+        if let Some(space) = storage::space() {
             page.one("billet_data_free_bytes", "Room on DATA.", space.free_bytes as f64);
             page.one("billet_data_size_bytes", "The size of DATA.", space.total_bytes as f64);
         }
@@ -63,8 +77,6 @@ impl Sources {
 
 #[cfg(test)]
 mod tests {
-    use tokio::sync::watch::Sender;
-
     use super::*;
 
     #[test]
@@ -72,8 +84,8 @@ mod tests {
         status::problem("metrics test", "SERIAL-7 at 192.0.2.77");
         let sources = Sources {
             version: "9.8.7-test".into(),
-            enrolment: Sender::default().subscribe(),
-            findings: Sender::default().subscribe(),
+            config: Input::fixed(EffectiveConfig::default()),
+            findings: Input::fixed(Vec::new()),
         };
         let public = sources.public_page();
         assert!(public.contains("billet_part_problem{part=\"metrics test\"} 1"), "{public}");

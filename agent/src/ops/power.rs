@@ -5,9 +5,9 @@ use std::fs::File;
 use std::io::{self, Read};
 use std::thread::JoinHandle;
 
+use billet_init::services;
+use billet_sys::files;
 use nix::libc::input_event;
-
-use crate::{files, services};
 
 const EV_KEY: u16 = 1;
 const KEY_POWER: u16 = 116;

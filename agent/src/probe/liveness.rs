@@ -9,9 +9,8 @@ use billet_wire::web;
 use serde_json::Value;
 use tokio::net::UnixStream;
 
-use super::containerd;
-
-pub const CONTAINERD: &str = containerd::NAME;
+pub const CONTAINERD_SOCKET: &str = "/run/containerd/containerd.sock";
+pub const CONTAINERD: &str = "containerd";
 pub const KUBELET: &str = "kubelet";
 pub const KUBE_PROXY: &str = "kube-proxy";
 pub const SERVICES: [&str; 3] = [CONTAINERD, KUBELET, KUBE_PROXY];
@@ -29,13 +28,19 @@ pub async fn check(state: &ServiceState, config: &Config) -> Result<(), String> 
     }
     let ask = async {
         if state.name == CONTAINERD {
-            return UnixStream::connect(containerd::SOCKET).await.map(drop).map_err(|error| error.to_string());
+            return UnixStream::connect(CONTAINERD_SOCKET).await.map(drop).map_err(|error| error.to_string());
         }
         let Some(url) = health_url(&state.name, config) else { return Ok(()) };
         web::get(&url, web::WHOLE, None).await.map(drop).map_err(|error| error.to_string())
     };
     let answer = tokio::time::timeout(DEADLINE, ask).await.unwrap_or(Err("no answer".into()));
     answer.map_err(|cause| format!("does not pass its health check: {cause}"))
+}
+
+/// Whether a container, named as in a pod's status, has been started in this boot and has not ended.
+pub fn is_container_running(id: &str) -> bool {
+    let bundle = |id| format!("/run/containerd/io.containerd.runtime.v2.task/k8s.io/{id}");
+    id.strip_prefix("containerd://").is_some_and(|id| std::path::Path::new(&bundle(id)).exists())
 }
 
 /// `None` if the service has no such address, as when `healthzPort` is 0.

@@ -13,21 +13,21 @@ use billet_api::text;
 use billet_disk::ext4::{self, BLOCK, Volume};
 use billet_disk::layout::Part;
 use billet_disk::luks::Header;
+use billet_sys::boot::Boot;
+use billet_sys::files::{self, DATA, STATE};
+use billet_sys::paths::{self, DATA_STAGING};
+use billet_sys::{busy, logs};
 use nix::mount::MsFlags;
 
 use super::e2fs;
 use super::index::{self, Index, LOST_AND_FOUND};
 use super::repair::{self, Orphans};
-use crate::files::{self, DATA, STATE};
-use crate::init::Boot;
-use crate::node::state::{CONTROL_PLANE, Data, State};
-use crate::node::vault::{self, Vault};
-use crate::node::{events, status};
-use crate::{busy, logs};
+use crate::model::state::{CONTROL_PLANE, State};
+use crate::model::{events, status};
+use super::note::Data;
+use super::vault::{self, Vault};
 
 const LEFT: &str = "DATA is damaged, and is left as it is";
-/// DATA is mounted here first. So a DATA at its own place is ready, wherever a child has died.
-const STAGING: &str = "/run/billet/data";
 /// How many names from the top are checked at each boot. The kernel finds deeper damage, and notes it for the next.
 const NAMES_AT_BOOT: usize = 300;
 /// A damaged DATA is looked at again after this long, in case the disk was only out of reach.
@@ -114,7 +114,7 @@ pub fn holds_etcd(root: &Path) -> bool {
 }
 
 fn could_run_etcd() -> bool {
-    let is_worker_image = files::read_json::<Boot>(files::BOOT).is_ok_and(|boot| !boot.release.control_plane);
+    let is_worker_image = files::read_json::<Boot>(paths::BOOT).is_ok_and(|boot| !boot.release.control_plane);
     !is_worker_image || Path::new(STATE).join(CONTROL_PLANE).exists()
 }
 
@@ -151,7 +151,7 @@ pub fn mount(partition: &str, state: &State) -> Result<()> {
             bail!("{cause}");
         }
     };
-    let staging = Path::new(STAGING);
+    let staging = Path::new(DATA_STAGING);
     let in_order = Data { formatted: true, encrypted: device != partition, ..Data::default() };
     if note.is_none() {
         order = Erase::ordered_by_first_release(&logs::cause_on(staging));
@@ -232,14 +232,14 @@ fn mount_device(device: &str, target: &str) -> Result<()> {
 }
 
 fn unstage() -> Result<()> {
-    if files::is_mount_point(STAGING) { busy::unmount(STAGING) } else { Ok(()) }
+    if files::is_mount_point(DATA_STAGING) { busy::unmount(DATA_STAGING) } else { Ok(()) }
 }
 
 /// The journal covers a power cut. DATA is repaired only if the kernel or a look at its top finds damage.
 fn stage(device: &str, state: &State) -> Result<()> {
     let file = File::open(device)?;
     let index: Index = state.recall();
-    let is_sound = !ext4::has_errors(&file) && mount_device(device, STAGING).is_ok() && !shows_damage(&file);
+    let is_sound = !ext4::has_errors(&file) && mount_device(device, DATA_STAGING).is_ok() && !shows_damage(&file);
     if !is_sound {
         unstage()?;
         status::waiting("repair", format!("checking the file system on {device}"));
@@ -252,9 +252,9 @@ fn stage(device: &str, state: &State) -> Result<()> {
         }
         events::warning("StateRepaired", &message);
         status::fine("repair", message);
-        mount_device(device, STAGING)?;
+        mount_device(device, DATA_STAGING)?;
     }
-    let staging = Path::new(STAGING);
+    let staging = Path::new(DATA_STAGING);
     if !files::names(staging.join(LOST_AND_FOUND)).is_empty() {
         let mut orphans = Orphans::find(&Volume::open(&file)?, &index)?;
         orphans.put_back(staging, &index)?;

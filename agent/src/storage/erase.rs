@@ -4,7 +4,6 @@ use std::fs::File;
 use std::io::{Seek, SeekFrom};
 use std::os::fd::AsRawFd;
 use std::os::unix::fs::FileExt;
-use std::path::Path;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
@@ -15,11 +14,14 @@ use billet_api::ops::Erasure;
 use billet_api::text;
 use billet_disk::ext4::BLOCK;
 use billet_disk::layout::Part;
+use billet_init::services;
+use billet_init::workloads::{self, Waiter};
+use billet_sys::{busy, disks, files};
 
-use crate::node::state::State;
-use crate::node::{state_volume, status, storage};
-use crate::workloads::{self, Waiter};
-use crate::{busy, disks, files, services};
+use super::publish::Storage;
+use super::{data, state_volume};
+use crate::model::state::State;
+use crate::model::status;
 
 const PART: &str = "erase";
 const STEP: u64 = 64 << 20;
@@ -48,21 +50,17 @@ pub fn has_begun() -> bool {
     HAS_BEGUN.load(Ordering::Relaxed)
 }
 
-pub fn is_done() -> bool {
-    matches!(*job(), Some((_, Erasure::Done(_))))
-}
-
 /// The paths of the disks that an operator names by path, kernel name, serial number or WWN.
-pub fn plan(home: Option<&str>, names: &[String]) -> Result<Vec<String>> {
-    choose(&disks::list(), home, names)
+pub fn plan(system_disk: Option<&str>, names: &[String]) -> Result<Vec<String>> {
+    choose(&disks::list(), system_disk, names)
 }
 
-fn choose(drives: &[Drive], home: Option<&str>, names: &[String]) -> Result<Vec<String>> {
+fn choose(drives: &[Drive], system_disk: Option<&str>, names: &[String]) -> Result<Vec<String>> {
     let mut paths: Vec<String> = Vec::new();
     for name in names {
         let fits = |d: &&Drive| !name.is_empty() && [&*d.path, disks::name(d), &d.serial, &d.wwn].contains(&&**name);
         match billet_api::disk::one_path_each(drives.iter().filter(fits).collect())[..] {
-            [drive] if drives.iter().any(|own| Some(disks::name(own)) == home && own.is_same_disk(drive)) => {
+            [drive] if drives.iter().any(|own| Some(disks::name(own)) == system_disk && own.is_same_disk(drive)) => {
                 bail!("{name} is the host's own disk, which needs no naming")
             }
             [drive] if drive.read_only => bail!("{name} is read-only"),
@@ -75,21 +73,24 @@ fn choose(drives: &[Drive], home: Option<&str>, names: &[String]) -> Result<Vec<
 }
 
 /// Returns whether it began just now.
-pub fn begin(home: Option<String>, names: &[String]) -> Result<bool> {
+pub fn begin(storage: &Storage, names: &[String]) -> Result<bool> {
+    let storage = storage.clone();
+    let system_disk = storage.volumes.get().system_disk.clone();
     let mut job = job();
     if let Some((named, _)) = &*job {
         ensure!(named == names, "an erasure with other disks has begun: {named:?}");
         return Ok(false);
     }
-    let others = plan(home.as_deref(), names)?;
+    let others = plan(system_disk.as_deref(), names)?;
     HAS_BEGUN.store(true, Ordering::Relaxed);
-    std::thread::Builder::new().spawn(move || match erase(home.as_deref(), others) {
+    std::thread::Builder::new().spawn(move || match erase(&storage.state, system_disk.as_deref(), others) {
         Err(error) => {
             status::problem(PART, format!("{error:#}; no pod runs until the next boot"));
             note(Erasure::Failed(format!("{error:#}")));
         }
         Ok(erased) => {
             status::fine(PART, "done; this host powers off once it is revoked");
+            storage.volumes.modify(|volumes| volumes.is_erased = true);
             note(Erasure::Done(erased));
             std::thread::sleep(LINGER);
             let _ = services::shut_down(services::POWER_OFF, "it was erased");
@@ -114,7 +115,7 @@ struct Idle;
 impl Waiter for Idle {}
 
 /// The key goes last, so that a host whose erasure is cut short can still be told to finish it.
-fn erase(home: Option<&str>, mut erased: Vec<String>) -> Result<Vec<String>> {
+fn erase(state: &State, system_disk: Option<&str>, mut erased: Vec<String>) -> Result<Vec<String>> {
     services::hold()?;
     ensure!(
         Idle.until_stopped(&["kubelet", "containerd"], Duration::from_secs(30)),
@@ -125,14 +126,14 @@ fn erase(home: Option<&str>, mut erased: Vec<String>) -> Result<Vec<String>> {
     for path in &erased {
         zero(path, &busy::take(path).with_context(|| format!("cannot have {path} to itself; it may be mounted"))?, 0)?;
     }
-    let Some(disk) = home else { return Ok(erased) };
+    let Some(disk) = system_disk else { return Ok(erased) };
     // If the power fails now, the next boot finds a half-erased DATA, and needs an order to make it anew.
     if files::is_mount_point(files::DATA)
-        && let Err(error) = storage::order_data_erasure(&State::at(Path::new(files::STATE)))
+        && let Err(error) = data::order_data_erasure(state)
     {
         tracing::warn!("{error:#}");
     }
-    let open = |part| anyhow::Ok(File::options().write(true).open(storage::device(disk, part)?)?);
+    let open = |part| anyhow::Ok(File::options().write(true).open(disks::device(disk, part)?)?);
     for (name, part, folder) in [("DATA", Part::Data, files::DATA), ("STATE", Part::State, files::STATE)] {
         if part == Part::State {
             state_volume::condemn(disk)?;

@@ -10,7 +10,7 @@ use billet_api::trust::Bytes;
 use billet_disk::ext4::{self, Inode, Volume};
 use serde::{Deserialize, Serialize};
 
-use crate::node::state::Stored;
+use crate::model::state::Stored;
 
 pub const FILE: &str = "data-index.json";
 pub const MAX_NAMES: usize = 5000;

@@ -9,11 +9,11 @@ use anyhow::{Context, Result, ensure};
 use billet_api::control_plane::ETCD_FOLDER;
 use billet_api::text;
 use billet_disk::ext4::{self, Volume};
+use billet_sys::files::{self, DATA};
 
 use super::e2fs;
 use super::index::{self, Index, LOST_AND_FOUND, Survey};
-use crate::files::{self, DATA};
-use crate::node::vault;
+use super::vault;
 
 /// The inodes in a sector of 4 KiB.
 const MAX_DAMAGED: usize = 16;

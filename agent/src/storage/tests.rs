@@ -6,12 +6,14 @@ use std::path::Path;
 
 use billet_disk::ext4::{self, Volume};
 use billet_disk::layout::Part;
+use billet_sys::{files, logs};
 
 use super::data::{self, Action, Erase};
 use super::images::{self, Image, Tree, Unreadable, noise};
 use super::index::{self, Index};
 use super::repair::{self, Orphans};
-use crate::node::state::{Data, State};
+use crate::model::state::State;
+use super::note::Data;
 
 const WAL: &str = "lib/etcd/current/data/member/wal";
 
@@ -143,7 +145,7 @@ fn a_folder_that_is_made_anew_has_its_mode_and_a_reused_inode_gets_no_old_name()
     let mut orphans = Orphans::find(&Volume::open(image.file()).unwrap(), &index).unwrap();
     orphans.put_back(root.path(), &index).unwrap();
     let folder = root.path().join("volumes/db");
-    assert_eq!((orphans.unknown, crate::files::names(&folder)), (1, vec!["one".to_owned()]));
+    assert_eq!((orphans.unknown, files::names(&folder)), (1, vec!["one".to_owned()]));
     assert_eq!(fs::metadata(folder).unwrap().permissions().mode() & 0o777, 0o710);
 }
 
@@ -175,7 +177,7 @@ fn only_an_order_erases_data_and_a_plain_one_never_etcds() {
 #[test]
 fn a_reset_that_the_first_release_took_is_known_by_its_cause() {
     let root = tempfile::tempdir().unwrap();
-    assert_eq!(Erase::ordered_by_first_release(&crate::logs::cause_on(root.path())), Erase::Nothing);
+    assert_eq!(Erase::ordered_by_first_release(&logs::cause_on(root.path())), Erase::Nothing);
     for (cause, order) in [
         ("ann ordered a reset of DATA", Erase::AllButEtcd),
         ("ann ordered a reset of DATA and etcd", Erase::All),
@@ -184,7 +186,7 @@ fn a_reset_that_the_first_release_took_is_known_by_its_cause() {
         ("the power button was pressed", Erase::Nothing),
     ] {
         images::plant(root.path(), &[("lib/billet/logs/current/shutdown".into(), cause.into())].into());
-        assert_eq!(Erase::ordered_by_first_release(&crate::logs::cause_on(root.path())), order, "{cause}");
+        assert_eq!(Erase::ordered_by_first_release(&logs::cause_on(root.path())), order, "{cause}");
     }
 }
 

@@ -8,19 +8,18 @@ use billet_api::trust::envelope::Envelope;
 use billet_api::trust::{Bytes, Digest, DiskSecret};
 use billet_disk::layout::Part;
 use billet_disk::luks::{self, Header};
+use billet_sys::modules::Index;
+use billet_sys::paths::{LOCKED_DISK, OPEN_VAULT};
+use billet_sys::trust::seal::Purpose;
+use billet_sys::{disks, files, mapper, trust};
 use chacha20poly1305::ChaCha20Poly1305;
 use chacha20poly1305::aead::{Aead, KeyInit};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
-use super::{events, status};
-use crate::modules::Index;
-use crate::trust::seal::Purpose;
-use crate::{files, mapper, trust};
+use crate::model::signer::Signer;
+use crate::model::{events, status};
 
-/// Notes for the next child: the [`Vault`] while STATE is open, and the disk whose STATE is not.
-const OPEN: &str = "/run/billet/vault/open.json";
-const LOCKED: &str = "/run/billet/vault/locked";
 const VERSION: u32 = 1;
 
 #[derive(Serialize, Deserialize)]
@@ -48,11 +47,11 @@ pub fn repair_header(header: &Header, device: &str) {
 
 /// The disk whose STATE this boot could not open, because of its seal or of damage.
 pub fn locked() -> Option<String> {
-    Some(files::attribute(LOCKED)).filter(|disk| !disk.is_empty())
+    Some(files::attribute(LOCKED_DISK)).filter(|disk| !disk.is_empty())
 }
 
 pub fn note_locked(disk: &str) -> Result<()> {
-    files::write(LOCKED, disk, files::PUBLIC)
+    files::write(LOCKED_DISK, disk, files::PUBLIC)
 }
 
 fn mapped_name(device: &str) -> String {
@@ -71,11 +70,11 @@ fn is_inherited(header: &Header) -> bool {
 impl Vault {
     /// That of the STATE which is mounted.
     pub fn open() -> Option<Self> {
-        files::read_json(OPEN).ok()
+        files::read_json(OPEN_VAULT).ok()
     }
 
     pub fn note_open(&self) -> Result<()> {
-        files::write(OPEN, serde_json::to_vec(self)?, files::SECRET)
+        files::write(OPEN_VAULT, serde_json::to_vec(self)?, files::SECRET)
     }
 
     /// An error says why this boot can seal nothing.
@@ -151,6 +150,22 @@ impl Vault {
         header.set_token(vault.token(&Purpose::of_state(vault.disk.inherited).key()?)?);
         Ok(header.write(&writable(device)?)?)
     }
+}
+
+/// Carries out `billet trust unlock`, all but the reboot.
+pub fn unlock(signer: &Signer, secret: &Envelope) -> Result<()> {
+    let disk = locked().context("this host is not locked")?;
+    let secret = signer.open_disk_secret(secret).context("that was meant for an earlier boot; try again")?;
+    Vault::reseal(secret, &disks::device(&disk, Part::State)?)
+}
+
+/// Whether any disk has a STATE that the TPM opens in this boot.
+pub fn is_any_disk_sealed() -> bool {
+    let is_sealed = |disk: &String| {
+        let found = disks::partition_device(disk, Part::State).and_then(|state| header(&state).ok()?);
+        found.is_some_and(|header| Vault::unseal(&header).is_ok())
+    };
+    files::names("/sys/block").iter().any(is_sealed)
 }
 
 /// Copies a partition over another of its size.

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use crate::node::sntp::SECOND;
+use super::sntp::SECOND;
 
 /// Well inside the five minutes that certificates and kOps's tokens allow.
 pub const LEEWAY: i128 = 60 * SECOND;

@@ -3,6 +3,7 @@
 //! Nothing waits for this. Timers run on the monotonic clock, and the link to the server needs no time at all.
 
 mod limits;
+mod sntp;
 
 use std::cell::Cell;
 use std::convert::Infallible;
@@ -10,18 +11,24 @@ use std::net::SocketAddr;
 use std::time::{Duration, Instant, UNIX_EPOCH};
 
 use anyhow::Result;
+use billet_api::ops::Level;
+use billet_sys::{files, now};
 use nix::libc;
 use nix::sys::time::TimeSpec;
 use nix::time::{ClockId, clock_settime};
+use serde::{Deserialize, Serialize};
 use tokio::net::{UdpSocket, lookup_host};
 use tokio::sync::Notify;
 use tokio::time::timeout;
 
 use self::limits::{LEEWAY, Objection, Situation};
-use super::sntp::{self, SECOND};
-use super::state::{SavedTime, State};
-use super::{Node, events, status};
-use crate::{files, now};
+use self::sntp::SECOND;
+use crate::model::channel::{Input, Output, Requests};
+use crate::model::clock::{ClockStatus, ServerTime};
+use crate::model::config::EffectiveConfig;
+use crate::model::network::View;
+use crate::model::state::{State, Stored};
+use crate::model::{events, status};
 
 const POLL: Duration = Duration::from_secs(600);
 const RETRY: Duration = Duration::from_secs(20);
@@ -33,14 +40,28 @@ const TRUST: Duration = Duration::from_secs(3600);
 /// The server's time comes in whole seconds, over a link of unknown delay.
 const SERVER_TOLERANCE: i128 = 10 * SECOND;
 
+/// A time that has certainly passed, in Unix seconds.
+#[derive(Default, Serialize, Deserialize)]
+pub struct SavedTime {
+    pub time: u64,
+}
+
+impl Stored for SavedTime {
+    const FILE: &str = "clock.json";
+}
+
+pub struct Timekeeper {
+    pub clock: Clock,
+    pub config: Input<EffectiveConfig>,
+    pub network: Input<View>,
+    pub server_times: Requests<ServerTime, bool>,
+}
+
 pub struct Clock {
+    pub status: Output<ClockStatus>,
     last_ntp: Cell<Option<Instant>>,
-    /// What a trusted server last said the time was, and when.
-    last_heard: Cell<Option<(u64, Instant)>>,
     /// Has NTP asked again before its time.
     doubt: Notify,
-    /// Whether the only NTP answers were too far off to be followed.
-    is_disputed: Cell<bool>,
     /// The image's date, in Unix seconds.
     built: u64,
     /// Whether the host woke before the last known time, and nothing has told it a better one since.
@@ -72,9 +93,8 @@ impl Clock {
     pub fn start(built: u64, state: &State) -> Self {
         let clock = Self {
             last_ntp: Cell::new(None),
-            last_heard: Cell::new(None),
+            status: Output::default(),
             doubt: Notify::new(),
-            is_disputed: Cell::new(false),
             built,
             is_lost: Cell::new(false),
             moved: Cell::new((0, Instant::now())),
@@ -88,7 +108,7 @@ impl Clock {
     }
 
     /// Takes a trusted server's time if it is better than ours, and says whether it was.
-    pub fn heard(&self, time: u64, server: &str, is_control_plane: bool) -> bool {
+    fn heard(&self, time: u64, server: &str, is_control_plane: bool) -> bool {
         let offset = i128::from(time) * SECOND - nanoseconds();
         let is_heeded = heeds_server(offset, self.last_ntp.get().map(|at| at.elapsed()), is_control_plane);
         if is_heeded {
@@ -98,18 +118,17 @@ impl Clock {
         if offset.abs() > SERVER_TOLERANCE {
             self.doubt.notify_one();
         }
-        self.last_heard.set(Some((time, Instant::now())));
+        self.status.modify(|status| status.last_heard = Some((time, Instant::now())));
         is_heeded
     }
 
-    pub fn is_disputed(&self) -> bool {
-        self.is_disputed.get()
+    fn set_disputed(&self, is_disputed: bool) {
+        self.status.modify(|status| status.is_disputed = is_disputed);
     }
 
-    /// How far the clock is ahead of that server's, in seconds.
-    pub fn offset(&self) -> Option<i64> {
-        let (time, heard) = self.last_heard.get()?;
-        Some(now().cast_signed().saturating_sub(time.saturating_add(heard.elapsed().as_secs()).cast_signed()))
+    fn tell(&self, level: Level, action: String) {
+        status::set("clock", level, action.clone());
+        self.status.modify(|status| status.last_action = action);
     }
 
     fn step(&self, offset: i128, source: &str) {
@@ -123,9 +142,9 @@ impl Clock {
                 if offset.abs() > SERVER_TOLERANCE {
                     events::normal("ClockSet", &format!("the clock was {line}"));
                 }
-                status::fine("clock", line);
+                self.tell(Level::Fine, line);
             }
-            Err(error) => status::problem("clock", format!("cannot set the clock from {source}: {error}")),
+            Err(error) => self.tell(Level::Problem, format!("cannot set the clock from {source}: {error}")),
         }
         self.save();
     }
@@ -157,46 +176,56 @@ impl Clock {
             (change.modes, change.status, change.maxerror) = (libc::ADJ_STATUS | libc::ADJ_MAXERROR, 0, 0);
             libc::adjtimex(&mut change);
         }
-        status::fine("clock", format!("following {server}"));
+        self.tell(Level::Fine, format!("following {server}"));
     }
 }
 
-pub async fn run(node: &Node) -> Result<Infallible> {
-    let (mut network, mut config) = (node.network.subscribe(), node.site_config.subscribe());
+pub async fn run(keeper: &Timekeeper) -> Infallible {
+    let heed = async |ServerTime { time, server }: ServerTime| {
+        keeper.clock.heard(time, server, keeper.config.get().control_plane().is_some())
+    };
+    tokio::select! {
+        never = keeper.server_times.serve(heed) => never,
+        never = follow_ntp(keeper) => never,
+    }
+}
+
+async fn follow_ntp(keeper: &Timekeeper) -> Infallible {
+    let Timekeeper { network, config, .. } = keeper;
     let mut saved: Option<Instant> = None;
     loop {
         if saved.is_none_or(|at| at.elapsed() > TRUST) {
-            node.clock.save();
+            keeper.clock.save();
             saved = Some(Instant::now());
         }
         let (online, offered) = {
-            let view = network.borrow_and_update();
+            let view = network.get();
             (view.is_online(), view.time_servers.clone())
         };
-        let time = config.borrow_and_update().time.clone();
+        let time = config.get().config.time.clone();
         let configured = time.servers.iter().map(|server| (server.to_string(), true));
         let servers: Vec<(String, bool)> = configured.chain(offered.iter().map(|ip| (ip.to_string(), false))).collect();
         let mut pause = POLL;
         if servers.is_empty() {
-            node.clock.is_disputed.set(false);
+            keeper.clock.set_disputed(false);
             status::clear("clock");
-        } else if online && !synchronise(node, &servers).await {
+        } else if online && !synchronise(keeper, &servers).await {
             pause = RETRY;
         }
         tokio::select! {
             _ = network.wait_for(|view| view.is_online() != online || view.time_servers != offered) => {}
-            _ = config.wait_for(|config| config.time != time) => {}
+            _ = config.wait_for(|effective| effective.config.time != time) => {}
             () = tokio::time::sleep(pause) => {}
-            () = async { tokio::time::sleep(RETRY).await; node.clock.doubt.notified().await } => {}
+            () = async { tokio::time::sleep(RETRY).await; keeper.clock.doubt.notified().await } => {}
         }
     }
 }
 
-fn situation(node: &Node, is_configured: bool) -> Situation {
-    let clock = &node.clock;
-    let is_control_plane = node.control_plane().is_some();
+fn situation(keeper: &Timekeeper, is_configured: bool) -> Situation {
+    let clock = &keeper.clock;
+    let is_control_plane = keeper.config.get().control_plane().is_some();
     let offset_to = |time: u64| i128::from(time) * SECOND - nanoseconds();
-    let server = clock.last_heard.get().filter(|_| !is_control_plane).map(|(time, heard)| {
+    let server = clock.status.get().last_heard.filter(|_| !is_control_plane).map(|(time, heard)| {
         let age = heard.elapsed();
         (offset_to(time) + age.as_nanos().cast_signed(), age)
     });
@@ -205,19 +234,19 @@ fn situation(node: &Node, is_configured: bool) -> Situation {
         server,
         built: offset_to(clock.built),
         is_configured,
-        is_enrolled: node.enrolment.borrow().is_some(),
-        has_kops: node.site_config.borrow().kops.cluster.is_some(),
+        is_enrolled: keeper.config.get().enrolment.is_some(),
+        has_kops: keeper.config.get().config.kops.cluster.is_some(),
         has_lost_time: is_control_plane && clock.is_lost.get(),
         moved: (moved, since.elapsed()),
     }
 }
 
 /// Follows the first credible answer, or says why there is none. Each server comes with whether the config names it.
-async fn synchronise(node: &Node, servers: &[(String, bool)]) -> bool {
+async fn synchronise(keeper: &Timekeeper, servers: &[(String, bool)]) -> bool {
     let mut ignored = None;
     for (server, is_configured) in servers {
         let Ok(Ok(addresses)) = timeout(DEADLINE, lookup_host((server.as_str(), sntp::PORT))).await else { continue };
-        let is_credible = |offset: i128| match limits::objection(offset, &situation(node, *is_configured)) {
+        let is_credible = |offset: i128| match limits::objection(offset, &situation(keeper, *is_configured)) {
             Some(objection) => {
                 ignored.get_or_insert((server, offset, objection));
                 false
@@ -225,23 +254,23 @@ async fn synchronise(node: &Node, servers: &[(String, bool)]) -> bool {
             None => true,
         };
         if let Some(offset) = ask_each(addresses, is_credible).await {
-            node.clock.heard_from_ntp(offset, server, &situation(node, *is_configured));
-            node.clock.is_disputed.set(false);
+            keeper.clock.heard_from_ntp(offset, server, &situation(keeper, *is_configured));
+            keeper.clock.set_disputed(false);
             return true;
         }
     }
-    node.clock.is_disputed.set(ignored.is_some());
+    keeper.clock.set_disputed(ignored.is_some());
     match ignored {
         None => {
             let names = billet_api::text::list(servers.iter().map(|(server, _)| server));
-            status::problem("clock", format!("not synchronised: no answer from {names}"));
+            keeper.clock.tell(Level::Problem, format!("not synchronised: no answer from {names}"));
         }
-        Some((server, offset, objection)) => report(node, server, offset, objection),
+        Some((server, offset, objection)) => report(keeper, server, offset, objection),
     }
     false
 }
 
-fn report(node: &Node, server: &str, offset: i128, objection: Objection) {
+fn report(keeper: &Timekeeper, server: &str, offset: i128, objection: Objection) {
     // In whole minutes, so that the line stays the same from one try to the next.
     let apart = |offset: i128| {
         let minutes = (offset.abs() + 30 * SECOND) / (60 * SECOND);
@@ -249,16 +278,19 @@ fn report(node: &Node, server: &str, offset: i128, objection: Objection) {
     };
     match objection {
         Objection::FarFromServer(gap) => {
-            status::problem("clock", format!("{} the server's; mend whichever is wrong", apart(gap)));
+            keeper.clock.tell(Level::Problem, format!("{} the server's; mend whichever is wrong", apart(gap)));
         }
         Objection::BeforeImage => {
-            status::problem("clock", format!("ignoring {server}, whose time is before this image's"))
+            keeper.clock.tell(Level::Problem, format!("ignoring {server}, whose time is before this image's"))
         }
-        Objection::Unconfirmed if node.control_plane().is_some() => {
-            status::problem("clock", format!("{} this host's; if it is right, name it in time.servers", apart(offset)));
+        Objection::Unconfirmed if keeper.config.get().control_plane().is_some() => {
+            keeper.clock.tell(
+                Level::Problem,
+                format!("{} this host's; if it is right, name it in time.servers", apart(offset)),
+            );
         }
         Objection::Unconfirmed => {
-            status::waiting("clock", format!("{} this host's, until the server confirms that", apart(offset)));
+            keeper.clock.tell(Level::Waiting, format!("{} this host's, until the server confirms that", apart(offset)));
         }
     }
 }

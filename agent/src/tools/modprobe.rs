@@ -1,8 +1,7 @@
 //! `modprobe [-q] [-a] [--] NAME...`
 
 use anyhow::{Result, bail, ensure};
-
-use crate::modules::Index;
+use billet_sys::modules::Index;
 
 pub fn run(words: &[&str]) -> Result<()> {
     let (flags, names): (Vec<&str>, Vec<&str>) = words.iter().partition(|word| word.starts_with('-'));

@@ -9,6 +9,7 @@ use billet_disk::entries::{Entry, Side, TRIES};
 use serde::{Deserialize, Serialize};
 
 use super::workloads::Baseline;
+use crate::model::state::Stored;
 
 /// How often a release is started when no trial of it comes to a verdict.
 const MAX_STARTS: u32 = 3;
@@ -60,6 +61,10 @@ pub enum Finding {
     OnTrial,
     /// The other side was meant to run. Without a fault, it was never started.
     Returned(Option<Fault>),
+}
+
+impl Stored for Ledger {
+    const FILE: &str = "update.json";
 }
 
 impl Ledger {

@@ -1,20 +1,13 @@
-//! What systemd-boot has left in the firmware's variables, and those that would override its choice.
+//! The firmware's variables that would override systemd-boot's choice.
 
 use std::fs;
 
 use anyhow::{Context, Result};
-use billet_disk::entries::{Entry, Side};
-
-use crate::firmware;
+use billet_sys::firmware;
 
 /// The first two name an entry, whatever its tries. The others can hold the menu open for ever.
 const OVERRIDES: [&str; 4] =
     ["LoaderEntryDefault", "LoaderEntryOneShot", "LoaderConfigTimeout", "LoaderConfigTimeoutOneShot"];
-
-/// The boot loader sets this anew at each boot, so an earlier install cannot have left it.
-pub fn booted() -> Option<Side> {
-    Some(Entry::parse(&firmware::loader_text("LoaderEntrySelected")?)?.side)
-}
 
 pub fn clear_overrides() -> Result<()> {
     let paths = OVERRIDES.map(firmware::loader_path).into_iter();

@@ -9,30 +9,37 @@ mod stage;
 mod trial;
 mod workloads;
 
+use std::cell::Cell;
 use std::convert::Infallible;
 use std::future::pending;
 use std::path::Path;
+use std::sync::Arc;
 use std::time::{Duration, UNIX_EPOCH};
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
+use billet_api::control_plane::EtcdHealth;
 use billet_api::text;
 use billet_api::update::{Failure, Progress, Report, Wanted, Work};
 use billet_api::version::{Version, Versions};
 use billet_disk::entries;
+use billet_init::{last_resort, services};
+use billet_sys::boot::{Boot, Start};
+use billet_sys::{files, firmware, now, uptime};
 use tokio::time::{sleep, timeout};
 
 pub use self::ledger::Ledger;
 use self::ledger::{Fault, Finding};
-pub use self::loader::booted;
-pub use self::probe::contact;
 use self::slot::Slots;
-pub use self::trial::Health;
 use self::trial::{Trial, Verdict};
 use self::workloads::Baseline;
-use super::state::{LastGood, Stored};
-use super::{Node, control_plane, events, status};
-use crate::init::{Start, last_resort};
-use crate::{files, services};
+use crate::model::channel::{Input, Output};
+use crate::model::link::LinkStatus;
+use crate::model::signer::Signer;
+use crate::model::state::{LastGood, State};
+use crate::model::volumes::Volumes;
+use crate::model::{events, status};
+use crate::probe::access::ApiAccess;
+use crate::probe::contact::contact;
 
 const PART: &str = "update";
 const LOOK: Duration = Duration::from_secs(3);
@@ -40,8 +47,22 @@ const LOOK: Duration = Duration::from_secs(3);
 const COUNTER_TRIAL: Duration = Duration::from_secs(120);
 const LONGEST_PAUSE: Duration = Duration::from_secs(300);
 
+pub struct Updates {
+    pub boot: Arc<Boot>,
+    pub state: State,
+    pub signer: Signer,
+    pub api: ApiAccess,
+    pub link: Input<LinkStatus>,
+    pub volumes: Input<Volumes>,
+    pub etcd: Input<Option<EtcdHealth>>,
+    pub wanted: Input<Option<Wanted>>,
+    pub report: Output<Option<Report>>,
+    /// Whether the other slot is about to be booted.
+    pub is_leaving: Cell<bool>,
+}
+
 struct Updater<'a> {
-    node: &'a Node,
+    updates: &'a Updates,
     running: Versions,
     slots: Slots,
 }
@@ -55,30 +76,25 @@ struct IdleSlot {
     plan: Option<stage::Plan>,
 }
 
-pub async fn run(node: &Node) -> Result<Infallible> {
+pub async fn run(updates: &Updates) -> Result<Infallible> {
     tokio::select! {
-        failed = manage_releases(node) => failed,
-        never = report_etcd(node) => match never {},
+        failed = manage_releases(updates) => failed,
+        never = report_etcd(updates) => match never {},
     }
 }
 
 /// Keeps etcd's health in the report up to date: a rollout takes no control-plane host out while a member is down.
-async fn report_etcd(node: &Node) -> Infallible {
-    if !node.boot.release.control_plane {
-        return pending().await;
-    }
+async fn report_etcd(updates: &Updates) -> Infallible {
+    let mut etcd = updates.etcd.clone();
     loop {
-        let mut report = node.updates.borrow().clone();
-        if let Some(report) = &mut report {
-            report.etcd = control_plane::etcd_health(node);
-        }
-        super::update(&node.updates, report);
-        sleep(LOOK).await;
+        let health = Option::clone(&etcd.latest());
+        updates.report.modify(|report| report.iter_mut().for_each(|report| report.etcd = health.clone()));
+        etcd.changed().await;
     }
 }
 
-async fn manage_releases(node: &Node) -> Result<Infallible> {
-    let running = node.boot.release.versions().map_err(|cause| anyhow!(cause))?;
+async fn manage_releases(updates: &Updates) -> Result<Infallible> {
+    let running = updates.boot.release.versions().map_err(|cause| anyhow!(cause))?;
     let report = Report {
         running,
         trial: None,
@@ -87,19 +103,19 @@ async fn manage_releases(node: &Node) -> Result<Infallible> {
         unable: None,
         work: None,
         failed: vec![],
-        etcd: control_plane::etcd_health(node),
+        etcd: Option::clone(&updates.etcd.get()),
     };
-    let updater = match Updater::new(node) {
+    let updater = match Updater::new(updates) {
         Ok(updater) => updater,
         Err(error) => {
-            node.updates.send_replace(Some(Report { unable: Some(format!("{error:#}")), ..report }));
+            updates.report.set(Some(Report { unable: Some(format!("{error:#}")), ..report }));
             return pending().await;
         }
     };
     let (booted, all) = (updater.slots.booted, updater.slots.on_esp(|esp| esp.entries()).await?);
-    let finding = node.state.recall::<Ledger>().examine(&all, booted, &report.running.release);
+    let finding = updates.state.recall::<Ledger>().examine(&all, booted, &report.running.release);
     let trial = (finding == Finding::OnTrial).then(|| "it has just started".into());
-    node.updates.send_replace(Some(Report { trial, ..report }));
+    updates.report.set(Some(Report { trial, ..report }));
     updater.note(|_| ())?;
     match finding {
         Finding::OnTrial => updater.stand_trial().await?,
@@ -108,8 +124,8 @@ async fn manage_releases(node: &Node) -> Result<Infallible> {
         Finding::Settled => updater.slots.on_esp(move |esp| esp.keep_side(booted)).await?,
     }
     last_resort::lift();
-    node.enrolment.subscribe().wait_for(Option::is_some).await?;
-    let keys = node.site_config.borrow().update.keys.clone();
+    updates.api.config.wait_for(|effective| effective.enrolment.is_some()).await;
+    let keys = updates.api.config.get().config.update.keys.clone();
     updater.note(|ledger| {
         ledger.keep(booted, &updater.running);
         if ledger.keys.is_empty() {
@@ -120,46 +136,46 @@ async fn manage_releases(node: &Node) -> Result<Infallible> {
 }
 
 /// Carries out `billet rollback`, all but the reboot. Returns the release that comes next.
-pub async fn roll_back(node: &Node, order: &str) -> Result<Version> {
-    let updater = Updater::new(node)?;
+pub async fn roll_back(updates: &Updates, order: &str) -> Result<Version> {
+    let updater = Updater::new(updates)?;
     let (idle, all) = (updater.slots.booted.other(), updater.slots.on_esp(|esp| esp.entries()).await?);
-    let ledger: Ledger = node.state.recall();
+    let ledger: Ledger = updates.state.recall();
     let is_kept = all.iter().any(|entry| entry.side == idle && entry.is_good());
     let Some(previous) = ledger.sides.get(&idle).filter(|_| is_kept) else {
         bail!("the other slot holds no release that has run here; `billet reconcile --allow-downgrade` fetches one");
     };
     // No download may begin on the slot that is about to be booted.
-    node.is_leaving.set(true);
+    updates.is_leaving.set(true);
     let arranged = match ledger.examine(&all, idle.other(), &updater.running.release) {
         Finding::OnTrial => updater.abandon(Fault { cause: order.into(), is_silence: false }).await,
         _ => {
-            let contact = contact(node).await.ok();
+            let contact = contact(&updates.api, &updates.link).await.ok();
             let servers = Vec::from_iter(contact.as_ref().map(|contact| contact.api_server.clone()));
-            let skew = previous.check_fit(&servers, node.control_plane().is_some());
-            let baseline = if contact.is_some() { probe::baseline(node).await } else { None };
+            let skew = previous.check_fit(&servers, updates.api.config.get().control_plane().is_some());
+            let baseline = if contact.is_some() { probe::baseline(&updates.api).await } else { None };
             let was_ready = contact.is_some_and(|contact| contact.unready.is_none());
             async { updater.arm(skew.map(|()| previous)?, was_ready, baseline, Some(order.into())).await }.await
         }
     };
-    arranged.inspect_err(|_| node.is_leaving.set(false)).map(|()| previous.release.clone())
+    arranged.inspect_err(|_| updates.is_leaving.set(false)).map(|()| previous.release.clone())
 }
 
 impl<'a> Updater<'a> {
-    fn new(node: &'a Node) -> Result<Self> {
-        let Start::Disk(disk) = &node.boot.start else { bail!("it runs from memory, and boots what it is served") };
+    fn new(updates: &'a Updates) -> Result<Self> {
+        let Start::Disk(disk) = &updates.boot.start else { bail!("it runs from memory, and boots what it is served") };
         // On trial, PID 1's deadline then takes the host back to a release that can open it.
-        ensure!(super::vault::locked().is_none(), "its disk is locked");
-        let booted = booted().context("it was not started by the boot loader on its disk")?;
-        let running = node.boot.release.versions().map_err(|cause| anyhow!(cause))?;
-        Ok(Self { node, running, slots: Slots::find(&node.boot, disk, booted)? })
+        ensure!(updates.volumes.get().locked_disk.is_none(), "its disk is locked");
+        let booted = firmware::booted_side().context("it was not started by the boot loader on its disk")?;
+        let running = updates.boot.release.versions().map_err(|cause| anyhow!(cause))?;
+        Ok(Self { updates, running, slots: Slots::find(&updates.boot, disk, booted)? })
     }
 
     /// Changes the ledger, and returns once that is on the disk.
     fn note<T>(&self, change: impl FnOnce(&mut Ledger) -> T) -> Result<T> {
-        let (before, mut ledger) = (self.node.state.recall::<Ledger>(), self.node.state.recall::<Ledger>());
+        let (before, mut ledger) = (self.updates.state.recall::<Ledger>(), self.updates.state.recall::<Ledger>());
         let outcome = change(&mut ledger);
         if ledger != before {
-            self.node.state.save(&ledger)?;
+            self.updates.state.save(&ledger)?;
         }
         self.report(|report| {
             report.previous = ledger.sides.get(&self.slots.booted.other()).map(|side| side.release.clone());
@@ -170,9 +186,11 @@ impl<'a> Updater<'a> {
     }
 
     fn report(&self, change: impl FnOnce(&mut Report)) {
-        let mut report = self.node.updates.borrow().clone();
-        report.as_mut().map(change);
-        super::update(&self.node.updates, report);
+        self.updates.report.modify(|report| {
+            if let Some(report) = report {
+                change(report);
+            }
+        });
     }
 
     fn tell(&self, wanted: &Wanted, progress: Progress) {
@@ -182,8 +200,8 @@ impl<'a> Updater<'a> {
     /// Returns only if the release is kept.
     async fn stand_trial(&self) -> Result<()> {
         let (release, booted) = (&self.running.release, self.slots.booted);
-        let attempt = self.node.state.recall::<Ledger>().attempt.filter(|attempt| attempt.release == *release);
-        let length = Duration::from_secs(self.node.site_config.borrow().update.trial_seconds.into());
+        let attempt = self.updates.state.recall::<Ledger>().attempt.filter(|attempt| attempt.release == *release);
+        let length = Duration::from_secs(self.updates.api.config.get().config.update.trial_seconds.into());
         // The time counts from the boot, so that a child that keeps dying gains none.
         let mut trial = Trial::new(length, last_resort::trial_began());
         let was_ready = attempt.as_ref().is_none_or(|attempt| attempt.was_ready);
@@ -192,8 +210,8 @@ impl<'a> Updater<'a> {
             if baseline.is_none() {
                 baseline = self.reconstruct_baseline(was_ready).await;
             }
-            let health = probe::health(self.node, was_ready, baseline.as_ref()).await;
-            let verdict = trial.judge(health, crate::uptime());
+            let health = probe::health(&self.updates.api, &self.updates.link, was_ready, baseline.as_ref()).await;
+            let verdict = trial.judge(health, uptime());
             last_resort::postpone(trial.deadline - length, trial.deadline)?;
             match verdict {
                 Verdict::Wait(cause) => {
@@ -201,13 +219,13 @@ impl<'a> Updater<'a> {
                     self.report(|report| report.trial = Some(text::brief(&cause, 300)));
                 }
                 Verdict::GoBack(fault) => break fault,
-                Verdict::Keep if self.node.is_leaving.get() => {}
+                Verdict::Keep if self.updates.is_leaving.get() => {}
                 Verdict::Keep => {
-                    let root = self.node.boot.root.clone();
+                    let root = self.updates.boot.root.clone();
                     if let Err(error) = slot::apart(move || slot::verify_root(&root)).await {
                         break Fault { cause: format!("{error:#}"), is_silence: false };
                     }
-                    ensure!(!self.node.is_leaving.get(), "a rollback has begun");
+                    ensure!(!self.updates.is_leaving.get(), "a rollback has begun");
                     status::waiting(PART, format!("{release} is being kept"));
                     self.slots.on_esp(move |esp| esp.keep_side(booted)).await?;
                     self.note(|ledger| ledger.keep(booted, &self.running))?;
@@ -228,12 +246,12 @@ impl<'a> Updater<'a> {
 
     /// `None` until the API server answers.
     async fn reconstruct_baseline(&self, was_ready: bool) -> Option<Baseline> {
-        let pods = probe::own_pods(self.node).await?;
+        let pods = probe::own_pods(&self.updates.api).await?;
         // The ledger is the last thing that a release writes before it stops its pods.
         let written = Path::new(files::STATE).join(Ledger::FILE).metadata().and_then(|file| file.modified());
         let then = match written.ok().and_then(|time| time.duration_since(UNIX_EPOCH).ok()) {
             Some(time) => time.as_secs(),
-            None => crate::now().saturating_sub(crate::uptime().as_secs()),
+            None => now().saturating_sub(uptime().as_secs()),
         };
         let baseline = workloads::reconstruct(&pods, then, was_ready);
         // This boot will change the pods, so a second try of the release could not work it out again.
@@ -252,7 +270,9 @@ impl<'a> Updater<'a> {
     /// After a return from the other side.
     async fn take_note(&self, fault: Option<Fault>) -> Result<()> {
         let reach = async {
-            while fault.as_ref().is_some_and(|fault| fault.is_silence) && contact(self.node).await.is_err() {
+            while fault.as_ref().is_some_and(|fault| fault.is_silence)
+                && contact(&self.updates.api, &self.updates.link).await.is_err()
+            {
                 sleep(LOOK).await;
             }
         };
@@ -271,16 +291,16 @@ impl<'a> Updater<'a> {
 
     /// Does as the server says, for as long as the host runs.
     async fn follow(&self) -> Result<Infallible> {
-        let mut orders = self.node.wanted.subscribe();
+        let mut wanted_releases = self.updates.wanted.clone();
         let mut slot = IdleSlot::default();
-        let ledger: Ledger = self.node.state.recall();
+        let ledger: Ledger = self.updates.state.recall();
         let left =
             ledger.failed.first().map(|last| format!(", having gone back from {}: {}", last.release, last.cause));
         status::fine(PART, format!("running {}{}", self.running.release, left.unwrap_or_default()));
         loop {
-            let wanted = orders.borrow_and_update().clone();
+            let wanted = wanted_releases.latest();
             let work = async {
-                match &wanted {
+                match &*wanted {
                     Some(wanted) => self.pursue(wanted, &mut slot).await,
                     None => Ok(()),
                 }?;
@@ -289,7 +309,7 @@ impl<'a> Updater<'a> {
                 pending::<Result<()>>().await
             };
             tokio::select! {
-                changed = orders.changed() => changed?,
+                () = wanted_releases.changed() => {}
                 failed = work => failed?,
             }
         }
@@ -302,7 +322,7 @@ impl<'a> Updater<'a> {
             ledger.retry = wanted.retry;
             Failure::find(&ledger.failed, release, wanted.retry).is_some()
         })?;
-        while !has_failed && *release != self.running.release && !self.node.is_leaving.get() {
+        while !has_failed && *release != self.running.release && !self.updates.is_leaving.get() {
             let Err(error) = self.advance(wanted, slot).await else { break };
             let cause = text::brief(&format!("{error:#}"), 400);
             status::problem(PART, format!("cannot update to {release}: {cause}"));
@@ -320,7 +340,7 @@ impl<'a> Updater<'a> {
         let versions = match staged {
             Some(versions) => versions,
             None => {
-                if self.node.updates.borrow().as_ref().is_some_and(|report| report.progress(wanted.rollout).is_none()) {
+                if self.updates.report.get().iter().any(|report| report.progress(wanted.rollout).is_none()) {
                     self.tell(wanted, Progress::Fetching { percent: 0 });
                 }
                 staged.insert(stage::run(self, wanted, plan).await?)
@@ -333,18 +353,19 @@ impl<'a> Updater<'a> {
         }
         loop {
             // A trial that began in an outage could only fail.
-            match contact(self.node).await {
+            match contact(&self.updates.api, &self.updates.link).await {
                 Ok(contact) => {
                     versions
-                        .check_fit(&[contact.api_server], self.node.control_plane().is_some())
+                        .check_fit(&[contact.api_server], self.updates.api.config.get().control_plane().is_some())
                         .context(stage::Refusal)?;
-                    self.arm(versions, contact.unready.is_none(), probe::baseline(self.node).await, None).await?;
+                    self.arm(versions, contact.unready.is_none(), probe::baseline(&self.updates.api).await, None)
+                        .await?;
                     let next = self.slots.on_esp(|esp| Ok(entries::next(&esp.entries()?).map(|entry| entry.side)));
                     ensure!(next.await? == Some(idle), "the ESP has not taken the new boot entry");
-                    self.node.is_leaving.set(true);
+                    self.updates.is_leaving.set(true);
                     return services::shut_down(services::REBOOT, &format!("it was updated to {release}"));
                 }
-                Err(health) => status::waiting(PART, format!("{release} is not tried while {}", health.cause())),
+                Err(cause) => status::waiting(PART, format!("{release} is not tried while {cause}")),
             }
             sleep(LOOK).await;
         }
@@ -362,7 +383,7 @@ impl<'a> Updater<'a> {
         status::waiting(PART, format!("{} is next to be booted", versions.release));
         loader::clear_overrides()?;
         if order.is_none() {
-            self.node.state.save(&LastGood { provision: self.node.state.recall() })?;
+            self.updates.state.save(&LastGood { provision: self.updates.state.recall() })?;
         }
         self.note(|ledger| ledger.begin(&versions.release, was_ready, baseline, order))?;
         self.slots.on_esp(move |esp| esp.try_side(idle)).await

@@ -1,77 +1,39 @@
-//! Finds out how a host stands with its control plane, how its services and pods fare, and runs the operator's checks.
+//! Finds out how a host's services and pods fare, and runs the operator's checks.
 
 use std::time::Duration;
 
-use billet_api::control_plane::{API_PORT, endpoint};
 use billet_api::ops::ServiceState;
 use billet_api::text;
-use billet_api::version::Version;
-use billet_wire::{LinkError, web};
+use billet_init::services;
+use billet_sys::{now, uptime};
+use billet_wire::web;
 use tokio::time::timeout;
 
 use super::source;
 use super::trial::Health;
 use super::workloads::{self, Baseline};
-use crate::node::Node;
-use crate::node::kube::object::Object;
-use crate::node::kube::watch::Access;
-use crate::node::kube::{admission, containerd, liveness, nodes};
-use crate::{files, services};
+use crate::model::channel::Input;
+use crate::model::link::LinkStatus;
+use crate::probe::access::ApiAccess;
+use crate::probe::contact::contact;
+use crate::probe::liveness;
+use crate::probe::object::Object;
 
 const DEADLINE: Duration = Duration::from_secs(20);
-/// A host calls its server at least twice in this time.
-const RECENT: Duration = Duration::from_secs(180);
-
-/// What the control plane says.
-pub struct Contact {
-    pub api_server: Version,
-    /// Why the Node is not Ready in this boot, if it is not.
-    pub unready: Option<String>,
-}
-
-/// Both the API server and `billet serve` must answer: without the second, no later release could reach the host.
-pub async fn contact(node: &Node) -> Result<Contact, Health> {
-    let ask = async {
-        let access = Access::as_kubelet(node).ok_or(LinkError::Unreachable("the host has no node IP".into()))?;
-        // A control-plane host must show that its own works.
-        let own = node.control_plane().map(|address| endpoint(address, API_PORT));
-        let access = own.into_iter().fold(access, Access::at);
-        let mut server = access.connect().await?;
-        let api_server = admission::version(&mut server).await?;
-        let own = Object::read(&mut server, &nodes::only_own(&access)).await?;
-        let this_boot = files::attribute("/proc/sys/kernel/random/boot_id");
-        let own = own.items.into_iter().find(|own| own.status.node_info.boot_id == this_boot);
-        Ok(Contact { api_server, unready: own.map_or(Some("kubelet has not reported".into()), |own| own.unready()) })
-    };
-    let answer = timeout(DEADLINE, ask).await.unwrap_or(Err(LinkError::Unreachable("no answer".into())));
-    let outage = node.heard.get().filter(|(when, _)| when.elapsed() < RECENT).map(|(_, outage)| outage);
-    match (answer, outage) {
-        (_, None) => Err(Health::Silence("`billet serve` has not answered".into())),
-        (Ok(contact), _) => Ok(contact),
-        (Err(error), _) if node.control_plane().is_some() => {
-            Err(Health::Silence(format!("its own API server does not serve: {error}")))
-        }
-        (Err(LinkError::Refused { status: 500.., .. }), _) | (_, Some(true)) => {
-            Err(Health::Outage("the API server is down".into()))
-        }
-        (Err(error @ LinkError::Refused { .. }), _) => Err(Health::Ill(format!("at the API server, {error}"))),
-        (Err(error), _) => Err(Health::Silence(format!("the API server cannot be reached: {error}"))),
-    }
-}
 
 /// The host's pods, unless the API server does not give them.
-pub async fn own_pods(node: &Node) -> Option<Vec<Object>> {
+pub async fn own_pods(api: &ApiAccess) -> Option<Vec<Object>> {
     let list = async {
-        let access = Access::as_kubelet(node)?;
-        let path = format!("/api/v1/pods?fieldSelector=spec.nodeName%3D{}", access.name);
+        let access = api.as_kubelet()?;
+        let path = access.own_pods_path();
         Object::read(&mut access.connect().await.ok()?, &path).await.ok()
     };
     Some(timeout(DEADLINE, list).await.ok()??.items)
 }
 
 /// Of each service that the host should run, whether it does or not.
-async fn check_services(node: &Node) -> Vec<(ServiceState, Result<(), String>)> {
-    let config = node.config();
+async fn check_services(api: &ApiAccess) -> Vec<(ServiceState, Result<(), String>)> {
+    let config = api.config.get().config.clone();
     let states = services::states();
     let mut all = Vec::new();
     for name in liveness::SERVICES {
@@ -86,25 +48,25 @@ async fn check_services(node: &Node) -> Vec<(ServiceState, Result<(), String>)> 
 }
 
 /// What works now.
-pub async fn baseline(node: &Node) -> Option<Baseline> {
-    let daemon_sets = workloads::ready_now(&own_pods(node).await?, crate::now());
+pub async fn baseline(api: &ApiAccess) -> Option<Baseline> {
+    let daemon_sets = workloads::ready_now(&own_pods(api).await?, now());
     let mut baseline = Baseline { daemon_sets, ..Baseline::default() };
-    for (state, check) in check_services(node).await {
-        if let Health::Ill(_) = workloads::judge_service(&state, check, crate::uptime().as_secs()) {
+    for (state, check) in check_services(api).await {
+        if let Health::Ill(_) = workloads::judge_service(&state, check, uptime().as_secs()) {
             baseline.broken_services.insert(state.name);
         }
     }
     Some(baseline)
 }
 
-pub async fn health(node: &Node, was_ready: bool, before: Option<&Baseline>) -> Health {
-    let unready = match contact(node).await {
+pub async fn health(api: &ApiAccess, link: &Input<LinkStatus>, was_ready: bool, before: Option<&Baseline>) -> Health {
+    let unready = match contact(api, link).await {
         Ok(contact) => contact.unready,
-        Err(health) => return health,
+        Err(cause) => return cause.into(),
     };
     let mut health = Health::Well;
-    for (state, check) in check_services(node).await {
-        match workloads::judge_service(&state, check, crate::uptime().as_secs()) {
+    for (state, check) in check_services(api).await {
+        match workloads::judge_service(&state, check, uptime().as_secs()) {
             _ if before.is_some_and(|before| before.broken_services.contains(&state.name)) => {}
             Health::Well => {}
             settling @ Health::Settling(_) => health = settling,
@@ -114,26 +76,26 @@ pub async fn health(node: &Node, was_ready: bool, before: Option<&Baseline>) -> 
     if let Some(cause) = unready.filter(|_| was_ready) {
         return Health::Ill(format!("the Node is not Ready: {cause}"));
     }
-    let Some((before, pods)) = before.zip(own_pods(node).await) else {
+    let Some((before, pods)) = before.zip(own_pods(api).await) else {
         return Health::Silence("the API server does not list the host's pods".into());
     };
-    match workloads::check_pods(before, &pods, containerd::is_running) {
-        Ok(()) => check(node).await.map_or_else(Health::Ill, |()| health),
+    match workloads::check_pods(before, &pods, liveness::is_container_running) {
+        Ok(()) => check(api).await.map_or_else(Health::Ill, |()| health),
         Err(cause) => Health::Ill(cause),
     }
 }
 
-async fn check(node: &Node) -> Result<(), String> {
-    let settings = node.site_config.borrow().update.clone();
+async fn check(api: &ApiAccess) -> Result<(), String> {
+    let settings = api.config.get().config.update.clone();
     for url in &settings.check_urls {
-        web::get(&url.to_string(), web::WHOLE, source::authorities(node).as_ref())
+        web::get(&url.to_string(), web::WHOLE, source::authorities(&api.config.get().config).as_ref())
             .await
             .map_err(|error| format!("the check {url} fails: {error}"))?;
     }
     for pods in &settings.check_pods {
         let (namespace, label) = pods.split_once('/').unwrap_or_default();
         let list = async {
-            let access = Access::as_kubelet(node)?;
+            let access = api.as_kubelet()?;
             let query =
                 format!("labelSelector={}&fieldSelector=spec.nodeName%3D{}", label.replace('=', "%3D"), access.name);
             Object::read(&mut access.connect().await.ok()?, &format!("/api/v1/namespaces/{namespace}/pods?{query}"))

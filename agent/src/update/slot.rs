@@ -10,11 +10,10 @@ use billet_disk::entries::Side;
 use billet_disk::esp::Esp;
 use billet_disk::layout::Part;
 use billet_disk::verity::Verity;
+use billet_sys::boot::Boot;
+use billet_sys::disks::partition_device;
+use billet_sys::esp;
 use nix::fcntl::{PosixFadviseAdvice, posix_fadvise};
-
-use crate::disks::partition_device;
-use crate::init::Boot;
-use crate::node::esp;
 
 /// So much is written between syncs. It bounds both the memory that an update takes and what a power cut undoes.
 const STRETCH: usize = 4 << 20;

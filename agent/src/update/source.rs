@@ -3,14 +3,15 @@
 //! Any server may drop a connection while the host is busy with its disk, so each download goes on over a new one.
 
 use anyhow::{Context, Result};
-use billet_api::config::{Certificates, Endpoint, Mirror};
-use billet_api::identity::{PublicKey, SecretKey};
+use billet_api::config::{Certificates, Config, Endpoint, Mirror};
+use billet_api::identity::PublicKey;
 use billet_api::update::Wanted;
 use billet_disk::chunks::{self, Chunk};
 use billet_wire::web::{self, Download, Span};
 use billet_wire::{Client, LinkError};
 
-use crate::node::{Node, enrol};
+use crate::model::config::EffectiveConfig;
+use crate::model::signer::Signer;
 
 /// How many tries in a row may break without bringing anything. The first may have met a connection that was closed.
 const TRIES: u32 = 3;
@@ -19,28 +20,25 @@ const SKIP: u64 = 1 << 18;
 
 pub enum Source {
     Web { url: Mirror, authorities: Option<Certificates> },
-    Server { address: Endpoint, key: Box<SecretKey>, pinned: Vec<PublicKey>, client: Option<Box<Client>> },
+    Server { address: Endpoint, signer: Signer, pinned: Vec<PublicKey>, client: Option<Box<Client>> },
 }
 
 /// In the order in which they are tried.
-pub fn all(node: &Node, wanted: &Wanted) -> Vec<Source> {
-    let mirrors = node.site_config.borrow().update.mirrors.clone();
-    let web = |url| Source::Web { url, authorities: authorities(node) };
-    let server = |address| Source::Server {
-        address,
-        key: node.key.signing().clone().into(),
-        pinned: enrol::server_keys(node),
-        client: None,
-    };
-    let servers = enrol::servers(node).into_iter().filter(|_| wanted.url.is_none());
-    mirrors.into_iter().chain(wanted.url.clone()).map(web).chain(servers.map(server)).collect()
+pub fn all(effective: &EffectiveConfig, signer: &Signer, wanted: &Wanted) -> Vec<Source> {
+    let mirrors = effective.config.update.mirrors.clone();
+    let trust = effective.trusted_servers();
+    let web = |url| Source::Web { url, authorities: authorities(&effective.config) };
+    let server =
+        |address| Source::Server { address, signer: signer.clone(), pinned: trust.server_keys.clone(), client: None };
+    let servers = if wanted.url.is_none() { trust.servers.clone() } else { Vec::new() };
+    mirrors.into_iter().chain(wanted.url.clone()).map(web).chain(servers.into_iter().map(server)).collect()
 }
 
 /// The public ones, and the site's.
-pub fn authorities(node: &Node) -> Option<Certificates> {
+pub fn authorities(config: &Config) -> Option<Certificates> {
     let bundle = std::fs::read_to_string("/etc/ssl/certs/ca-certificates.crt").ok();
     let public = bundle.and_then(|text| text.parse::<Certificates>().ok());
-    Certificates::join(&[public.as_ref(), node.site_config.borrow().trust.ca.as_ref()], &[])
+    Certificates::join(&[public.as_ref(), config.trust.ca.as_ref()], &[])
 }
 
 impl Source {
@@ -57,8 +55,8 @@ impl Source {
                 web::get(&format!("{}/{path}", url.to_string().trim_end_matches('/')), span, authorities.as_ref()).await
             }
             Self::Server { client: Some(client), .. } => client.file(path, span).await,
-            Self::Server { address, key, pinned, client } => {
-                client.insert(Client::connect(address, key, pinned).await?.into()).file(path, span).await
+            Self::Server { address, signer, pinned, client } => {
+                client.insert(signer.connect(address, pinned).await?.into()).file(path, span).await
             }
         }
     }
@@ -149,6 +147,7 @@ mod tests {
     use tokio_rustls::TlsAcceptor;
 
     use super::*;
+    use billet_api::identity::SecretKey;
 
     /// How a server treats each connection: it answers once, and closes it.
     #[derive(Debug, Clone, Copy)]

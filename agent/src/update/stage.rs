@@ -13,13 +13,12 @@ use billet_api::version::Versions;
 use billet_disk::chunks::{self, Chunk, MAX_INDEX, Target};
 use billet_disk::layout::SLOT_SIZE;
 use billet_disk::verity::Verity;
+use billet_sys::trust::{self, secure_boot};
 
 use super::slot::{self, apart};
 use super::source::{self, Source};
 use super::{PART, Updater};
-use crate::node::status;
-use crate::node::vault::Vault;
-use crate::trust::{self, secure_boot};
+use crate::model::status;
 
 /// Between reports of progress, each of which costs the cluster a write.
 const PACE: Duration = Duration::from_secs(20);
@@ -59,7 +58,7 @@ struct Piece {
 
 pub async fn run(updater: &Updater<'_>, wanted: &Wanted, plan: &mut Option<Plan>) -> Result<Versions> {
     let mut failure = anyhow!("there is nowhere to fetch it from");
-    for source in source::all(updater.node, wanted) {
+    for source in source::all(&updater.updates.api.config.get(), &updater.updates.signer, wanted) {
         let name = source.name();
         match (Job { updater, wanted, source }).run(plan).await {
             Ok(versions) => return Ok(versions),
@@ -127,7 +126,7 @@ impl Job<'_> {
 
         let idle = slots.booted.other();
         status::waiting(PART, format!("looking for what the host has of {}", self.wanted.release));
-        ensure!(!self.updater.node.is_leaving.get(), "a rollback has begun");
+        ensure!(!self.updater.updates.is_leaving.get(), "a rollback has begun");
         self.updater.note(|ledger| drop(ledger.sides.remove(&idle)))?;
         slots.on_esp(move |esp| esp.drop_side(idle)).await?;
         for piece in &mut pieces {
@@ -141,14 +140,15 @@ impl Job<'_> {
     async fn manifest(&mut self) -> Result<Manifest> {
         let path = signed::release_path(&self.wanted.release, self.updater.running.control_plane);
         let keys = Keys::parse(&self.source.read(KEYS_FILE, MAX_FILE).await?)?;
-        let follow = |ledger: &mut super::Ledger| {
+        let follow = |ledger: &mut super::ledger::Ledger| {
             ledger.keys = succession::follow(&ledger.keys, &keys.successions).into();
             ledger.keys.clone()
         };
         let (trusted, bytes) = (self.updater.note(follow)?, self.source.read(&path, MAX_FILE).await?);
         let manifest: Manifest = signed::open(&path, &bytes, &trusted).context(Refusal)?;
         // Firmware that refuses a kernel image may wait for a person, and nothing could count that as a failed try.
-        if let Some(own) = trust::signer().filter(|_| secure_boot::is_enforced() || Vault::open().is_some()) {
+        let is_encrypted = self.updater.updates.volumes.get().escrow.is_some();
+        if let Some(own) = trust::signer().filter(|_| secure_boot::is_enforced() || is_encrypted) {
             let cause = || anyhow!("it could not boot or unseal here; `billet trust sign` it with this host's keys");
             ensure!(manifest.signer == Some(own.id()), cause().context(Refusal));
         }

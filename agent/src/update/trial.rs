@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use super::ledger::Fault;
+use crate::probe::contact::NoContact;
 
 /// It must be well for so long without a break. What the cluster says just after a boot may date from before it.
 const STEADY: Duration = Duration::from_secs(10);
@@ -19,11 +20,12 @@ pub enum Health {
     Ill(String),
 }
 
-impl Health {
-    pub fn cause(&self) -> &str {
-        match self {
-            Self::Well => "",
-            Self::Settling(cause) | Self::Outage(cause) | Self::Silence(cause) | Self::Ill(cause) => cause,
+impl From<NoContact> for Health {
+    fn from(cause: NoContact) -> Self {
+        match cause {
+            NoContact::Outage => Self::Outage(cause.to_string()),
+            NoContact::Silence(cause) => Self::Silence(cause),
+            NoContact::Refused(_) => Self::Ill(cause.to_string()),
         }
     }
 }

@@ -7,8 +7,8 @@ use billet_api::text;
 use serde::{Deserialize, Serialize};
 
 use super::trial::Health;
-use crate::node::kube::liveness::{CONTAINERD, KUBELET, STEADY};
-use crate::node::kube::object::Object;
+use crate::probe::liveness::{CONTAINERD, KUBELET, STEADY};
+use crate::probe::object::Object;
 
 /// In seconds. A service or a pod that has crashed must run for this long to count as working.
 const RECOVERY: u64 = 60;

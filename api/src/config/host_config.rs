@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use serde_saphyr::Spanned;
 
-use super::{Image, Source};
+use super::Source;
 use crate::input::{self, InputError};
 use crate::message::{MAX_RESPONSE, Provision};
 use crate::name::{DnsName, HostName};
@@ -99,22 +99,10 @@ impl Layer {
     /// Reads a layer that comes from the cluster, which may not say who a host is or whom it trusts.
     pub fn parse_remote(&self) -> Result<Source, InputError> {
         let source = Source::parse_part(&self.origin, self.text.as_bytes())?;
-        let fault = if source.config().node.name.is_some() {
-            ("node.name", "an approved host has the name of its Host")
-        } else if !source.config().enrol.server_keys.is_empty() {
-            ("enrol.server_keys", "a host keeps the keys that it enrolled with")
-        } else if !source.config().cluster.operator_keys.is_empty() {
-            ("cluster.operator_keys", "these come from the image or the ESP, so that the cluster cannot choose them")
-        } else if !source.config().update.keys.is_empty() {
-            ("update.keys", "release keys come from the image or the ESP, so that the cluster cannot choose them")
-        } else if source.config().install.secure_boot.is_some() {
-            ("install.secure_boot", "keys are enrolled before HostConfigs are read; set it in the image or on the ESP")
-        } else if source.config().image != Image::default() {
-            ("image", "this is read only by `billet image --config`")
-        } else {
-            return Ok(source);
-        };
-        Err(source.locate(&self.origin, (fault.0.into(), fault.1.into())))
+        match super::policy::first_local_key(source.config()) {
+            Some(local) => Err(source.locate(&self.origin, (local.key.into(), local.reason.into()))),
+            None => Ok(source),
+        }
     }
 }
 

@@ -10,6 +10,7 @@ pub mod kernel_arguments;
 mod kubernetes;
 mod nesting;
 mod network;
+pub mod policy;
 #[cfg(feature = "schema")]
 pub mod schema;
 mod source;

@@ -7,21 +7,9 @@ use toml::de::{DeTable, DeValue};
 use toml::{Table, Value};
 
 use super::check::Fault;
+use super::policy::may_be_unsigned;
 use super::{Config, VERSION, kernel_arguments, parse_toml};
 use crate::input::{self, InputError};
-
-/// What a source that is not signed may set under Secure Boot: how to reach others, but not whom to believe.
-const UNSIGNED: [&str; 9] = [
-    "enrol.servers",
-    "install",
-    "netboot",
-    "network",
-    "node.ip_families",
-    "node.ip_subnets",
-    "node.ips",
-    "node.name",
-    "version",
-];
 
 /// One source of settings, or several laid over each other.
 #[derive(Debug, Clone, Default, PartialEq)]
@@ -103,16 +91,16 @@ impl Source {
 
     /// What is left of a source that nothing vouches for, and the keys that are not.
     pub fn without_trust(&self, file: &str) -> Result<(Self, Vec<String>), InputError> {
-        let is_open = |key: &str| UNSIGNED.iter().any(|open| key.strip_prefix(open).is_some_and(is_below_or_at));
         let mut table = self.table.clone();
         table.retain(|section, value| match value {
             Value::Table(inner) => {
-                inner.retain(|key, _| is_open(&format!("{section}.{key}")));
+                inner.retain(|key, _| may_be_unsigned(&format!("{section}.{key}")));
                 !inner.is_empty()
             }
-            _ => is_open(section),
+            _ => may_be_unsigned(section),
         });
-        let dropped = leaves("", &self.table).into_iter().map(|(key, _)| key).filter(|key| !is_open(key)).collect();
+        let dropped =
+            leaves("", &self.table).into_iter().map(|(key, _)| key).filter(|key| !may_be_unsigned(key)).collect();
         Ok((Self { text: self.text.clone(), ..Self::from_table(file, table)? }, dropped))
     }
 
@@ -136,10 +124,6 @@ impl Source {
         config.check().map_err(|(field, cause)| InputError::new(file, &field, cause))?;
         Ok(Self { table, config, text: String::new() })
     }
-}
-
-fn is_below_or_at(rest_of_key: &str) -> bool {
-    rest_of_key.is_empty() || rest_of_key.starts_with('.')
 }
 
 /// Also returns the text. Errors get the line of their field.

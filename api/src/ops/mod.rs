@@ -83,10 +83,16 @@ pub struct LogQuery {
 impl Order {
     /// Whether it takes the right to change a host. What is not known to be harmless does.
     pub fn changes(&self) -> bool {
-        !matches!(
-            self,
-            Self::Status | Self::Net | Self::Doctor | Self::Metrics | Self::Logs(_) | Self::PlanErase { .. }
-        )
+        match self {
+            Self::Status | Self::Net | Self::Doctor | Self::Metrics | Self::Logs(_) | Self::PlanErase { .. } => false,
+            Self::Reboot
+            | Self::Rollback
+            | Self::Poweroff
+            | Self::Reset { .. }
+            | Self::Erase { .. }
+            | Self::Unlock { .. }
+            | Self::Unknown => true,
+        }
     }
 }
 

@@ -8,7 +8,7 @@ use billet_api::control_plane::endpoint;
 use billet_api::identity::SecretKey;
 use billet_api::record::Record;
 use billet_wire::web::Download;
-use billet_wire::{Client, LinkError, Stream};
+use billet_wire::{Client, ConnectError, LinkError, Stream};
 use serde::de::DeserializeOwned;
 
 use crate::protocol::{ORDER, Order, PORT};
@@ -29,10 +29,8 @@ impl Remote<'_> {
     pub async fn transfer(&self, route: &str, body: Stream, deadline: Duration) -> Result<(Download, Client)> {
         let (Self { record, address, key }, server) = (self, endpoint(self.address, PORT));
         let mut client = Client::connect(&server, key, &[record.statement.key]).await.map_err(|error| {
-            let cause = match error.to_string() {
-                cause if cause.contains("is not one that") => {
-                    "another machine answers there than that of its record".into()
-                }
+            let cause = match error {
+                ConnectError::UnknownKey(_) => "another machine answers there than that of its record".into(),
                 cause => format!("{cause}; is it on, with a control-plane image?"),
             };
             anyhow!("{} at {address}: {cause}", record.name)

@@ -2,19 +2,18 @@
 
 mod schedule;
 
-use std::fs;
-use std::thread;
 use std::time::{Duration, Instant};
+use std::{fs, thread};
 
+use billet_sys::paths::SHUTDOWN_PODS;
+use billet_sys::{files, logs};
 use nix::mount::{MntFlags, umount2};
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 
-pub use self::schedule::{Pod, Roster};
-use crate::{files, logs, services};
+pub use self::schedule::{Pod, ShutdownPods};
+use crate::services;
 
-/// What the child has learnt of the pods.
-pub const ROSTER: &str = "/run/billet/pods.json";
 const CGROUPS: &str = "/sys/fs/cgroup";
 const VOLUMES: &str = "/var/lib/kubelet/";
 const KILL_DEADLINE: Duration = Duration::from_secs(10);
@@ -64,15 +63,15 @@ pub fn kill_group(group: &str) {
 
 /// kubelet must have stopped.
 pub fn stop(waiter: &mut impl Waiter) {
-    let roster: Roster = files::read_json(ROSTER).unwrap_or_default();
+    let plan: ShutdownPods = files::read_json(SHUTDOWN_PODS).unwrap_or_default();
     let mut groups = Vec::new();
     for class in ["kubepods", "kubepods/burstable", "kubepods/besteffort"] {
         let pods = files::names(format!("{CGROUPS}/{class}")).into_iter().filter(|name| name.starts_with("pod"));
         groups.extend(pods.map(|name| format!("{class}/{name}")).filter(|group| !leaders(group).is_empty()));
     }
-    let pods: Vec<Pod> = groups.iter().map(|group| roster.find(group.rsplit("/pod").next().unwrap_or(""))).collect();
+    let pods: Vec<Pod> = groups.iter().map(|group| plan.find(group.rsplit("/pod").next().unwrap_or(""))).collect();
     let (begun, mut last) = (Instant::now(), None);
-    while let Some((priority, allowance)) = roster.next_turn(&pods, last, begun.elapsed()) {
+    while let Some((priority, allowance)) = plan.next_turn(&pods, last, begun.elapsed()) {
         let turn = || groups.iter().zip(&pods).filter(|(_, pod)| pod.priority == priority);
         logs::announce(&format!("stopping {} pods of priority {priority}", turn().count()));
         turn().flat_map(|(group, _)| leaders(group)).for_each(|pid| _ = kill(pid, Signal::SIGTERM));

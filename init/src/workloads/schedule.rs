@@ -27,19 +27,19 @@ impl Pod {
 }
 
 #[derive(Serialize, Deserialize)]
-pub struct Roster {
+pub struct ShutdownPods {
     /// For all pods together.
     pub budget_seconds: u32,
     pub pods: Vec<Pod>,
 }
 
-impl Default for Roster {
+impl Default for ShutdownPods {
     fn default() -> Self {
         Self { budget_seconds: Shutdown::default().grace_seconds, pods: Vec::new() }
     }
 }
 
-impl Roster {
+impl ShutdownPods {
     pub fn find(&self, uid: &str) -> Pod {
         self.pods.iter().find(|pod| pod.uid == uid).cloned().unwrap_or_else(|| Pod::new(uid, 0, None))
     }
@@ -65,8 +65,9 @@ mod tests {
     /// With pods that all take as long as they may.
     fn turns(budget_seconds: u32, pods: &[(i32, u32)]) -> Vec<(i32, u64)> {
         let running: Vec<Pod> = pods.iter().map(|(priority, grace)| Pod::new("", *priority, Some(*grace))).collect();
-        let (roster, mut all, mut spent) = (Roster { budget_seconds, pods: Vec::new() }, Vec::new(), Duration::ZERO);
-        while let Some((priority, time)) = roster.next_turn(&running, all.last().map(|(last, _)| *last), spent) {
+        let (plan, mut all, mut spent) =
+            (ShutdownPods { budget_seconds, pods: Vec::new() }, Vec::new(), Duration::ZERO);
+        while let Some((priority, time)) = plan.next_turn(&running, all.last().map(|(last, _)| *last), spent) {
             all.push((priority, time.as_secs()));
             spent += time;
         }

@@ -4,14 +4,16 @@ pub mod seal;
 pub mod secure_boot;
 
 use std::fs::{self, File};
+use std::sync::OnceLock;
 
 use anyhow::{Context, Result};
-use billet_api::trust::{SIGNER_FILE, SIGNING_FOLDER, Signer};
+use billet_api::trust::{Bytes, SIGNER_FILE, SIGNING_FOLDER, Signer, Tpm as Identity};
 use billet_tpm::Tpm;
 
 use crate::files;
 
 const DEVICE: &str = "/dev/tpmrm0";
+const SECURITY: &str = "/sys/kernel/security";
 
 pub fn has_tpm() -> bool {
     std::path::Path::new(DEVICE).exists()
@@ -37,4 +39,18 @@ pub fn signing_file(name: &str) -> Option<Vec<u8>> {
 /// Whose image this is, if it is signed.
 pub fn signer() -> Option<Signer> {
     serde_json::from_slice(&signing_file(SIGNER_FILE)?).ok()
+}
+
+/// The endorsement key and the attestation key, which do not change. `None` without a TPM.
+pub fn tpm_keys() -> Option<&'static Result<(Identity, Bytes)>> {
+    static KEYS: OnceLock<Option<Result<(Identity, Bytes)>>> = OnceLock::new();
+    let ask = || tpm().and_then(|mut tpm| Ok((tpm.identify()?, tpm.attestation_key()?)));
+    KEYS.get_or_init(|| has_tpm().then(ask)).as_ref()
+}
+
+pub fn firmware_log() -> Result<Vec<u8>> {
+    if !files::is_mount_point(SECURITY) {
+        files::mount("securityfs", SECURITY, "securityfs", files::HARDENED, "")?;
+    }
+    fs::read(format!("{SECURITY}/tpm0/binary_bios_measurements")).context("the firmware keeps no log")
 }

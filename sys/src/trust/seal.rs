@@ -11,13 +11,18 @@ use anyhow::{Context, Result, ensure};
 use billet_api::trust::{Approval, Digest};
 use billet_tpm::measure::{INHERITED, LEAVE_INITRD};
 
+use crate::paths::SEAL;
 use crate::{console, files, firmware};
 
-const FOLDER: &str = "/run/billet/seal";
 /// Where the stub puts the `.pcrsig` section.
 const APPROVAL: &str = "/.extra/tpm2-pcr-signature.json";
-const FAULT: &str = "/run/billet/seal/fault";
-const MARKED: &str = "/run/billet/seal/marked";
+/// Beside the keys: why there are none, and that PCR 11 has been marked.
+const FAULT: &str = "fault";
+const MARKED: &str = "marked";
+
+fn beside_keys(name: &str) -> String {
+    format!("{SEAL}/{name}")
+}
 
 #[derive(Clone, Copy)]
 pub enum Purpose {
@@ -48,13 +53,13 @@ impl Purpose {
     }
 
     fn path(self) -> String {
-        format!("{FOLDER}/{}", self.name())
+        beside_keys(self.name())
     }
 
     /// An error says why this boot has none.
     pub fn key(self) -> Result<Digest> {
         let key = fs::read(self.path()).ok().and_then(|key| key.try_into().ok()).map(Digest);
-        key.with_context(|| match fs::read_to_string(FAULT) {
+        key.with_context(|| match fs::read_to_string(beside_keys(FAULT)) {
             Ok(fault) => fault,
             Err(_) if !super::has_tpm() => "there is no TPM 2.0".into(),
             Err(_) if super::signer().is_none() => "this image is not signed".into(),
@@ -108,16 +113,16 @@ pub fn run() -> Result<()> {
         Ok(secret) => {
             purposes.iter().try_for_each(|one| files::write(one.path(), one.derive(&secret).0, files::SECRET))
         }
-        Err(error) => files::write(FAULT, format!("{error:#}"), files::PUBLIC),
+        Err(error) => files::write(beside_keys(FAULT), format!("{error:#}"), files::PUBLIC),
     }
 }
 
 /// Must succeed before anything is read from a STATE that has ever been unencrypted.
 pub fn inherit() -> Result<()> {
     Purpose::Identity.forget().and(Purpose::Clean.forget())?;
-    if super::has_tpm() && super::signer().is_some() && !fs::exists(MARKED)? {
+    if super::has_tpm() && super::signer().is_some() && !fs::exists(beside_keys(MARKED))? {
         super::tpm()?.extend(11, INHERITED)?;
-        files::write(MARKED, "", files::PUBLIC)?;
+        files::write(beside_keys(MARKED), "", files::PUBLIC)?;
     }
     Ok(())
 }

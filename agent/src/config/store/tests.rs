@@ -2,14 +2,14 @@ use std::collections::BTreeMap;
 use std::path::Path;
 
 use billet_api::ops::ServiceState;
+use billet_init::services::Spec;
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 
-use super::trial::{Api, Baseline, REACH_DEADLINE, SERVICE_DEADLINE, SETTLING, Service, Start};
 use super::*;
-use crate::node::kube::liveness::{CONTAINERD, KUBE_PROXY, KUBELET, SERVICES};
-use crate::node::state::State;
-use crate::services::Spec;
+use crate::model::state::State;
+use crate::probe::liveness::{CONTAINERD, KUBE_PROXY, KUBELET, SERVICES};
+use crate::config::trial::{Api, REACH_DEADLINE, SERVICE_DEADLINE, SETTLING, Service, Start};
 
 const MOVED: &str = "network.links.a.addresses = ['192.0.2.9/24']";
 const GOOD: &str = "kubelet.maxPods = 9";
@@ -22,13 +22,13 @@ fn provision(body: &str) -> Provision {
     Provision { layers: vec![layer], ..Provision::default() }
 }
 
-fn keeper(stored: Provision) -> Keeper {
-    Keeper::new(Local::default(), Provision::default(), stored)
+fn store(stored: Provision) -> ConfigStore {
+    ConfigStore::new(Local::default(), Provision::default(), stored)
 }
 
-/// A keeper, and services that restart when their sections change.
+/// A store, and services that restart when their sections change.
 struct Host {
-    keeper: Keeper,
+    store: ConfigStore,
     now: Instant,
     seen: Observation,
     offered: Provision,
@@ -49,7 +49,7 @@ impl Host {
             runs_api_server: false,
         };
         let mut host = Self {
-            keeper: keeper(provision(stored)),
+            store: store(provision(stored)),
             now: Instant::now(),
             seen,
             offered: provision(stored),
@@ -63,7 +63,7 @@ impl Host {
 
     fn joining() -> Self {
         let mut host = Self::running("");
-        host.keeper = Keeper { is_joining: true, ..keeper(Provision::default()) };
+        host.store = ConfigStore { is_joining: true, ..store(Provision::default()) };
         host.seen.kubelet = Start::Held;
         host.seen.services.retain(|name, _| *name == CONTAINERD);
         host
@@ -79,21 +79,21 @@ impl Host {
             self.now += Duration::from_secs(1);
             self.seen.uptime += 1;
             if self.is_server_up {
-                self.keeper.reached(self.now);
-                self.keeper.offer(self.offered.clone(), self.keeper.report(), self.now);
+                self.store.reached(self.now);
+                self.store.offer(self.offered.clone(), self.store.report(), self.now);
             }
-            if let Some(on_trial) = &mut self.keeper.trial {
+            if let Some(on_trial) = &mut self.store.trial {
                 let specs = self.seen.services.iter().map(|(name, service)| ((*name).into(), service.spec.clone()));
                 let is_ready = matches!(self.seen.api, Api::Up(None));
                 on_trial.trial.baseline.get_or_insert(Baseline { specs: specs.collect(), is_ready });
             }
             self.supervise();
-            self.keeper.observe(&self.seen, self.now);
+            self.store.observe(&self.seen, self.now);
         }
     }
 
     fn supervise(&mut self) {
-        let config = self.keeper.config();
+        let config = self.store.config();
         let stamps =
             [format!("{:?}", config.proxy), format!("{:?}", config.kubelet), format!("{:?}", config.kube_proxy)];
         for (name, stamp) in SERVICES.into_iter().zip(stamps) {
@@ -118,13 +118,13 @@ impl Host {
     /// What it reports, runs by and would boot from.
     fn has(&self, body: &str) -> bool {
         let digest = provision(body).digest();
-        self.keeper.report().in_force == digest
-            && self.keeper.lasting().digest() == digest
-            && self.keeper.config() == keeper(provision(body)).config()
+        self.store.report().in_force == digest
+            && self.store.lasting().digest() == digest
+            && self.store.config() == store(provision(body)).config()
     }
 
     fn fault(&self) -> String {
-        self.keeper.report().fault.unwrap_or_default()
+        self.store.report().fault.unwrap_or_default()
     }
 }
 
@@ -133,11 +133,11 @@ fn a_change_is_in_force_only_once_its_service_has_stayed_healthy() {
     for body in [GOOD, "kube_proxy.oomScoreAdj = -5", "proxy.url = 'http://192.0.2.1:3128'"] {
         let mut host = Host::running("");
         host.offer(body, 29);
-        assert_eq!(host.keeper.config(), keeper(provision(body)).config());
-        assert_eq!(host.keeper.report().in_force, provision("").digest(), "{body}");
-        assert_eq!(host.keeper.lasting().digest(), provision("").digest());
+        assert_eq!(host.store.config(), store(provision(body)).config());
+        assert_eq!(host.store.report().in_force, provision("").digest(), "{body}");
+        assert_eq!(host.store.lasting().digest(), provision("").digest());
         host.run(3);
-        assert!(host.has(body) && host.keeper.fault().is_none() && host.keeper.pace().is_none(), "{body}");
+        assert!(host.has(body) && host.store.fault().is_none() && host.store.pace().is_none(), "{body}");
     }
 }
 
@@ -149,12 +149,12 @@ fn a_change_that_crashes_a_service_is_undone_with_its_error_and_the_next_is_take
         host.offer(&format!("{GOOD}\n{body}"), 10);
         assert!(host.has(GOOD));
         assert!(host.fault().starts_with(&format!("{name} keeps crashing with its new settings: it {ERROR}")));
-        assert_eq!(host.keeper.report().rejected, Some(host.offered.digest()));
+        assert_eq!(host.store.report().rejected, Some(host.offered.digest()));
         let restarts = host.seen.services[name].state.restarts;
         host.run(3600);
         assert_eq!(host.seen.services[name].state.restarts, restarts, "it was tried again");
         host.offer("kubelet.maxPods = 8", 40);
-        assert!(host.has("kubelet.maxPods = 8") && host.keeper.report().rejected.is_none());
+        assert!(host.has("kubelet.maxPods = 8") && host.store.report().rejected.is_none());
     }
 }
 
@@ -194,7 +194,7 @@ fn a_stored_config_that_breaks_the_host_gives_way_to_a_correction() {
     let broken_proxy = "kube_proxy.oomScoreAdj = -900";
     for stored in [BAD, "kubelet.imageGCHighThresholdPercent = 70", "kubelet.maxPod = 9"] {
         let mut host = Host::running(&format!("{stored}\n{broken_proxy}"));
-        assert_eq!((host.keeper.config().kubelet.len(), host.fault()), (1, String::new()));
+        assert_eq!((host.store.config().kubelet.len(), host.fault()), (1, String::new()));
         host.seen.api = Api::Up(Some("kubelet stopped posting".into()));
         host.offer(broken_proxy, 40);
         assert!(host.has(broken_proxy), "{stored}: {}", host.fault());
@@ -214,9 +214,9 @@ fn a_setting_that_is_known_to_stop_kubelet_is_refused_untried() {
 fn a_first_config_is_stored_at_once_and_judged_when_kubelet_starts() {
     let mut host = Host::joining();
     host.offer(GOOD, 3600);
-    assert_eq!(host.keeper.lasting().digest(), provision(GOOD).digest());
-    assert_eq!((host.keeper.report().in_force, host.fault()), (digest(&[]), String::new()));
-    assert!(!host.keeper.is_on_trial());
+    assert_eq!(host.store.lasting().digest(), provision(GOOD).digest());
+    assert_eq!((host.store.report().in_force, host.fault()), (digest(&[]), String::new()));
+    assert!(!host.store.is_on_trial());
     host.seen.kubelet = Start::Done;
     host.run(32);
     assert!(host.has(GOOD));
@@ -233,9 +233,9 @@ fn a_host_that_joins_without_its_config_still_gets_its_labels_and_taints() {
     host.offer(&format!("{BAD}\nnode = {{ labels.a = 'b', taints = ['gpu:NoSchedule'] }}"), 5);
     host.seen.kubelet = Start::Done;
     host.run(10);
-    let config = host.keeper.config();
+    let config = host.store.config();
     assert_eq!((config.kubelet.len(), config.node.labels.len(), config.node.taints.len()), (0, 1, 1));
-    assert!(host.keeper.lasting().layers.is_empty() && host.fault().contains(ERROR));
+    assert!(host.store.lasting().layers.is_empty() && host.fault().contains(ERROR));
 }
 
 #[test]
@@ -247,7 +247,7 @@ fn an_outage_of_the_api_server_neither_passes_nor_fails_a_change() {
         host.run(3600);
         host.seen.api = Api::Up(None);
         host.run(29);
-        assert_eq!((host.keeper.report().in_force, host.fault()), (provision("").digest(), String::new()));
+        assert_eq!((host.store.report().in_force, host.fault()), (provision("").digest(), String::new()));
         host.run(3);
         assert!(host.has(GOOD));
     }
@@ -280,8 +280,8 @@ fn a_reboot_goes_back_to_the_good_config_and_one_that_keeps_causing_reboots_is_r
     for boot in 0..=MAX_TRIALS {
         host.offer(GOOD, 5);
         assert_eq!(host.fault().contains("restarted in each of 3 trials"), boot == MAX_TRIALS);
-        state.save(&host.keeper.unfinished).unwrap();
-        host.keeper = Keeper { unfinished: state.recall(), ..keeper(host.keeper.lasting()) };
+        state.save(&host.store.unfinished).unwrap();
+        host.store = ConfigStore { unfinished: state.recall(), ..store(host.store.lasting()) };
         assert!(host.has(""));
         host.supervise();
     }
@@ -298,9 +298,9 @@ fn the_stored_count_of_trials_opens_whole() {
 fn new_network_settings_last_only_once_the_server_is_reached_by_them() {
     let mut host = Host::running("");
     host.offer(MOVED, SETTLING.as_secs());
-    assert_eq!((host.keeper.config().network.links.len(), host.keeper.lasting().digest()), (1, provision("").digest()));
+    assert_eq!((host.store.config().network.links.len(), host.store.lasting().digest()), (1, provision("").digest()));
     host.run(2);
-    assert!(host.has(MOVED) && !host.keeper.is_unreported());
+    assert!(host.has(MOVED) && !host.store.is_unreported());
 }
 
 #[test]
@@ -321,18 +321,18 @@ fn settings_that_cut_the_host_off_are_undone_and_not_tried_again() {
 fn after_a_rollback_the_last_good_config_stands_in_only_for_one_that_cannot_be_read() {
     let last_good = provision("time.servers = ['old']");
     for (stored, expected) in [("time.servers = ['new']", "new"), ("key_of_a_later_release = 1", "old")] {
-        let keeper = keeper(provision(stored)).or_last_good(&last_good);
-        assert_eq!(keeper.config().time.servers[0].to_string(), expected);
+        let store = store(provision(stored)).or_last_good(&last_good);
+        assert_eq!(store.config().time.servers[0].to_string(), expected);
     }
 }
 
 #[test]
 fn host_configs_lie_over_kops_and_a_kops_config_that_does_not_fit_is_passed_over() {
-    let mut keeper = keeper(provision("kubelet.maxPods = 1\ncluster.pod_cidrs = ['10.1.0.0/16']"));
-    keeper.set_kops(provision("kubelet = { maxPods = 2, podPidsLimit = 3 }"));
-    keeper.set_kops(provision("cluster.service_cidrs = ['10.0.0.0/8']"));
-    assert_eq!(serde_json::to_string(&keeper.config().kubelet).unwrap(), r#"{"maxPods":1,"podPidsLimit":3}"#);
-    assert!(keeper.fault().unwrap().contains("overlaps pod range"));
+    let mut store = store(provision("kubelet.maxPods = 1\ncluster.pod_cidrs = ['10.1.0.0/16']"));
+    store.set_kops(provision("kubelet = { maxPods = 2, podPidsLimit = 3 }"));
+    store.set_kops(provision("cluster.service_cidrs = ['10.0.0.0/8']"));
+    assert_eq!(serde_json::to_string(&store.config().kubelet).unwrap(), r#"{"maxPods":1,"podPidsLimit":3}"#);
+    assert!(store.fault().unwrap().contains("overlaps pod range"));
 }
 
 #[test]
@@ -346,7 +346,7 @@ fn a_broken_or_overreaching_layer_leaves_the_last_good_config() {
         let mut host = Host::running(GOOD);
         host.offer(body, 1);
         assert!(host.fault().contains(cause), "{}", host.fault());
-        assert!(host.has(GOOD) && host.keeper.is_unreported());
+        assert!(host.has(GOOD) && host.store.is_unreported());
     }
 }
 
@@ -362,8 +362,8 @@ proptest! {
             host.is_server_up = cluster != 1;
             host.seen.api = if cluster == 2 { Api::Down("down".into()) } else { Api::Up(None) };
             host.offer(["", GOOD, BAD, MOVED][config], seconds);
-            prop_assert_ne!(host.keeper.report().in_force, provision(BAD).digest());
-            prop_assert_ne!(host.keeper.lasting().digest(), provision(BAD).digest());
+            prop_assert_ne!(host.store.report().in_force, provision(BAD).digest());
+            prop_assert_ne!(host.store.lasting().digest(), provision(BAD).digest());
         }
         host.is_server_up = true;
         host.seen.api = Api::Up(None);

@@ -10,13 +10,13 @@ use std::time::Duration;
 use anyhow::Result;
 use billet_api::config::{self, Mac};
 use billet_api::node_ip::{Awaited, Family, Origin};
+use billet_sys::files;
 use ipnet::Ipv6Net;
 
 use super::model::{Link, Observed, Shape};
 use super::plan::Given;
 use super::resolver::Resolver;
 use super::saved::Leases;
-use crate::files;
 
 /// Packets taken from one socket before the others get their turn.
 const BATCH: usize = 32;

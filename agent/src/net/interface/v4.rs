@@ -7,12 +7,12 @@ use anyhow::Result;
 use billet_api::config::Mac;
 
 use super::{BATCH, Pass, lease_key, seed};
+use crate::model::status;
 use crate::net::arp::Probe;
 use crate::net::dhcp::{Client, Held, Transmit};
 use crate::net::model::Link;
 use crate::net::saved::{Leases, Saved};
 use crate::net::sockets::{ArpSocket, DhcpSocket};
-use crate::node::status;
 
 /// Some routers answer for every address. After this many refusals in a row, a doubtful address is better than none.
 const MAX_DECLINES: u32 = 3;

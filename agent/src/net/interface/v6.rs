@@ -6,16 +6,17 @@ use std::time::Duration;
 
 use anyhow::Result;
 use billet_api::{config, text};
+use billet_sys::files;
+use billet_sys::paths::ROUTERS;
 
 use super::{BATCH, Pass, lease_key, seed, tag};
-use crate::files;
+use crate::model::status;
 use crate::net::dhcp6::{Client, Held, Identity};
 use crate::net::model::Link;
 use crate::net::ra::packet::{self, ALL_NODES, ALL_ROUTERS, SOLICITATION};
 use crate::net::ra::{Announcer, Learnt};
 use crate::net::saved::Saved;
 use crate::net::sockets::{Dhcp6Socket, RouterSocket};
-use crate::node::status;
 
 pub struct Routers {
     socket: RouterSocket,
@@ -39,7 +40,7 @@ struct Dhcp {
 }
 
 fn learnt_file(link: &Link) -> String {
-    format!("/run/billet/routers/{}.json", link.index)
+    format!("{ROUTERS}/{}.json", link.index)
 }
 
 impl Routers {

@@ -3,8 +3,7 @@
 use std::path::Path;
 
 use billet_api::config::{Hardware, Mac, PciPath};
-
-use crate::files;
+use billet_sys::files;
 
 /// `None` for a link that no device stands behind.
 pub fn describe(name: &str, mac: Mac) -> Option<Hardware> {

@@ -6,6 +6,9 @@ use billet_api::control_plane::EtcdHealth;
 use billet_api::ops::{Finding, ServiceState, Space, Step, Verdict};
 use billet_api::text::{list, span};
 
+use crate::model::link::Standing;
+
+pub const PART: &str = "doctor";
 /// Beyond this many seconds, certificates and tokens begin to be refused.
 const CLOCK_TOLERANCE: u64 = 120;
 /// The seconds that a service may take to pass its health check.
@@ -79,18 +82,6 @@ pub struct Remote {
 }
 
 #[derive(Debug, Clone, Default)]
-pub enum Standing {
-    #[default]
-    NoServer,
-    NoCluster,
-    Unanswered(String),
-    Pending,
-    Free,
-    Refused(String),
-    Approved(String),
-}
-
-#[derive(Debug, Clone, Default)]
 pub enum Api {
     #[default]
     Unasked,
@@ -99,6 +90,11 @@ pub enum Api {
     NoNode,
     Unready(String),
     Ready,
+}
+
+/// These steps gather what other parts have put on the console, and can stay open on a Node that works.
+pub fn is_told_elsewhere(finding: &Finding) -> bool {
+    matches!(finding.step, Step::Config | Step::Agent)
 }
 
 type Judgement = (Verdict, String, &'static str);
@@ -211,7 +207,7 @@ fn server(seen: &Observations) -> Judgement {
         (Standing::Unanswered(_), _) if seen.is_kops_only => {
             broken(&seen.kops, "check kops-controller, the way to its port 3988, and kops.addresses")
         }
-        (Standing::Unanswered(cause), _) if cause.contains("not one that this host trusts") => broken(
+        (Standing::UnknownKey(cause), _) => broken(
             cause,
             "compare enrol.server_keys with `billet key show`; if the key was lost, see `billet key recover`",
         ),

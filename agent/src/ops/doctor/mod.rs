@@ -7,31 +7,43 @@ mod writable;
 use std::convert::Infallible;
 use std::time::Duration;
 
-use anyhow::Result;
 use billet_api::ops::{Finding, Step, Verdict};
 
-pub use self::judge::Standing;
-use super::{Node, manage, status, update};
+use self::judge::{PART, is_told_elsewhere};
+pub use self::observe::Observer;
+use super::overview::Overview;
+use crate::model::channel::Output;
+use crate::model::status;
 
-const PART: &str = "doctor";
 /// Between looks, while something is wrong and while nothing is.
 const WATCHFUL: Duration = Duration::from_secs(12);
 const AT_EASE: Duration = Duration::from_secs(60);
 
-pub async fn examine(node: &Node, thorough: bool) -> Vec<Finding> {
-    let mut findings = judge::judge(&observe::observe(node, thorough).await);
-    let name = manage::name(node);
-    findings.iter_mut().for_each(|finding| finding.fix = finding.fix.replace("NAME", &name));
-    update(&node.findings, findings.clone());
-    findings
+pub struct Doctor<'a> {
+    pub overview: &'a Overview,
+    pub observer: Observer,
+    pub findings: Output<Vec<Finding>>,
 }
 
-pub async fn run(node: &Node) -> Result<Infallible> {
+impl Doctor<'_> {
+    /// Unless it is `thorough`, the API server is asked only if there is a sign of trouble.
+    pub async fn examine(&self, thorough: bool) -> Vec<Finding> {
+        // A watch takes minutes to notice that packets are dropped.
+        let was_well = Finding::first_open(&self.findings.get()).is_none_or(is_told_elsewhere);
+        let mut findings = judge::judge(&observe::observe(&self.observer, thorough || !was_well).await);
+        let name = self.overview.name();
+        findings.iter_mut().for_each(|finding| finding.fix = finding.fix.replace("NAME", &name));
+        self.findings.set(findings.clone());
+        findings
+    }
+}
+
+pub async fn run(doctor: &Doctor<'_>) -> Infallible {
     let (mut pause, mut last, mut told) = (WATCHFUL, None, None);
     loop {
         tokio::time::sleep(WATCHFUL).await;
         let _ = tokio::time::timeout(pause - WATCHFUL, status::STIRRED.notified()).await;
-        let findings = examine(node, false).await;
+        let findings = doctor.examine(false).await;
         let open = Finding::first_open(&findings);
         // What passes within one look is not worth a line, and neither are the changing numbers of what stays.
         let gist = open.map(|finding| (finding.step, finding.fix.clone()));
@@ -50,11 +62,6 @@ pub async fn run(node: &Node) -> Result<Infallible> {
 fn is_routine(finding: &Finding) -> bool {
     let is_waiting = finding.verdict == Verdict::Waiting && matches!(finding.step, Step::Server | Step::Approval);
     is_waiting || is_told_elsewhere(finding)
-}
-
-/// These steps gather what other parts have put on the console, and can stay open on a Node that works.
-fn is_told_elsewhere(finding: &Finding) -> bool {
-    matches!(finding.step, Step::Config | Step::Agent)
 }
 
 fn tell(open: Option<&Finding>) {

@@ -4,79 +4,103 @@ use std::net::{IpAddr, SocketAddr};
 use std::time::Duration;
 
 use billet_api::config::{Cni, Config, Endpoint};
-use billet_api::ops::{Finding, Level, ServiceState};
+use billet_api::control_plane::EtcdHealth;
+use billet_api::ops::{Level, ServiceState};
+use billet_api::version::Version;
+use billet_init::services;
+use billet_sys::{files, now, uptime};
 use billet_wire::LinkError;
 use futures_util::future::join_all;
 use tokio::net::{UdpSocket, lookup_host};
 use tokio::time::timeout;
 
-use super::judge::{Api, ConfigState, Observations, Remote};
+use super::judge::{Api, ConfigState, Observations, PART, Remote};
 use super::writable;
-use crate::node::kube::liveness;
-use crate::node::kube::nodes::{self, Facts};
-use crate::node::kube::watch::Access;
-use crate::node::{Node, control_plane, enrol, provision, recover, status};
-use crate::{files, services};
+use crate::model::channel::Input;
+use crate::model::clock::ClockStatus;
+use crate::model::config::{ConfigStatus, REMOTE_CONFIG};
+use crate::model::kube::{KubeStatus, NodeFacts, Nodes, VersionSkew, own_node};
+use crate::model::link::LinkStatus;
+use crate::model::network::View;
+use crate::model::status;
+use crate::model::volumes::{DataVolume, Volumes};
+use crate::probe::access::ApiAccess;
+use crate::probe::liveness;
+use crate::storage;
 
 const DEADLINE: Duration = Duration::from_secs(8);
 const DNS_DEADLINE: Duration = Duration::from_secs(2);
 
-/// Unless it is `thorough`, the API server is asked only if there is a sign of trouble.
-pub async fn observe(node: &Node, thorough: bool) -> Observations {
-    let (config, view) = (node.config(), node.network.borrow().clone());
-    let servers: Vec<Endpoint> = enrol::servers(node).into_iter().chain(config.kops.controller()).collect();
+pub struct Observer {
+    /// kubelet's version.
+    pub kubernetes: Option<Version>,
+    pub api: ApiAccess,
+    pub config_status: Input<ConfigStatus>,
+    pub network: Input<View>,
+    pub clock: Input<ClockStatus>,
+    pub link: Input<LinkStatus>,
+    pub volumes: Input<Volumes>,
+    pub kube: Input<KubeStatus>,
+    pub nodes: Input<Option<Nodes>>,
+    pub etcd: Input<Option<EtcdHealth>>,
+}
+
+pub async fn observe(host: &Observer, thorough: bool) -> Observations {
+    let effective = host.api.config.get();
+    let config = &effective.config;
+    let view = host.network.get();
+    let native = effective.trusted_servers().servers;
+    let servers: Vec<Endpoint> = native.iter().cloned().chain(config.kops.controller()).collect();
     let (servers, api_server, resolvers, api, write_fault, unhealthy) = tokio::join!(
         join_all(servers.iter().map(locate)),
         join_all(config.cluster.api_server.iter().map(locate)),
         join_all(view.state.dns.iter().map(async |ip| (*ip, answers(*ip).await || answers(*ip).await))),
-        ask(node, thorough),
-        write_fault(node),
-        unhealthy(&config),
+        ask(host, thorough),
+        write_fault(host),
+        unhealthy(config),
     );
     let has_carrier = |name: &str| view.state.links.iter().any(|link| link.name == name && link.carrier);
     let awaited = view.network.awaited.iter().filter(|awaited| awaited.carrier);
     let mut awaited: Vec<String> = awaited.map(ToString::to_string).collect();
     awaited.dedup();
     let is_network = |name: &String| [".conf", ".conflist", ".json"].iter().any(|end| name.ends_with(end));
-    let issued = node.enrolment.borrow().as_ref().map(|held| held.client.issued.clone());
+    let (clock, link, kube) = (host.clock.get(), host.link.get(), host.kube.get());
+    let issued = host.api.config.get().enrolment.as_ref().map(|held| held.client.issued.clone());
     Observations {
-        now: crate::now(),
-        uptime: crate::uptime().as_secs(),
+        now: now(),
+        uptime: uptime().as_secs(),
         ports: view.nics.iter().map(|nic| (nic.name.clone(), has_carrier(&nic.name))).collect(),
         addresses: view.reachable().collect(),
         awaited,
         resolvers,
         servers,
         api_server: api_server.into_iter().next(),
-        clock: (node.clock.offset(), status::message("clock")),
-        standing: node.standing.borrow().clone(),
-        is_kops_only: config.kops.cluster.is_some() && enrol::servers(node).is_empty(),
-        kops: status::message("kops"),
+        clock: (clock.offset(), clock.last_action.clone()),
+        standing: link.standing.clone(),
+        is_kops_only: config.kops.cluster.is_some() && native.is_empty(),
+        kops: link.kops_outcome.clone(),
         validity: issued.map(|issued| (issued.not_before, issued.not_after)),
         api,
-        data_fault: Some(status::message("data")).filter(|cause| !*node.data.borrow() && !cause.is_empty()),
+        data_fault: match &host.volumes.get().data {
+            DataVolume::Failed(cause) => Some(cause.clone()),
+            DataVolume::Pending | DataVolume::Mounted => None,
+        },
         write_fault,
-        space: recover::space(),
+        space: storage::space(),
         services: services::states(),
         unhealthy,
-        kubelet_awaits: match node.node_ips.borrow().is_empty() {
-            true => format!("it has no node IP: {}", status::message("node-ip")),
-            false if *node.is_admitted.borrow() == Some(false) => status::message("version"),
-            false => {
-                Some(status::message("kubelet")).filter(|text| !text.is_empty()).unwrap_or("it is starting".into())
-            }
-        },
+        kubelet_awaits: kubelet_awaits(&kube, &host.api.node_ips.get()),
         networks: files::names("/etc/cni/net.d").into_iter().filter(is_network).collect(),
-        built_in: (config.cluster.cni == Cni::Builtin).then(|| status::message("pod network")),
-        etcd: control_plane::etcd_health(node),
-        config: config_state(node, &config),
+        built_in: (config.cluster.cni == Cni::Builtin).then(|| kube.pod_network_obstacle.clone()),
+        etcd: Option::clone(&host.etcd.get()),
+        config: config_state(host, config),
         problems: problems(),
     }
 }
 
-async fn write_fault(node: &Node) -> Option<String> {
+async fn write_fault(host: &Observer) -> Option<String> {
     // DATA is unmounted again when it is erased.
-    if !*node.data.borrow() || recover::space().is_none() {
+    if !host.volumes.get().has_data() || storage::space().is_none() {
         return None;
     }
     writable::check(files::DATA.into()).await.err()
@@ -89,21 +113,31 @@ async fn unhealthy(config: &Config) -> Vec<(ServiceState, String)> {
     states.into_iter().zip(checks).filter_map(|(state, check)| Some((state, check.err()?))).collect()
 }
 
-fn config_state(node: &Node, config: &Config) -> ConfigState {
-    let keeper = node.provision.borrow();
+fn kubelet_awaits(kube: &KubeStatus, node_ips: &[IpAddr]) -> String {
+    if node_ips.is_empty() {
+        format!("it has no node IP: {}", kube.node_ip_summary)
+    } else if let VersionSkew::TooNew(cause) = &kube.version_skew {
+        cause.clone()
+    } else {
+        kube.obstacle.clone().unwrap_or("it is starting".into())
+    }
+}
+
+fn config_state(host: &Observer, config: &Config) -> ConfigState {
+    let status = host.config_status.get();
     ConfigState {
-        fault: keeper.fault(),
-        trial: keeper.awaited(),
-        local_faults: keeper.local().faults.clone(),
-        bad_settings: config.component_faults(keeper.kubernetes.as_ref()).iter().map(ToString::to_string).collect(),
-        lacks_kops: config.kops.cluster.is_some() && !keeper.has_kops_config(),
+        fault: status.report.fault.clone(),
+        trial: status.trial.clone(),
+        local_faults: status.local_faults.clone(),
+        bad_settings: config.component_faults(host.kubernetes.as_ref()).iter().map(ToString::to_string).collect(),
+        lacks_kops: config.kops.cluster.is_some() && !status.has_kops_config,
     }
 }
 
 /// The diagnosis is a part too, and the cluster's config has a step of its own.
 fn problems() -> Vec<(String, String)> {
     let mut parts = status::parts();
-    parts.retain(|part| part.level >= Level::Problem && ![super::PART, provision::PART].contains(&part.name.as_str()));
+    parts.retain(|part| part.level >= Level::Problem && ![PART, REMOTE_CONFIG].contains(&part.name.as_str()));
     parts.into_iter().map(|part| (part.name, part.message)).collect()
 }
 
@@ -134,18 +168,16 @@ async fn answers(resolver: IpAddr) -> bool {
         || timeout(DNS_DEADLINE, ask).await.is_ok_and(|answer| answer.is_some())
 }
 
-async fn ask(node: &Node, thorough: bool) -> Api {
-    let Some(access) = Access::as_kubelet(node) else { return Api::Unasked };
-    let own = node.nodes.borrow().as_ref().and_then(|all| all.get(access.name.as_str()).cloned());
-    // A watch takes minutes to notice that packets are dropped.
-    let was_well = Finding::first_open(&node.findings.borrow()).is_none_or(super::is_told_elsewhere);
-    if !thorough && was_well && !node.is_api_away.get() && own.is_some_and(|own| own.unready.is_none()) {
+async fn ask(host: &Observer, thorough: bool) -> Api {
+    let Some(access) = host.api.as_kubelet() else { return Api::Unasked };
+    let is_ready = own_node(&host.nodes.get(), &host.api.config.get()).is_some_and(|own| own.unready.is_none());
+    if !thorough && is_ready && !host.kube.get().is_api_away {
         return Api::Ready;
     }
     let late = LinkError::Unreachable(format!("no answer within {} s", DEADLINE.as_secs()));
-    match timeout(DEADLINE, nodes::read_own(&access)).await.unwrap_or(Err(late)) {
+    match timeout(DEADLINE, access.read_own_node()).await.unwrap_or(Err(late)) {
         Ok(None) => Api::NoNode,
-        Ok(Some(Facts { unready, .. })) => unready.map_or(Api::Ready, Api::Unready),
+        Ok(Some(NodeFacts { unready, .. })) => unready.map_or(Api::Ready, Api::Unready),
         Err(LinkError::Refused { status: 401 | 403, cause }) => Api::Refuses(cause),
         Err(error) => Api::Silent(format!("{}: {error}", access.server)),
     }

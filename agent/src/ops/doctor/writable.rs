@@ -37,7 +37,7 @@ mod tests {
     async fn only_a_folder_that_takes_a_file_passes_and_nothing_is_left_in_it() {
         let folder = tempfile::tempdir().unwrap();
         assert_eq!(super::check(folder.path().into()).await, Ok(()));
-        assert!(crate::files::names(folder.path()).is_empty());
+        assert!(billet_sys::files::names(folder.path()).is_empty());
         assert!(super::check(folder.path().join("gone")).await.unwrap_err().contains("No such file"));
     }
 }

@@ -5,9 +5,8 @@ use std::ops::Range;
 use anyhow::{Context, Result};
 use billet_disk::esp::LOADER;
 use billet_disk::layout::{Guid, Part, Table};
-
-use crate::disks;
-use crate::firmware::{self, GLOBAL, global as read};
+use billet_sys::disks;
+use billet_sys::firmware::{self, GLOBAL, global as read};
 
 const TITLE: &str = "Billet";
 

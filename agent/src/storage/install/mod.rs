@@ -10,61 +10,87 @@ mod write;
 
 use std::convert::Infallible;
 use std::fs::{self, File};
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
 use billet_api::config::{Install, InstallMode};
 use billet_api::disk::{self, Choice, Contents, Drive};
+use billet_api::input::InputError;
 use billet_disk::contents::{self, Found};
+use billet_init::services;
+use billet_sys::boot::{Boot, Live, Start};
+use billet_sys::disks;
+use billet_sys::files::{self, STATE};
+use billet_sys::paths::{INSTALL_CAME_BACK, INSTALL_HANDLED, INSTALL_STATE, INSTALL_UKI, SYSTEM_DISK};
+use billet_sys::trust::seal::Purpose;
+use serde::{Deserialize, Serialize};
 use tokio::task::spawn_blocking;
 
 use self::plan::Situation;
-use super::state::{HandOver, State};
-use super::{Node, settings, state_volume, status, update, vault};
-use crate::files::{self, STATE};
-use crate::init::{Boot, Start};
-use crate::live::Live;
-use crate::trust::seal::Purpose;
-use crate::{disks, services};
+use super::note::Data;
+use super::publish::Storage;
+use super::{state_volume, vault};
+use crate::model::channel::Input;
+use crate::model::config::EffectiveConfig;
+use crate::model::state::{State, Stored};
+use crate::model::{medium, status};
 
 const PART: &str = "install";
-/// Notes for the next child: the disk that STATE is on, the settings that were dealt with, and a hand-over that failed.
-const HOME: &str = "/run/billet/install/home";
-const HANDLED: &str = "/run/billet/install/handled";
-const CAME_BACK: &str = "/run/billet/install/came-back";
-const SEED: &str = "/run/billet/install/state";
-const UKI: &str = "/run/billet/install/disk.efi";
 /// The disks count as all there once none has come for this long.
 const SETTLING: Duration = Duration::from_secs(3);
 
-/// Mounts STATE, and returns the disk that it is on.
-pub fn find_home(boot: &Boot, state: &State) -> Result<Option<String>> {
+/// Set when a host that runs from memory restarts into its disk, and cleared by the next boot, wherever that is from.
+#[derive(Default, Serialize, Deserialize)]
+pub struct HandOver {
+    pub pending: bool,
+}
+
+impl Stored for HandOver {
+    const FILE: &str = "hand-over.json";
+}
+
+/// What an install takes from the config sources on the host itself.
+pub struct LocalSettings {
+    pub install: Install,
+    pub has_faults: bool,
+    /// What an installed disk must have on its ESP, for its host to get the same config.
+    pub for_esp: Result<String, InputError>,
+}
+
+pub struct Installer {
+    pub boot: Arc<Boot>,
+    pub local: LocalSettings,
+    pub config: Input<EffectiveConfig>,
+    pub storage: Storage,
+}
+
+/// Mounts STATE, and returns the disk that it is on. `settings` is asked only by a host that runs from memory.
+pub fn mount_state(boot: &Boot, state: &State, settings: impl Fn() -> LocalSettings) -> Result<Option<String>> {
     if !files::is_mount_point(STATE) {
-        let home = match &boot.start {
+        let system_disk = match &boot.start {
             Start::Disk(disk) => Some(disk.clone()),
-            Start::Live(live) => take_disk(boot, live),
+            Start::Live(live) => take_disk(live, settings()),
         };
-        files::write(HOME, home.as_deref().unwrap_or_default(), files::PUBLIC)?;
-        if !home.map_or(Ok(false), |disk| state_volume::mount(boot, &disk))? {
-            files::write(HOME, "", files::PUBLIC)?;
+        files::write(SYSTEM_DISK, system_disk.as_deref().unwrap_or_default(), files::PUBLIC)?;
+        if !system_disk.map_or(Ok(false), |disk| state_volume::mount(boot, &disk))? {
+            files::write(SYSTEM_DISK, "", files::PUBLIC)?;
             files::mount("tmpfs", STATE, "tmpfs", files::HARDENED, "mode=700,size=16m")?;
         }
     }
     if state.recall::<HandOver>().pending {
-        files::write(CAME_BACK, "", files::PUBLIC)?;
+        files::write(INSTALL_CAME_BACK, "", files::PUBLIC)?;
         state.remember(&HandOver { pending: false });
     }
-    let home = Some(files::attribute(HOME)).filter(|disk| !disk.is_empty());
-    if home.is_some() || vault::locked().is_some() {
+    let system_disk = Some(files::attribute(SYSTEM_DISK)).filter(|disk| !disk.is_empty());
+    if system_disk.is_some() || vault::locked().is_some() {
         wipe::disarm();
     }
-    Ok(home)
+    Ok(system_disk)
 }
 
 /// The disk that has the key, or else one that is made ready for it. Why there is none is for [`run`] to tell.
-fn take_disk(boot: &Boot, live: &Live) -> Option<String> {
-    let local = settings::peek(boot);
-    let install = local.config().install;
+fn take_disk(live: &Live, LocalSettings { install, has_faults, .. }: LocalSettings) -> Option<String> {
     if install.mode(live.medium.is_iso) == InstallMode::Ram {
         return None;
     }
@@ -77,8 +103,8 @@ fn take_disk(boot: &Boot, live: &Live) -> Option<String> {
     }
     let drives = survey(&install);
     let drive = match disk::homes(&install, &drives)[..] {
-        [home] => home,
-        [] if local.faults.is_empty() => {
+        [system_disk] => system_disk,
+        [] if !has_faults => {
             let chosen = disk::choose(&install, &drives).disk.ok()?;
             write::claim(chosen, None).ok().map(|()| chosen)?
         }
@@ -110,45 +136,45 @@ fn survey(install: &Install) -> Vec<Drive> {
 }
 
 /// Acts at the start, and again only when `[install]` changes: a disk that is attached later is somebody's volume.
-pub async fn run(node: &Node) -> Result<Infallible> {
-    let Start::Live(live) = &node.boot.start else { return std::future::pending().await };
-    let mut configs = node.site_config.subscribe();
+pub async fn run(installer: &Installer) -> Result<Infallible> {
+    let Start::Live(live) = &installer.boot.start else { return std::future::pending().await };
+    let mut configs = installer.config.clone();
     loop {
-        let install = configs.borrow_and_update().install.clone();
+        let install = configs.latest().config.install.clone();
         let stamp = format!("{install:?}");
         // A disk that is locked is neither written nor booted.
-        let is_settled = files::attribute(HANDLED) == stamp || vault::locked().is_some();
-        let restarts = if is_settled { Ok(false) } else { act(node, live, &install).await };
+        let is_settled = files::attribute(INSTALL_HANDLED) == stamp || vault::locked().is_some();
+        let restarts = if is_settled { Ok(false) } else { act(installer, live, &install).await };
         if let Ok(true) = restarts {
             services::shut_down(services::REBOOT, "it was installed on its disk")?;
             return std::future::pending().await;
         }
         // Even an install that fails leaves a node that runs.
-        super::mount_data(node.home.borrow().clone(), &node.state, &node.data);
+        installer.storage.start_data();
         restarts?;
-        files::write(HANDLED, stamp, files::PUBLIC)?;
-        configs.changed().await?;
+        files::write(INSTALL_HANDLED, stamp, files::PUBLIC)?;
+        configs.changed().await;
     }
 }
 
 /// Returns whether the machine should restart.
-async fn act(node: &Node, live: &Live, install: &Install) -> Result<bool> {
+async fn act(installer: &Installer, live: &Live, install: &Install) -> Result<bool> {
     let mode = install.mode(live.medium.is_iso);
     let settings = install.clone();
     let drives = if mode == InstallMode::Ram { Vec::new() } else { spawn_blocking(move || survey(&settings)).await? };
     let Choice { disk: chosen, verdicts } = disk::choose(install, &drives);
-    let home = node.home.borrow().clone();
+    let system_disk = installer.storage.volumes.get().system_disk.clone();
     // Of several paths to the disk, the one that STATE is mounted by stays in use.
-    let in_use = drives.iter().find(|drive| Some(disks::name(drive)) == home.as_deref());
+    let in_use = drives.iter().find(|drive| Some(disks::name(drive)) == system_disk.as_deref());
     let chosen = chosen.map(|chosen| in_use.filter(|own| own.is_same_disk(chosen)).unwrap_or(chosen));
     let plan = plan::plan(&Situation {
         mode,
         chosen: chosen.clone(),
-        home: home.as_deref(),
+        system_disk: system_disk.as_deref(),
         has_tpm_key: Purpose::Identity.key().is_ok(),
         is_uefi: files::is_mount_point(files::EFI_VARIABLES),
-        came_back: fs::exists(CAME_BACK)?,
-        has_faults: !node.provision.borrow().local().faults.is_empty(),
+        came_back: fs::exists(INSTALL_CAME_BACK)?,
+        has_faults: installer.local.has_faults,
     });
     let Ok(drive) = chosen else {
         verdicts.iter().for_each(|(drive, verdict)| status::fine(disks::name(drive), format!("{drive}: {verdict}")));
@@ -157,28 +183,28 @@ async fn act(node: &Node, live: &Live, install: &Install) -> Result<bool> {
     };
     let disk = disks::name(drive).to_owned();
     if plan.claims {
-        // This blocks every other part, and so none can write to the old STATE once it has been copied.
-        node.state.copy_to(SEED)?;
-        write::claim(drive, Some(SEED))?;
-        fs::remove_dir_all(SEED)?;
-        ensure!(state_volume::mount(&node.boot, &disk)?, "the new STATE does not open");
-        files::write(HOME, &disk, files::PUBLIC)?;
-        update(&node.home, Some(disk.clone()));
+        // This blocks every component that writes to STATE, and so none can write to the old STATE once it has been copied.
+        installer.storage.state.copy_to(INSTALL_STATE, Data::FILE)?;
+        write::claim(drive, Some(INSTALL_STATE))?;
+        fs::remove_dir_all(INSTALL_STATE)?;
+        ensure!(state_volume::mount(&installer.boot, &disk)?, "the new STATE does not open");
+        files::write(SYSTEM_DISK, &disk, files::PUBLIC)?;
+        installer.storage.publish(Some(disk.clone()));
         wipe::disarm();
     }
     if plan.installs {
         status::fine(PART, format!("installing on {}", drive.path));
-        live.source.fetch(&live.medium.disk_uki, UKI).await?;
-        let (disk, slot, config) = (disk.clone(), node.boot.slot.clone(), node.provision.borrow().local().for_esp()?);
-        spawn_blocking(move || write::system(&disk, &slot, UKI, &config)).await??;
-        fs::remove_file(UKI)?;
+        medium::complete(&live.source, &live.medium.disk_uki, INSTALL_UKI).await?;
+        let (disk, slot, config) = (disk.clone(), installer.boot.slot.clone(), installer.local.for_esp.clone()?);
+        spawn_blocking(move || write::system(&disk, &slot, INSTALL_UKI, &config)).await??;
+        fs::remove_file(INSTALL_UKI)?;
     }
     if plan.restarts {
         // Most firmware finds the disk's loader without an entry.
         if let Err(error) = boot_entry::make_first(&disk) {
             status::problem("firmware", format!("cannot add a boot entry: {error:#}; make {disk} the first to boot"));
         }
-        node.state.save(&HandOver { pending: true })?;
+        installer.storage.state.save(&HandOver { pending: true })?;
     }
     plan.tell(PART);
     Ok(plan.restarts)

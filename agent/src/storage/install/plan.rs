@@ -2,15 +2,15 @@
 
 use billet_api::config::InstallMode;
 use billet_api::disk::{Contents, Drive};
+use billet_sys::disks;
 
-use crate::disks;
-use crate::node::status;
+use crate::model::status;
 
 pub struct Situation<'a> {
     pub mode: InstallMode,
     pub chosen: Result<&'a Drive, String>,
     /// The disk that the key in use is on.
-    pub home: Option<&'a str>,
+    pub system_disk: Option<&'a str>,
     pub has_tpm_key: bool,
     pub is_uefi: bool,
     /// The last boot restarted into the disk, and the firmware came here instead.
@@ -37,8 +37,8 @@ impl Plan {
 }
 
 pub fn plan(situation: &Situation<'_>) -> Plan {
-    let Situation { mode, home, is_uefi, came_back, has_faults, .. } = *situation;
-    let key = match home {
+    let Situation { mode, system_disk, is_uefi, came_back, has_faults, .. } = *situation;
+    let key = match system_disk {
         Some(disk) => format!("the key is on {disk}"),
         None if situation.has_tpm_key => "the key comes from the TPM".into(),
         None => "the key lasts only until the next boot".into(),
@@ -53,7 +53,7 @@ pub fn plan(situation: &Situation<'_>) -> Plan {
         Err(cause) => return nothing(mode == InstallMode::Disk, cause),
         Ok(drive) => drive,
     };
-    let (path, claims) = (&drive.path, home != Some(disks::name(drive)));
+    let (path, claims) = (&drive.path, system_disk != Some(disks::name(drive)));
     let is_installed = drive.contents == Contents::Installed;
     let installs = mode == InstallMode::Disk && is_uefi && !is_installed;
     if claims && drive.has_state() {
@@ -84,11 +84,13 @@ mod tests {
         for contents in [Contents::Blank, Contents::Image, Contents::Identity, Contents::Installed, foreign] {
             let drive = Drive { path: "/dev/sda".into(), contents: contents.clone(), ..Drive::default() };
             for mode in [InstallMode::Ram, InstallMode::Identity, InstallMode::Disk] {
-                for (bits, home) in (0..16).flat_map(|bits| [None, Some("sda"), Some("sdb")].map(|home| (bits, home))) {
+                for (bits, system_disk) in
+                    (0..16).flat_map(|bits| [None, Some("sda"), Some("sdb")].map(|system_disk| (bits, system_disk)))
+                {
                     let [is_chosen, is_uefi, came_back, has_faults] = [1, 2, 4, 8].map(|bit| bits & bit != 0);
                     let chosen = Some(&drive).filter(|_| is_chosen).ok_or_else(|| "none".into());
                     let situation =
-                        Situation { mode, chosen, home, has_tpm_key: false, is_uefi, came_back, has_faults };
+                        Situation { mode, chosen, system_disk, has_tpm_key: false, is_uefi, came_back, has_faults };
                     check(&situation, &contents, plan(&situation));
                 }
             }
@@ -118,7 +120,7 @@ mod tests {
     #[test]
     fn a_blank_disk_is_installed_under_uefi_and_a_bios_is_told_to_keep_netbooting() {
         every_case(|situation, contents, plan| {
-            let is_plain = situation.chosen.is_ok() && !situation.has_faults && situation.home.is_none();
+            let is_plain = situation.chosen.is_ok() && !situation.has_faults && situation.system_disk.is_none();
             if is_plain && *contents == Contents::Blank && situation.mode == InstallMode::Disk {
                 assert_eq!((plan.claims, plan.installs, plan.restarts), (true, situation.is_uefi, situation.is_uefi));
                 assert_eq!(plan.outcome.contains("keep netbooting"), !situation.is_uefi);

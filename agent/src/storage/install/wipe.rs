@@ -8,10 +8,9 @@ use anyhow::Result;
 use billet_api::config::Install;
 use billet_api::disk::Drive;
 use billet_api::trust::Digest;
+use billet_sys::files::{self, EFI_VARIABLES};
+use billet_sys::firmware;
 use serde::{Deserialize, Serialize};
-
-use crate::files::{self, EFI_VARIABLES};
-use crate::firmware;
 
 const VARIABLE: &str = "BilletWipe-7c1d0b6e-5a43-4f0e-9b52-d3a8e61f24c9";
 const VERSION: u32 = 1;

@@ -11,10 +11,11 @@ use billet_api::trust::{KEYS_ON_ESP, LOADER_FILE, VARIABLES};
 use billet_disk::contents;
 use billet_disk::esp::{CONFIG, Esp};
 use billet_disk::layout::{Part, Table};
+use billet_sys::{busy, disks, files, trust};
 use nix::fcntl::{PosixFadviseAdvice, posix_fadvise};
 
-use crate::node::{status, storage};
-use crate::{busy, disks, files, trust};
+use crate::model::status;
+use crate::storage::state_volume;
 
 const _: () = assert!(billet_api::disk::MIN_SIZE == billet_disk::layout::MIN_DISK);
 
@@ -29,7 +30,7 @@ pub fn claim(drive: &Drive, seed: Option<&str>) -> Result<()> {
     drop(alone);
     let file = disks::open(disk)?;
     // Laying out replaces these GUIDs.
-    storage::lay_out(disk, &file, Table::for_image(&file, sector, || [0; 16])?, seed)
+    state_volume::lay_out(disk, &file, Table::for_image(&file, sector, || [0; 16])?, seed)
 }
 
 /// Writes root A from the device `slot`, and then the ESP.

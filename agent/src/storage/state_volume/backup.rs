@@ -18,21 +18,21 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, anyhow, ensure};
 use billet_api::trust::{Digest, DiskSecret};
 use billet_disk::ext4::{BLOCK, read_block};
+use billet_sys::files;
+use billet_sys::paths::STATE_BACKUP;
 use chacha20poly1305::ChaCha20Poly1305;
 use chacha20poly1305::aead::{Aead, KeyInit};
 use serde::{Deserialize, Serialize};
 
 use super::snapshot::{self, Listing, Snapshot};
-use crate::files;
-use crate::node::{status, vault};
+use crate::model::status;
+use crate::storage::vault;
 
 const PART: &str = "STATE backup";
 const RESET_MARK: Salt = *b"billet: reset STATE, v1\n";
 const MAGIC: [u8; 24] = *b"billet: STATE backup v1\n";
 pub const SLOTS: [u64; 2] = [1 << 20, 32 << 20];
 const MAX_SEALED: u32 = 30 << 20;
-/// A note for the next child: the [`Backup`] of the STATE that is mounted.
-const IN_USE: &str = "/run/billet/state-backup.json";
 /// STATE is full for a moment while keys are purged from it, which is no problem to report.
 const PATIENCE: Duration = Duration::from_secs(60);
 
@@ -165,8 +165,9 @@ impl Backup {
 
     /// From now on [`refresh`] copies the mounted STATE here.
     pub fn start(&self) {
-        let noted =
-            serde_json::to_vec(self).map_err(Into::into).and_then(|note| files::write(IN_USE, note, files::SECRET));
+        let noted = serde_json::to_vec(self)
+            .map_err(Into::into)
+            .and_then(|note| files::write(STATE_BACKUP, note, files::SECRET));
         match noted {
             Ok(()) => refresh(),
             Err(error) => status::problem(PART, format!("{error:#}")),
@@ -178,8 +179,8 @@ impl Backup {
 pub fn stop() -> Result<()> {
     let mut progress = progress();
     progress.written = None;
-    if fs::exists(IN_USE)? {
-        fs::remove_file(IN_USE)?;
+    if fs::exists(STATE_BACKUP)? {
+        fs::remove_file(STATE_BACKUP)?;
     }
     Ok(())
 }
@@ -187,7 +188,7 @@ pub fn stop() -> Result<()> {
 /// Brings the backup up to date. A failure is shown and does not stop the caller, whose write to STATE has succeeded.
 pub fn refresh() {
     let mut progress = progress();
-    let Ok(backup) = files::read_json::<Backup>(IN_USE) else { return };
+    let Ok(backup) = files::read_json::<Backup>(STATE_BACKUP) else { return };
     if has_reset_mark(&backup.device) {
         return;
     }

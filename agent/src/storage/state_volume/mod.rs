@@ -15,31 +15,60 @@ use billet_disk::esp::RECORD;
 use billet_disk::ext4;
 use billet_disk::layout::{Part, Table};
 use billet_disk::luks::Header;
+use billet_sys::boot::{Boot, Start};
+use billet_sys::disks::{self, device, partition_device};
+use billet_sys::files::{self, STATE};
+use billet_sys::modules::Index;
+use billet_sys::paths::STATE_SCRATCH;
+use billet_sys::trust;
+use billet_sys::trust::seal::{self, Purpose};
+use billet_sys::{busy, esp, firmware};
 use nix::mount::MsFlags;
 
 use self::backup::Backup;
 pub use self::backup::refresh as refresh_backup;
 use self::snapshot::{Listing, Snapshot};
-use super::state::{Data, State};
-use super::storage::{self, device, e2fs};
+use super::e2fs;
+use super::note::Data;
 use super::vault::{self, Vault};
-use super::{esp, events, status, update};
-use crate::files::{self, STATE};
-use crate::init::{Boot, Start};
-use crate::modules::Index;
-use crate::trust::seal::{self, Purpose};
-use crate::{busy, disks, trust};
+use crate::model::{events, status};
+use crate::model::state::State;
 
 const PART: &str = "encryption";
-/// In memory. It holds the files of a STATE that is being made, and the copy of one that is being salvaged.
-const SCRATCH: &str = "/run/billet/state-scratch";
+
+/// Completes the table and writes it. A new STATE starts with the files in `seed`.
+pub fn lay_out(disk: &str, file: &File, mut table: Table, seed: Option<&str>) -> Result<()> {
+    let mut guids = files::random::<256>()?.as_chunks::<16>().0.to_vec();
+    let changed = table.complete(|| guids.pop().unwrap_or_default()).with_context(|| disk.to_owned())?;
+    for part in Part::ALL.into_iter().filter(|part| changed.contains(part) || partition_device(disk, *part).is_none()) {
+        disks::tell_kernel(file, disk, part, table.extent(part).context("the table lost a partition")?)?;
+    }
+    // STATE is formatted before the table lists it. So a listed STATE that will not mount is damaged, not new.
+    if changed.contains(&Part::State) {
+        status::fine("disk", format!("first boot: laying out {disk}"));
+        create(disk, seed)?;
+    }
+    // This also mends a copy that is torn or bad. If only that fails, the other copy serves.
+    match table.write(file) {
+        Err(error) if changed.is_empty() => {
+            status::problem("partitions", format!("cannot repair the partition table of {disk}: {error}"));
+        }
+        result => result?,
+    }
+    Ok(())
+}
+
+/// The files on the mounted STATE. Each change to them is backed up.
+pub fn state() -> State {
+    State::with_hook(Path::new(STATE), backup::refresh)
+}
 
 /// Lays out what the disk lacks, and mounts its STATE. Returns false if that is locked or beyond repair, and then
 /// changes no file in it.
 pub fn mount(boot: &Boot, disk: &str) -> Result<bool> {
     backup::stop()?;
     let file = disks::open(disk)?;
-    storage::lay_out(disk, &file, Table::read(&file)?, None)?;
+    lay_out(disk, &file, Table::read(&file)?, None)?;
     renew_if_condemned(disk)?;
     Index::open()?.require("ext4")?;
     let partition = device(disk, Part::State)?;
@@ -141,10 +170,10 @@ fn restore(device: &str, backup: &Backup, snapshot: &Snapshot, scratch: &Path) -
 
 /// Gives `work` an empty folder, and leaves no key behind in it.
 fn with_scratch<T>(work: impl FnOnce(&Path) -> Result<T>) -> Result<T> {
-    let _ = fs::remove_dir_all(SCRATCH);
-    fs::create_dir_all(SCRATCH)?;
-    let outcome = work(Path::new(SCRATCH));
-    let _ = fs::remove_dir_all(SCRATCH);
+    let _ = fs::remove_dir_all(STATE_SCRATCH);
+    fs::create_dir_all(STATE_SCRATCH)?;
+    let outcome = work(Path::new(STATE_SCRATCH));
+    let _ = fs::remove_dir_all(STATE_SCRATCH);
     outcome
 }
 
@@ -187,7 +216,7 @@ fn create_encrypted(vault: &Vault, partition: &str, seed: Option<&str>) -> Resul
 /// may not be able to read that, so this waits for a boot that is not on trial, and gives that release up.
 fn begin_encrypting(boot: &Boot, spare: &str) -> bool {
     let attempt = || -> Result<bool> {
-        let (Start::Disk(disk), Some(booted)) = (&boot.start, update::booted()) else { return Ok(false) };
+        let (Start::Disk(disk), Some(booted)) = (&boot.start, firmware::booted_side()) else { return Ok(false) };
         let vault = Vault::new(true)?;
         let is_settled = esp::with(disk, |esp| match esp.entries()?.iter().all(|entry| entry.is_good()) {
             true => esp.drop_side(booted.other()).map(|()| true),

@@ -9,11 +9,12 @@ use std::path::Path;
 use anyhow::{Context, Result, ensure};
 use billet_api::trust::Bytes;
 use billet_disk::ext4::{self, BLOCK, Inode, Volume};
+use billet_sys::files;
 
 use super::snapshot::{self, Listing, Saved, Snapshot};
-use crate::files;
-use crate::node::state::{self, CONTROL_PLANE, IDENTITY};
-use crate::node::storage::e2fs;
+use crate::model::key_file::{self, IDENTITY};
+use crate::model::state::CONTROL_PLANE;
+use crate::storage::e2fs;
 
 const MAX_FILE: usize = 16 << 20;
 /// A field that only one kind of file has, by which a file is known that has lost its name.
@@ -131,7 +132,7 @@ fn search_key(device: &dyn FileExt, blocks: u64, record: Option<&[u8]>, has_had_
     for mut block in (0..blocks).filter_map(|number| ext4::read_block(device, number).ok()) {
         if block.starts_with(b"{") {
             block.truncate(block.iter().position(|byte| *byte == 0).unwrap_or(BLOCK));
-            keys.extend(state::key_in(&block).map(|key| (key.to_string(), block)));
+            keys.extend(key_file::key_in(&block).map(|key| (key.to_string(), block)));
         }
     }
     match record.map(String::from_utf8_lossy) {

@@ -9,11 +9,14 @@ use std::{fs, io};
 
 use anyhow::Result;
 use billet_api::trust::Bytes;
+use billet_sys::files;
 use serde::{Deserialize, Serialize};
 
-use crate::files;
-use crate::node::state::{self, CONTROL_PLANE, Data, IDENTITY, Stored};
-use crate::node::storage::INDEX_FILE;
+use crate::model::key_file::{self, IDENTITY};
+use crate::model::state::{self, CONTROL_PLANE};
+use crate::storage::index::FILE as INDEX_FILE;
+use crate::storage::note::Data;
+use crate::model::state::Stored;
 
 /// On STATE. It is raised before each backup, so a STATE that has a lower number than its backup has lost writes.
 const GENERATION: &str = "backup.json";
@@ -68,7 +71,7 @@ pub fn has_had_key(files: &Files) -> bool {
 }
 
 pub fn has_key(files: &Files) -> bool {
-    files.get(IDENTITY).is_some_and(|file| !state::is_damaged(IDENTITY, &file.bytes.0))
+    files.get(IDENTITY).is_some_and(|file| !is_damaged(IDENTITY, &file.bytes.0))
 }
 
 fn data_note(file: &Saved) -> Option<Data> {
@@ -133,7 +136,7 @@ impl Listing {
         let mut files = self.readable();
         let own = self.generation();
         let generation = own.max(backup.map(|backup| backup.generation)).unwrap_or(0).saturating_add(1);
-        let key = |files: &Files| state::key_in(&files.get(IDENTITY)?.bytes.0);
+        let key = |files: &Files| key_file::key_in(&files.get(IDENTITY)?.bytes.0);
         let Some(backup) = backup else { return Snapshot { generation, files } };
         if key(&files).zip(key(&backup.files)).is_some_and(|(own, other)| own != other) {
             return Snapshot { generation, files };
@@ -148,7 +151,7 @@ impl Listing {
             let is_whole = match self.files.get(name) {
                 Some(Some(file)) => {
                     let has_changed_unwritten = file.modified == saved.modified && file.bytes != saved.bytes;
-                    !has_changed_unwritten && !state::is_damaged(name, &file.bytes.0)
+                    !has_changed_unwritten && !is_damaged(name, &file.bytes.0)
                 }
                 Some(None) => false,
                 None => self.is_complete && self.files.contains_key(GENERATION) && name != IDENTITY,
@@ -177,4 +180,14 @@ fn read_file(path: &Path) -> io::Result<Saved> {
     io::Read::read_to_end(&mut file, &mut bytes)?;
     let modified = (metadata.mtime(), metadata.mtime_nsec());
     Ok(Saved { mode: metadata.mode() & 0o777, modified, bytes: Bytes(bytes) })
+}
+
+/// Whether no release can have written these bytes under this name.
+fn is_damaged(name: &str, bytes: &[u8]) -> bool {
+    if !name.ends_with(".json") {
+        return false;
+    }
+    let Ok(json) = serde_json::from_slice::<serde_json::Value>(bytes) else { return true };
+    let is_later = json.get("version").and_then(serde_json::Value::as_u64) > Some(state::VERSION.into());
+    name == IDENTITY && !is_later && key_file::key_in(bytes).is_none()
 }

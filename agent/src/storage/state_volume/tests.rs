@@ -10,8 +10,10 @@ use billet_disk::luks::Header;
 use super::backup::{self, Backup, SLOTS};
 use super::salvage;
 use super::snapshot::{Listing, Saved, Snapshot};
-use crate::node::state::{IDENTITY, State};
-use crate::node::storage::images::{self, Image, Tree, Unreadable, noise};
+use crate::model::key_file::IDENTITY;
+use crate::model::state::State;
+use crate::storage::images::{self, Image, Tree, Unreadable, noise};
+use crate::identity::load_or_create;
 
 fn fixture(path: &str) -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join("../tests/fixtures").join(path)
@@ -125,7 +127,7 @@ fn what_is_only_in_the_journal_is_rescued_from_behind_a_lost_superblock() {
 #[test]
 fn a_state_that_yields_no_key_is_left_and_gets_no_key_of_an_earlier_host() {
     let earlier = tempfile::tempdir().unwrap();
-    State::at(earlier.path()).host_key(None).unwrap();
+    load_or_create(&State::at(earlier.path()), None).unwrap();
     let whole = Image::released(Part::State, 8, &files());
     whole.write(7 << 20, &fs::read(earlier.path().join(IDENTITY)).unwrap());
     whole.debugfs("rm identity.json");
@@ -238,7 +240,7 @@ fn state_decides_unless_it_is_damaged_or_has_lost_writes() {
     let backup =
         Snapshot { generation: 5, files: old.iter().map(|(name, text)| (name.clone(), file(text, 1))).collect() };
     let other = tempfile::tempdir().unwrap();
-    State::at(other.path()).host_key(None).unwrap();
+    load_or_create(&State::at(other.path()), None).unwrap();
     let other = fs::read(other.path().join(IDENTITY)).unwrap();
 
     // A file, what STATE has for it, STATE's generation, what is kept, and whether STATE can be used as it is.

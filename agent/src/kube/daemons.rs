@@ -1,0 +1,168 @@
+//! Writes the settings of containerd, kubelet and kube-proxy, and has PID 1 run them.
+
+use std::convert::Infallible;
+use std::fs::File;
+use std::io;
+use std::net::IpAddr;
+use std::sync::{Arc, Once};
+use std::time::{Duration, Instant};
+
+use anyhow::Result;
+use billet_api::identity::Fingerprint;
+use billet_init::services;
+use billet_sys::boot::Boot;
+use billet_sys::files;
+use billet_sys::modules::Index;
+use sha2::{Digest, Sha256};
+use tokio::net::UnixStream;
+
+use super::service::Inputs;
+use super::{containerd, hosts_file, images, iscsi, kubelet, proxy, repair};
+use crate::model::channel::{Input, Output};
+use crate::model::config::EffectiveConfig;
+use crate::model::kube::{Applied, KubeStatus, Kubelet, KubeletHolds, VersionSkew};
+use crate::model::status::{self, Phase};
+use crate::model::volumes::Volumes;
+use crate::probe::liveness::{CONTAINERD_SOCKET, KUBELET};
+
+/// Starting kubelet without its serving certificate costs a restart when that comes.
+const SERVING_PATIENCE: Duration = Duration::from_secs(10);
+
+pub struct Daemons {
+    pub boot: Arc<Boot>,
+    pub fingerprint: Fingerprint,
+    pub config: Input<EffectiveConfig>,
+    pub node_ips: Input<Vec<IpAddr>>,
+    pub volumes: Input<Volumes>,
+    pub holds: KubeletHolds,
+    pub status: Output<KubeStatus>,
+}
+
+/// Has kubelet unpacked and verified while the host waits for its addresses.
+pub fn read_ahead() -> io::Result<u64> {
+    io::copy(&mut io::BufReader::with_capacity(1 << 17, File::open(kubelet::PROGRAM)?), &mut io::sink())
+}
+
+impl Daemons {
+    pub async fn run(&self) -> Result<Infallible> {
+        self.converge().await.inspect_err(|error| self.set_obstacle(Some(format!("{error:#}"))))
+    }
+
+    fn set_obstacle(&self, obstacle: Option<String>) {
+        self.status.modify(|status| status.obstacle = obstacle);
+    }
+
+    async fn prepare(&self) -> Result<()> {
+        static REPAIRS: Once = Once::new();
+        self.volumes.wait_for(Volumes::has_data).await;
+        tokio::task::spawn_blocking(repair::begin_boot).await??;
+        REPAIRS.call_once(|| drop(std::thread::spawn(repair::watch)));
+        if let Err(error) = iscsi::declare(self.fingerprint) {
+            status::problem("iscsid", format!("{error:#}"));
+        }
+        Ok(())
+    }
+
+    async fn converge(&self) -> Result<Infallible> {
+        let memory_bytes = nix::sys::sysinfo::sysinfo()?.ram_total();
+        let store = images::Store::open(&self.boot)?;
+        self.prepare().await?;
+        let mut configs = self.config.clone();
+        let mut node_ips = self.node_ips.clone();
+        let mut holds = self.holds.input();
+        let mut waiting_since = None;
+        loop {
+            let effective = configs.latest();
+            let ips = node_ips.latest();
+            let is_held = !holds.latest().is_empty();
+            let skew = self.status.get().version_skew.clone();
+            let config = &effective.config;
+            // containerd needs only DATA, so it starts long before the rest.
+            containerd::declare(config, &effective.logins, &store)?;
+            let tell = |kubelet: Kubelet| {
+                let applied = Applied { config: config.clone(), ips: ips.to_vec(), kubelet };
+                self.status.modify(|status| status.applied = Some(applied));
+            };
+            let may_start = skew == VersionSkew::Fits && !ips.is_empty();
+            let mut left = Duration::ZERO;
+            if is_held {
+                tell(Kubelet::Held);
+                services::declare(KUBELET, None)?;
+            } else if let Some(enrolment) = effective.enrolment.as_ref().filter(|held| may_start && !held.revoked) {
+                tell(Kubelet::Starting);
+                if enrolment.serving_for(&ips).is_some() {
+                    waiting_since = None;
+                } else {
+                    left = SERVING_PATIENCE.saturating_sub(waiting_since.get_or_insert_with(Instant::now).elapsed());
+                }
+                if left.is_zero() {
+                    if !self.has_runtime(|| configs.has_changed()).await {
+                        continue;
+                    }
+                    hosts_file::write(&effective, &ips)?;
+                    start(&Inputs { config, enrolment, fingerprint: self.fingerprint, ips: &ips, memory_bytes })
+                        .await?;
+                    tell(Kubelet::Declared);
+                }
+            } else {
+                tell(Kubelet::Held);
+            }
+            self.set_obstacle(None);
+            let statuses = self.status.input();
+            tokio::select! {
+                () = configs.changed() => {}
+                () = node_ips.changed() => {}
+                () = holds.changed() => {}
+                _ = statuses.wait_for(|status| status.version_skew != skew) => {}
+                () = tokio::time::sleep(left), if !left.is_zero() => {}
+            }
+        }
+    }
+
+    /// Waits for containerd, and gives up if its settings should change meanwhile.
+    async fn has_runtime(&self, has_changed: impl Fn() -> bool) -> bool {
+        const WAITING: &str = "waiting for containerd";
+        let begun = Instant::now();
+        while UnixStream::connect(CONTAINERD_SOCKET).await.is_err() && !has_changed() {
+            if begun.elapsed() > Duration::from_secs(10) {
+                status::waiting(KUBELET, WAITING);
+                self.set_obstacle(Some(WAITING.into()));
+            }
+            tokio::time::sleep(Duration::from_millis(100)).await;
+        }
+        status::clear(KUBELET);
+        !has_changed()
+    }
+}
+
+async fn start(inputs: &Inputs<'_>) -> Result<()> {
+    nix::unistd::sethostname(inputs.enrolment.name.as_str())?;
+    files::write("/etc/machine-id", machine_id(inputs.fingerprint), files::PUBLIC)?;
+    // Only a node forwards. A host that awaits approval must not join its networks together.
+    for (name, value) in [
+        ("net/ipv4/ip_forward", "1"),
+        ("net/ipv6/conf/all/forwarding", "1"),
+        ("fs/inotify/max_user_instances", "8192"),
+        ("fs/inotify/max_user_watches", "524288"),
+    ] {
+        files::sysctl(name, inputs.config.sysctls.0.get(name).map_or(value, String::as_str))?;
+    }
+    let (kubelet, proxy) = (kubelet::service(inputs)?, proxy::service(inputs)?);
+    kubelet::prepare(inputs)?;
+    kubelet::drop_outdated_checkpoints(&kubelet)?;
+    kubelet.declare("kubelet")?;
+    status::enter(Phase::Kubelet);
+
+    let load = || {
+        Index::open()
+            .and_then(|modules| ["br_netfilter", "nf_conntrack"].iter().try_for_each(|name| modules.require(name)))
+    };
+    tokio::task::spawn_blocking(load).await??;
+    proxy.map_or_else(|| services::declare("kube-proxy", None), |proxy| proxy.declare("kube-proxy"))
+}
+
+/// Stable like the key, and as public as the fingerprint.
+fn machine_id(fingerprint: Fingerprint) -> String {
+    let digest = Sha256::digest(format!("billet machine-id {fingerprint}"));
+    format!("{}\n", data_encoding::HEXLOWER.encode(digest.get(..16).unwrap_or_default()))
+}

@@ -1,0 +1,58 @@
+//! What `net` publishes, and what `kube` asks of it.
+
+use std::collections::BTreeMap;
+use std::net::IpAddr;
+
+use billet_api::config;
+use billet_api::node_ip::{self, Origin, Role};
+use billet_api::ops::NetState;
+use billet_api::statement::Nic;
+use billet_sys::uptime;
+use ipnet::{IpNet, Ipv6Net};
+
+/// What the rest of the agent needs to know of the network.
+#[derive(Debug, Clone, Default, PartialEq, Eq)]
+pub struct View {
+    /// The config that all this is the outcome of.
+    pub applied: Option<config::Network>,
+    pub network: node_ip::Network,
+    pub nics: Vec<Nic>,
+    pub mtus: BTreeMap<String, u32>,
+    /// As DHCP offers them.
+    pub host_name: Option<String>,
+    pub time_servers: Vec<IpAddr>,
+    /// For `billet net`, with leases as they were at the boot, so that it does not change by the second.
+    pub state: NetState,
+}
+
+impl View {
+    pub fn state_now(&self) -> NetState {
+        let mut state = self.state.clone();
+        state
+            .leases
+            .iter_mut()
+            .for_each(|lease| lease.seconds_left = lease.seconds_left.saturating_sub(uptime().as_secs()));
+        state
+    }
+
+    pub fn is_online(&self) -> bool {
+        self.reachable().next().is_some()
+    }
+
+    /// The host's own addresses on links that have carrier, and lead to other machines.
+    pub fn reachable(&self) -> impl Iterator<Item = IpAddr> {
+        let is_live = |address: &&node_ip::Address| {
+            address.carrier && !address.tentative && address.origin != Origin::Foreign && address.role != Role::Bmc
+        };
+        self.network.addresses.iter().filter(is_live).map(node_ip::Address::ip)
+    }
+}
+
+/// What the built-in pod network needs.
+#[derive(Debug, Clone, Default, PartialEq, Eq)]
+pub struct PodRoutes {
+    /// Other nodes' ranges, each with its node's address.
+    pub peers: Vec<(IpNet, IpAddr)>,
+    /// This node's address, and the range to announce on its link.
+    pub announce: Option<(IpAddr, Ipv6Net)>,
+}

@@ -1,0 +1,34 @@
+//! What `storage` publishes, and what `enrol` asks of it.
+
+use billet_api::trust::Encryption;
+use billet_api::trust::envelope::Envelope;
+
+#[derive(Clone, PartialEq)]
+pub struct Volumes {
+    /// The disk that STATE is on, unless that is in memory.
+    pub system_disk: Option<String>,
+    /// The disk whose STATE this boot could not open, because of its seal or of damage.
+    pub locked_disk: Option<String>,
+    pub encryption: Encryption,
+    /// The secret of an encrypted disk, under the operator's recovery key.
+    pub escrow: Option<Envelope>,
+    pub data: DataVolume,
+    /// Whether `billet host retire` has overwritten them.
+    pub is_erased: bool,
+}
+
+#[derive(Clone, PartialEq)]
+pub enum DataVolume {
+    Pending,
+    Failed(String),
+    Mounted,
+}
+
+impl Volumes {
+    pub fn has_data(&self) -> bool {
+        self.data == DataVolume::Mounted
+    }
+}
+
+/// A request to have the next boot erase DATA. The order is on the disk when the reply comes.
+pub struct ResetData;

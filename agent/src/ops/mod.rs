@@ -1,0 +1,10 @@
+//! What an operator sees of a host and can have it do: commands, the diagnosis, the screen, metrics, logs and Events.
+
+pub mod commands;
+pub mod dashboard;
+pub mod doctor;
+pub mod events;
+mod logs;
+pub mod metrics;
+pub mod overview;
+pub mod power;

@@ -1,0 +1,67 @@
+//! The host as `billet status`, `billet net` and the screen show it.
+
+use std::net::IpAddr;
+use std::sync::Arc;
+
+use billet_api::identity::Fingerprint;
+use billet_api::ops::{NetState, Status};
+use billet_api::statement::Statement;
+use billet_api::update::Report;
+use billet_init::services;
+use billet_sys::boot::Boot;
+use billet_sys::{boot_id, uptime};
+
+use crate::model::channel::Input;
+use crate::model::config::EffectiveConfig;
+use crate::model::kube::KubeStatus;
+use crate::model::network::View;
+use crate::storage;
+use crate::model::status;
+
+pub struct Overview {
+    pub boot: Arc<Boot>,
+    pub fingerprint: Fingerprint,
+    pub config: Input<EffectiveConfig>,
+    pub statement: Input<Option<Statement>>,
+    pub network: Input<View>,
+    pub node_ips: Input<Vec<IpAddr>>,
+    pub kube: Input<KubeStatus>,
+    pub update_report: Input<Option<Report>>,
+}
+
+impl Overview {
+    /// The approved name, or else the proposed one.
+    pub fn name(&self) -> String {
+        let proposed = Option::as_ref(&self.statement.get()).map(|statement| statement.name.to_string());
+        self.config.get().name().map(ToString::to_string).or(proposed).unwrap_or_default()
+    }
+
+    pub fn status(&self) -> Status {
+        Status {
+            name: self.name(),
+            fingerprint: self.fingerprint.to_string(),
+            version: self.boot.release.version.clone(),
+            kubernetes: self.boot.release.kubernetes.clone(),
+            phase: status::phase().into(),
+            uptime_seconds: uptime().as_secs(),
+            boot_id: boot_id(),
+            last_shutdown: storage::last_shutdown(),
+            addresses: self.network.get().reachable().collect(),
+            node_ips: self.node_ips.get().to_vec(),
+            data: storage::space(),
+            services: services::states(),
+            parts: status::parts(),
+            update: Option::clone(&self.update_report.get()),
+        }
+    }
+
+    pub fn net(&self) -> NetState {
+        let kube = self.kube.get();
+        let mut reasons = vec![kube.node_ip_summary.clone(), kube.route_warnings.clone()];
+        reasons.retain(|reason| !reason.is_empty());
+        if !kube.passed_over_ips.is_empty() {
+            reasons.push(format!("not chosen: {}", kube.passed_over_ips));
+        }
+        NetState { node_ips: self.node_ips.get().to_vec(), reasons, ..self.network.get().state_now() }
+    }
+}

@@ -1,0 +1,6 @@
+//! Questions to the API server and to the host's services, which several components ask. None changes anything.
+
+pub mod access;
+pub mod contact;
+pub mod liveness;
+pub mod object;

@@ -1,0 +1,26 @@
+//! The host's disk: its layout, STATE and DATA, their encryption and repair, installing and erasing.
+
+mod data;
+mod e2fs;
+pub mod erase;
+#[cfg(test)]
+mod images;
+mod index;
+pub mod install;
+mod note;
+mod publish;
+mod repair;
+mod state_volume;
+#[cfg(test)]
+mod tests;
+mod upkeep;
+mod vault;
+
+pub use self::data::{may_hold_etcd, order_data_erasure, order_data_reset};
+pub use self::publish::Storage;
+pub use self::state_volume::{condemn, state};
+pub use self::upkeep::{last_shutdown, space};
+pub use self::vault::{is_any_disk_sealed, unlock};
+
+#[cfg(test)]
+pub use self::note::Data;

@@ -1,0 +1,80 @@
+//! Looks after the mounted volumes: DATA's reserve, the copy of the logs, STATE's backup and the index of DATA.
+
+use std::fs::{self, File};
+use std::time::Duration;
+
+use anyhow::Result;
+use billet_api::ops::Space;
+use billet_sys::paths::LAST_SHUTDOWN;
+use billet_sys::{files, logs};
+use nix::fcntl::{FallocateFlags, fallocate};
+use nix::sys::statfs::{EXT4_SUPER_MAGIC, TMPFS_MAGIC, statfs};
+
+use super::{data, state_volume};
+use crate::model::{events, status};
+
+/// Space that is held back, so that kubelet can still start on a full DATA, and evict what filled it.
+const RESERVE: &str = "/var/lib/billet/reserve";
+const RESERVE_SIZE: u64 = 128 << 20;
+const INTERVAL: Duration = Duration::from_secs(10);
+
+/// Once in each boot, when DATA is mounted.
+pub fn begin_boot() -> Result<()> {
+    if fs::exists(LAST_SHUTDOWN)? {
+        return Ok(());
+    }
+    logs::turn_over();
+    let cause = logs::last_shutdown();
+    if !cause.is_empty() {
+        status::fine("last boot", &cause);
+        events::normal("Booted", &format!("the boot before ended because {cause}"));
+    }
+    files::write(LAST_SHUTDOWN, cause, files::PUBLIC)
+}
+
+pub fn last_shutdown() -> String {
+    files::attribute(LAST_SHUTDOWN)
+}
+
+/// Of DATA, once it is mounted.
+pub fn space() -> Option<Space> {
+    let data =
+        statfs(files::DATA).ok().filter(|data| [EXT4_SUPER_MAGIC, TMPFS_MAGIC].contains(&data.filesystem_type()))?;
+    let block = u64::try_from(data.block_size()).ok()?;
+    Some(Space { free_bytes: data.blocks_available() * block, total_bytes: data.blocks() * block })
+}
+
+/// Gives up the reserve when DATA is full, and takes it again when there is room to spare.
+pub fn make_room() {
+    let is_disk = statfs(files::DATA).is_ok_and(|data| data.filesystem_type() == EXT4_SUPER_MAGIC);
+    let Some(Space { free_bytes: free, .. }) = space().filter(|_| is_disk) else { return };
+    if free < RESERVE_SIZE / 8 {
+        let line = "DATA is full, and its reserve is given up; kubelet evicts pods until there is room";
+        let _ = (
+            fs::remove_file(RESERVE).map(|()| events::warning("DataFull", line)),
+            fs::remove_dir_all(files::DAMAGED_IMAGES),
+        );
+        status::problem("space", line);
+    } else if free > 4 * RESERVE_SIZE {
+        if !fs::metadata(RESERVE).is_ok_and(|file| file.len() == RESERVE_SIZE) {
+            let file = fs::create_dir_all("/var/lib/billet").and_then(|()| File::create(RESERVE));
+            let _ = file.map(|file| fallocate(file, FallocateFlags::empty(), 0, RESERVE_SIZE.cast_signed()));
+        }
+        status::clear("space");
+    }
+}
+
+/// Never returns.
+pub fn run() {
+    for turn in (0..60).cycle() {
+        std::thread::sleep(INTERVAL);
+        make_room();
+        logs::save();
+        // The control-plane manager writes to STATE too, and tells nobody.
+        state_volume::refresh_backup();
+        // In the first minute a new DATA gets most of its folders.
+        if turn == 0 || turn == 6 {
+            data::update_index();
+        }
+    }
+}
