@@ -18,6 +18,10 @@ use crate::{system_command, vm};
 
 /// A file with the line by which a VM's kernel has said that it panics.
 pub(crate) const PANIC_NOTE: &str = "panicked";
+/// A file that says that an emulated CPU has run a breakpoint which another had already patched out of the kernel.
+pub(crate) const STALE_CODE_NOTE: &str = "stale-code";
+/// How often a story is started if that keeps happening.
+const ATTEMPTS: usize = 3;
 
 /// The folders of the labs that are up.
 fn folders() -> MutexGuard<'static, Vec<PathBuf>> {
@@ -73,31 +77,48 @@ pub struct Lab {
 
 impl Lab {
     /// Runs `story` in a new lab whose folder is below `parent`. A kernel panic fails it, even if the machine
-    /// comes back. Only the logs are kept, and only of a failure.
-    pub fn run<T: Send>(parent: &Path, name: &str, story: impl FnOnce(&Lab) -> Result<T> + Send) -> Result<T> {
+    /// comes back. Only the logs are kept, and only of a failure. After `Oops: int3` under emulation, which is QEMU's
+    /// fault, the story starts over in another lab.
+    pub fn run<T: Send>(parent: &Path, name: &str, story: impl Fn(&Lab) -> Result<T> + Sync) -> Result<T> {
         fs::create_dir_all(parent)?;
-        let lab = Lab { folder: tempfile::Builder::new().prefix(&format!("{name}-")).tempdir_in(parent)?.keep() };
-        folders().push(lab.folder.clone());
+        let mut attempt = 1;
+        loop {
+            let lab = Lab { folder: tempfile::Builder::new().prefix(&format!("{name}-")).tempdir_in(parent)?.keep() };
+            let result = lab.play(&story);
+            if attempt == ATTEMPTS || !lab.path(STALE_CODE_NOTE).exists() {
+                return lab.close(result);
+            }
+            eprintln!("{name}: the emulator ran code that the kernel had already patched; starting over");
+            fs::remove_dir_all(&lab.folder)?;
+            attempt += 1;
+        }
+    }
+
+    fn play<T: Send>(&self, story: &(impl Fn(&Lab) -> Result<T> + Sync)) -> Result<T> {
+        folders().push(self.folder.clone());
         let inside =
-            || unshare(CloneFlags::CLONE_NEWNET).context("cannot make a network namespace").and_then(|()| story(&lab));
+            || unshare(CloneFlags::CLONE_NEWNET).context("cannot make a network namespace").and_then(|()| story(self));
         let result =
             std::thread::scope(|scope| scope.spawn(inside).join()).unwrap_or_else(|_| Err(anyhow!("a check failed")));
-        folders().retain(|folder| *folder != lab.folder);
-        let result = match (fs::read_to_string(lab.path(PANIC_NOTE)), result) {
+        folders().retain(|folder| *folder != self.folder);
+        match (fs::read_to_string(self.path(PANIC_NOTE)), result) {
             (Ok(panic), Ok(_)) => Err(anyhow!("{panic}")),
             (Ok(panic), Err(error)) => Err(error.context(panic)),
             (Err(_), result) => result,
-        };
+        }
+    }
+
+    fn close<T>(self, result: Result<T>) -> Result<T> {
         if result.is_ok() {
-            fs::remove_dir_all(&lab.folder)?;
+            fs::remove_dir_all(&self.folder)?;
             return result;
         }
-        for path in fs::read_dir(&lab.folder)?.flatten().map(|entry| entry.path()) {
+        for path in fs::read_dir(&self.folder)?.flatten().map(|entry| entry.path()) {
             if path.extension().is_none_or(|extension| extension != "log") {
                 fs::remove_file(&path).or_else(|_| fs::remove_dir_all(&path))?;
             }
         }
-        result.map_err(|error| anyhow!("{error:#}\nThe logs are in {}", lab.folder.display()))
+        result.map_err(|error| anyhow!("{error:#}\nThe logs are in {}", self.folder.display()))
     }
 
     /// For a story in which a kernel is meant to panic.
@@ -129,6 +150,9 @@ pub fn wait_for<T>(what: &str, seconds: u64, mut probe: impl FnMut() -> Result<O
         let asked = Instant::now();
         if let Some(value) = probe().with_context(|| format!("while waiting for {what}"))? {
             return Ok(value);
+        }
+        if folders().iter().any(|folder| folder.join(STALE_CODE_NOTE).exists()) {
+            bail!("the emulator failed while waiting for {what}");
         }
         if start.elapsed().as_secs() >= seconds {
             bail!("waited {seconds} s for {what}");

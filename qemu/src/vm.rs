@@ -6,17 +6,27 @@ use std::io::{BufRead, BufReader, Write};
 use std::os::linux::net::SocketAddrExt;
 use std::os::unix::net::{SocketAddr, UnixStream};
 use std::path::{Path, PathBuf};
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, PoisonError};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail};
 use serde_json::{Value, json};
 
+use crate::lab::{PANIC_NOTE, STALE_CODE_NOTE};
 use crate::network::{self, BRIDGE};
 use crate::tpm::Chip;
 use crate::{Lab, Process, output, system_command, wait_for};
 
 const DISK_SIZE: u64 = 8 << 30;
+
+static IS_LEAN: AtomicBool = AtomicBool::new(false);
+
+/// Has this program's machines give up what costs the most under emulation: vector and AES instructions, fine timers,
+/// and the kernel's hardening. Those with Secure Boot or a TPM keep it all.
+pub fn prefer_lean_machines() {
+    IS_LEAN.store(true, Ordering::Relaxed);
+}
 
 /// KVM only where the processor itself shows virtualisation: `/dev/kvm` can exist without it.
 pub fn accelerator() -> &'static str {
@@ -123,18 +133,26 @@ impl Machine {
         }
     }
 
-    /// Under emulation the machine gives up what costs the most there: vector and AES instructions, fine timers, and
-    /// the kernel's hardening.
-    pub fn lean(mut self) -> Self {
-        if accelerator() == "tcg" {
-            self.kernel_arguments("highres=off mitigations=off init_on_alloc=0 norandmaps");
-            self.extra.extend(["-cpu", "qemu64,+rdrand"].map(String::from));
-        }
-        self
+    /// The model of its CPU, and its further arguments.
+    fn cpu_and_extra(&self) -> (&'static str, Vec<String>) {
+        // The emulated model is one that needs no Meltdown defences, which emulation makes very slow.
+        let mut machine = self.clone();
+        let cpu = if accelerator() == "kvm" {
+            "host"
+        } else if self.secure_boot || self.tpm.is_some() {
+            // The kernel's AES driver takes the last of these for granted.
+            "qemu64,+rdrand,+ssse3,+sse4.1,+sse4.2,+popcnt,+aes,+pclmulqdq"
+        } else if IS_LEAN.load(Ordering::Relaxed) {
+            machine.kernel_arguments("highres=off mitigations=off init_on_alloc=0 norandmaps");
+            "qemu64,+rdrand"
+        } else {
+            "qemu64,+rdrand,+ssse3,+sse4.1,+sse4.2,+popcnt,+aes"
+        };
+        (cpu, machine.extra)
     }
 
     /// For a lab with more busy machines than there are cores, where Kubernetes would miss its own deadlines and start
-    /// over for good. Under emulation the machine is lean, has one CPU, and its clock runs at a third of the true pace.
+    /// over for good. Under emulation the machine has one CPU, and its clock runs at a third of the true pace.
     pub fn in_slow_motion(mut self) -> Result<Self> {
         if accelerator() == "tcg" {
             // The guest counts time by this machine's TSC, which makes a tick for every two BogoMIPS.
@@ -144,7 +162,7 @@ impl Machine {
             self.kernel_arguments(&format!("tsc=reliable tsc_early_khz={:.0}", 3.0 * khz));
             self.extra.extend(["-smp", "1", "-action", "watchdog=none"].map(String::from));
         }
-        Ok(self.lean())
+        Ok(self)
     }
 
     /// Adds a drive. `device` is QEMU's name for it, with any of its options.
@@ -205,10 +223,7 @@ impl Machine {
 
     pub fn start(&self, lab: &Lab) -> Result<Vm> {
         let name = format!("vm{}", self.number);
-        // The emulated model is one that needs no Meltdown defences, which emulation makes very slow.
-        let cpu = if accelerator() == "kvm" { "host" } else { "qemu64,+rdrand,+ssse3,+sse4.1,+sse4.2,+popcnt,+aes" };
-        // The kernel's AES driver takes this for granted.
-        let cpu = &format!("{cpu}{}", if self.secure_boot || self.tpm.is_some() { ",+pclmulqdq" } else { "" });
+        let (cpu, extra) = self.cpu_and_extra();
         let mut qemu = system_command("qemu-system-x86_64", "qemu-system-x86")?;
         qemu.args(["-nodefaults", "-display", "none", "-serial", "stdio", "-machine", "q35", "-smp", "2"]);
         qemu.args(["-accel", accelerator(), "-cpu", cpu, "-m", &self.memory_mib.to_string()]);
@@ -235,19 +250,23 @@ impl Machine {
             };
             qemu.args(["-device", &format!("{model},id=nic{nic},netdev=net{nic},mac={},{boot}", self.mac(nic))]);
         }
-        qemu.args(&self.extra).current_dir(lab.path(""));
+        qemu.args(extra).current_dir(lab.path(""));
         let tpm = self.tpm.as_ref().map(|chip| chip.start(lab, None)).transpose()?;
 
         let ((reader, writer), started) = (std::io::pipe()?, Instant::now());
         let process = Process::spawn(qemu, &lab.path(&format!("{name}-qemu.log")), Some(writer.into()))?;
         let mut log = File::options().create(true).append(true).open(lab.path(&format!("{name}-console.log")))?;
         let lines: Arc<Mutex<Vec<Line>>> = Arc::default();
-        let (shared, panic_note, number) = (lines.clone(), lab.path(crate::lab::PANIC_NOTE), self.number);
+        let (shared, number) = (lines.clone(), self.number);
+        let (panic_note, stale_code_note) = (lab.path(PANIC_NOTE), lab.path(STALE_CODE_NOTE));
         std::thread::spawn(move || {
             for bytes in BufReader::new(reader).split(b'\n').map_while(Result::ok) {
                 let line =
                     Line { at: Instant::now(), text: String::from_utf8_lossy(&bytes).replace(char::is_control, "") };
                 let _ = writeln!(log, "{:7.2} {}", (line.at - started).as_secs_f32(), line.text);
+                if line.text.contains("Oops: int3") && accelerator() == "tcg" {
+                    let _ = fs::write(&stale_code_note, "");
+                }
                 // The machine reboots and its scenario may still pass, so this would go unseen.
                 if line.text.contains("Kernel panic") {
                     let _ = fs::write(&panic_note, format!("the console of vm{number} says: {}", line.text));

@@ -43,7 +43,7 @@ pub fn run(kit: &Kit, exit: bool) -> Result<()> {
         }
 
         let kubeconfig = site.cluster.kubeconfig_for("demo", "system:masters", door.local_addr()?)?;
-        network::forward(door, ADDRESS);
+        network::forward(door.try_clone()?, ADDRESS);
         println!("== The lab stays up until Ctrl-C. In another terminal:");
         println!("export KUBECONFIG={kubeconfig}");
         println!("{} get pods", kit.control_plane(None)?.kubectl.display());

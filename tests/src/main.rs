@@ -76,6 +76,7 @@ fn run(list: bool, all: bool, names: &[String]) -> Result<()> {
         chosen.iter().for_each(|scenario| println!("{}", scenario.name));
         return Ok(());
     }
+    billet_qemu::vm::prefer_lean_machines();
     let kit = Kit::prepare()?;
     chosen.iter().try_for_each(|scenario| scenario.fetch(&kit))?;
     println!("Running {} scenarios under {}", chosen.len(), billet_qemu::vm::accelerator());

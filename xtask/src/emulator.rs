@@ -7,7 +7,7 @@ use anyhow::{Result, ensure};
 use crate::cargo::output;
 use crate::packages::{self, Suite};
 
-/// In earlier versions one virtual CPU can run code that another has already patched, and the kernel panics.
+/// This version mends one of the races in which a virtual CPU runs code that another has already patched.
 const OLDEST: (u32, u32) = (8, 1);
 /// Debian 12 has 7.2, and a later version here.
 const BACKPORTS: &str = "bookworm-backports";

@@ -16,6 +16,7 @@ mod trust;
 mod upkeep;
 
 use std::path::Path;
+use std::sync::OnceLock;
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
@@ -62,7 +63,7 @@ pub fn run(kit: &Kit, json: Option<&Path>, only: &[Part], rounds: u8) -> Result<
     ] {
         is_chosen(part).then(|| kit.fetch_for(arguments)).transpose()?;
     }
-    let (mut measures, mut picture, [busy, stolen]) = (Vec::new(), String::new(), ticks()?);
+    let (mut measures, picture, [busy, stolen]) = (Vec::new(), OnceLock::new(), ticks()?);
     std::fs::create_dir_all(&kit.labs)?;
     let scratch = tempfile::tempdir_in(&kit.labs)?;
     if is_chosen(Part::Builds) {
@@ -72,34 +73,35 @@ pub fn run(kit: &Kit, json: Option<&Path>, only: &[Part], rounds: u8) -> Result<
     let tree = scratch.path().join(stock::NAME);
     is_chosen(Part::Boots).then(|| stock::bootstrap(&tree)).transpose()?;
 
-    let mut run = |part: Part, title: &str, story: &mut (dyn FnMut(&Lab) -> Result<Vec<Measure>> + Send)| {
+    let mut run = |part: Part, title: &str, story: &(dyn Fn(&Lab) -> Result<Vec<Measure>> + Sync)| {
         if is_chosen(part) {
             eprintln!("{title}");
             measures.extend(Lab::run(&kit.labs, "bench", story)?);
         }
         anyhow::Ok(())
     };
-    run(Part::Boots, "Booting Billet, the stock system and the floor in turns", &mut |lab| {
+    run(Part::Boots, "Booting Billet, the stock system and the floor in turns", &|lab| {
         boots::run(kit, lab, &tree, rounds).map(|(measures, bars)| {
-            picture = bars;
+            picture.get_or_init(|| bars);
             measures
         })
     })?;
-    run(Part::Memory, "Keeping a pod for five minutes in a small VM", &mut |lab| memory::run(kit, lab))?;
-    run(Part::Carrier, "Plugging cables into Billet and into systemd-networkd", &mut |lab| carrier::run(kit, lab))?;
-    run(Part::Rollout, "Flashing beside dd, serving a crowd, and netbooting", &mut |lab| rollout::run(kit, lab))?;
-    run(Part::Deltas, "Updating, beside the whole image and zstd", &mut |lab| deltas::run(kit, lab))?;
-    run(Part::Cluster, "Running a whole cluster on one host of 1 GiB", &mut |lab| cluster::run(kit, lab))?;
-    run(Part::Trust, "Booting with Secure Boot and a TPM, and without", &mut |lab| trust::run(kit, lab))?;
-    run(Part::Upkeep, "Idling before and after 200 pod starts and 50 link flaps", &mut |lab| upkeep::run(kit, lab))?;
-    let mut baseline = 0.0;
-    run(Part::Scale, "Enrolling 100 simulated hosts", &mut |lab| scale::few(kit, lab, &mut baseline))?;
-    run(Part::Scale, "Enrolling 1,000", &mut |lab| scale::many(kit, lab, baseline))?;
+    run(Part::Memory, "Keeping a pod for five minutes in a small VM", &|lab| memory::run(kit, lab))?;
+    run(Part::Carrier, "Plugging cables into Billet and into systemd-networkd", &|lab| carrier::run(kit, lab))?;
+    run(Part::Rollout, "Flashing beside dd, serving a crowd, and netbooting", &|lab| rollout::run(kit, lab))?;
+    run(Part::Deltas, "Updating, beside the whole image and zstd", &|lab| deltas::run(kit, lab))?;
+    run(Part::Cluster, "Running a whole cluster on one host of 1 GiB", &|lab| cluster::run(kit, lab))?;
+    run(Part::Trust, "Booting with Secure Boot and a TPM, and without", &|lab| trust::run(kit, lab))?;
+    run(Part::Upkeep, "Idling before and after 200 pod starts and 50 link flaps", &|lab| upkeep::run(kit, lab))?;
+    let baseline = OnceLock::new();
+    run(Part::Scale, "Enrolling 100 simulated hosts", &|lab| scale::few(kit, lab, &baseline))?;
+    run(Part::Scale, "Enrolling 1,000", &|lab| scale::many(kit, lab, *baseline.get().context("no baseline")?))?;
 
     let [busy, stolen] = ticks().map(|now| [now[0] - busy, now[1] - stolen])?;
     measures.push(measure("stolen_time", 100.0 * stolen / (busy + stolen), "%", None));
     let accelerator = vm::accelerator();
     let rows: String = measures.iter().map(Measure::row).collect();
+    let picture = picture.into_inner().unwrap_or_default();
     let report = format!("VMs ran under {accelerator}.\n{rows}{picture}");
     let figures: Value = measures.iter().map(Measure::to_json).collect();
     let document = format!("{:#}\n", json!({ "accelerator": accelerator, "measures": figures }));

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeSet;
 use std::net::Ipv4Addr;
+use std::sync::OnceLock;
 use std::sync::mpsc::{self, Receiver, Sender};
 use std::time::{Duration, Instant};
 
@@ -117,11 +118,12 @@ impl<'a> Crowd<'a> {
     }
 }
 
-pub fn few(kit: &Kit, lab: &Lab, baseline: &mut f64) -> Result<Vec<Measure>> {
+pub fn few(kit: &Kit, lab: &Lab, baseline: &OnceLock<f64>) -> Result<Vec<Measure>> {
     let mut crowd = Crowd::gather(kit, lab)?;
-    *baseline = crowd.enrol(100)?.0;
+    let each = crowd.enrol(100)?.0;
+    baseline.get_or_init(|| each);
     ensure!(crowd.errors == 0, "{} calls failed", crowd.errors);
-    Ok(vec![measure("enrol_per_host_100", *baseline, "ms", None)])
+    Ok(vec![measure("enrol_per_host_100", each, "ms", None)])
 }
 
 pub fn many(kit: &Kit, lab: &Lab, baseline: f64) -> Result<Vec<Measure>> {

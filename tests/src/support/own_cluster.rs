@@ -103,7 +103,7 @@ impl<'a> Site<'a> {
 
     /// From a blank disk to a Ready control plane of one host.
     pub fn found(&self, number: u8) -> Result<(Host, Machine)> {
-        let machine = self.control_plane_machine(number)?.lean();
+        let machine = self.control_plane_machine(number)?;
         let host = self.review_steward(&machine)?;
         self.tend(&["init"])?;
         host.ready(self)?;

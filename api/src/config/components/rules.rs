@@ -227,7 +227,6 @@ fn logs_and_metrics(component: &mut Component) {
             component.refuse("logging/vmodule", "it works only with the format \"text\"");
         }
     }
-    component.needs_gate("logging/options/json/splitStream", "LoggingAlphaOptions");
 }
 
 pub(super) fn kube_proxy(proxy: &mut Component) {

@@ -44,7 +44,7 @@ fn system_pods(site: &Site) -> Result<String> {
 /// One host, from nothing to a pod that finds a Service by name.
 pub fn single(kit: &Kit, lab: &Lab) -> Result<()> {
     let mut site = Site::planned(kit, lab, &[1], "")?;
-    let host = site.review_steward(&site.control_plane_machine(1)?.lean())?;
+    let host = site.review_steward(&site.control_plane_machine(1)?)?;
 
     // A record of another machine, an edited record and another cluster's secrets all get nowhere.
     let (path, init) = (lab.path("hosts/h1.yaml"), ["cluster", "init"]);
@@ -143,7 +143,7 @@ pub fn restore(kit: &Kit, lab: &Lab) -> Result<()> {
 
     site.declare(&[2], "")?;
     std::fs::remove_file(lab.path("hosts/h1.yaml"))?;
-    let host = site.review_steward(&site.control_plane_machine(2)?.lean())?;
+    let host = site.review_steward(&site.control_plane_machine(2)?)?;
     refused(&mut site.operate(&["cluster", "init"]), "billet cluster restore")?;
     let mut bytes = std::fs::read(lab.path("edge.db"))?;
     bytes[5000] ^= 1;

@@ -73,7 +73,7 @@ pub fn upgrade(kit: &Kit, lab: &Lab) -> Result<()> {
     let mut hosts = Vec::new();
     for (number, kind) in [(1, &["--control-plane"][..]), (2, &[])] {
         site.build("1.0.0", "", &[&["--kubernetes", OLD], kind].concat())?;
-        hosts.push(site.review(&Machine { memory_mib: 1024, ..site.machine_on(number, "1.0.0", "")? }.lean())?);
+        hosts.push(site.review(&Machine { memory_mib: 1024, ..site.machine_on(number, "1.0.0", "")? })?);
     }
     hosts[0].vm.expect("control plane: in none yet")?;
     site.tend(&INIT)?;
