@@ -122,7 +122,7 @@ impl Seat {
     /// For a cluster of this one host.
     pub fn founding(name: &HostName, address: IpAddr) -> anyhow::Result<Self> {
         let (peers, token) =
-            (vec![format!("{name}={}", peer_url(address))], digest(&billet_server::key::random_seed()?));
+            (vec![format!("{name}={}", peer_url(address))], digest(&billet_server::client::key::random_seed()?));
         Ok(Self { version: crate::files::VERSION, peers, token: Some(token) })
     }
 }

@@ -3,7 +3,7 @@
 use std::path::Path;
 
 use anyhow::Result;
-use billet_server::revoke::Revocations;
+use billet_server::operator::revoke::Revocations;
 use serde::{Deserialize, Serialize};
 
 use crate::files;

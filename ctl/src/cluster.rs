@@ -10,7 +10,7 @@ use billet_api::text;
 use billet_cluster::ClusterFile;
 use billet_cluster::operator::{Change, Operator, Session};
 use billet_files::note;
-use billet_server::machines;
+use billet_server::operator::provider;
 
 use crate::host::files::Reviewed;
 use crate::{ClusterArgs, DEADLINE, answered, io, release, runtime};
@@ -194,7 +194,7 @@ pub fn run(cluster: &ClusterArgs, command: Command) -> Result<()> {
             hand_over(&operator)?;
         }
         Command::Provider { folder } => {
-            for (path, text) in machines::repository().into_iter().map(|(name, text)| (folder.join(name), text)) {
+            for (path, text) in provider::repository().into_iter().map(|(name, text)| (folder.join(name), text)) {
                 let written = std::fs::create_dir_all(path.with_file_name(""))
                     .and_then(|()| billet_files::write(&path, text.as_bytes(), 0o644));
                 written.with_context(|| format!("cannot write {}", path.display()))?;

@@ -7,7 +7,7 @@ use anyhow::{Context, Result, anyhow};
 use billet_api::config::{self, ENROL_PORT, Endpoint, Enrol, Kops, Peer, Source};
 use billet_api::identity::PublicKey;
 use billet_api::name::DnsName;
-use billet_server::{discover, key};
+use billet_server::client::{discover, key};
 use serde::Serialize;
 
 use crate::{ClusterArgs, io};

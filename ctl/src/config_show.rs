@@ -5,8 +5,9 @@ use billet_api::config::{Layer, Setting, Source};
 use billet_api::input::InputError;
 use billet_api::message::Provision;
 use billet_api::text;
-use billet_server::provision::{self, Sources};
-use billet_server::review::Review;
+use billet_server::rules::remote_config;
+use billet_server::client::config_sources::Sources;
+use billet_server::client::review::Review;
 use serde_json::json;
 
 use crate::{ClusterArgs, io};
@@ -16,7 +17,7 @@ pub fn run(cluster: &ClusterArgs, host: &str, as_json: bool) -> Result<()> {
         let entries = Review::read(cluster).await?.entries();
         let record =
             entries.into_iter().filter(|entry| entry.has_host && entry.name == host).find_map(|entry| entry.record);
-        provision::sources(
+        billet_server::client::config_sources::sources(
             cluster,
             &record.with_context(|| format!("no approved host is called {host}; see `billet host list`"))?,
         )

@@ -5,8 +5,8 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use billet_cluster::operator::Operator;
-use billet_server::Cluster;
-use billet_server::kubeconfig::Target;
+use billet_server::client::Cluster;
+use billet_server::client::kubeconfig::Target;
 use clap::ArgMatches;
 use clap::parser::ValueSource;
 

@@ -5,9 +5,9 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, ensure};
 use billet_api::config::Endpoint;
 use billet_api::name::HostName;
-use billet_server::key::{self, Keyring, Spare};
-use billet_server::rescue::RescueKey;
-use billet_server::review::Review;
+use billet_server::client::key::{self, Keyring, Spare};
+use billet_server::client::rescue::RescueKey;
+use billet_server::client::review::Review;
 use serde_json::json;
 
 use crate::{ClusterArgs, io};

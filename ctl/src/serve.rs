@@ -9,7 +9,8 @@ use billet_api::config::ENROL_PORT;
 use billet_image::inputs::{Inputs, Options};
 use billet_server::serve::page::Page;
 use billet_server::serve::{OPEN_FILES, Server, Settings};
-use billet_server::{Cluster, deployment, install, key, machines};
+use billet_server::client::{Cluster, key};
+use billet_server::operator::{deployment, install, provider};
 use ipnet::IpNet;
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use tokio::signal::unix::{SignalKind, signal};
@@ -89,7 +90,7 @@ pub fn lifetime(text: &str, most_days: u64) -> Result<Duration, String> {
 pub fn install(cluster: &ClusterArgs, args: Install) -> Result<()> {
     let mut manifests = install::manifests(args.kops, args.image.as_deref());
     if args.cluster_api {
-        manifests += &format!("---\n{}", machines::components());
+        manifests += &format!("---\n{}", provider::components());
     }
     if args.admit_listed {
         manifests += &format!("---\n{}", install::ADMIT_LISTED);
@@ -182,10 +183,10 @@ pub fn run(cluster: &ClusterArgs, args: Args) -> Result<()> {
         };
         say!("server key {}", server.key());
         say!("listening on {}", server.address()?);
-        let Some(page) = page else { return server.run_until(stop).await };
+        let Some(page) = page else { return billet_server::run_until(server, stop).await };
         say!("the review page is at {}", page.url()?);
         tokio::select! {
-            ended = server.run_until(stop) => ended,
+            ended = billet_server::run_until(server, stop) => ended,
             () = page.run() => Ok(()),
         }
     })

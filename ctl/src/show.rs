@@ -6,7 +6,7 @@ use anyhow::Result;
 use billet_api::record::Record;
 use billet_api::text;
 use billet_api::trust::Attestation;
-use billet_server::review::{Entry, State};
+use billet_server::client::review::{Entry, State};
 use ipnet::IpNet;
 use serde_json::{Value, json};
 

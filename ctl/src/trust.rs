@@ -10,7 +10,7 @@ use billet_api::trust::envelope::Recipient;
 use billet_image::inputs::{Inputs, Options};
 use billet_image::signing::keys::{self, Keys, RECOVERY_KEY};
 use billet_image::signing::{self, POLICY_FILE};
-use billet_server::review::{Entry, Review};
+use billet_server::client::review::{Entry, Review};
 
 use crate::ops::{self, Target};
 use crate::show::{row, table};

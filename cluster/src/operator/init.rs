@@ -10,9 +10,10 @@ use billet_api::name::HostName;
 use billet_api::record::Record;
 use billet_api::text;
 use billet_api::version::Version;
-use billet_server::furnish::{self, Furniture};
-use billet_server::revoke::Revocations;
-use billet_server::{Cluster, now};
+use super::bootstrap::{self, Bootstrap};
+use billet_server::operator::revoke::Revocations;
+use billet_server::client::Cluster;
+use billet_server::now;
 
 use super::plan::{self, Change};
 use super::remote::Remote;
@@ -220,7 +221,7 @@ impl<'a> Session<'a> {
         // Pending revocations may yet take some of these Hosts away.
         if let Some(cluster) = &live
             && !saved.is_pending
-            && let Ok(leaving) = furnish::leaving(cluster, &self.listed()).await
+            && let Ok(leaving) = bootstrap::leaving(cluster, &self.listed()).await
         {
             changes.extend(dismissals(&leaving));
         }
@@ -360,7 +361,7 @@ impl<'a> Session<'a> {
         let (remote, name) = (&self.remotes[index], &self.remotes[index].record.name);
         let check = async || {
             let cluster = self.operator.reach(MASTERS).await?.0;
-            furnish::check_pods(&cluster, name, pods, &remote.ask::<Survey>(&Order::Survey).await?.stamp).await
+            bootstrap::check_pods(&cluster, name, pods, &remote.ask::<Survey>(&Order::Survey).await?.stamp).await
         };
         self.until(&format!("{} on {name}", text::list(pods)), check).await
     }
@@ -368,16 +369,16 @@ impl<'a> Session<'a> {
     async fn furnish(&self) -> Result<()> {
         let address =
             |record: &Record| self.remotes.iter().find(|one| one.record.name == record.name).map(|one| one.address);
-        let furniture = Furniture {
+        let wanted = Bootstrap {
             seed: self.operator.secrets.server_seed.0,
             hosts: self.records.iter().map(|record| (record, address(record))).collect(),
             is_dedicated: self.operator.file.is_dedicated(),
             objects: objects::all(self.operator),
         };
         let apply =
-            async || furnish::furnish(&self.operator.reach(MASTERS).await?.0, &furniture, |line| self.tell(line)).await;
+            async || bootstrap::furnish(&self.operator.reach(MASTERS).await?.0, &wanted, |line| self.tell(line)).await;
         self.until("the API server to take Billet's objects", apply).await?;
-        let list = async || furnish::leaving(&self.operator.reach(MASTERS).await?.0, &self.listed()).await;
+        let list = async || bootstrap::leaving(&self.operator.reach(MASTERS).await?.0, &self.listed()).await;
         let leaving = self.until("the API server to list the Hosts", list).await?;
         self.agree(dismissals(&leaving))?;
         for (record, address) in leaving {
@@ -395,7 +396,7 @@ impl<'a> Session<'a> {
                      erase its disk, and run `billet host revoke {name}`"
                 ),
             });
-            let demote = async || furnish::demote(&self.operator.reach(MASTERS).await?.0, record.clone()).await;
+            let demote = async || bootstrap::demote(&self.operator.reach(MASTERS).await?.0, record.clone()).await;
             self.until(&format!("the Host {name} to lose its role"), demote).await?;
         }
         Ok(())

@@ -1,6 +1,7 @@
 //! The operator's side: a cluster file, and the secrets beside it.
 
 mod backup;
+mod bootstrap;
 mod init;
 mod objects;
 mod origin;
@@ -17,7 +18,8 @@ use anyhow::{Context, Result, anyhow, bail};
 use billet_api::config::{self, ENROL_PORT, Endpoint, Enrol};
 use billet_api::control_plane::{API_PORT, endpoint};
 use billet_api::identity::{PublicKey, SecretKey, Seed};
-use billet_server::{Cluster, now};
+use billet_server::client::Cluster;
+use billet_server::now;
 use serde::Serialize;
 
 pub use self::init::Session;

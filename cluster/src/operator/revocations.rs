@@ -2,8 +2,10 @@
 
 use anyhow::Result;
 use billet_api::text;
-use billet_server::revoke::Revocations;
-use billet_server::{Cluster, furnish, now};
+use billet_server::operator::revoke::Revocations;
+use billet_server::client::Cluster;
+use super::bootstrap;
+use billet_server::now;
 
 use super::init::MASTERS;
 use super::{Operator, Session, origin};
@@ -79,7 +81,7 @@ impl Session<'_> {
         }
         let apply = async || {
             let cluster = self.operator.reach(MASTERS).await?.0;
-            furnish::define(&cluster).await?;
+            bootstrap::define(&cluster).await?;
             saved.revocations.apply(&cluster, |line| self.tell(line)).await
         };
         self.until("the API server to take the revocations", apply).await?;

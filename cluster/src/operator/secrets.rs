@@ -8,7 +8,7 @@ use std::path::Path;
 use anyhow::{Context, Result, ensure};
 use billet_api::identity;
 use billet_api::name::HostName;
-use billet_server::key::random_seed;
+use billet_server::client::key::random_seed;
 use data_encoding::BASE64;
 use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};

@@ -5,8 +5,8 @@ use std::path::Path;
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
-use billet_server::Cluster;
-use billet_server::revoke::Revocations;
+use billet_server::client::Cluster;
+use billet_server::operator::revoke::Revocations;
 use tokio::time::sleep;
 
 use super::{CHARTER_FILE, STATE, etcd, pods};

@@ -10,7 +10,8 @@ use billet_api::input::{self, InputError, MAX_MANIFEST};
 use billet_api::pod_ranges::{POOL_KIND, Pool, Space};
 use billet_api::record::Record;
 use billet_api::trust::policy;
-use billet_server::{Unverified, assign};
+use billet_server::crds::objects::Unverified;
+use billet_server::client::review::assign;
 use ipnet::IpNet;
 use serde_json::{Value, json};
 

@@ -6,7 +6,7 @@ use anyhow::{Result, ensure};
 use billet_api::input::{self, InputError, MAX_MANIFEST};
 use billet_api::record::{self, Record};
 use billet_api::text;
-use billet_server::Unverified;
+use billet_server::crds::objects::Unverified;
 use serde_json::Value;
 
 use crate::io;

@@ -6,7 +6,7 @@ use anyhow::{Context, Result, bail, ensure};
 use billet_api::identity::Fingerprint;
 use billet_api::name::HostName;
 use billet_api::record::Record;
-use billet_server::review::State;
+use billet_server::client::review::State;
 
 use super::approve::Approve;
 use super::list::{self, List, Row};

@@ -14,12 +14,12 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, bail, ensure};
 use billet_api::identity::Fingerprint;
 use billet_api::record::Record;
-use billet_server::Cluster;
-use billet_server::review::{self, Entry, Review};
+use billet_server::client::Cluster;
+use billet_server::client::review::{self, Entry, Review};
 use clap::builder::NonEmptyStringValueParser;
 
-use crate::show::ListFormat;
-use crate::{ClusterArgs, io, ops, show};
+use crate::show::{ListFormat, self};
+use crate::{ClusterArgs, io, ops};
 
 #[derive(clap::Subcommand)]
 pub enum Command {

@@ -6,8 +6,8 @@ use anyhow::{Context, Result, anyhow, bail, ensure};
 use billet_api::marks;
 use billet_api::record::{REPLACES_ANNOTATION, Record};
 use billet_api::statement::Statement;
-use billet_server::review::approval::{self, Mode, Options};
-use billet_server::review::{Entry, Review};
+use billet_server::client::review::{approval, Entry, Review};
+use billet_server::client::review::assign::{Mode, Options};
 use clap::builder::NonEmptyStringValueParser;
 
 use super::approve::{Format, is_file};

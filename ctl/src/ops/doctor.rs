@@ -3,7 +3,7 @@
 use anyhow::{Result, bail};
 use billet_api::ops::{Finding, Order, Step, Verdict};
 use billet_api::text;
-use billet_server::review::{Entry, State};
+use billet_server::client::review::{Entry, State};
 use serde_json::{Value, json};
 
 use super::remote::Absent;

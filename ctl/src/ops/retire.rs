@@ -5,8 +5,9 @@ use std::time::Duration;
 use anyhow::{Context, Result, bail, ensure};
 use billet_api::ops::{Erasure, Order};
 use billet_api::text;
-use billet_server::drain::{self, Allowed, drain};
-use billet_server::review::{self, Review};
+use billet_server::client::drain::{self, drain};
+use billet_server::crds::fleet::Allowed;
+use billet_server::client::review::{self, Review};
 
 use super::remote::Known;
 use super::{Target, with_host};

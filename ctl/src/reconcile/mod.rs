@@ -8,9 +8,10 @@ use std::path::PathBuf;
 use anyhow::{Context, Result, bail, ensure};
 use billet_api::input::MAX_MANIFEST;
 use billet_api::text;
-use billet_server::Cluster;
-use billet_server::drain::Allowed;
-use billet_server::fleet::{self, Fleet, Manifest, Order, Phase, Rollout, Snapshot};
+use billet_server::client::Cluster;
+use billet_server::crds::fleet::{Allowed, Fleet, Manifest};
+use billet_server::operator::reconcile::{self, Snapshot};
+use billet_server::crds::rollout::{Order, Phase, Rollout};
 
 use self::target::Source;
 use crate::{ClusterArgs, DEADLINE, answered, io};
@@ -66,17 +67,17 @@ pub fn run(cluster: &ClusterArgs, args: Args) -> Result<()> {
 }
 
 async fn pause(cluster: &Cluster) -> Result<()> {
-    let Rollout { order, .. } = fleet::rollout(cluster).await?.context("there is no rollout to pause")?;
-    fleet::give(cluster, &Order { paused: true, ..order }).await
+    let Rollout { order, .. } = billet_server::crds::rollout(cluster).await?.context("there is no rollout to pause")?;
+    reconcile::give(cluster, &Order { paused: true, ..order }).await
 }
 
 /// Returns whether there is a rollout to watch.
 async fn plan(cluster: &Cluster, args: &Args, given: Option<Manifest>) -> Result<bool> {
     let (declared, spec) = match given {
         Some(Manifest { fleet, spec, .. }) => (fleet, Some(spec)),
-        None => (fleet::declared(cluster).await?.context("the cluster has no Fleet yet; give one with --file")?, None),
+        None => (billet_server::crds::fleet(cluster).await?.context("the cluster has no Fleet yet; give one with --file")?, None),
     };
-    let (before, mut snapshot) = tokio::try_join!(fleet::rollout(cluster), Snapshot::read(cluster))?;
+    let (before, mut snapshot) = tokio::try_join!(billet_server::crds::rollout(cluster), Snapshot::read(cluster))?;
     let source = match (&args.releases, &declared.url) {
         (Some(folder), _) => Source::Folder(folder.clone()),
         (None, Some(url)) => Source::Web(url.clone()),
@@ -123,9 +124,9 @@ async fn plan(cluster: &Cluster, args: &Args, given: Option<Manifest>) -> Result
         return Ok(false);
     }
     if let Some(spec) = spec {
-        fleet::declare(cluster, spec).await?;
+        reconcile::declare(cluster, spec).await?;
     }
-    fleet::give(cluster, &order).await?;
+    reconcile::give(cluster, &order).await?;
     let is_settled = order == old && is_seen && state.phase == Phase::Done;
     if is_settled && has_work {
         // The controller looks only every few seconds at a rollout that it thinks is done.

@@ -4,8 +4,11 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail, ensure};
 use billet_api::text::{brief, list, plain};
-use billet_server::Cluster;
-use billet_server::fleet::{self, Fleet, Group, Line, Order, Phase, Plan, Rollout, Snapshot, State};
+use billet_server::client::Cluster;
+use billet_server::operator::reconcile::{self, Snapshot};
+use billet_server::crds::fleet::{Fleet, Group};
+use billet_server::rules::rollout::plan::{Line, Plan};
+use billet_server::crds::rollout::{Order, Phase, Rollout, State};
 
 use crate::{DEADLINE, answered, io, show};
 
@@ -63,7 +66,7 @@ pub fn plan(plan: &Plan, fleet: &Fleet) {
 pub async fn watch(cluster: &Cluster, is_quiet: bool, is_pausing: bool) -> Result<()> {
     let (mut shown, mut heard, mut told) = (State::default(), Instant::now(), false);
     loop {
-        let delay = match answered(PATIENCE, fleet::rollout(cluster))
+        let delay = match answered(PATIENCE, billet_server::crds::rollout(cluster))
             .await
             .map(|found| found.context("the Rollout was deleted"))
         {

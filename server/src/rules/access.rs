@@ -4,9 +4,8 @@ use billet_api::identity::{Fingerprint, PublicKey};
 use billet_api::ops::Call;
 use billet_api::statement::Statement;
 
-use crate::objects::{ByName, Host, Report};
-use crate::rescue::Rescuer;
-use crate::ticket::{LIFETIME, Ticket};
+use crate::crds::objects::{ByName, Host, Report};
+use crate::crds::ticket::{Rescuer, LIFETIME, Ticket};
 
 /// Returns the operator's name. `ticket` must be of the kind that the call's order needs.
 pub fn by_ticket(call: &Call, caller: PublicKey, ticket: Option<&Ticket>, now: u64) -> Result<String, String> {

@@ -2,7 +2,7 @@
 //!
 //! A name stays until its last client certificate has expired, so it outlasts its Host and its Node.
 
-use crate::objects::ByName;
+use crate::crds::objects::ByName;
 
 /// For the difference between the server's clock and the signer's.
 const MARGIN: u64 = 600;

@@ -11,7 +11,7 @@ use x509_parser::extensions::{GeneralName, ParsedExtension};
 use x509_parser::oid_registry::{OID_X509_COMMON_NAME, OID_X509_ORGANIZATION_NAME};
 use x509_parser::prelude::{FromDer, ParsedCriAttribute, X509Name};
 
-use crate::objects::{ByName, NodeFacts};
+use crate::crds::objects::{ByName, NodeFacts};
 
 const MAX_CSR: usize = 4096;
 

@@ -5,7 +5,7 @@ use std::hash::Hash;
 use std::net::IpAddr;
 use std::time::{Duration, Instant};
 
-use crate::objects::Report;
+use crate::crds::objects::Report;
 
 pub const MAX_PENDING: usize = 1024;
 pub const MAX_PENDING_PER_SOURCE: usize = 64;

@@ -1,13 +1,17 @@
 //! The server's decisions, as pure functions.
 
-pub mod access;
-pub mod certified;
-pub mod claim;
-pub mod csr;
-pub mod limits;
-pub mod names;
-pub mod node;
-pub mod trust;
+pub(crate) mod access;
+pub(crate) mod capi;
+pub(crate) mod certified;
+pub(crate) mod claim;
+pub(crate) mod csr;
+pub mod drain;
+pub(crate) mod limits;
+pub(crate) mod names;
+pub(crate) mod node;
+pub(crate) mod remote_config;
+pub mod rollout;
+pub(crate) mod trust;
 
 #[cfg(test)]
 pub(crate) fn statement(seed: u16, name: &str) -> billet_api::statement::Statement {

@@ -6,7 +6,7 @@ use billet_api::record::Record;
 use billet_api::{pod_ranges, text};
 use ipnet::IpNet;
 
-use crate::objects::{self, ByName, Host, NodeFacts};
+use crate::crds::objects::{self, ByName, Host, NodeFacts};
 
 /// The Hosts and Nodes of a cluster.
 #[derive(Clone, Copy)]
@@ -76,7 +76,7 @@ mod tests {
     use serde_json::json;
 
     use super::*;
-    use crate::objects::Unverified;
+    use crate::crds::objects::Unverified;
     use crate::rules::statement;
 
     #[test]

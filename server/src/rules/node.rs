@@ -2,22 +2,12 @@
 
 use billet_api::marks::{self, GROUP_LABEL, Taint};
 use billet_api::record::{FINGERPRINT_LABEL, Record};
-use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
-use crate::objects::{ByName, NodeFacts};
+use crate::crds::objects::{APPLIED_ANNOTATION, Applied, ByName, NodeFacts};
 
-/// On a Node: what came from its Host, so that only that is ever taken away.
-pub const APPLIED_ANNOTATION: &str = "billet.dev/from-host";
 /// Tools that deploy manifests mark their objects under these domains. They would prune a Node that had such a label.
 const DEPLOYERS: [&str; 5] = ["app.kubernetes.io", "applyset.kubernetes.io", "argoproj.io", "fluxcd.io", "helm.sh"];
-
-#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(default)]
-pub struct Applied {
-    labels: Vec<String>,
-    taints: Vec<Taint>,
-}
 
 fn labels(host: &Record) -> ByName<String> {
     let is_copied = |key: &str| !marks::is_intrinsic(key) && !DEPLOYERS.iter().any(|tool| marks::is_under(key, tool));
@@ -81,7 +71,7 @@ mod tests {
     use billet_api::record::TAINTS_ANNOTATION;
 
     use super::*;
-    use crate::objects;
+    use crate::crds::objects;
     use crate::rules::statement;
 
     fn host(labels: &[(&str, &str)], taints: &str) -> Record {

@@ -5,7 +5,7 @@ use billet_api::trust::policy::{Machine, Mode, Policy};
 use billet_api::trust::{Attestation, Digest, Measurements, Tpm};
 use billet_tpm::measure::{self, INHERITED, LEAVE_INITRD};
 
-use crate::objects::ByName;
+use crate::crds::objects::ByName;
 
 pub type Policies = ByName<Result<Policy, String>>;
 

@@ -10,7 +10,7 @@ use hyper::StatusCode;
 use hyper::header::HeaderValue;
 
 use super::service::{Caller, Refused, Service, not_approved};
-use super::switchboard::Body;
+use super::router::Body;
 
 /// Whether a path is one that a folder of releases has, and if so whether it is a large file's.
 fn is_large(path: &str) -> Option<bool> {

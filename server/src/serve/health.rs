@@ -15,17 +15,17 @@ use hyper::{Response, StatusCode};
 use hyper_util::rt::TokioIo;
 use tokio::net::TcpListener;
 
-use super::gate::Gate;
+use super::limiter::ConnectionLimiter;
 use super::{Shared, metrics};
 
 const MAX_CONNECTIONS: usize = 16;
 const DEADLINE: Duration = Duration::from_secs(10);
 
 pub(super) async fn serve(listener: TcpListener, ready: Arc<OnceLock<Arc<Shared>>>) {
-    let gate = Gate::new(MAX_CONNECTIONS, MAX_CONNECTIONS);
+    let limiter = ConnectionLimiter::new(MAX_CONNECTIONS, MAX_CONNECTIONS);
     loop {
         let (stream, source) = super::accept(&listener).await;
-        let (mut pass, ready) = (gate.enter(source), ready.get().cloned());
+        let (mut pass, ready) = (limiter.enter(source), ready.get().cloned());
         let handler = service_fn(move |request| {
             let (status, text) = match (request.uri().path(), &ready) {
                 ("/readyz" | "/metrics", None) => (StatusCode::SERVICE_UNAVAILABLE, String::new()),

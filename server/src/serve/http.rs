@@ -17,7 +17,7 @@ use tokio::sync::oneshot;
 use super::files;
 use super::patience::Patience;
 use super::service::{Caller, Refused, Service};
-use super::switchboard::{Body, Reply};
+use super::router::{Body, Reply};
 
 /// Those that are counted by themselves.
 const ROUTES: [&str; 8] = [
@@ -103,7 +103,7 @@ async fn route(service: &Service, caller: &Caller, request: Request<Incoming>) -
         }
         (&Method::POST, message::KEYS) => {
             body::<()>(request, MAX_REQUEST).await?;
-            Ok(service.view.face.borrow().successions.clone())
+            Ok(service.view.identity.borrow().successions.clone())
         }
         (&Method::POST, message::CONFIG) => {
             let limit = if service.view.knows(caller.key) { MAX_CONFIG_REPORT } else { MAX_REQUEST };

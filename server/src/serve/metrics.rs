@@ -1,14 +1,10 @@
 //! The server's metrics. Any pod can read them, so they hold only counts.
 
-use std::collections::BTreeMap;
 use std::sync::atomic::Ordering;
 
 use billet_api::ops::metrics::Page;
 
 use super::service::Service;
-
-/// By route, how many requests there were and how many were refused.
-pub type Requests = BTreeMap<&'static str, (u64, u64)>;
 
 pub fn page(service: &Service) -> String {
     let (mut page, view) = (Page::default(), &service.view);
@@ -25,7 +21,7 @@ pub fn page(service: &Service) -> String {
     let hosts =
         [("approved", approved.len()), ("pending", pending), ("rejected", rejected), ("unverified", unverified)];
     page.by("billet_hosts", "Hosts in the cluster.", "state", &hosts.map(|(state, count)| (state, count as f64)));
-    page.one("billet_hosts_connected", "Hosts that wait at this replica.", service.switchboard.count() as f64);
+    page.one("billet_hosts_connected", "Hosts that wait at this replica.", service.router.count() as f64);
     page.one(
         "billet_leader",
         "Whether this replica runs the controllers.",

@@ -1,24 +1,16 @@
-//! `billet serve`: takes hosts' announcements, has the cluster sign certificates for the approved ones, and keeps
-//! their Nodes in step with their Hosts. Operators' orders and rollouts reach hosts through it.
+//! `billet serve`: takes hosts' announcements, and has the cluster sign certificates for the approved ones.
+//! Operators' commands and rollouts reach hosts through it.
 
-mod attest;
-mod certify;
-mod controller;
 mod files;
-mod gate;
 mod health;
 mod http;
+mod limiter;
 mod metrics;
-pub(crate) mod mirror;
-mod news;
-mod operate;
 pub mod page;
 mod patience;
-mod rollout;
+mod router;
 mod service;
 mod signer;
-mod switchboard;
-pub(crate) mod view;
 
 use std::net::{IpAddr, SocketAddr};
 use std::sync::{Arc, Mutex, OnceLock};
@@ -30,11 +22,10 @@ use ipnet::IpNet;
 use tokio::net::{TcpListener, TcpStream};
 use tokio::time::timeout;
 
-use self::controller::Controller;
-use self::gate::{Gate, Pass};
+use self::limiter::{ConnectionLimiter, Pass};
 use self::patience::Patience;
 use self::service::{Caller, Service};
-use crate::Cluster;
+use crate::client::Cluster;
 use crate::rules::limits::MAX_PENDING;
 
 /// Connections that have not proved an approved key, and those that have. Each host keeps one open.
@@ -66,8 +57,8 @@ pub struct Server {
 
 struct Shared {
     service: Service,
-    strangers: Gate<IpAddr>,
-    members: Gate<PublicKey>,
+    strangers: ConnectionLimiter<IpAddr>,
+    members: ConnectionLimiter<PublicKey>,
 }
 
 async fn listen(address: SocketAddr) -> Result<TcpListener> {
@@ -103,45 +94,43 @@ impl Server {
         let service = Service::start(cluster, settings).await?;
         let shared = Shared {
             service,
-            strangers: Gate::new(MAX_STRANGERS, MAX_STRANGERS),
-            members: Gate::new(MAX_MEMBERS, MAX_PER_MEMBER),
+            strangers: ConnectionLimiter::new(MAX_STRANGERS, MAX_STRANGERS),
+            members: ConnectionLimiter::new(MAX_MEMBERS, MAX_PER_MEMBER),
         };
         let listener = listen(address).await?;
         Ok(Self { listener, shared: ready.get_or_init(|| shared.into()).clone() })
     }
 
     pub fn key(&self) -> PublicKey {
-        self.shared.service.view.face.borrow().key
+        self.shared.service.view.identity.borrow().key
     }
 
     pub fn address(&self) -> std::io::Result<SocketAddr> {
         self.listener.local_addr()
     }
 
-    pub async fn run_until(self, stop: impl Future<Output = ()>) -> Result<()> {
-        let controller = Controller::new(&self.shared.service.cluster, &self.shared.service.view)?;
-        let admit = async {
-            loop {
-                let (stream, source) = accept(&self.listener).await;
-                let (shared, pass) = (self.shared.clone(), self.shared.strangers.enter(source));
-                tokio::spawn(async move {
-                    let patience = Patience::default();
-                    tokio::select! {
-                        _ = shared.converse(stream, source, pass, &patience) => {}
-                        () = patience.run_out() => {}
-                    }
-                });
-            }
-        };
-        tokio::select! {
-            () = admit => {}
-            () = controller.run() => {}
-            () = self.shared.service.sweep() => {}
-            () = stop => {}
+    pub(crate) fn service(&self) -> &Service {
+        &self.shared.service
+    }
+
+    /// Never returns.
+    pub(crate) async fn run(&self) {
+        tokio::join!(self.admit(), self.shared.service.sweep());
+    }
+
+    async fn admit(&self) {
+        loop {
+            let (stream, source) = accept(&self.listener).await;
+            let pass = self.shared.strangers.enter(source);
+            let shared = self.shared.clone();
+            tokio::spawn(async move {
+                let patience = Patience::default();
+                tokio::select! {
+                    _ = shared.converse(stream, source, pass, &patience) => {}
+                    () = patience.run_out() => {}
+                }
+            });
         }
-        drop(self.listener);
-        controller.resign().await;
-        Ok(())
     }
 }
 
@@ -149,10 +138,10 @@ impl Shared {
     /// A connection ends when its Host goes, and when the server's key changes, so that the host learns the new one.
     async fn converse(&self, stream: TcpStream, source: IpAddr, mut pass: Pass, patience: &Patience) -> Option<()> {
         stream.set_nodelay(true).ok()?;
-        let (view, mut faces) = (&self.service.view, self.service.view.face.subscribe());
-        let face = faces.borrow_and_update().clone();
+        let (view, mut identities) = (&self.service.view, self.service.view.identity.subscribe());
+        let identity = identities.borrow_and_update().clone();
         // Boxed, so that neither takes up room in a task that is busy with the other.
-        let handshake = Box::pin(timeout(HANDSHAKE_DEADLINE, face.acceptor.accept(stream)));
+        let handshake = Box::pin(timeout(HANDSHAKE_DEADLINE, identity.acceptor.accept(stream)));
         let stream = pass.guard(handshake).await?.ok()?.ok()?;
         let key = billet_wire::tls::peer_key(stream.get_ref().1)?;
         let mut news = view.news.subscribe(key);
@@ -169,7 +158,7 @@ impl Shared {
             tokio::select! {
                 biased;
                 changed = news.changed() => changed.ok()?,
-                _ = faces.changed() => return None,
+                _ = identities.changed() => return None,
                 ended = pass.guard(&mut talk) => return ended,
             }
         }

@@ -16,7 +16,7 @@ use kube::ResourceExt;
 use kube::api::{Api, DeleteParams, ObjectMeta, Patch, PatchParams, PostParams, WatchEvent, WatchParams};
 use serde_json::json;
 
-use crate::Cluster;
+use crate::client::Cluster;
 
 const DEADLINE: Duration = Duration::from_secs(30);
 

@@ -11,9 +11,10 @@ use hyper::StatusCode;
 
 use super::sessions::{Draft, Session};
 use super::{Answer, Form, Page, html};
-use crate::review::Review;
-use crate::review::approval::{self, Approval, Options};
-use crate::ticket;
+use crate::client::review::Review;
+use crate::client::review::approval::{self, Approval};
+use crate::client::review::assign::Options;
+use crate::crds::ticket;
 
 fn field<'a>(form: &'a Form, name: &str) -> &'a str {
     form.get(name).map_or("", |text| text.trim())
@@ -26,7 +27,7 @@ pub async fn sign_in(page: &Page, form: &Form, earlier: Option<&Session>) -> Ans
         ensure!(!token.is_empty() && token.bytes().all(|byte| byte.is_ascii_graphic()), "that is not a token");
         ensure!(page.sessions.borrow_mut().tries.allow(Instant::now()), "there are too many tries; wait a moment");
         let cluster = page.cluster.as_bearer(token)?;
-        let user = ticket::whoami(&cluster).await?;
+        let user = crate::client::tickets::whoami(&cluster).await?;
         page.sessions.borrow_mut().begin(user, cluster, earlier)
     };
     match attempt.await {

@@ -5,7 +5,7 @@ use billet_api::text;
 use maud::{DOCTYPE, Markup, html};
 
 use super::sessions::{Draft, Outcome, Session};
-use crate::review::{Entry, State};
+use crate::client::review::{Entry, State};
 
 fn shown(text: &str) -> String {
     text::brief(text, 400)

@@ -16,10 +16,7 @@ use futures_util::StreamExt;
 use futures_util::stream::FuturesUnordered;
 use http_body_util::{BodyExt, Limited};
 use hyper::body::Incoming;
-use hyper::header::{
-    CACHE_CONTROL, CONTENT_SECURITY_POLICY, CONTENT_TYPE, COOKIE, HOST, HeaderMap, LOCATION, ORIGIN, REFERRER_POLICY,
-    SET_COOKIE, X_CONTENT_TYPE_OPTIONS,
-};
+use hyper::header::{CACHE_CONTROL, CONTENT_SECURITY_POLICY, CONTENT_TYPE, COOKIE, HOST, HeaderMap, LOCATION, ORIGIN, REFERRER_POLICY, SET_COOKIE, X_CONTENT_TYPE_OPTIONS};
 use hyper::http::response::Builder;
 use hyper::server::conn::http1;
 use hyper::service::service_fn;
@@ -33,8 +30,8 @@ use tokio_rustls::rustls::pki_types::pem::PemObject;
 use tokio_rustls::rustls::pki_types::{CertificateDer, PrivateKeyDer};
 
 use self::sessions::Sessions;
-use super::gate::Gate;
-use crate::Cluster;
+use super::limiter::ConnectionLimiter;
+use crate::client::Cluster;
 
 const MAX_CONNECTIONS: usize = 64;
 const MAX_FORM: usize = 32 * 1024;
@@ -98,11 +95,11 @@ impl Page {
 
     /// Never returns.
     pub async fn run(&self) {
-        let (gate, mut open) = (Gate::new(MAX_CONNECTIONS, MAX_CONNECTIONS), FuturesUnordered::new());
+        let (limiter, mut open) = (ConnectionLimiter::new(MAX_CONNECTIONS, MAX_CONNECTIONS), FuturesUnordered::new());
         loop {
             tokio::select! {
                 (stream, source) = super::accept(&self.listener) => {
-                    let mut pass = gate.enter(source);
+                    let mut pass = limiter.enter(source);
                     open.push(async move { pass.guard(tokio::time::timeout(DEADLINE, self.greet(stream))).await });
                 }
                 Some(_) = open.next() => {}

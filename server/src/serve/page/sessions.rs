@@ -10,8 +10,8 @@ use billet_api::identity::PublicKey;
 use data_encoding::HEXLOWER;
 use subtle::ConstantTimeEq;
 
-use crate::Cluster;
-use crate::key::random_seed;
+use crate::client::Cluster;
+use crate::client::key::random_seed;
 use crate::rules::limits::Rate;
 
 const LIFETIME: Duration = Duration::from_secs(3600);

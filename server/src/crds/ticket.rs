@@ -1,0 +1,61 @@
+//! Tickets, by which Kubernetes vouches for an operator: HostQueries and HostActions.
+//!
+//! The operator makes a key for the occasion, and creates an object that names the key and one command. RBAC decides who
+//! may create which kind, and the audit log has the object. So the server never sees an operator's credentials.
+
+use billet_api::identity::PublicKey;
+use billet_api::ops::Order;
+use kube::ResourceExt;
+use kube::api::{ApiResource, DynamicObject, GroupVersionKind};
+use serde::{Deserialize, Serialize};
+
+/// How long a ticket is valid, in seconds.
+pub const LIFETIME: u64 = 300;
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Kind {
+    Query,
+    Action,
+}
+
+/// What the server keeps of a rescue key, which stands in for a ticket while the API server is down.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Rescuer {
+    pub name: String,
+    pub key: PublicKey,
+    pub read_only: bool,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Ticket {
+    pub host: String,
+    pub order: Order,
+    pub key: PublicKey,
+    /// An admission policy requires this to be whoever creates it.
+    pub user: String,
+    #[serde(skip)]
+    pub created: u64,
+}
+
+impl Kind {
+    pub fn of(order: &Order) -> Self {
+        if order.changes() { Self::Action } else { Self::Query }
+    }
+
+    pub fn name(self) -> &'static str {
+        if self == Self::Action { "HostAction" } else { "HostQuery" }
+    }
+
+    pub(crate) fn resource(self) -> ApiResource {
+        ApiResource::from_gvk(&GroupVersionKind::gvk("billet.dev", "v1", self.name()))
+    }
+}
+
+impl Ticket {
+    pub(crate) fn read(object: &DynamicObject) -> Option<Self> {
+        let created = object.creation_timestamp()?.0.as_second().try_into().ok()?;
+        Some(Self { created, ..Self::deserialize(&object.data["spec"]).ok()? })
+    }
+}
+

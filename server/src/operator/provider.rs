@@ -1,0 +1,85 @@
+//! The provider's manifests, and the folder in which clusterctl looks for them.
+
+use k8s_openapi::apiextensions_apiserver::pkg::apis::apiextensions::v1::CustomResourceDefinition;
+use kube::CustomResourceExt;
+use serde_json::{Value, json};
+
+use crate::crds::capi::{NAMESPACE, BilletCluster, BilletClusterTemplate, BilletConfig, BilletConfigTemplate, BilletMachine, BilletMachineTemplate};
+
+const PROVIDERS: [&str; 2] = ["infrastructure", "bootstrap"];
+
+fn of(provider: &str) -> Vec<Value> {
+    let (crds, rights): (Vec<CustomResourceDefinition>, Value) = match provider {
+        "bootstrap" => (
+            vec![BilletConfig::crd(), BilletConfigTemplate::crd()],
+            json!([{ "apiGroups": [""], "resources": ["secrets"], "verbs": ["create"] }]),
+        ),
+        _ => (
+            vec![
+                BilletCluster::crd(),
+                BilletClusterTemplate::crd(),
+                BilletMachine::crd(),
+                BilletMachineTemplate::crd(),
+            ],
+            json!([
+                { "apiGroups": [""], "resources": ["secrets"], "verbs": ["get"] },
+                { "apiGroups": ["cluster.x-k8s.io"], "resources": ["clusters", "machines"], "verbs": ["list", "watch"] },
+            ]),
+        ),
+    };
+    let (name, group) = (format!("billet-{provider}"), format!("{provider}.cluster.x-k8s.io"));
+    let plurals = crds.iter().map(|crd| &crd.spec.names.plural).filter(|plural| !plural.ends_with("templates"));
+    let resources: Vec<String> = plurals.flat_map(|plural| [plural.clone(), format!("{plural}/status")]).collect();
+    let own = json!({ "apiGroups": [group], "resources": resources, "verbs": ["list", "watch", "patch", "update"] });
+    let rules: Vec<&Value> = rights.as_array().into_iter().flatten().chain([&own]).collect();
+    let (rbac, metadata) = ("rbac.authorization.k8s.io", json!({ "name": name, "namespace": NAMESPACE }));
+    // clusterctl would move a ServiceAccount into the provider's namespace. It leaves a user alone.
+    let server = json!({ "apiGroup": rbac, "kind": "User", "name": "system:serviceaccount:kops-system:billet-server" });
+    let mut objects = vec![
+        json!({ "apiVersion": "v1", "kind": "Namespace", "metadata": { "name": NAMESPACE } }),
+        json!({ "apiVersion": format!("{rbac}/v1"), "kind": "Role", "metadata": metadata, "rules": rules }),
+        json!({
+            "apiVersion": format!("{rbac}/v1"),
+            "kind": "RoleBinding",
+            "metadata": metadata,
+            "roleRef": { "apiGroup": rbac, "kind": "Role", "name": name },
+            "subjects": [server],
+        }),
+    ];
+    for mut crd in crds.iter().map(|crd| json!(crd)) {
+        crd["metadata"]["labels"] =
+            json!({ "cluster.x-k8s.io/v1beta1": "v1alpha1", "cluster.x-k8s.io/v1beta2": "v1alpha1" });
+        objects.push(crd);
+    }
+    for object in &mut objects[1..] {
+        object["metadata"]["labels"]["cluster.x-k8s.io/provider"] = format!("{provider}-billet").into();
+    }
+    objects
+}
+
+fn yaml(objects: &[Value]) -> String {
+    objects.iter().map(|object| serde_saphyr::to_string(object).unwrap_or_default()).collect::<Vec<_>>().join("---\n")
+}
+
+/// Of both providers.
+pub fn components() -> String {
+    yaml(&PROVIDERS.map(of).concat())
+}
+
+/// Paths and contents.
+pub fn repository() -> Vec<(String, String)> {
+    let number = |text: &str| text.parse::<u32>().unwrap_or(0);
+    let (major, minor) = (number(env!("CARGO_PKG_VERSION_MAJOR")), number(env!("CARGO_PKG_VERSION_MINOR")));
+    let metadata = json!({
+        "apiVersion": "clusterctl.cluster.x-k8s.io/v1alpha3",
+        "kind": "Metadata",
+        "releaseSeries": [{ "major": major, "minor": minor, "contract": "v1beta2" }],
+    });
+    let path = |provider: &str, file: &str| format!("{provider}-billet/v{}/{file}.yaml", env!("CARGO_PKG_VERSION"));
+    let mut files = vec![(path(PROVIDERS[0], "cluster-template"), include_str!("../../cluster-template.yaml").into())];
+    for provider in PROVIDERS {
+        files.push((path(provider, "metadata"), yaml(std::slice::from_ref(&metadata))));
+        files.push((path(provider, &format!("{provider}-components")), yaml(&of(provider))));
+    }
+    files
+}

@@ -1,0 +1,8 @@
+//! The decisions that take a fleet to a declared release and config. `controllers/rollout.rs` acts on them.
+
+mod etcd;
+pub(crate) mod heartbeat;
+pub mod member;
+pub mod plan;
+pub(crate) mod step;
+pub(crate) mod world;
