@@ -3,8 +3,8 @@
 use std::net::{Ipv4Addr, Ipv6Addr};
 
 use billet_api::config::Mac;
-use billet_api::dhcp::Options;
-use billet_api::netboot::{Client, Offer, folder_of, v4, v6};
+use billet_api::net::dhcp::Options;
+use billet_api::net::netboot::{Client, Offer, folder_of, v4, v6};
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 

@@ -1,8 +1,8 @@
 //! Host records: what survives the way to a reviewer, and what must not.
 
 use billet_api::identity::HostKey;
-use billet_api::record::Record;
-use billet_api::statement::{Facts, Statement};
+use billet_api::identity::record::Record;
+use billet_api::identity::statement::{Facts, Statement};
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 

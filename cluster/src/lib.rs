@@ -11,6 +11,6 @@ mod pki;
 mod protocol;
 mod revocations;
 mod snapshot;
-pub mod steward;
+pub mod manager;
 
 pub use file::ClusterFile;

@@ -5,15 +5,15 @@ use std::time::Duration;
 
 use anyhow::Result;
 use billet_api::config::Endpoint;
-use billet_api::message::{Credential, Issued};
+use billet_api::enrol::message::{Credential, Issued};
 use data_encoding::BASE64;
-use rcgen::{
-    BasicConstraints, CertificateParams, DistinguishedName, DnType, ExtendedKeyUsagePurpose, IsCa, Issuer, KeyPair,
-    KeyUsagePurpose,
-};
+use rcgen::{BasicConstraints, CertificateParams, DistinguishedName, DnType, ExtendedKeyUsagePurpose, IsCa, Issuer, KeyPair, KeyUsagePurpose};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
+/// Where a control-plane host has its certificates, in memory.
+/// Apart from kubelet's files, which are the agent's.
+pub const CERTIFICATES: &str = "/etc/kubernetes/control-plane";
 pub const DAY: u64 = 86_400;
 /// When every certificate begins, so that a clock that is behind locks nobody out: the start of 2020.
 const BEGINNING: u64 = 1_577_836_800;

@@ -2,7 +2,7 @@
 
 use std::net::IpAddr;
 
-use billet_api::control_plane::endpoint;
+use billet_api::enrol::control_plane::endpoint;
 use billet_api::identity::PublicKey;
 use billet_api::name::HostName;
 use data_encoding::HEXLOWER;

@@ -1,9 +1,8 @@
 //! `billet config show`: each value of a host's config, and where it comes from.
 
 use anyhow::{Context, Result, ensure};
-use billet_api::config::{Layer, Setting, Source};
+use billet_api::config::{Layer, Setting, Source, RemoteConfig};
 use billet_api::input::InputError;
-use billet_api::message::Provision;
 use billet_api::text;
 use billet_server::rules::remote_config;
 use billet_server::client::config_sources::Sources;
@@ -36,7 +35,7 @@ pub fn run(cluster: &ClusterArgs, host: &str, as_json: bool) -> Result<()> {
     faults.extend(Source::check_strictly(&sources, None).err());
     let settings = Source::settings(&sources);
 
-    let digest = Provision { layers: layers.clone(), ..Provision::default() }.digest();
+    let digest = RemoteConfig { layers: layers.clone(), ..RemoteConfig::default() }.digest();
     let in_force = report.as_ref().is_some_and(|report| report.in_force == digest);
     let complaint = report.as_ref().and_then(|report| report.fault.as_deref());
     let faults: Vec<String> = faults.iter().map(InputError::to_string).collect();

@@ -167,7 +167,7 @@ fn run(Cli { cluster, command }: Cli) -> Result<()> {
     };
     let result = match command {
         Command::Cluster(command) => cluster.refuse_other_kubeconfig().and_then(|()| cluster::run(&cluster, command)),
-        Command::Steward => runtime().map_err(Into::into).and_then(|one| one.block_on(billet_cluster::steward::run())),
+        Command::Steward => runtime().map_err(Into::into).and_then(|one| one.block_on(billet_cluster::manager::run())),
         Command::Install(args) => serve::install(&cluster, args),
         Command::ServerImage(args) => serve::pack(args),
         Command::Key(command) => key::run(&cluster, command),

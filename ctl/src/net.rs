@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use anyhow::{Result, ensure};
 use billet_api::input::MAX_DUMP;
-use billet_api::node_ip::{self, Network, iproute};
+use billet_api::net::node_ip::{self, Network, iproute};
 use billet_api::text;
 use serde_json::json;
 

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, ensure};
 use billet_api::identity::{PublicKey, SecretKey, Seed};
 use billet_api::name::HostName;
-use billet_api::signed::{self, Channel, Manifest};
+use billet_api::release::signed::{self, Channel, Manifest};
 use billet_api::version::Version;
 use billet_image::publish::Folder;
 use data_encoding::BASE64;

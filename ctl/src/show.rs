@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use anyhow::Result;
-use billet_api::record::Record;
+use billet_api::identity::record::Record;
 use billet_api::text;
 use billet_api::trust::Attestation;
 use billet_server::client::review::{Entry, State};

@@ -8,7 +8,7 @@ use billet_api::ops::Order;
 use billet_api::text;
 use billet_api::trust::envelope::Recipient;
 use billet_image::inputs::{Inputs, Options};
-use billet_image::signing::keys::{self, Keys, RECOVERY_KEY};
+use billet_image::keys::{self, Keys, RECOVERY_KEY};
 use billet_image::signing::{self, POLICY_FILE};
 use billet_server::client::review::{Entry, Review};
 

@@ -7,7 +7,7 @@ use std::path::Path;
 use std::process::Command;
 
 use billet_api::config::Source;
-use billet_api::record::Record;
+use billet_api::identity::record::Record;
 use common::billet;
 
 const RECORD: &str = include_str!("../../tests/fixtures/v1/host.yaml");

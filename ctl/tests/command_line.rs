@@ -3,8 +3,8 @@
 mod common;
 
 use billet_api::identity::HostKey;
-use billet_api::record::Record;
-use billet_api::statement::{Facts, Statement};
+use billet_api::identity::record::Record;
+use billet_api::identity::statement::{Facts, Statement};
 use common::billet;
 use serde_json::Value;
 

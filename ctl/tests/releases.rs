@@ -5,7 +5,7 @@ mod common;
 use std::fs;
 use std::path::Path;
 
-use billet_api::signed::Blob;
+use billet_api::release::signed::Blob;
 use common::billet;
 use serde_json::{Value, json};
 

@@ -8,8 +8,8 @@ use std::path::Path;
 use std::process::Command;
 
 use billet_api::identity::HostKey;
-use billet_api::record::Record;
-use billet_api::statement::{Facts, Statement};
+use billet_api::identity::record::Record;
+use billet_api::identity::statement::{Facts, Statement};
 use billet_api::text;
 use common::billet;
 use serde_json::{Value, json};

@@ -6,7 +6,7 @@ use std::fs;
 use std::path::Path;
 
 use billet_api::trust::envelope::Recipient;
-use billet_image::signing::keys::{Keys, RECOVERY_KEY, read_seed};
+use billet_image::keys::{Keys, RECOVERY_KEY, read_seed};
 use common::billet;
 
 const KEYS: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../tests/fixtures/v1/trust/keys");

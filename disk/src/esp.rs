@@ -10,6 +10,7 @@ use std::rc::Rc;
 use fatfs::{Date, DateTime, FatType, FileSystem, FormatVolumeOptions, FsOptions, Time, TimeProvider};
 
 use crate::layout::{self, IMAGE_SIZE, Part};
+use crate::seek::seek_within;
 
 /// The site config that an operator may put on the ESP.
 pub const CONFIG: &str = "billet.toml";
@@ -290,16 +291,6 @@ impl Seek for Window<'_> {
         self.position = seek_within(self.size(), self.position, to)?;
         Ok(self.position)
     }
-}
-
-/// Where a seek ends in a stream that cannot grow.
-pub(crate) fn seek_within(size: u64, position: u64, to: SeekFrom) -> io::Result<u64> {
-    let target = match to {
-        SeekFrom::Start(offset) => Some(offset),
-        SeekFrom::End(offset) => size.checked_add_signed(offset),
-        SeekFrom::Current(offset) => position.checked_add_signed(offset),
-    };
-    target.filter(|target| *target <= size).ok_or_else(|| io::Error::other("seek outside the partition"))
 }
 
 #[cfg(test)]

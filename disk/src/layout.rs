@@ -293,7 +293,7 @@ impl Write for Ends {
 
 impl Seek for Ends {
     fn seek(&mut self, to: SeekFrom) -> io::Result<u64> {
-        self.position = crate::esp::seek_within(self.size, self.position, to)?;
+        self.position = crate::seek::seek_within(self.size, self.position, to)?;
         Ok(self.position)
     }
 }

@@ -7,4 +7,5 @@ pub mod esp;
 pub mod ext4;
 pub mod layout;
 pub mod luks;
+mod seek;
 pub mod verity;

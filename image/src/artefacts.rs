@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use std::str::FromStr;
 
 use anyhow::{Context, Result, ensure};
-use billet_api::netboot::{INITRAMFS, IPXE_BIOS, IPXE_UEFI, KERNEL, SCRIPT, UKI, URL_ARGUMENT};
+use billet_api::net::netboot::{INITRAMFS, IPXE_BIOS, IPXE_UEFI, KERNEL, SCRIPT, UKI, URL_ARGUMENT};
 use billet_api::release::{Blob, Medium};
 use billet_api::trust::{KEYS_ON_ESP, LOADER_FILE};
 use billet_disk::esp::Esp;
@@ -17,7 +17,7 @@ use sha2::{Digest, Sha256};
 
 use crate::base::Base;
 use crate::inputs::Inputs;
-use crate::signing::Signing;
+use crate::signer::Signing;
 use crate::{initramfs, iso, replace, sha256, sha256_file, uki, write_file};
 
 const SUMS: &str = "SHA256SUMS";

@@ -5,7 +5,7 @@ use std::fs;
 use std::path::Path;
 
 use anyhow::{Context, Result};
-use billet_api::netboot::{IPXE_BIOS, IPXE_UEFI};
+use billet_api::net::netboot::{IPXE_BIOS, IPXE_UEFI};
 use billet_disk::verity::Verity;
 use serde::{Deserialize, Serialize};
 

@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 
 use anyhow::{Result, ensure};
-use billet_api::control_plane::{PROGRAMS, REGISTRY};
+use billet_api::enrol::control_plane::{PROGRAMS, REGISTRY};
 use serde_json::{Value, json};
 
 use crate::container;

@@ -3,7 +3,7 @@
 use std::thread;
 use std::time::Duration;
 
-use billet_api::control_plane::STEWARD;
+use billet_api::enrol::control_plane::STEWARD;
 use billet_sys::{files, logs};
 use nix::mount::MsFlags;
 use nix::sys::signal::{Signal, kill};

@@ -5,7 +5,7 @@ use std::convert::Infallible;
 use std::os::fd::AsRawFd;
 
 use anyhow::Result;
-use billet_api::statement::Device;
+use billet_api::identity::statement::Device;
 use nix::errno::Errno;
 use nix::sys::socket::{self, AddressFamily, MsgFlags, NetlinkAddr, SockFlag, SockProtocol, SockType};
 

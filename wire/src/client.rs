@@ -2,15 +2,14 @@
 
 use std::time::Duration;
 
-use billet_api::config::Endpoint;
-use billet_api::identity::{PublicKey, SecretKey};
-use billet_api::message::{
-    self, Announce, CertificateRequest, ConfigReport, Issued, Keys, Provision, Refusal, Welcome,
-};
+use billet_api::config::{Endpoint, RemoteConfig};
+use billet_api::identity::{PublicKey, SecretKey, succession};
+use billet_api::enrol::message::{self, Announce, CertificateRequest, ConfigReport, Issued, Keys, Refusal, Welcome, Claim};
 use billet_api::ops::{self, Call, Delivery};
-use billet_api::statement::Statement;
-use billet_api::trust::{self, Challenge, Claim, Digest, Evidence};
-use billet_api::{succession, text, update};
+use billet_api::identity::statement::Statement;
+use billet_api::trust::{self, Challenge, Digest, Evidence};
+use billet_api::text;
+use billet_api::release::update;
 use hyper::StatusCode;
 use hyper::body::Bytes;
 use hyper::http::request::Builder;
@@ -177,7 +176,7 @@ impl Client {
         self.post(trust::ATTEST, evidence).await
     }
 
-    pub async fn config(&mut self, report: &ConfigReport) -> Result<Provision, LinkError> {
+    pub async fn config(&mut self, report: &ConfigReport) -> Result<RemoteConfig, LinkError> {
         self.post(message::CONFIG, report).await
     }
 

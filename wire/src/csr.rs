@@ -2,7 +2,7 @@
 
 use std::net::IpAddr;
 
-use billet_api::message::{self, CertificateRequest, Usage};
+use billet_api::enrol::message::{self, CertificateRequest, Usage};
 use billet_api::name::HostName;
 use rcgen::{CertificateParams, DistinguishedName, DnType, KeyPair, SanType};
 

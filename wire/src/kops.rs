@@ -3,12 +3,13 @@
 use std::net::IpAddr;
 use std::time::{Duration, UNIX_EPOCH};
 
-use billet_api::config::{Certificates, Endpoint};
+use billet_api::config::{Certificates, Endpoint, RemoteConfig};
 use billet_api::identity::HostKey;
-use billet_api::message::{Issued, Provision};
+use billet_api::enrol::message::Issued;
 use billet_api::name::HostName;
 use billet_api::version::Version;
-use billet_api::{nodeup, text};
+use billet_api::enrol::nodeup;
+use billet_api::text;
 use data_encoding::BASE64;
 use hyper::header::{AUTHORIZATION, DATE};
 use rcgen::{KeyPair, SigningKey};
@@ -49,7 +50,7 @@ impl Controller {
     }
 
     /// The instance group's config, translated for this version of kubelet.
-    pub async fn config(&mut self, kubelet: Option<&Version>, now: u64) -> Result<Provision, LinkError> {
+    pub async fn config(&mut self, kubelet: Option<&Version>, now: u64) -> Result<RemoteConfig, LinkError> {
         let answer = &self.ask(json!({ "certs": {}, "includeNodeConfig": true }), now).await?["nodeConfig"];
         let config = answer["nodeupConfig"].as_str().ok_or_else(|| Failure::from("the answer has no node config"))?;
         let secret =

@@ -6,7 +6,8 @@ use std::time::Duration;
 
 use billet_api::config::Endpoint;
 use billet_api::identity::PublicKey;
-use billet_api::{message, text};
+use billet_api::enrol::message;
+use billet_api::text;
 use http_body_util::{BodyExt, Limited};
 use hyper::Response;
 use hyper::body::{Bytes, Incoming};
@@ -15,12 +16,12 @@ use hyper::header::{CONTENT_TYPE, HOST};
 use hyper::http::request::Builder;
 use hyper_util::rt::TokioIo;
 use rustls::ClientConfig;
+use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::net::TcpStream;
 use tokio::task::JoinSet;
 use tokio::time::timeout;
 use tokio_rustls::TlsConnector;
 
-use crate::web::Pipe;
 use crate::{Stream, tls};
 
 pub(crate) const CONNECT_DEADLINE: Duration = Duration::from_secs(15);
@@ -98,8 +99,13 @@ impl Link {
     ) -> Result<Response<Bytes>, LinkError> {
         within(deadline, async {
             let (head, body) = self.send(request.header(CONTENT_TYPE, "application/json"), json).await?.into_parts();
-            Ok(Response::from_parts(head, Limited::new(body, message::MAX_RESPONSE).collect().await?.to_bytes()))
+            Ok(Response::from_parts(head, Limited::new(body, billet_api::config::MAX_RESPONSE).collect().await?.to_bytes()))
         })
         .await
     }
 }
+
+/// A connection with TLS or without. One type for both keeps a second HTTP client out of the agent.
+pub(crate) trait Pipe: AsyncRead + AsyncWrite + Send + Unpin {}
+
+impl<T: AsyncRead + AsyncWrite + Send + Unpin> Pipe for T {}

@@ -14,7 +14,7 @@ use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::net::TcpStream;
 use tokio_rustls::TlsConnector;
 
-use crate::link::{Failure, within};
+use crate::link::{Failure, Pipe, within};
 use crate::{LinkError, Stream, authority};
 
 /// How long a server may be silent.
@@ -80,11 +80,6 @@ async fn ask(uri: &Uri, span: Span, authorities: Option<&Certificates>) -> Resul
     let request = request(uri.path_and_query().map_or("/", |path| path.as_str()), span).header(HOST, place.as_str());
     Ok(sender.send_request(request.body(Stream::from(Vec::new()))?).await?)
 }
-
-/// A connection with TLS or without. One type for both keeps a second HTTP client out of the agent.
-pub(crate) trait Pipe: AsyncRead + AsyncWrite + Send + Unpin {}
-
-impl<T: AsyncRead + AsyncWrite + Send + Unpin> Pipe for T {}
 
 impl Download {
     pub(crate) fn of(response: Response<Incoming>, span: Span) -> Result<Self, LinkError> {

@@ -9,8 +9,7 @@ use std::cell::RefCell;
 use std::convert::Infallible;
 use std::time::{Duration, Instant};
 
-use billet_api::config::Config;
-use billet_api::message::Provision;
+use billet_api::config::{Config, RemoteConfig};
 use billet_api::version::Version;
 use serde::{Deserialize, Serialize};
 use tokio::time::sleep;
@@ -30,7 +29,7 @@ const TICK: Duration = Duration::from_secs(1);
 /// kOps's node config, translated.
 #[derive(Default, Serialize, Deserialize)]
 pub struct KopsConfig {
-    pub provision: Provision,
+    pub provision: RemoteConfig,
 }
 
 impl Stored for KopsConfig {
@@ -234,7 +233,7 @@ mod tests {
         let story = async {
             let text = "version = 1\nshutdown.grace_seconds = 7".into();
             let config =
-                Provision { layers: vec![Layer { origin: "HostConfig a".into(), text }], ..Provision::default() };
+                RemoteConfig { layers: vec![Layer { origin: "HostConfig a".into(), text }], ..RemoteConfig::default() };
             let report = configurator.status.get().report.clone();
             to_config.ask(ConfigEvent::Offered { config, report }).await.unwrap();
             assert_eq!(configurator.effective.get().config.shutdown.grace_seconds, 7);

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use billet_api::config::Config;
-use billet_api::node_ip;
+use billet_api::net::node_ip;
 use billet_init::services;
 use billet_sys::uptime;
 

@@ -3,9 +3,9 @@
 
 use std::time::{Duration, Instant};
 
-use billet_api::config::{Config, Layer, Source};
+use billet_api::config::{Config, Layer, Source, RemoteConfig};
 use billet_api::input::InputError;
-use billet_api::message::{ConfigReport, Provision};
+use billet_api::enrol::message::ConfigReport;
 use billet_api::version::Version;
 use serde::{Deserialize, Serialize};
 
@@ -64,7 +64,7 @@ pub struct ConfigStore {
     pub kubernetes: Option<Version>,
     local: Local,
     /// It lies between the local sources and the HostConfigs.
-    kops: Provision,
+    kops: RemoteConfig,
     /// Why the last one from kOps is not in force.
     kops_fault: Option<String>,
     good: Resolved,
@@ -73,14 +73,14 @@ pub struct ConfigStore {
     /// How often the latest layers have been undone.
     undone: u32,
     /// The last that was sent, for its secrets and omissions.
-    latest: Provision,
+    latest: RemoteConfig,
     /// Why the server sent nothing.
     withheld: Option<String>,
     reported: Option<ConfigReport>,
 }
 
 impl ConfigStore {
-    pub fn new(local: Local, kops: Provision, stored: Provision) -> Self {
+    pub fn new(local: Local, kops: RemoteConfig, stored: RemoteConfig) -> Self {
         let good = Resolved { layers: Vec::new(), config: local.config() };
         let mut store = Self { local, good, latest: stored.clone(), ..Self::default() };
         store.set_kops(kops);
@@ -92,14 +92,14 @@ impl ConfigStore {
     }
 
     /// After a rollback, the stored HostConfigs may have keys that only the newer release knew.
-    pub fn or_last_good(mut self, last_good: &Provision) -> Self {
+    pub fn or_last_good(mut self, last_good: &RemoteConfig) -> Self {
         if let (Some(_), Ok(resolved)) = (&self.refused, self.resolve(&last_good.layers)) {
             self.good = resolved;
         }
         self
     }
 
-    pub fn set_kops(&mut self, offered: Provision) {
+    pub fn set_kops(&mut self, offered: RemoteConfig) {
         let earlier = std::mem::replace(&mut self.kops, offered);
         let tried = self.trial.as_ref().map(|on_trial| self.resolve(&on_trial.resolved.layers));
         match self.resolve(&self.good.layers).and_then(|good| Ok((good, tried.transpose()?))) {
@@ -130,8 +130,8 @@ impl ConfigStore {
         &self.in_force().config
     }
 
-    pub fn logins(&self) -> Provision {
-        let mut logins = Provision { proxy_login: self.latest.proxy_login.clone(), ..Provision::default() };
+    pub fn logins(&self) -> RemoteConfig {
+        let mut logins = RemoteConfig { proxy_login: self.latest.proxy_login.clone(), ..RemoteConfig::default() };
         logins
             .registry_logins
             .extend(self.kops.registry_logins.clone().into_iter().chain(self.latest.registry_logins.clone()));
@@ -140,12 +140,12 @@ impl ConfigStore {
 
     /// What a reboot may start from. That is never a config on trial, but for a host's first: its Node must not be
     /// made without it, and the host has no better one.
-    pub fn lasting(&self) -> Provision {
+    pub fn lasting(&self) -> RemoteConfig {
         let layers = match &self.trial {
             Some(OnTrial { resolved, trial, .. }) if trial.is_first && !trial.awaits_server() => &resolved.layers,
             _ => &self.good.layers,
         };
-        Provision { layers: layers.clone(), omissions: Vec::new(), ..self.latest.clone() }
+        RemoteConfig { layers: layers.clone(), omissions: Vec::new(), ..self.latest.clone() }
     }
 
     pub fn fault(&self) -> Option<String> {
@@ -298,7 +298,7 @@ impl ConfigStore {
     }
 
     /// The server's answer to `report`.
-    pub fn offer(&mut self, offered: Provision, report: ConfigReport, now: Instant) {
+    pub fn offer(&mut self, offered: RemoteConfig, report: ConfigReport, now: Instant) {
         let layers = offered.layers.clone();
         if layers != self.latest.layers {
             self.undone = 0;
@@ -345,7 +345,7 @@ impl ConfigStore {
 }
 
 fn digest(layers: &[Layer]) -> String {
-    Provision { layers: layers.into(), ..Provision::default() }.digest()
+    RemoteConfig { layers: layers.into(), ..RemoteConfig::default() }.digest()
 }
 
 #[cfg(test)]

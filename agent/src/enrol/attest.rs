@@ -1,7 +1,7 @@
 //! Answers the server's challenge to the TPM.
 
 use anyhow::Context;
-use billet_api::statement::Statement;
+use billet_api::identity::statement::Statement;
 use billet_sys::trust;
 use billet_wire::Client;
 use tokio::task::spawn_blocking;

@@ -1,6 +1,6 @@
 //! What a host of a pool does about the claim whose pods and volumes are on its DATA.
 
-use billet_api::message::{Standing, Welcome, awaited_release};
+use billet_api::enrol::message::{Standing, Welcome, awaited_release};
 
 #[derive(Debug, PartialEq, Eq)]
 pub enum Change {

@@ -6,7 +6,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::Result;
-use billet_api::control_plane::{BRIEF_FILE, Brief, Credentials, EtcdHealth, OUTCOME_FILE, Outcome, PROGRAMS, STEWARD};
+use billet_api::enrol::control_plane::{BRIEF_FILE, HostInfo, Credentials, OUTCOME_FILE, Outcome, PROGRAMS, STEWARD};
+use billet_api::release::update::EtcdHealth;
 use billet_init::services::{self, Spec};
 use billet_sys::boot::Boot;
 use billet_sys::files;
@@ -42,7 +43,7 @@ pub async fn run(plane: &ControlPlane) -> Result<Infallible> {
     }
     let volumes = plane.volumes.wait_for(Volumes::has_data).await;
     anyhow::ensure!(volumes.system_disk.is_some(), "a host with no disk cannot be in a control plane");
-    let mut brief = Brief {
+    let mut brief = HostInfo {
         key: plane.signer.export_for_control_plane(),
         operator_keys: Vec::new(),
         kubernetes: plane.boot.release.kubernetes.clone(),

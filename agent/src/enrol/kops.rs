@@ -6,11 +6,11 @@
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
-use billet_api::config::{Certificates, Enrol};
-use billet_api::message::{ClusterInfo, Credential, Provision};
+use billet_api::config::{Certificates, Enrol, RemoteConfig};
+use billet_api::enrol::message::{ClusterInfo, Credential};
 use billet_api::name::HostName;
 use billet_api::ops::Level;
-use billet_api::statement::Statement;
+use billet_api::identity::statement::Statement;
 use billet_sys::now;
 use billet_wire::LinkError;
 use billet_wire::kops::{Controller, KUBE_PROXY, KUBELET, KUBELET_SERVER, MAX_SKEW};
@@ -318,7 +318,7 @@ impl Backend {
 }
 
 /// Fails on a host that would make its Node without the config.
-async fn adopt(session: &Session, offered: Provision) -> Result<()> {
+async fn adopt(session: &Session, offered: RemoteConfig) -> Result<()> {
     status::note(LEFT_OUT, &offered.omissions.join(", "));
     session.to_config.ask(ConfigEvent::FromKops(offered.clone())).await?;
     let report = session.config_status.get().report.clone();

@@ -52,7 +52,7 @@ mod tests {
         let keeps = |round, is_busy, age, jitter| is_worth_keeping(round, is_busy, Duration::from_secs(age), jitter);
         assert!(keeps(Round::Current, false, 599, 0));
         assert!(!keeps(Round::Current, false, 600, 0) && keeps(Round::Current, false, 600, 1));
-        assert!(!keeps(Round::Current, false, 1200 - 3 * billet_api::message::HOLD, u8::MAX));
+        assert!(!keeps(Round::Current, false, 1200 - 3 * billet_api::enrol::message::HOLD, u8::MAX));
         // Only a new connection proves a config that is on trial.
         assert!(!keeps(Round::Current, true, 0, 0));
         for round in [Round::AwaitingReview, Round::TurnedDown, Round::Failed] {

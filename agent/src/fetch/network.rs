@@ -4,12 +4,11 @@ use std::time::Duration;
 
 use anyhow::Result;
 use billet_api::config::{Config, Mac};
-use billet_api::netboot::{self, HOSTS, SITE_CONFIG, URL_ARGUMENT};
+use billet_api::net::netboot::{self, HOSTS, SITE_CONFIG, URL_ARGUMENT};
 use billet_api::release::{CONFIG_FILE, Medium};
-use billet_api::statement::Nic;
-use billet_sys::boot::{LIVE_ROOT, Live};
+use billet_api::identity::statement::Nic;
+use billet_sys::boot::{LIVE_ROOT, Live, Source};
 use billet_sys::files;
-use billet_sys::boot::Source;
 
 use super::{http, probe};
 use crate::model::channel::{Input, Output};

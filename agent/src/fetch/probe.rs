@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 use billet_api::config::Mac;
-use billet_api::netboot::{v4, v6};
+use billet_api::net::netboot::{v4, v6};
 use billet_sys::files;
 use nix::libc;
 use socket2::{Domain, Protocol, Socket, Type};

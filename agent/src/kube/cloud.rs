@@ -5,7 +5,7 @@ use std::net::IpAddr;
 use std::time::{Duration, Instant};
 
 use billet_api::config::Config;
-use billet_api::node_ip;
+use billet_api::net::node_ip;
 
 use crate::model::channel::Input;
 use crate::model::config::EffectiveConfig;

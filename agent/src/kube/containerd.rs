@@ -1,8 +1,7 @@
 //! containerd's settings.
 
 use anyhow::Result;
-use billet_api::config::Config;
-use billet_api::message::Provision;
+use billet_api::config::{Config, RemoteConfig};
 use billet_init::services;
 use billet_sys::files;
 use serde_json::json;
@@ -17,7 +16,7 @@ const SETTINGS: &str = "/etc/containerd/config.toml";
 const AUTHORITIES: &str = "/etc/ssl/certs/site.pem";
 
 /// A change of settings restarts containerd, and no container.
-pub fn declare(config: &Config, logins: &Provision, store: &Store) -> Result<()> {
+pub fn declare(config: &Config, logins: &RemoteConfig, store: &Store) -> Result<()> {
     let service = service(config, logins, store)?;
     for folder in files::names(registries::FOLDER) {
         let paths = ["hosts.toml", "ca.crt"].map(|file| format!("{}/{folder}/{file}", registries::FOLDER));
@@ -33,7 +32,7 @@ pub fn declare(config: &Config, logins: &Provision, store: &Store) -> Result<()>
     service.declare(CONTAINERD)
 }
 
-fn service(config: &Config, logins: &Provision, store: &Store) -> Result<Service> {
+fn service(config: &Config, logins: &RemoteConfig, store: &Store) -> Result<Service> {
     let unused =
         ["aufs", "blockfile", "btrfs", "devmapper", "zfs"].map(|name| format!("io.containerd.snapshotter.v1.{name}"));
     let settings = json!({

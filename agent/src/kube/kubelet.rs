@@ -4,9 +4,9 @@ use std::fs;
 
 use anyhow::{Context, Result};
 use billet_api::config::overlay;
-use billet_api::marks::{self, Taint};
-use billet_api::node_ip;
-use billet_api::record::FINGERPRINT_LABEL;
+use billet_api::labels::{self, Taint};
+use billet_api::net::node_ip;
+use billet_api::identity::record::FINGERPRINT_LABEL;
 use billet_sys::files;
 use billet_sys::paths::{KUBELET_CLIENT, KUBELET_SERVING};
 use serde_json::{Value, json};
@@ -130,7 +130,7 @@ pub fn service(inputs: &Inputs<'_>) -> Result<Service> {
     }
     // Taints count only when the Node is made, so new ones are no reason for a restart.
     let occasion = format!("{} {settings}", enrolment.restarts);
-    let taints = marks::merge_taints(config.node.taints.iter().chain(&enrolment.taints));
+    let taints = labels::merge_taints(config.node.taints.iter().chain(&enrolment.taints));
     overlay(&mut settings, &json!({ "registerWithTaints": taints.iter().map(Taint::to_value).collect::<Value>() }));
     let labels: String = config.node.labels.iter().map(|(key, value)| format!(",{key}={value}")).collect();
     let command = [

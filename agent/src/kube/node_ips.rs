@@ -4,7 +4,7 @@ use std::convert::Infallible;
 use std::net::IpAddr;
 use std::time::{Duration, Instant};
 
-use billet_api::node_ip::{self, Choice};
+use billet_api::net::node_ip::{self, Choice};
 use billet_api::ops::Level;
 use serde::{Deserialize, Serialize};
 

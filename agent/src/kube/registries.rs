@@ -3,8 +3,7 @@
 use std::collections::BTreeSet;
 
 use anyhow::Result;
-use billet_api::config::{Config, Mirror, RegistrySettings};
-use billet_api::message::{Login, Provision};
+use billet_api::config::{Config, Mirror, RegistrySettings, Login, RemoteConfig};
 use serde_json::{Value, json};
 
 use super::images::{ADDRESS, PAUSE_REGISTRY};
@@ -49,7 +48,7 @@ pub fn files(config: &Config, preloaded: &BTreeSet<&str>) -> Result<Vec<(String,
 }
 
 /// For the CRI plugin's `registry.configs`, which it looks up by the host that it talks to, be that a mirror.
-pub fn logins(provision: &Provision) -> Value {
+pub fn logins(provision: &RemoteConfig) -> Value {
     let entry = |(host, login): (&String, &Login)| (host.clone(), json!({ "auth": login }));
     Value::Object(provision.registry_logins.iter().map(entry).collect())
 }

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use anyhow::Result;
 use billet_api::config::Endpoint;
-use billet_api::control_plane::RELAY;
+use billet_api::enrol::control_plane::RELAY;
 use billet_api::identity::Fingerprint;
 use billet_wire::ApiServer;
 use tokio::net::{TcpListener, TcpStream};

@@ -3,9 +3,9 @@
 use std::net::IpAddr;
 use std::time::{Duration, Instant};
 
-use billet_api::config::{Config, Enrol};
-use billet_api::control_plane::{RELAY, endpoint};
-use billet_api::message::{ConfigReport, Provision};
+use billet_api::config::{Config, Enrol, RemoteConfig};
+use billet_api::enrol::control_plane::{RELAY, endpoint};
+use billet_api::enrol::message::ConfigReport;
 use billet_api::name::HostName;
 
 use crate::model::credentials::{self, Enrolment};
@@ -21,7 +21,7 @@ pub const TRIAL_PACE: Duration = Duration::from_secs(3);
 pub struct EffectiveConfig {
     /// From the image, the ESP, the command line and the cluster, with its gaps filled from what the server said.
     pub config: Config,
-    pub logins: Provision,
+    pub logins: RemoteConfig,
     pub enrolment: Option<Enrolment>,
     /// Whether the network settings may yet be undone.
     pub are_addresses_on_trial: bool,
@@ -59,11 +59,11 @@ pub enum ConfigEvent {
     /// `billet serve` has answered a call that began at this time.
     Reached(Instant),
     /// Its answer to `report`.
-    Offered { config: Provision, report: ConfigReport },
+    Offered { config: RemoteConfig, report: ConfigReport },
     /// It has sent nothing, for this cause.
     Withheld { cause: String, report: ConfigReport },
     /// kOps's node config, translated.
-    FromKops(Provision),
+    FromKops(RemoteConfig),
 }
 
 #[derive(Clone, Default, PartialEq)]

@@ -3,10 +3,10 @@
 use std::net::IpAddr;
 
 use billet_api::config::{Certificates, Cluster, ENROL_PORT, Endpoint, Enrol};
-use billet_api::control_plane::{API_PORT, endpoint};
+use billet_api::enrol::control_plane::{API_PORT, endpoint};
 use billet_api::identity::PublicKey;
-use billet_api::marks::Taint;
-use billet_api::message::{ClusterInfo, Credential};
+use billet_api::labels::Taint;
+use billet_api::enrol::message::{ClusterInfo, Credential};
 use billet_api::name::HostName;
 use serde::{Deserialize, Serialize};
 
@@ -132,7 +132,7 @@ impl Enrolment {
 #[cfg(test)]
 pub mod tests {
     use billet_api::identity::SecretKey;
-    use billet_api::message::Issued;
+    use billet_api::enrol::message::Issued;
 
     use super::*;
 

@@ -3,7 +3,7 @@
 use std::net::SocketAddr;
 use std::time::Instant;
 
-use billet_api::record::PORT;
+use billet_api::identity::record::PORT;
 
 use crate::model::network::View;
 

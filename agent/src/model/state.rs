@@ -6,7 +6,7 @@ use std::sync::{Arc, Mutex, PoisonError};
 use std::{fs, io};
 
 use anyhow::{Context, Result, ensure};
-use billet_api::message::Provision;
+use billet_api::config::RemoteConfig;
 use billet_sys::files;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
@@ -41,14 +41,14 @@ struct Versioned<T> {
 /// The HostConfigs as they were before the last update, for an older release that cannot read the present ones.
 #[derive(Default, Serialize, Deserialize)]
 pub struct LastGood {
-    pub provision: Provision,
+    pub provision: RemoteConfig,
 }
 
 impl Stored for LastGood {
     const FILE: &str = "last-good.json";
 }
 
-impl Stored for Provision {
+impl Stored for RemoteConfig {
     const FILE: &str = "provision.json";
 }
 
@@ -160,7 +160,7 @@ mod tests {
             || status::parts().iter().any(|part| part.name == "state" && part.message.contains(LastGood::FILE));
         fs::create_dir(&obstacle).unwrap();
         state.remember(&LastGood::default());
-        state.remember(&Provision::default());
+        state.remember(&RemoteConfig::default());
         assert!(is_shown());
         fs::remove_dir(obstacle).unwrap();
         state.remember(&LastGood::default());

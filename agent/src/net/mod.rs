@@ -28,7 +28,7 @@ use std::time::Duration;
 
 use anyhow::Result;
 use billet_api::config::{self, Mac};
-use billet_api::node_ip;
+use billet_api::net::node_ip;
 use billet_sys::{files, uptime};
 use ipnet::Ipv6Net;
 

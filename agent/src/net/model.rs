@@ -5,8 +5,9 @@ use std::net::IpAddr;
 use std::time::Duration;
 
 use billet_api::config::{BondMode, Hardware, HashPolicy, LacpRate, Mac};
-use billet_api::node_ip::{self, Origin, Role, bmc};
-use billet_api::statement::Nic;
+use billet_api::net::node_ip::{self, Origin, bmc};
+use billet_api::ip::Role;
+use billet_api::identity::statement::Nic;
 use ipnet::IpNet;
 
 /// A lifetime without end, as the kernel writes it.
@@ -164,7 +165,7 @@ impl Observed {
 
     pub fn for_node_ip(&self) -> node_ip::Network {
         let address = |(address, flags): &(Address, AddressFlags)| {
-            let link = self.link(address.link).filter(|_| node_ip::is_routable(address.net.addr()))?;
+            let link = self.link(address.link).filter(|_| billet_api::ip::is_routable(address.net.addr()))?;
             Some(node_ip::Address {
                 net: address.net,
                 link: link.name.clone(),
@@ -199,7 +200,7 @@ impl Observed {
             .addresses
             .iter()
             .filter(move |(a, flags)| a.link == link && a.origin != Origin::Foreign && !flags.tentative);
-        own.map(|(address, _)| address).filter(|address| node_ip::is_routable(address.net.addr()))
+        own.map(|(address, _)| address).filter(|address| billet_api::ip::is_routable(address.net.addr()))
     }
 
     /// Whether the link can speak to its IPv6 neighbours.

@@ -5,8 +5,8 @@ use std::sync::Arc;
 
 use billet_api::identity::Fingerprint;
 use billet_api::ops::{NetState, Status};
-use billet_api::statement::Statement;
-use billet_api::update::Report;
+use billet_api::identity::statement::Statement;
+use billet_api::release::update::Report;
 use billet_init::services;
 use billet_sys::boot::Boot;
 use billet_sys::{boot_id, uptime};

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use billet_api::control_plane::{API_PORT, endpoint};
+use billet_api::enrol::control_plane::{API_PORT, endpoint};
 use billet_api::version::Version;
 use billet_sys::boot_id;
 use billet_wire::LinkError;

@@ -8,7 +8,7 @@ use std::sync::{Mutex, PoisonError};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail};
-use billet_api::control_plane::ETCD_FOLDER;
+use billet_api::enrol::control_plane::ETCD_FOLDER;
 use billet_api::text;
 use billet_disk::ext4::{self, BLOCK, Volume};
 use billet_disk::layout::Part;

@@ -6,14 +6,13 @@ use std::os::unix::fs::{PermissionsExt, chown};
 use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
-use billet_api::control_plane::ETCD_FOLDER;
+use billet_api::enrol::control_plane::ETCD_FOLDER;
 use billet_api::text;
 use billet_disk::ext4::{self, Volume};
 use billet_sys::files::{self, DATA};
 
-use super::e2fs;
+use super::{e2fs, vault};
 use super::index::{self, Index, LOST_AND_FOUND, Survey};
-use super::vault;
 
 /// The inodes in a sector of 4 KiB.
 const MAX_DAMAGED: usize = 16;

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use billet_api::identity::PublicKey;
-use billet_api::update::Failure;
+use billet_api::release::update::Failure;
 use billet_api::version::{Version, Versions};
 use billet_disk::entries::{Entry, Side, TRIES};
 use serde::{Deserialize, Serialize};

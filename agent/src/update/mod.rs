@@ -17,9 +17,8 @@ use std::sync::Arc;
 use std::time::{Duration, UNIX_EPOCH};
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
-use billet_api::control_plane::EtcdHealth;
+use billet_api::release::update::{EtcdHealth, Failure, Progress, Report, Wanted, Work};
 use billet_api::text;
-use billet_api::update::{Failure, Progress, Report, Wanted, Work};
 use billet_api::version::{Version, Versions};
 use billet_disk::entries;
 use billet_init::{last_resort, services};

@@ -5,7 +5,7 @@
 use anyhow::{Context, Result};
 use billet_api::config::{Certificates, Config, Endpoint, Mirror};
 use billet_api::identity::PublicKey;
-use billet_api::update::Wanted;
+use billet_api::release::update::Wanted;
 use billet_disk::chunks::{self, Chunk};
 use billet_wire::web::{self, Download, Span};
 use billet_wire::{Client, LinkError};

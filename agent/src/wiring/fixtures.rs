@@ -4,7 +4,7 @@ use std::fs;
 use std::net::IpAddr;
 use std::path::Path;
 
-use billet_api::message::Provision;
+use billet_api::config::RemoteConfig;
 
 use crate::config::KopsConfig;
 use crate::identity::load_or_create;
@@ -23,7 +23,7 @@ fn dhcpv6_leases_and_host_configs_of_version_1_open_whole() {
     let state = State::at(&Path::new(env!("CARGO_MANIFEST_DIR")).join("../tests/fixtures/v1/closed-ipv6"));
     let leases = state.load::<Leases>().unwrap().unwrap().leases6;
     assert_eq!(leases["52:54:00:00:00:01"].lease.addresses[0].ip.to_string(), "2001:db8:0:1:f14c::1");
-    let provision = state.load::<Provision>().unwrap().unwrap();
+    let provision = state.load::<RemoteConfig>().unwrap().unwrap();
     assert!(provision.layers[0].parse_remote().unwrap().config().proxy.url.is_some());
     assert_eq!(provision.registry_logins["mirror.closed.test:5443"].username, "puller");
     assert_eq!((provision.layers.len(), &*provision.proxy_login.unwrap().password), (2, "wave"));
@@ -46,7 +46,7 @@ fn what_an_update_left_in_version_1_opens_whole() {
     let releases = billet_api::text::list(ledger.sides.values().map(|side| &side.release));
     assert_eq!((ledger.keys.len(), &*releases), (1, "1.0.0, 1.1.0"));
     assert_eq!(state.load::<Joined>().unwrap().unwrap().kubelet, "1.34.3".parse().ok());
-    assert!(state.load::<LastGood>().unwrap().unwrap().provision == Provision::default());
+    assert!(state.load::<LastGood>().unwrap().unwrap().provision == RemoteConfig::default());
 }
 
 #[test]
@@ -54,7 +54,7 @@ fn state_of_version_1_opens_whole() {
     let fixtures = Path::new(env!("CARGO_MANIFEST_DIR")).join("../tests/fixtures/v1");
     let state = State::at(&fixtures.join("state"));
     let record =
-        billet_api::record::Record::parse("host.yaml", &fs::read(fixtures.join("host.yaml")).unwrap()).unwrap();
+        billet_api::identity::record::Record::parse("host.yaml", &fs::read(fixtures.join("host.yaml")).unwrap()).unwrap();
     assert!(state.load::<KeyFile>().unwrap().is_some());
     assert_eq!(load_or_create(&state, None).unwrap().fingerprint(), record.fingerprint());
 

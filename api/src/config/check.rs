@@ -3,22 +3,12 @@
 use std::net::IpAddr;
 
 use super::{Cni, Config, Declared, InstallMode, Pods};
-use crate::node_ip::{self, Family};
-use crate::pod_ranges::overlap;
-
-/// The field at fault, and the cause.
-pub(super) type Fault = (String, String);
+use crate::net::node_ip;
+use crate::ip::{Family, overlap};
+use super::fault::{Fault, require, within_limit};
 
 const MAX_SERVERS: usize = 16;
 const MAX_SUBNETS: usize = 256;
-
-pub(super) fn require(holds: bool, field: impl Into<String>, cause: impl FnOnce() -> String) -> Result<(), Fault> {
-    if holds { Ok(()) } else { Err((field.into(), cause())) }
-}
-
-pub(super) fn within_limit(field: &str, count: usize, limit: usize) -> Result<(), Fault> {
-    require(count <= limit, field, || format!("{count} entries are more than the limit of {limit}"))
-}
 
 impl Config {
     pub(super) fn check(&self) -> Result<(), Fault> {
@@ -64,10 +54,10 @@ impl Config {
     }
 
     fn check_node_ips(&self) -> Result<(), Fault> {
-        let families = node_ip::families(self);
+        let families = super::families(self);
         for (index, ip) in self.node.ips.iter().enumerate() {
             let (field, family) = (format!("node.ips[{index}]"), Family::of(*ip));
-            require(node_ip::is_routable(*ip), &field, || format!("{ip} cannot be reached from other machines"))?;
+            require(crate::ip::is_routable(*ip), &field, || format!("{ip} cannot be reached from other machines"))?;
             let first = self.node.ips.iter().take(index).all(|other| Family::of(*other) != family);
             require(first, &field, || format!("a node has at most one {family} address"))?;
             let used = families.as_ref().is_none_or(|families| families.contains(&family));
@@ -76,7 +66,7 @@ impl Config {
             if let Some(subnet) = self.node.ip_subnets.iter().find(bars) {
                 return Err((field, format!("{ip} is excluded by {subnet} in node.ip_subnets")));
             }
-            if let Some(range) = node_ip::cluster_range(self, *ip) {
+            if let Some(range) = super::cluster_range(self, *ip) {
                 return Err((field, format!("{ip} lies in the pod or service range {range}")));
             }
         }
@@ -84,7 +74,7 @@ impl Config {
     }
 
     fn check_subnets(&self) -> Result<(), Fault> {
-        let (subnets, families) = (&self.node.ip_subnets, node_ip::families(self));
+        let (subnets, families) = (&self.node.ip_subnets, super::families(self));
         within_limit("node.ip_subnets", subnets.len(), MAX_SUBNETS)?;
         let included = || subnets.iter().enumerate().filter(|(_, subnet)| !subnet.excluded);
         for (index, subnet) in included() {
@@ -118,7 +108,7 @@ impl Config {
                 warnings.push(format!("{field}: on a host, {server} means the host itself"));
             }
         }
-        if let (Some(range), Some(families)) = (self.cluster.service_cidrs.first(), node_ip::families(self))
+        if let (Some(range), Some(families)) = (self.cluster.service_cidrs.first(), super::families(self))
             && !families.contains(&Family::of(range.addr()))
         {
             warnings
@@ -137,7 +127,7 @@ impl Config {
                     .map(|net| net.contains(via))
                     .collect::<Vec<bool>>()
             };
-            let gateways = link.all_routes().filter_map(|route| route.via).filter(|via| node_ip::is_routable(*via));
+            let gateways = link.all_routes().filter_map(|route| route.via).filter(|via| crate::ip::is_routable(*via));
             let is_on_link =
                 |via: &IpAddr| link.routes.iter().any(|route| route.via.is_none() && route.to.contains(via));
             for via in gateways.filter(|via| !is_on_link(via) && subnets(via).iter().max() == Some(&false)) {

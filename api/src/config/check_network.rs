@@ -3,10 +3,11 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
 
-use super::check::{Fault, require, within_limit};
+use super::fault::{Fault, require, within_limit};
 use super::network::Declared;
 use super::{BondMode, Config, Kind, Link, LinkRef, LinkSelector};
-use crate::node_ip::{self, Family, Role};
+use crate::net::node_ip;
+use crate::ip::{Family, Role};
 
 const MAX_LINKS: usize = 256;
 const MAX_MEMBERS: usize = 16;
@@ -82,7 +83,7 @@ impl Config {
             let usable =
                 !(edge || ip.is_unspecified() || ip.is_loopback() || ip.is_multicast() || net.prefix_len() == 0);
             require(usable, &field, || format!("{net} is not an address that a host can have"))?;
-            if let Some(range) = node_ip::cluster_range(self, ip) {
+            if let Some(range) = super::cluster_range(self, ip) {
                 return Err((field, format!("{ip} lies in the pod or service range {range}")));
             }
         }
@@ -210,7 +211,7 @@ fn check_rivals(all: &[Declared<'_>]) -> Result<(), Fault> {
             require(!same_tag, format!("{field}.id"), || format!("{} has this id on the same parent", earlier.field))?;
         }
         for (index, ip) in
-            link.addresses.iter().map(|net| net.addr()).enumerate().filter(|(_, ip)| node_ip::is_routable(*ip))
+            link.addresses.iter().map(|net| net.addr()).enumerate().filter(|(_, ip)| crate::ip::is_routable(*ip))
         {
             if let Some(other) = addresses.insert(ip, field) {
                 return Err((format!("{field}.addresses[{index}]"), format!("{other} already has the address {ip}")));

@@ -7,7 +7,7 @@ use std::str::FromStr;
 use serde::de::{self, Deserialize, Deserializer};
 use toml::{Table, Value};
 
-use super::check::{Fault, require, within_limit};
+use super::fault::{Fault, require, within_limit};
 use crate::text::serde_as_text;
 
 const MAX_ENTRIES: usize = 256;

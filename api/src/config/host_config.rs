@@ -2,13 +2,12 @@
 
 use std::collections::BTreeMap;
 
-use serde::{Deserialize, Serialize};
+use serde::Deserialize;
 use serde_json::Value;
 use serde_saphyr::Spanned;
 
-use super::Source;
+use super::{Layer, Source, MAX_RESPONSE, RemoteConfig};
 use crate::input::{self, InputError};
-use crate::message::{MAX_RESPONSE, Provision};
 use crate::name::{DnsName, HostName};
 
 pub const API_VERSION: &str = "billet.dev/v1";
@@ -34,13 +33,6 @@ pub enum Scope {
     Site,
     InstanceGroup(String),
     Host(String),
-}
-
-/// A source of config as it travels and is stored.
-#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Layer {
-    pub origin: String,
-    pub text: String,
 }
 
 #[derive(Deserialize)]
@@ -138,7 +130,7 @@ pub fn check_manifest(file: &str, text: &str) -> Result<(), InputError> {
         for Checked { config, origin, source } in own {
             for entry in source.config().network.declared() {
                 let ips = entry.link.addresses.iter().map(|net| net.addr()).enumerate();
-                for (index, ip) in ips.filter(|(_, ip)| crate::node_ip::is_routable(*ip)) {
+                for (index, ip) in ips.filter(|(_, ip)| crate::ip::is_routable(*ip)) {
                     if let Some(other) = owners.insert(ip, host).filter(|other| *other != host) {
                         let fault =
                             (format!("{}.addresses[{index}]", entry.field), format!("the host {other} has {ip} too"));
@@ -154,7 +146,7 @@ pub fn check_manifest(file: &str, text: &str) -> Result<(), InputError> {
 /// Checks those that one host would get together.
 fn check_stack<'a>(stack: &[&'a Checked]) -> Result<(), (&'a Checked, InputError)> {
     let Some(top) = stack.last() else { return Ok(()) };
-    let sent = Provision { layers: stack.iter().map(|one| one.config.layer()).collect(), ..Provision::default() };
+    let sent = RemoteConfig { layers: stack.iter().map(|one| one.config.layer()).collect(), ..RemoteConfig::default() };
     if serde_json::to_vec(&sent).is_ok_and(|json| json.len() > MAX_RESPONSE) {
         let cause =
             format!("the HostConfigs of one host together are larger than the limit of {} KiB", MAX_RESPONSE / 1024);

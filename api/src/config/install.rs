@@ -3,10 +3,11 @@
 use serde::Deserialize;
 use wildmatch::WildMatch;
 
-use super::check::{Fault, require};
+use super::fault::{Fault, require};
 use super::{Mirror, Size};
-use crate::disk::links::BY_ID;
 use crate::trust::KeyEnrolment;
+
+pub const BY_ID: &str = "/dev/disk/by-id/";
 
 const TRANSPORTS: [&str; 8] = ["nvme", "sata", "sas", "usb", "mmc", "virtio", "fc", "iscsi"];
 

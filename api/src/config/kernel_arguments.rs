@@ -5,7 +5,7 @@ use std::net::{IpAddr, Ipv4Addr};
 use toml::{Table, Value};
 
 use super::nesting::too_deep_at;
-use super::source::{merge, typed};
+use super::table::{merge, typed};
 use crate::input::InputError;
 use crate::name::HostName;
 

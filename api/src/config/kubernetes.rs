@@ -5,10 +5,10 @@ use std::net::IpAddr;
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
-use super::check::{Fault, require, within_limit};
+use super::fault::{Fault, require, within_limit};
 use super::{Config, Endpoint, Peer, Source};
 use crate::input::{self, InputError};
-use crate::marks;
+use crate::labels;
 use crate::name::DnsName;
 
 /// Fields of a KubeletConfiguration or a KubeProxyConfiguration.
@@ -80,9 +80,9 @@ impl Config {
         })?;
         for (key, value) in &self.node.labels {
             let field = format!("node.labels.{key}");
-            marks::check_label(key, value).map_err(|cause| (field.clone(), cause))?;
-            require(!marks::is_intrinsic(key), &field, || "the host sets this label itself".into())?;
-            require(marks::kubelet_may_set(key), field, || {
+            labels::check_label(key, value).map_err(|cause| (field.clone(), cause))?;
+            require(!labels::is_intrinsic(key), &field, || "the host sets this label itself".into())?;
+            require(labels::kubelet_may_set(key), field, || {
                 "kubelet may not set this label; put it on the Host".into()
             })?;
         }

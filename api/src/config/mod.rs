@@ -1,9 +1,11 @@
 //! The site config: its keys. `docs/config.md` describes each one.
 
+mod addresses;
 mod check;
 mod check_network;
 mod components;
 mod extras;
+mod fault;
 pub mod host_config;
 mod install;
 pub mod kernel_arguments;
@@ -11,10 +13,12 @@ mod kubernetes;
 mod nesting;
 mod network;
 pub mod policy;
+mod remote;
 #[cfg(feature = "schema")]
 pub mod schema;
 mod source;
 mod strict;
+mod table;
 mod update;
 mod value;
 
@@ -24,22 +28,21 @@ use std::net::IpAddr;
 use ipnet::IpNet;
 use serde::{Deserialize, Serialize};
 
+pub use self::addresses::{cluster_range, families};
 pub use self::components::{ComponentFault, check_feature_gate, feature_gates};
 pub use self::extras::{Image, ImageFile, RootPath, Set, Sysctls};
-pub use self::host_config::{HostConfig, Layer};
-pub use self::install::{DiskSelector, Install, InstallMode, Netboot};
+pub use self::host_config::HostConfig;
+pub use self::install::{BY_ID, DiskSelector, Install, InstallMode, Netboot};
 pub use self::kubernetes::{Fields, Kops, overlay};
 pub use self::nesting::parse_toml;
-pub use self::network::{
-    BondMode, Declared, Hardware, HashPolicy, Kind, LacpRate, Link, LinkName, LinkRef, LinkSelector, Network, PciPath,
-    Route,
-};
+pub use self::network::{BondMode, Declared, Hardware, HashPolicy, Kind, LacpRate, Link, LinkName, LinkRef, LinkSelector, Network, PciPath, Route};
+pub use self::remote::{Layer, Login, MAX_RESPONSE, RemoteConfig};
 pub use self::source::{Setting, Source, read_toml};
 pub use self::update::Update;
 use self::value::cidrs;
 pub use self::value::{Bypass, Certificates, Endpoint, Mac, Mirror, Peer, Registry, Size, Subnet};
 use crate::identity::PublicKey;
-use crate::marks::Taint;
+use crate::labels::Taint;
 use crate::name::{DnsName, HostName};
 
 /// The one format version so far.

@@ -26,7 +26,7 @@ pub struct Network {
     /// Whether a DHCPv4 lease is used past its end, for as long as no server answers.
     pub keep_leases: bool,
     #[serde(deserialize_with = "links")]
-    #[cfg_attr(feature = "schema", schemars(with = "super::schema::Links"))]
+    #[cfg_attr(feature = "schema", schemars(with = "LinksSchema"))]
     pub links: Vec<Link>,
     pub bonds: BTreeMap<LinkName, Link>,
     pub vlans: BTreeMap<LinkName, Link>,
@@ -377,3 +377,7 @@ impl fmt::Display for PciPath {
 
 serde_as_text!(LinkName);
 serde_as_text!(PciPath);
+
+/// Stands for `network.links` in the schema, which may be a list or a table by label.
+#[cfg(feature = "schema")]
+pub(super) struct LinksSchema;

@@ -7,16 +7,13 @@ use schemars::transform::RecursiveTransform;
 use schemars::{JsonSchema, Schema, SchemaGenerator, json_schema};
 use serde_json::{Value, json};
 
-use super::{
-    Bypass, Certificates, Config, Endpoint, Link, LinkName, LinkRef, LinkSelector, Mac, Mirror, PciPath, Peer,
-    Registry, RootPath, Size, Subnet, Sysctls, VERSION,
-};
+use super::network::LinksSchema;
+use super::{Bypass, Certificates, Config, Endpoint, Link, LinkName, LinkRef, LinkSelector, Mac, Mirror, PciPath, Peer, Registry, RootPath, Size, Subnet, Sysctls, VERSION};
 use crate::identity::PublicKey;
-use crate::marks::Taint;
+use crate::labels::Taint;
 use crate::name::{DnsName, HostName};
-
-/// `network.links`, as a list or by label.
-pub(super) struct Links;
+use crate::trust::{Bytes, Digest};
+use crate::version::Version;
 
 /// For the types that read themselves.
 macro_rules! described {
@@ -38,12 +35,12 @@ macro_rules! described {
 }
 
 described! {
-    Bypass, Certificates, DnsName, Endpoint, HostName, LinkName, Mac, Mirror, PciPath, Peer, PublicKey, Registry,
-    RootPath, Subnet, Taint => |_| { "type": "string" };
+    Bypass, Bytes, Certificates, Digest, DnsName, Endpoint, HostName, LinkName, Mac, Mirror, PciPath, Peer, PublicKey,
+    Registry, RootPath, Subnet, Taint, Version => |_| { "type": "string" };
     Size => |_| { "type": ["integer", "string"] };
     Sysctls => |_| { "type": "object" };
     LinkRef => |all| { "anyOf": [{ "type": "string" }, all.subschema_for::<LinkSelector>()] };
-    Links => |all| {
+    LinksSchema => |all| {
         "type": ["array", "object"],
         "items": all.subschema_for::<Link>(),
         "additionalProperties": all.subschema_for::<Link>(),

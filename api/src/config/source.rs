@@ -6,10 +6,11 @@ use serde::de::DeserializeOwned;
 use toml::de::{DeTable, DeValue};
 use toml::{Table, Value};
 
-use super::check::Fault;
+use super::fault::Fault;
 use super::policy::may_be_unsigned;
 use super::{Config, VERSION, kernel_arguments, parse_toml};
 use crate::input::{self, InputError};
+use super::table::{merge, typed};
 
 /// One source of settings, or several laid over each other.
 #[derive(Debug, Clone, Default, PartialEq)]
@@ -169,20 +170,6 @@ fn leaves(prefix: &str, table: &Table) -> Vec<(String, Value)> {
         }
     };
     table.iter().flat_map(entry).collect()
-}
-
-pub(super) fn typed<T: DeserializeOwned>(file: &str, table: &Table) -> Result<T, InputError> {
-    serde_path_to_error::deserialize(table.clone())
-        .map_err(|error| InputError::from_serde(file, error.path(), error.inner().message()))
-}
-
-pub(super) fn merge(base: &mut Table, later: &Table) {
-    for (key, value) in later {
-        match (base.get_mut(key), value) {
-            (Some(Value::Table(base)), Value::Table(later)) => merge(base, later),
-            _ => drop(base.insert(key.clone(), value.clone())),
-        }
-    }
 }
 
 /// The line of a field such as `network.links[0].mtu`, or of the nearest part of it that the text has.

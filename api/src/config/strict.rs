@@ -3,7 +3,7 @@
 //! A host must open every config that an earlier release accepted, or an update would strand it. So a setting that does
 //! nothing, or that stops kubelet, is refused where it is written, and not where it is read.
 
-use super::check::{Fault, require};
+use super::fault::{Fault, require};
 use super::{Config, Image, Source};
 use crate::input::InputError;
 use crate::version::Version;

@@ -3,9 +3,9 @@
 use serde::Deserialize;
 
 use super::Mirror;
-use super::check::{Fault, require, within_limit};
+use super::fault::{Fault, require, within_limit};
 use crate::identity::PublicKey;
-use crate::marks;
+use crate::labels;
 use crate::name::HostName;
 
 const MAX_ENTRIES: usize = 16;
@@ -42,7 +42,7 @@ impl Update {
         for (index, pods) in self.check_pods.iter().enumerate() {
             let parts = pods.split_once('/').and_then(|(namespace, label)| Some((namespace, label.split_once('=')?)));
             let checked = match parts {
-                Some((namespace, (key, value))) => namespace.parse::<HostName>().and(marks::check_label(key, value)),
+                Some((namespace, (key, value))) => namespace.parse::<HostName>().and(labels::check_label(key, value)),
                 None => Err("expected NAMESPACE/LABEL=VALUE, such as kube-system/k8s-app=cilium".into()),
             };
             checked.map_err(|cause| (format!("update.check_pods[{index}]"), cause))?;

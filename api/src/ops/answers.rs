@@ -23,7 +23,7 @@ pub struct Status {
     pub data: Option<Space>,
     pub services: Vec<ServiceState>,
     pub parts: Vec<Part>,
-    pub update: Option<crate::update::Report>,
+    pub update: Option<crate::release::update::Report>,
 }
 
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]

@@ -8,9 +8,8 @@ use serde::{Deserialize, Serialize};
 
 use self::envelope::{Envelope, Recipient};
 pub use self::value::{Bytes, Digest};
-use crate::statement::Signed;
 
-/// Takes a [`Claim`], gives a [`Challenge`].
+/// Takes a `message::Claim`, gives a [`Challenge`].
 pub const CHALLENGE: &str = "/v1/challenge";
 /// Takes the [`Evidence`] for the last challenge on this connection. The next announcement is judged by it.
 pub const ATTEST: &str = "/v1/attest";
@@ -122,14 +121,6 @@ pub struct DiskSecret {
     pub secret: Digest,
     /// Whether STATE began unencrypted, when anyone could have written to it.
     pub inherited: bool,
-}
-
-#[derive(Debug, Clone, Serialize, Deserialize)]
-#[serde(rename_all = "camelCase")]
-pub struct Claim {
-    pub record: Signed,
-    /// A P-256 point.
-    pub attestation_key: Bytes,
 }
 
 /// A secret that only the TPM with both keys can read.

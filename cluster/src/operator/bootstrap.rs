@@ -3,10 +3,10 @@
 use std::net::IpAddr;
 
 use anyhow::{Context, Result, ensure};
-use billet_api::control_plane::{ADDRESS_ANNOTATION, ROLE_LABEL, STAMP_ANNOTATION};
+use billet_api::enrol::control_plane::{ADDRESS_ANNOTATION, ROLE_LABEL, STAMP_ANNOTATION};
 use billet_api::identity::Seed;
 use billet_api::name::HostName;
-use billet_api::record::{REPLACES_ANNOTATION, Record, TAINTS_ANNOTATION};
+use billet_api::identity::record::{REPLACES_ANNOTATION, Record, TAINTS_ANNOTATION};
 use billet_api::text;
 use k8s_openapi::api::core::v1::Pod;
 use kube::api::DynamicObject;
@@ -112,7 +112,7 @@ pub async fn demote(cluster: &Cluster, record: Record) -> Result<()> {
 #[cfg(test)]
 mod tests {
     use billet_api::identity::HostKey;
-    use billet_api::statement::Statement;
+    use billet_api::identity::statement::Statement;
 
     use super::*;
     use crate::rules::statement;

@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use billet_api::input::InputError;
 use billet_api::name::HostName;
-use billet_api::record::Record;
+use billet_api::identity::record::Record;
 use billet_api::text;
 use billet_api::version::Version;
 use super::bootstrap::{self, Bootstrap};

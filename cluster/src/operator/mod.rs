@@ -16,7 +16,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, bail};
 use billet_api::config::{self, ENROL_PORT, Endpoint, Enrol};
-use billet_api::control_plane::{API_PORT, endpoint};
+use billet_api::enrol::control_plane::{API_PORT, endpoint};
 use billet_api::identity::{PublicKey, SecretKey, Seed};
 use billet_server::client::Cluster;
 use billet_server::now;

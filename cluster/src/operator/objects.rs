@@ -1,8 +1,8 @@
 //! What a cluster needs beside that which `billet install` applies.
 
 use billet_api::config::{ENROL_PORT, host_config};
-use billet_api::control_plane::API_PORT;
-use billet_api::record::NAMESPACE;
+use billet_api::enrol::control_plane::API_PORT;
+use billet_api::identity::record::NAMESPACE;
 use serde_json::{Value, json};
 
 use super::{ADMINS, Operator};

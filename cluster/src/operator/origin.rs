@@ -6,9 +6,9 @@ use std::path::Path;
 use anyhow::Result;
 use serde::{Deserialize, Serialize};
 
-use super::secrets;
 use crate::files;
 
+pub const SECRETS_FILE: &str = "cluster.json";
 /// Is there once the cluster has had data.
 pub const FOUNDED: &str = "founded";
 /// Is there until then.
@@ -25,7 +25,7 @@ struct Unused {
 }
 
 fn identify(folder: &Path) -> Result<(u64, i64, i64)> {
-    let file = folder.join(secrets::FILE).metadata()?;
+    let file = folder.join(SECRETS_FILE).metadata()?;
     Ok((file.ino(), file.ctime(), file.ctime_nsec()))
 }
 
@@ -60,7 +60,7 @@ mod tests {
     fn only_the_original_of_secrets_that_have_had_no_cluster_is_unused() {
         let top = tempfile::tempdir().unwrap();
         let (folder, copy) = (top.path().join("secrets"), top.path().join("copy"));
-        secrets::Secrets::create(&folder, &"a".parse().unwrap()).unwrap();
+        crate::operator::secrets::Secrets::create(&folder, &"a".parse().unwrap()).unwrap();
         assert!(Command::new("cp").arg("-a").args([&folder, &copy]).status().unwrap().success());
         assert!(is_unused(&folder, false) && !is_unused(&copy, false));
 

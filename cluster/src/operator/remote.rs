@@ -4,9 +4,9 @@ use std::net::IpAddr;
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow};
-use billet_api::control_plane::endpoint;
+use billet_api::enrol::control_plane::endpoint;
 use billet_api::identity::SecretKey;
-use billet_api::record::Record;
+use billet_api::identity::record::Record;
 use billet_wire::web::Download;
 use billet_wire::{Client, ConnectError, LinkError, Stream};
 use serde::de::DeserializeOwned;

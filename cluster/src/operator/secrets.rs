@@ -13,11 +13,10 @@ use data_encoding::BASE64;
 use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 
-use super::origin;
+use super::origin::{self, SECRETS_FILE};
 use crate::pki::Authorities;
 use crate::{files, revocations};
 
-pub const FILE: &str = "cluster.json";
 pub const KUBECONFIG: &str = "kubeconfig";
 pub const RELEASE_KEY: &str = "release.key";
 
@@ -52,7 +51,7 @@ impl TryFrom<String> for Seed {
 
 impl Secrets {
     pub fn exist(folder: &Path) -> bool {
-        folder.join(FILE).exists() || origin::is_founded(folder)
+        folder.join(SECRETS_FILE).exists() || origin::is_founded(folder)
     }
 
     /// Never in place of others.
@@ -66,7 +65,7 @@ impl Secrets {
         };
         DirBuilder::new().recursive(true).mode(0o700).create(folder).context(folder.display().to_string())?;
         keep_from_git(folder)?;
-        let path = folder.join(FILE);
+        let path = folder.join(SECRETS_FILE);
         let text = format!("{:#}\n", serde_json::json!(secrets));
         billet_files::create(&path, text.as_bytes(), files::SECRET)
             .with_context(|| format!("cannot write {}", path.display()))?;
@@ -74,7 +73,7 @@ impl Secrets {
     }
 
     pub fn open(folder: &Path, name: &HostName) -> Result<Self> {
-        let path = folder.join(FILE);
+        let path = folder.join(SECRETS_FILE);
         let shown = path.display();
         let missing =
             || format!("{shown} is missing: bring it from where it is kept, or begin with `billet cluster config`");
@@ -92,7 +91,7 @@ impl Secrets {
 
 /// Has Git ignore the folder. In one that holds other files or has a `.gitignore`, only Billet's are named.
 pub fn keep_from_git(folder: &Path) -> Result<()> {
-    let own = [FILE, KUBECONFIG, RELEASE_KEY, revocations::FILE, origin::UNUSED, origin::FOUNDED];
+    let own = [SECRETS_FILE, KUBECONFIG, RELEASE_KEY, revocations::FILE, origin::UNUSED, origin::FOUNDED];
     let path = folder.join(".gitignore");
     let attempt = || {
         let mut text = match fs::read(&path) {
@@ -126,7 +125,7 @@ mod tests {
     #[test]
     fn secrets_are_made_once_and_never_replaced() {
         let top = tempfile::tempdir().unwrap();
-        let (folder, path) = (top.path().join("s"), top.path().join("s").join(FILE));
+        let (folder, path) = (top.path().join("s"), top.path().join("s").join(SECRETS_FILE));
         let create = || Secrets::create(&folder, &"a".parse().unwrap());
         let fault = |name: &str| Secrets::open(&folder, &name.parse().unwrap()).err().unwrap().to_string();
         assert!(fault("a").contains("is missing") && !Secrets::exist(&folder));

@@ -5,10 +5,10 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use billet_api::identity::Fingerprint;
-use billet_api::marks::{self, ROLE_PREFIX, Taint};
+use billet_api::labels::{self, ROLE_PREFIX, Taint};
 use billet_api::name::HostName;
-use billet_api::pod_ranges::Pool;
-use billet_api::record::{Record, TAINTS_ANNOTATION};
+use billet_api::net::pod_ranges::Pool;
+use billet_api::identity::record::{Record, TAINTS_ANNOTATION};
 use billet_server::client::review::{Entry, approval};
 use billet_server::client::review::assign::{Mode, Options};
 use clap::builder::NonEmptyStringValueParser;
@@ -74,8 +74,8 @@ pub enum Format {
 
 fn label(text: &str) -> Result<(String, String), String> {
     let (key, value) = text.split_once('=').ok_or("expected KEY=VALUE")?;
-    marks::check_label(key, value)?;
-    if marks::is_intrinsic(key) {
+    labels::check_label(key, value)?;
+    if labels::is_intrinsic(key) {
         Err("the host sets this label itself".into())
     } else {
         Ok((key.into(), value.into()))
@@ -84,7 +84,7 @@ fn label(text: &str) -> Result<(String, String), String> {
 
 fn role(name: &str) -> Result<(String, String), String> {
     let key = format!("{ROLE_PREFIX}{name}");
-    marks::check_label(&key, "").map(|()| (key, String::new()))
+    labels::check_label(&key, "").map(|()| (key, String::new()))
 }
 
 pub fn is_file(word: &str) -> bool {
@@ -116,7 +116,7 @@ impl Approve {
         record.labels.extend(self.label.iter().chain(&self.role).cloned());
         if !self.taint.is_empty() {
             let own = record.taints().unwrap_or_default();
-            let all = marks::merge_taints(own.iter().chain(&self.taint));
+            let all = labels::merge_taints(own.iter().chain(&self.taint));
             record.annotations.insert(TAINTS_ANNOTATION.into(), billet_api::text::list(all));
         }
         let taint = record.taints().map(drop);

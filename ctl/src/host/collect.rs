@@ -10,7 +10,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use billet_api::input::MAX_FILE;
-use billet_api::record::{PORT, Record};
+use billet_api::identity::record::{PORT, Record};
 use billet_disk::esp::{Esp, RECORD};
 use ipnet::IpNet;
 use ureq::Timeout;

@@ -5,7 +5,7 @@ use std::collections::HashMap;
 use anyhow::{Context, Result, bail, ensure};
 use billet_api::identity::Fingerprint;
 use billet_api::name::HostName;
-use billet_api::record::Record;
+use billet_api::identity::record::Record;
 use billet_server::client::review::State;
 
 use super::approve::Approve;

@@ -13,7 +13,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
 use billet_api::identity::Fingerprint;
-use billet_api::record::Record;
+use billet_api::identity::record::Record;
 use billet_server::client::Cluster;
 use billet_server::client::review::{self, Entry, Review};
 use clap::builder::NonEmptyStringValueParser;

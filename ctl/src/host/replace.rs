@@ -3,9 +3,9 @@
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
-use billet_api::marks;
-use billet_api::record::{REPLACES_ANNOTATION, Record};
-use billet_api::statement::Statement;
+use billet_api::labels;
+use billet_api::identity::record::{REPLACES_ANNOTATION, Record};
+use billet_api::identity::statement::Statement;
 use billet_server::client::review::{approval, Entry, Review};
 use billet_server::client::review::assign::{Mode, Options};
 use clap::builder::NonEmptyStringValueParser;
@@ -115,7 +115,7 @@ fn heir_in_cluster(entry: &Entry, new: Statement) -> Result<Record> {
 fn heir_of(old: Record, new: Statement) -> Record {
     let replaced = old.fingerprint();
     let mut heir = Record { statement: new, ..old };
-    heir.annotations.retain(|key, _| !marks::is_under(key, "kubectl.kubernetes.io"));
+    heir.annotations.retain(|key, _| !labels::is_under(key, "kubectl.kubernetes.io"));
     if replaced != heir.fingerprint() {
         heir.annotations.insert(REPLACES_ANNOTATION.into(), replaced.to_string());
     }

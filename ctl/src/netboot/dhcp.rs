@@ -1,11 +1,11 @@
-//! The proxyDHCP sockets. What they answer is decided in `billet_api::netboot`.
+//! The proxyDHCP sockets. What they answer is decided in `billet_api::net::netboot`.
 
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, SocketAddrV6};
 use std::sync::Arc;
 
 use anyhow::Result;
 use billet_api::config::Mac;
-use billet_api::netboot::{BOOT_SERVER_PORT, Client, Offer, v4, v6};
+use billet_api::net::netboot::{BOOT_SERVER_PORT, Client, Offer, v4, v6};
 use socket2::Type;
 use tokio::net::UdpSocket;
 use tokio::task::JoinSet;

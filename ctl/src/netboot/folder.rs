@@ -10,7 +10,7 @@ use std::sync::{Arc, Mutex, PoisonError};
 
 use anyhow::{Context, Result, bail, ensure};
 use billet_api::config::{Mac, Source};
-use billet_api::netboot::{HOSTS, INITRAMFS, IPXE_BIOS, IPXE_UEFI, KERNEL, SCRIPT, SITE_CONFIG, UKI};
+use billet_api::net::netboot::{HOSTS, INITRAMFS, IPXE_BIOS, IPXE_UEFI, KERNEL, SCRIPT, SITE_CONFIG, UKI};
 use billet_api::release::Blob;
 
 use super::{Site, wipe};

@@ -6,7 +6,7 @@ use std::io::Read;
 use anyhow::{Context, Result, ensure};
 use billet_api::config::{Source, parse_toml};
 use billet_api::input;
-use billet_api::netboot::{INITRAMFS, SCRIPT, UKI};
+use billet_api::net::netboot::{INITRAMFS, SCRIPT, UKI};
 use billet_api::release::CONFIG_FILE;
 use object::read::pe::PeFile64;
 use object::{Object, ObjectSection};

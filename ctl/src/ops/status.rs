@@ -3,7 +3,7 @@
 use anyhow::Result;
 use billet_api::ops::{Level, NetState, Order, ServiceState, Status};
 use billet_api::text::{list, span};
-use billet_api::update::Report;
+use billet_api::release::update::Report;
 use serde_json::json;
 
 use super::{Reading, with_host};

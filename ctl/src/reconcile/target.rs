@@ -7,7 +7,7 @@ use billet_api::config::Mirror;
 use billet_api::identity::SecretKey;
 use billet_api::input::MAX_FILE;
 use billet_api::ops::Via;
-use billet_api::signed::{self, Channel, KEYS_FILE, Keys, Manifest};
+use billet_api::release::signed::{self, Channel, KEYS_FILE, Keys, Manifest};
 use billet_server::crds::rollout::Order;
 use billet_wire::{Client, web};
 

@@ -4,18 +4,19 @@ mod conda;
 mod debian;
 mod download;
 mod lock;
-pub(crate) mod unpack;
+pub(crate) mod pin;
+mod unpack;
 
 use std::collections::BTreeMap;
-use std::env;
-use std::fs;
+use std::{env, fs};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
 
 use self::download::{Downloader, Gone};
 use self::lock::Lock;
-pub use self::lock::{Archive, Pin, Replacement};
+pub use self::pin::{Archive, Pin};
+pub use self::lock::Replacement;
 pub use self::unpack::{LIBRARY_FOLDER, Unpacked};
 use crate::{cache, sha256};
 

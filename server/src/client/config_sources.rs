@@ -3,8 +3,8 @@
 use anyhow::Result;
 use billet_api::config::Layer;
 use billet_api::input::InputError;
-use billet_api::message::ConfigReport;
-use billet_api::record::Record;
+use billet_api::enrol::message::ConfigReport;
+use billet_api::identity::record::Record;
 use kube::ResourceExt;
 use kube::api::ListParams;
 

@@ -7,8 +7,8 @@ use std::collections::BTreeMap;
 use anyhow::{Context, Result, anyhow};
 use billet_api::identity::{PublicKey, SecretKey, Seed};
 use billet_api::input::{self, InputError};
-use billet_api::record::NAMESPACE;
-use billet_api::succession::{MAX_CHAIN, Succession};
+use billet_api::identity::record::NAMESPACE;
+use billet_api::identity::succession::{MAX_CHAIN, Succession};
 use data_encoding::BASE64;
 use k8s_openapi::ByteString;
 use k8s_openapi::api::core::v1::Secret;
@@ -204,7 +204,7 @@ pub async fn change(cluster: &Cluster, mend: bool, edit: impl FnOnce(&mut Keyrin
 
 #[cfg(test)]
 mod tests {
-    use billet_api::succession::follow;
+    use billet_api::identity::succession::follow;
 
     use super::*;
 

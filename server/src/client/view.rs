@@ -10,7 +10,7 @@ use billet_api::config::HostConfig;
 use billet_api::config::host_config::Scope;
 use billet_api::identity::PublicKey;
 use billet_api::input::InputError;
-use billet_api::message::{ClusterInfo, Keys};
+use billet_api::enrol::message::{ClusterInfo, Keys};
 use billet_api::trust::policy::Policy;
 use tokio::sync::watch::Sender;
 use tokio_rustls::TlsAcceptor;

@@ -13,7 +13,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 use billet_api::config::host_config::{self, HostConfig, Scope};
-use billet_api::record::POOL_LABEL;
+use billet_api::labels::POOL_LABEL;
 use billet_api::text;
 use k8s_openapi::NamespaceResourceScope;
 use k8s_openapi::api::core::v1::Secret;

@@ -8,7 +8,7 @@ use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use anyhow::Result;
-use billet_api::record::NAMESPACE;
+use billet_api::identity::record::NAMESPACE;
 use kube::runtime::events::Reporter;
 use kube_lease_manager::{LeaseCreateMode, LeaseManager, LeaseManagerBuilder};
 use tokio::time::{sleep, timeout};

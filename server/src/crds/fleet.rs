@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use billet_api::config::{Layer, Mirror, Source};
 use billet_api::input::{self, InputError};
 use billet_api::name::HostName;
-use billet_api::record::NAMESPACE;
+use billet_api::identity::record::NAMESPACE;
 use billet_api::text;
 use billet_api::version::Version;
 use serde::{Deserialize, Serialize};

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use billet_api::update::Wanted;
+use billet_api::release::update::Wanted;
 use billet_api::version::Versions;
 use kube::api::DynamicObject;
 use serde::{Deserialize, Serialize};

@@ -2,7 +2,7 @@
 
 use anyhow::{Context, Result, anyhow, bail};
 use billet_api::ops::Via;
-use billet_api::signed::Keys;
+use billet_api::release::signed::Keys;
 use billet_api::version::Version;
 use kube::ResourceExt;
 use kube::api::{Api, DynamicObject, ListParams, PostParams};

@@ -3,9 +3,9 @@
 mod record;
 
 use anyhow::{Result, bail};
-use billet_api::control_plane::ADDRESS_ANNOTATION;
+use billet_api::enrol::control_plane::ADDRESS_ANNOTATION;
 use billet_api::identity::Fingerprint;
-use billet_api::record::Record;
+use billet_api::identity::record::Record;
 use kube::api::{DeleteParams, DynamicObject, PostParams};
 use serde_json::json;
 

@@ -2,7 +2,7 @@
 
 use billet_api::identity::{Fingerprint, PublicKey};
 use billet_api::ops::Call;
-use billet_api::statement::Statement;
+use billet_api::identity::statement::Statement;
 
 use crate::crds::objects::{ByName, Host, Report};
 use crate::crds::ticket::{Rescuer, LIFETIME, Ticket};

@@ -4,7 +4,7 @@
 
 use billet_api::config::HostConfig;
 use billet_api::config::host_config::Scope;
-use billet_api::message::{Holding, Standing, awaited_release};
+use billet_api::enrol::message::{Holding, Standing, awaited_release};
 use billet_api::text;
 
 /// What the HostConfigs of one host say.

@@ -2,9 +2,9 @@
 
 use std::net::IpAddr;
 
-use billet_api::message::{self, Usage};
+use billet_api::enrol::message::{self, Usage};
 use billet_api::name::HostName;
-use billet_api::node_ip;
+use billet_api::net::node_ip;
 use ipnet::IpNet;
 use x509_parser::certification_request::X509CertificationRequest;
 use x509_parser::extensions::{GeneralName, ParsedExtension};
@@ -136,7 +136,7 @@ pub fn check_serving(
         let within = |ranges: &[IpNet]| ranges.iter().copied().find(|range| range.contains(ip));
         if reserved.api_addresses.contains(ip) {
             return Err(format!("{ip} is an address of the API server"));
-        } else if !node_ip::is_routable(*ip) {
+        } else if !billet_api::ip::is_routable(*ip) {
             return Err(format!("{ip} cannot be a node's address"));
         } else if let Some(range) = within(&reserved.service_ranges) {
             return Err(format!("{ip} is in the service range {range}"));

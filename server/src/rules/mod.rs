@@ -14,7 +14,7 @@ pub mod rollout;
 pub(crate) mod trust;
 
 #[cfg(test)]
-pub(crate) fn statement(seed: u16, name: &str) -> billet_api::statement::Statement {
+pub(crate) fn statement(seed: u16, name: &str) -> billet_api::identity::statement::Statement {
     let key = billet_api::identity::HostKey::from_seed(&std::array::from_fn(|n| seed.to_le_bytes()[n % 2]));
-    billet_api::statement::Statement::sign(&key, &name.parse().unwrap(), &Default::default()).unwrap()
+    billet_api::identity::statement::Statement::sign(&key, &name.parse().unwrap(), &Default::default()).unwrap()
 }

@@ -2,8 +2,9 @@
 
 use billet_api::identity::{Fingerprint, PublicKey};
 use billet_api::name::HostName;
-use billet_api::record::Record;
-use billet_api::{pod_ranges, text};
+use billet_api::identity::record::Record;
+use billet_api::net::pod_ranges;
+use billet_api::text;
 use ipnet::IpNet;
 
 use crate::crds::objects::{self, ByName, Host, NodeFacts};
@@ -72,7 +73,7 @@ impl<'a> Names<'a> {
 #[cfg(test)]
 mod tests {
     use billet_api::input::InputError;
-    use billet_api::record::REPLACES_ANNOTATION;
+    use billet_api::identity::record::REPLACES_ANNOTATION;
     use serde_json::json;
 
     use super::*;

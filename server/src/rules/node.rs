@@ -1,7 +1,7 @@
 //! What a Node lacks of its Host: labels, taints and pod ranges.
 
-use billet_api::marks::{self, GROUP_LABEL, Taint};
-use billet_api::record::{FINGERPRINT_LABEL, Record};
+use billet_api::labels::{self, GROUP_LABEL, Taint};
+use billet_api::identity::record::{FINGERPRINT_LABEL, Record};
 use serde_json::{Value, json};
 
 use crate::crds::objects::{APPLIED_ANNOTATION, Applied, ByName, NodeFacts};
@@ -10,10 +10,10 @@ use crate::crds::objects::{APPLIED_ANNOTATION, Applied, ByName, NodeFacts};
 const DEPLOYERS: [&str; 5] = ["app.kubernetes.io", "applyset.kubernetes.io", "argoproj.io", "fluxcd.io", "helm.sh"];
 
 fn labels(host: &Record) -> ByName<String> {
-    let is_copied = |key: &str| !marks::is_intrinsic(key) && !DEPLOYERS.iter().any(|tool| marks::is_under(key, tool));
+    let is_copied = |key: &str| !labels::is_intrinsic(key) && !DEPLOYERS.iter().any(|tool| labels::is_under(key, tool));
     let mut labels = host.labels.clone();
     labels.retain(|key, _| is_copied(key));
-    let group = host.instance_group.clone().filter(|group| marks::check_label(GROUP_LABEL, group).is_ok());
+    let group = host.instance_group.clone().filter(|group| labels::check_label(GROUP_LABEL, group).is_ok());
     labels.extend(group.map(|group| (GROUP_LABEL.into(), group)));
     labels
 }
@@ -29,7 +29,7 @@ pub fn patch(host: &Record, node: &NodeFacts, give_ranges: bool) -> Option<Value
     let mut patch = json!({});
 
     labels.insert(FINGERPRINT_LABEL.into(), host.fingerprint().label());
-    for key in node.applied.labels.iter().filter(|key| !labels.contains_key(*key) && !marks::is_intrinsic(key)) {
+    for key in node.applied.labels.iter().filter(|key| !labels.contains_key(*key) && !labels::is_intrinsic(key)) {
         patch["metadata"]["labels"][key] = Value::Null;
     }
     for (key, value) in labels.iter().filter(|(key, value)| node.labels.get(*key) != Some(value)) {
@@ -68,7 +68,7 @@ pub fn patch(host: &Record, node: &NodeFacts, give_ranges: bool) -> Option<Value
 #[cfg(test)]
 mod tests {
     use billet_api::config::overlay;
-    use billet_api::record::TAINTS_ANNOTATION;
+    use billet_api::identity::record::TAINTS_ANNOTATION;
 
     use super::*;
     use crate::crds::objects;

@@ -1,22 +1,21 @@
 //! What a host is sent beside its certificates: the HostConfigs that apply to it, and the Secrets that they name.
 
-use billet_api::config::HostConfig;
+use billet_api::config::{HostConfig, Login, MAX_RESPONSE, RemoteConfig};
 use billet_api::input::InputError;
-use billet_api::message::{Login, MAX_RESPONSE, Provision};
-use billet_api::record::Record;
+use billet_api::identity::record::Record;
 use k8s_openapi::api::core::v1::Secret;
 
 use crate::crds::objects::{ByName, SECRETS};
 use crate::rules::claim::Claims;
 
 /// What a Secret holds for hosts, or why it is of no use to them. Neither says anything of its contents.
-pub(crate) type Logins = Result<Provision, &'static str>;
+pub(crate) type Logins = Result<RemoteConfig, &'static str>;
 
 pub(crate) fn logins(secret: &Secret) -> Logins {
     let value = |key: &str| {
         String::from_utf8_lossy(secret.data.as_ref().and_then(|data| data.get(key)).map_or(&[], |bytes| &bytes.0))
     };
-    let mut provision = Provision::default();
+    let mut provision = RemoteConfig::default();
     match secret.type_.as_deref() {
         Some("kubernetes.io/basic-auth") => {
             // A value that was made from a file is likely to end in a line break.
@@ -25,7 +24,7 @@ pub(crate) fn logins(secret: &Secret) -> Logins {
             provision.proxy_login = Some(Login { username, password });
         }
         Some("kubernetes.io/dockerconfigjson") => {
-            provision.registry_logins = billet_api::logins::from_docker_config(value(".dockerconfigjson").as_bytes())?;
+            provision.registry_logins = billet_api::enrol::logins::from_docker_config(value(".dockerconfigjson").as_bytes())?;
         }
         _ => return Err("its type is neither kubernetes.io/dockerconfigjson nor kubernetes.io/basic-auth"),
     }
@@ -44,10 +43,10 @@ pub(crate) fn assemble(
     configs: &ByName<Result<HostConfig, InputError>>,
     secrets: &ByName<Logins>,
     host: &Record,
-) -> Result<Provision, String> {
+) -> Result<RemoteConfig, String> {
     let chosen = select(configs, host);
     let mut provision =
-        Provision { layers: chosen.iter().map(|config| config.layer()).collect(), ..Provision::default() };
+        RemoteConfig { layers: chosen.iter().map(|config| config.layer()).collect(), ..RemoteConfig::default() };
     provision
         .omissions
         .extend(configs.values().filter_map(|config| config.as_ref().err()).take(4).map(ToString::to_string));
@@ -85,7 +84,7 @@ mod tests {
         logins(&serde_json::from_value(object).unwrap())
     }
 
-    fn provision(specs: &[(&str, Value)], secrets: &ByName<Logins>) -> Result<Provision, String> {
+    fn provision(specs: &[(&str, Value)], secrets: &ByName<Logins>) -> Result<RemoteConfig, String> {
         let configs =
             specs.iter().map(|(name, spec)| ((*name).into(), HostConfig::from_spec(name, name, spec))).collect();
         assemble(&configs, secrets, &Record { instance_group: Some("edge".into()), ..statement(1, "a").into() })

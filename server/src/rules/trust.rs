@@ -1,6 +1,6 @@
 //! What the TrustPolicies make of a machine.
 
-use billet_api::statement::Statement;
+use billet_api::identity::statement::Statement;
 use billet_api::trust::policy::{Machine, Mode, Policy};
 use billet_api::trust::{Attestation, Digest, Measurements, Tpm};
 use billet_tpm::measure::{self, INHERITED, LEAVE_INITRD};
@@ -88,7 +88,7 @@ pub fn admission<'a>(policies: &'a Policies, verdict: &Attestation, statement: &
 #[cfg(test)]
 mod tests {
     use billet_api::identity::HostKey;
-    use billet_api::statement::Facts;
+    use billet_api::identity::statement::Facts;
     use billet_api::trust::policy::Reference;
     use billet_api::trust::{self, Encryption};
 

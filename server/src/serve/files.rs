@@ -3,7 +3,7 @@
 use std::fs::File;
 use std::io::{Seek, SeekFrom};
 
-use billet_api::signed::{BLOBS, CHANNELS, KEYS_FILE, RELEASES};
+use billet_api::release::signed::{BLOBS, CHANNELS, KEYS_FILE, RELEASES};
 use billet_wire::Document;
 use http_body_util::BodyExt;
 use hyper::StatusCode;

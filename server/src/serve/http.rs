@@ -2,8 +2,9 @@
 
 use std::convert::Infallible;
 
-use billet_api::message::{self, MAX_CONFIG_REPORT, MAX_REQUEST, Refusal};
-use billet_api::{ops, trust, update};
+use billet_api::enrol::message::{self, MAX_CONFIG_REPORT, MAX_REQUEST, Refusal};
+use billet_api::{ops, trust};
+use billet_api::release::update;
 use http_body_util::{BodyExt, Full, Limited};
 use hyper::body::{Bytes, Incoming};
 use hyper::header::{CONTENT_TYPE, HOST, HeaderValue, RANGE};

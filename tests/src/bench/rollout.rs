@@ -10,7 +10,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
 use billet_api::config::Mac;
-use billet_api::netboot::{BOOT_SERVER_PORT, IPXE_BIOS, UKI, v4};
+use billet_api::net::netboot::{BOOT_SERVER_PORT, IPXE_BIOS, UKI, v4};
 use billet_api::release::Blob;
 use billet_qemu::network::Neighbour;
 use billet_qemu::vm::{Machine, Netboot};

@@ -7,7 +7,7 @@ use std::sync::mpsc::{self, Receiver, Sender};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
-use billet_api::message::{ConfigReport, Standing};
+use billet_api::enrol::message::{ConfigReport, Standing};
 use billet_qemu::{Lab, output, wait_for};
 use billet_wire::{Client, Request};
 use serde_json::{Value, json};

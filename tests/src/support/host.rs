@@ -3,7 +3,7 @@
 use std::net::IpAddr;
 
 use anyhow::{Context, Result, ensure};
-use billet_api::record::Record;
+use billet_api::identity::record::Record;
 use billet_qemu::vm::{Line, Machine, Vm};
 use billet_qemu::{Lab, wait_for};
 use serde_json::{Value, json};

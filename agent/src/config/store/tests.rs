@@ -17,13 +17,13 @@ const GOOD: &str = "kubelet.maxPods = 9";
 const BAD: &str = "kubelet.kubeReserved.memory = '900Ti'";
 const ERROR: &str = "exited with status 1; its last line: Failed to start ContainerManager";
 
-fn provision(body: &str) -> Provision {
+fn provision(body: &str) -> RemoteConfig {
     let layer = Layer { origin: "HostConfig a".into(), text: format!("version = 1\n{body}") };
-    Provision { layers: vec![layer], ..Provision::default() }
+    RemoteConfig { layers: vec![layer], ..RemoteConfig::default() }
 }
 
-fn store(stored: Provision) -> ConfigStore {
-    ConfigStore::new(Local::default(), Provision::default(), stored)
+fn store(stored: RemoteConfig) -> ConfigStore {
+    ConfigStore::new(Local::default(), RemoteConfig::default(), stored)
 }
 
 /// A store, and services that restart when their sections change.
@@ -31,7 +31,7 @@ struct Host {
     store: ConfigStore,
     now: Instant,
     seen: Observation,
-    offered: Provision,
+    offered: RemoteConfig,
     is_server_up: bool,
     /// Whether a service exits at once, by the stamp of its settings.
     crashes: fn(&str) -> bool,
@@ -63,7 +63,7 @@ impl Host {
 
     fn joining() -> Self {
         let mut host = Self::running("");
-        host.store = ConfigStore { is_joining: true, ..store(Provision::default()) };
+        host.store = ConfigStore { is_joining: true, ..store(RemoteConfig::default()) };
         host.seen.kubelet = Start::Held;
         host.seen.services.retain(|name, _| *name == CONTAINERD);
         host

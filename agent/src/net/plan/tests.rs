@@ -63,7 +63,7 @@ fn the_address_comes_first_then_the_route_to_a_gateway_then_those_through_it() {
         "add 203.0.113.2/32 to eth0, add the route to 198.51.100.1/32 on eth0, add the route to 0.0.0.0/0 on eth0"
     );
     assert_eq!(
-        text::list(billet_api::node_ip::choose(&Default::default(), &kernel.for_node_ip(), &[]).ips()),
+        text::list(billet_api::net::node_ip::choose(&Default::default(), &kernel.for_node_ip(), &[]).ips()),
         "203.0.113.2"
     );
 }
@@ -84,7 +84,7 @@ fn a_port_without_a_cable_gives_neither_the_route_nor_the_node_ip() {
     );
     wanted.changes(&kernel).into_iter().for_each(|change| apply(&mut kernel, change));
     assert_eq!(kernel.routes.iter().map(|route| route.metric).collect::<Vec<u32>>(), [1027, 1027]);
-    let choice = billet_api::node_ip::choose(&Default::default(), &kernel.for_node_ip(), &[]);
+    let choice = billet_api::net::node_ip::choose(&Default::default(), &kernel.for_node_ip(), &[]);
     assert_eq!(
         (text::list(choice.ips()), &*choice.picks[0].passed_over[0]),
         ("192.0.2.60".into(), "192.0.2.10 on eth0 has no carrier")

@@ -4,7 +4,7 @@ use std::net::IpAddr;
 use std::time::Duration;
 
 use billet_api::config::{Config, Mac};
-use billet_api::node_ip::is_routable;
+use billet_api::ip::is_routable;
 use ipnet::{IpNet, Ipv6Net};
 
 use super::packet;

@@ -4,7 +4,7 @@ use std::net::Ipv6Addr;
 
 use billet_api::config::Mac;
 use billet_api::name::DnsName;
-use billet_api::node_ip::is_routable;
+use billet_api::ip::is_routable;
 use ipnet::Ipv6Net;
 
 use crate::net::dns_names;

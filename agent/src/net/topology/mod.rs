@@ -5,7 +5,7 @@
 use std::collections::BTreeMap;
 
 use billet_api::config::{self, BondMode, Declared, Kind, LinkRef};
-use billet_api::node_ip::Origin;
+use billet_api::net::node_ip::Origin;
 
 use super::model::{Change, Link, Observed, Shape};
 

@@ -2,7 +2,7 @@
 
 use std::net::IpAddr;
 
-use billet_api::control_plane::EtcdHealth;
+use billet_api::release::update::EtcdHealth;
 use billet_api::ops::{Finding, ServiceState, Space, Step, Verdict};
 use billet_api::text::{list, span};
 

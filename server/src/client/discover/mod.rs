@@ -6,7 +6,7 @@ mod versions;
 
 use anyhow::Result;
 use billet_api::config::{self, Certificates, Cni};
-use billet_api::message::ClusterInfo;
+use billet_api::enrol::message::ClusterInfo;
 use ipnet::IpNet;
 use k8s_openapi::api::apps::v1::DaemonSet;
 use k8s_openapi::api::core::v1::{ConfigMap, Pod, Service};

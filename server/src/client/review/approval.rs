@@ -5,7 +5,7 @@ use std::fmt;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, anyhow};
-use billet_api::record::Record;
+use billet_api::identity::record::Record;
 
 use super::Review;
 use crate::client::Cluster;

@@ -6,8 +6,8 @@
 use std::collections::HashMap;
 
 use anyhow::{Result, anyhow, bail, ensure};
-use billet_api::pod_ranges::{POOL_KIND, Pool, Space};
-use billet_api::record::Record;
+use billet_api::net::pod_ranges::{POOL_KIND, Pool, Space};
+use billet_api::identity::record::Record;
 use ipnet::IpNet;
 use kube::ResourceExt;
 
@@ -103,7 +103,7 @@ pub fn choose(space: &mut Space, record: &mut Record, set: &[IpNet], pools: &[Po
         record.pod_cidrs =
             if set.is_empty() { space.allocate(name, record.instance_group.as_deref(), pools)? } else { set.into() };
     }
-    billet_api::pod_ranges::check_unchanged(name, set, &record.pod_cidrs)?;
+    billet_api::net::pod_ranges::check_unchanged(name, set, &record.pod_cidrs)?;
     if set.is_empty() {
         space.check(name, &record.pod_cidrs)?;
     }

@@ -3,11 +3,11 @@
 use std::collections::BTreeMap;
 
 use billet_api::config::{HostConfig, Source};
-use billet_api::control_plane::{ADDRESS_ANNOTATION, EtcdHealth, ROLE_LABEL};
+use billet_api::enrol::control_plane::{ADDRESS_ANNOTATION, ROLE_LABEL};
+use billet_api::release::update::{EtcdHealth, self, Failure, Progress};
 use billet_api::input::InputError;
-use billet_api::message::{ConfigReport, HOLD};
-use billet_api::record::POOL_LABEL;
-use billet_api::update::{self, Failure, Progress};
+use billet_api::enrol::message::{ConfigReport, HOLD};
+use billet_api::labels::POOL_LABEL;
 
 use crate::crds::fleet::{Group, Allowed};
 use crate::crds::rollout::Order;

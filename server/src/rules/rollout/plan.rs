@@ -2,9 +2,10 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use billet_api::signed::Keys;
+use billet_api::release::signed::Keys;
 use billet_api::version::{Version, Versions};
-use billet_api::{succession, text};
+use billet_api::identity::succession;
+use billet_api::text;
 use serde::Serialize;
 
 use super::member::Member;

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use billet_api::text;
-use billet_api::update::Progress;
+use billet_api::release::update::Progress;
 use billet_api::version::Version;
 
 use super::heartbeat::Heartbeat;

@@ -1,6 +1,6 @@
 //! The page's markup. The template escapes every value, and `shown` makes what is invisible in it visible.
 
-use billet_api::record::Record;
+use billet_api::identity::record::Record;
 use billet_api::text;
 use maud::{DOCTYPE, Markup, html};
 

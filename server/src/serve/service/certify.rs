@@ -4,8 +4,9 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
 use anyhow::Result;
-use billet_api::message::{CertificateRequest, Issued, Usage};
-use billet_api::record::{POOL_LABEL, Record};
+use billet_api::enrol::message::{CertificateRequest, Issued, Usage};
+use billet_api::labels::POOL_LABEL;
+use billet_api::identity::record::Record;
 use billet_api::text;
 use hyper::StatusCode;
 use tokio::sync::Semaphore;

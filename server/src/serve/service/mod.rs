@@ -11,12 +11,13 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
-use billet_api::config::Endpoint;
+use billet_api::config::{Endpoint, RemoteConfig};
 use billet_api::identity::{Fingerprint, PublicKey};
-use billet_api::message::{self, Announce, ConfigReport, Provision, Standing, Welcome};
+use billet_api::enrol::message::{self, Announce, ConfigReport, Standing, Welcome};
 use billet_api::ops::{Delivery, Via};
-use billet_api::record::{POOL_LABEL, Record};
-use billet_api::statement::{Signed, Statement};
+use billet_api::labels::POOL_LABEL;
+use billet_api::identity::record::Record;
+use billet_api::identity::statement::{Signed, Statement};
 use billet_api::text;
 use billet_api::trust::Digest;
 use hyper::StatusCode;
@@ -287,7 +288,7 @@ impl Service {
         approval.map_err(|cause| Refused(StatusCode::CONFLICT, cause))?.ok_or_else(not_approved)
     }
 
-    pub async fn provide(&self, caller: &Caller, report: ConfigReport) -> Result<Provision, Refused> {
+    pub async fn provide(&self, caller: &Caller, report: ConfigReport) -> Result<RemoteConfig, Refused> {
         let host = self.trusted_host(caller)?;
         let label = host.fingerprint().label();
         let is_news = self

@@ -1,7 +1,7 @@
 //! The Cluster API provider, against a real API server. The scenario does what Cluster API's controllers would.
 
 use anyhow::{Context, Result};
-use billet_api::message::{Announce, Holding, Standing, Welcome};
+use billet_api::enrol::message::{Announce, Holding, Standing, Welcome};
 use billet_qemu::{Lab, output, wait_for};
 use serde_json::{Value, json};
 

@@ -2,8 +2,8 @@
 
 pub mod machines;
 pub mod several;
-pub mod steward;
-mod steward_host;
+pub mod manager;
+mod manager_host;
 
 use anyhow::{Result, ensure};
 use billet_qemu::{Lab, output, wait_for};

@@ -3,7 +3,7 @@
 use std::process::{Child, Command, Output, Stdio};
 
 use anyhow::Result;
-use billet_api::record::Record;
+use billet_api::identity::record::Record;
 use billet_qemu::{Lab, output};
 use serde_json::{Value, json};
 

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::io::Read;
 
 use anyhow::{Context, Result};
-use billet_api::message::Standing;
+use billet_api::enrol::message::Standing;
 use billet_image::oci::Image;
 use billet_qemu::network::{DOMAIN, IPV4};
 use billet_qemu::vm::Machine;

@@ -1,7 +1,7 @@
 //! Power cuts at seeded flushes. After each the host must boot again, and never show a second fingerprint.
 
 use anyhow::{Context, Result, ensure};
-use billet_api::record::Record;
+use billet_api::identity::record::Record;
 use billet_disk::esp::{self, Esp};
 use billet_qemu::power_cut::FragileDisk;
 use billet_qemu::vm::Machine;

@@ -1,7 +1,7 @@
 //! The review page, in a browser.
 
 use anyhow::{Context, Result};
-use billet_api::statement::{Facts, Statement};
+use billet_api::identity::statement::{Facts, Statement};
 use billet_qemu::Lab;
 
 use crate::support::browser::Browser;

@@ -3,8 +3,8 @@
 use std::net::TcpStream;
 
 use anyhow::Result;
-use billet_api::message::Standing;
-use billet_api::statement::{Facts, Statement};
+use billet_api::enrol::message::Standing;
+use billet_api::identity::statement::{Facts, Statement};
 use billet_api::trust::{self, Bytes, Digest, Evidence};
 use billet_qemu::tpm::Chip;
 use billet_qemu::{Lab, Process, wait_for};

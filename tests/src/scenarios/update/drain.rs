@@ -1,7 +1,8 @@
 //! A rollout's guards, against a real API server. The host and its kubelet are simulated.
 
 use anyhow::{Result, ensure};
-use billet_api::message::{ConfigReport, Provision, Standing};
+use billet_api::enrol::message::{ConfigReport, Standing};
+use billet_api::config::RemoteConfig;
 use billet_api::text;
 use billet_qemu::{Lab, output, wait_for};
 use serde_json::{Value, json};
@@ -30,7 +31,7 @@ impl Stage<'_> {
         let running = json!({ "release": "1.0.0", "billet": "0.1.0", "kubernetes": "1.34.0" });
         let update = serde_json::from_value(json!({ "running": running }))?;
         let record = self.host.statement.signed.clone();
-        let announce = billet_api::message::Announce { record, update: Some(update), idle: false, holding: None };
+        let announce = billet_api::enrol::message::Announce { record, update: Some(update), idle: false, holding: None };
         self.host.talk(async |mut client| client.announce_with(&announce).await)?;
         Ok(())
     }
@@ -38,7 +39,7 @@ impl Stage<'_> {
     /// Waits until the host is sent this setting, and reports it as in force.
     fn take_config(&self, max_pods: u8) -> Result<()> {
         let setting = format!("maxPods = {max_pods}");
-        let is_new = |sent: &Provision| sent.layers.iter().any(|layer| layer.text.contains(&setting));
+        let is_new = |sent: &RemoteConfig| sent.layers.iter().any(|layer| layer.text.contains(&setting));
         let sent = wait_for("the new config", 60, || Ok(Some(self.host.provision()?).filter(is_new)))?;
         let report = ConfigReport { in_force: sent.digest(), checks_services: true, ..ConfigReport::default() };
         self.host.talk(async |mut client| client.config(&report).await)?;

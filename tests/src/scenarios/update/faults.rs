@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
-use billet_api::signed::Blob;
+use billet_api::release::signed::Blob;
 use billet_qemu::{Lab, output, wait_for};
 use serde_json::{Value, json};
 

@@ -1,7 +1,6 @@
 //! Whole rollouts, with hosts and a cluster that do as the state says.
 
-use billet_api::control_plane::EtcdHealth;
-use billet_api::update::{Failure, Report, Work};
+use billet_api::release::update::{EtcdHealth, Failure, Report, Work};
 use billet_api::version::Versions;
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;

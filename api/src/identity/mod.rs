@@ -1,0 +1,8 @@
+//! Who a host or a server is: keys, and what they sign about themselves.
+
+mod key;
+pub mod record;
+pub mod statement;
+pub mod succession;
+
+pub use self::key::{Seed, SecretKey, PublicKey, KopsKey, HostKey, Fingerprint};

@@ -1,0 +1,225 @@
+//! The files in a folder of releases. Whoever serves it is trusted with nothing.
+//!
+//! A signature covers a manifest, a manifest the hashes of its files and of their indexes, and an index each chunk.
+
+use data_encoding::BASE64;
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+
+use crate::identity::{PublicKey, SecretKey};
+use crate::input::{self, InputError};
+use crate::name::HostName;
+use crate::identity::succession::Succession;
+use crate::version::{Version, Versions};
+
+/// The one format version so far.
+pub const VERSION: u32 = 1;
+pub const KEYS_FILE: &str = "keys.json";
+pub const RELEASES: &str = "releases";
+pub const CHANNELS: &str = "channels";
+pub const BLOBS: &str = "blobs";
+
+/// What is signed as a file of its own.
+pub trait Kind: Serialize + DeserializeOwned {
+    const DOMAIN: &[u8];
+
+    /// Its place in the folder. It is refused anywhere else, so that an old file cannot stand in for a new one.
+    fn path(&self) -> String;
+}
+
+/// It needs no signature: each step of the chain has its own.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Keys {
+    pub version: u32,
+    /// The key that has signed everything in the folder.
+    pub signer: PublicKey,
+    pub successions: Vec<Succession>,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Manifest {
+    pub versions: Versions,
+    pub root_hash: String,
+    pub root_blocks: u64,
+    pub root: Part,
+    pub uki: Part,
+    /// [`crate::trust::Signer::id`], if the kernel image is signed for Secure Boot.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub signer: Option<crate::trust::Digest>,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Part {
+    pub whole: Blob,
+    /// The list of its chunks.
+    pub index: Blob,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Blob {
+    pub sha256: String,
+    pub size: u64,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Channel {
+    pub name: HostName,
+    /// Rises with each change.
+    pub serial: u64,
+    pub recommended: Version,
+    /// Nothing older is rolled out.
+    pub required: Option<Version>,
+}
+
+#[derive(Serialize, Deserialize)]
+struct Envelope {
+    version: u32,
+    /// JSON, as the exact text that was signed.
+    signed: String,
+    key: PublicKey,
+    signature: String,
+}
+
+/// No version has an underscore, so the two images of a release cannot be taken for each other's.
+pub fn release_path(release: &Version, control_plane: bool) -> String {
+    format!("{RELEASES}/{release}{}.json", if control_plane { "_control-plane" } else { "" })
+}
+
+pub fn channel_path(name: &HostName) -> String {
+    format!("{CHANNELS}/{name}.json")
+}
+
+impl Kind for Manifest {
+    const DOMAIN: &[u8] = b"billet release v1\0";
+
+    fn path(&self) -> String {
+        release_path(&self.versions.release, self.versions.control_plane)
+    }
+}
+
+impl Kind for Channel {
+    const DOMAIN: &[u8] = b"billet channel v1\0";
+
+    fn path(&self) -> String {
+        channel_path(&self.name)
+    }
+}
+
+impl Blob {
+    pub fn of(bytes: &[u8]) -> Self {
+        use sha2::Digest;
+        Self { sha256: data_encoding::HEXLOWER.encode(&sha2::Sha256::digest(bytes)), size: bytes.len() as u64 }
+    }
+
+    pub fn path(&self) -> String {
+        format!("{BLOBS}/{}", self.sha256)
+    }
+}
+
+impl Keys {
+    pub fn parse(bytes: &[u8]) -> Result<Self, InputError> {
+        versioned(KEYS_FILE, bytes)
+    }
+}
+
+impl Channel {
+    /// Refuses a channel that contradicts itself, or names a release that is not there.
+    pub fn check(&self, exists: impl Fn(&Version) -> bool) -> Result<(), InputError> {
+        let fail = |field: &str, cause: String| Err(InputError::new(&self.path(), field, cause));
+        match &self.required {
+            Some(required) if *required > self.recommended => {
+                fail("required", format!("{required} is newer than the recommended {}", self.recommended))
+            }
+            Some(required) if !exists(required) => fail("required", format!("there is no release {required}")),
+            _ if !exists(&self.recommended) => fail("recommended", format!("there is no release {}", self.recommended)),
+            _ => Ok(()),
+        }
+    }
+}
+
+/// Reads JSON that has a `version`, which is looked at before the rest.
+pub fn versioned<T: DeserializeOwned>(file: &str, bytes: &[u8]) -> Result<T, InputError> {
+    #[derive(Deserialize)]
+    struct Head {
+        version: u32,
+    }
+
+    let (text, fail) = (input::decode(file, bytes)?, |error: serde_json::Error| InputError::new(file, "", error));
+    match serde_json::from_str(&text).map_err(fail)? {
+        Head { version: VERSION } => serde_json::from_str(&text).map_err(fail),
+        Head { version } => Err(InputError::new(file, "version", format!("{version} needs a later release of Billet"))),
+    }
+}
+
+pub fn seal<T: Kind>(body: &T, key: &SecretKey) -> String {
+    let signed = serde_json::to_string(body).unwrap_or_default();
+    let signature = BASE64.encode(&key.sign(&[T::DOMAIN, signed.as_bytes()].concat()));
+    let envelope = Envelope { version: VERSION, signed, key: key.public(), signature };
+    serde_json::to_string_pretty(&envelope).unwrap_or_default() + "\n"
+}
+
+/// Reads the file that was found at `path`.
+pub fn open<T: Kind>(path: &str, bytes: &[u8], trusted: &[PublicKey]) -> Result<T, InputError> {
+    let unsigned = |error: InputError| InputError { cause: format!("it is not signed: {}", error.cause), ..error };
+    let Envelope { signed, key, signature, .. } =
+        versioned(path, bytes).map_err(|error| if error.field.is_empty() { unsigned(error) } else { error })?;
+    let signature = BASE64.decode(signature.as_bytes()).ok().and_then(|bytes| bytes.try_into().ok());
+    if !trusted.contains(&key) {
+        return Err(InputError::new(path, "key", format!("it is signed by {key}, which is not a trusted release key")));
+    } else if !signature.is_some_and(|signature| key.signed(&[T::DOMAIN, signed.as_bytes()].concat(), &signature)) {
+        return Err(InputError::new(path, "signature", "it does not match, so the file was altered after signing"));
+    }
+    let body: T = serde_json::from_str(&signed).map_err(|error| InputError::new(path, "signed", error))?;
+    match body.path() {
+        own if own == path => Ok(body),
+        own => Err(InputError::new(path, "signed", format!("this is a copy of {own}"))),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn channel(name: &str, recommended: &str, required: Option<&str>) -> Channel {
+        let (recommended, required) = (recommended.parse().unwrap(), required.map(|text| text.parse().unwrap()));
+        Channel { name: name.parse().unwrap(), serial: 1, recommended, required }
+    }
+
+    #[test]
+    fn only_a_whole_file_by_a_trusted_key_in_its_own_place_opens() {
+        let ([ours, other], stable) =
+            ([1, 2].map(|n| SecretKey::for_release(&[n; 32])), channel("stable", "2.0", None));
+        let (good, open) = (seal(&stable, &ours), |text: &str| {
+            open::<Channel>("channels/stable.json", text.as_bytes(), &[ours.public()])
+        });
+        assert_eq!(open(&format!("\u{feff}{}", good.replace('\n', "\r\n"))), Ok(stable.clone()));
+        for (text, cause) in [
+            (serde_json::to_string(&stable).unwrap(), "is not signed"),
+            (good.replace("2.0.0", "1.0.0"), "altered"),
+            (seal(&stable, &other), "not a trusted"),
+            (seal(&stable, &other).replace(&other.public().to_string(), &ours.public().to_string()), "altered"),
+            (seal(&channel("old", "1.0", None), &ours), "a copy of channels/old.json"),
+            (good.replace("\"version\": 1", "\"version\": 2"), "version: 2 needs a later release"),
+        ] {
+            let error = open(&text).unwrap_err().to_string();
+            assert!(error.contains(cause), "{error}");
+        }
+        let as_release = super::open::<Manifest>("channels/stable.json", good.as_bytes(), &[ours.public()]);
+        assert_eq!(as_release.unwrap_err().field, "signature");
+    }
+
+    #[test]
+    fn a_channel_names_releases_that_exist_and_agree() {
+        for (recommended, required, field) in [
+            ("2.0", None, ""),
+            ("2.0", Some("2.0"), ""),
+            ("2.0.0-rc.1", Some("2.0"), "required"),
+            ("2.0", Some("1.5"), "required"),
+            ("1.5", Some("1.0"), "recommended"),
+        ] {
+            let checked = channel("a", recommended, required).check(|release| release.to_string() != "1.5.0");
+            assert_eq!(checked.err().map(|error| error.field).unwrap_or_default(), field);
+        }
+    }
+}

@@ -1,0 +1,181 @@
+//! The host's etcd: its folder on DATA, and etcdctl.
+
+use std::fs::{self, File};
+use std::net::{IpAddr, Ipv4Addr};
+use std::os::unix::fs::DirBuilderExt;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use anyhow::{Context, Result, ensure};
+use billet_api::enrol::control_plane::ETCD_FOLDER;
+use billet_api::name::HostName;
+use serde_json::Value;
+
+use crate::pki::CERTIFICATES;
+use super::perform;
+use crate::files;
+use crate::protocol::{Charter, Member, Seat, peer_url};
+
+pub const PORT: u16 = 2379;
+const SHORT: Duration = Duration::from_secs(40);
+const LONG: Duration = Duration::from_secs(1800);
+// Each of these folders has a seat and data. One is renamed whole, so the two never part.
+const CURRENT: &str = "current";
+const RESTORED: &str = "restored";
+const ASIDE: &str = "set-aside";
+const SEAT: &str = "seat.json";
+const DATA: &str = "data";
+/// Beside the seat of a restored store, until the revocations have been applied to it.
+const HOLD: &str = "hold";
+
+pub fn path(name: &str) -> PathBuf {
+    Path::new(ETCD_FOLDER).join(name)
+}
+
+pub fn data_folder() -> PathBuf {
+    path(CURRENT).join(DATA)
+}
+
+pub fn seat() -> Result<Option<Seat>> {
+    files::load(path(CURRENT).join(SEAT))
+}
+
+/// An etcd that has started keeps its seat.
+pub fn take(new: &Seat) -> Result<()> {
+    if seat()?.is_some() && data_folder().join("member/wal").exists() {
+        return Ok(());
+    } else if seat()?.is_none() {
+        set_aside()?;
+    }
+    fs::DirBuilder::new().recursive(true).mode(0o700).create(data_folder())?;
+    files::write(path(CURRENT).join(SEAT), serde_json::to_vec(new)?)?;
+    sync()
+}
+
+pub fn set_aside() -> Result<()> {
+    if path(CURRENT).exists() {
+        set_aside_in(Path::new(ETCD_FOLDER))?;
+        sync()?;
+    }
+    Ok(())
+}
+
+/// What was set aside before gets the first free number, so that nothing is deleted.
+fn set_aside_in(folder: &Path) -> Result<()> {
+    let latest = folder.join(ASIDE);
+    if latest.exists() {
+        let mut names = (1..u32::MAX).map(|number| folder.join(format!("{ASIDE}-{number}")));
+        fs::rename(&latest, names.find(|name| !name.exists()).context("no name is free")?)?;
+    }
+    Ok(fs::rename(folder.join(CURRENT), latest)?)
+}
+
+pub fn hold() -> Result<()> {
+    files::write(path(RESTORED).join(HOLD), "")
+}
+
+pub fn is_held() -> bool {
+    path(CURRENT).join(HOLD).exists()
+}
+
+pub fn release() -> Result<()> {
+    files::remove(path(CURRENT).join(HOLD))
+}
+
+pub fn adopt() -> Result<()> {
+    ensure!(path(RESTORED).join(SEAT).exists(), "no snapshot was sent");
+    set_aside()?;
+    fs::rename(path(RESTORED), path(CURRENT))?;
+    sync()
+}
+
+pub fn delete() -> Result<()> {
+    set_aside().and_then(|()| files::remove(ETCD_FOLDER))
+}
+
+fn sync() -> Result<()> {
+    Ok(nix::unistd::syncfs(File::open(ETCD_FOLDER)?)?)
+}
+
+pub async fn is_listening(port: u16) -> bool {
+    tokio::net::TcpStream::connect((Ipv4Addr::LOCALHOST, port)).await.is_ok()
+}
+
+async fn ask(arguments: &[&str], deadline: Duration) -> Result<Vec<u8>> {
+    ensure!(is_listening(PORT).await, "etcd is not running");
+    let access = [
+        format!("--endpoints=https://127.0.0.1:{PORT}"),
+        format!("--cacert={CERTIFICATES}/etcd/ca.crt"),
+        format!("--cert={CERTIFICATES}/etcd/healthcheck-client.crt"),
+        format!("--key={CERTIFICATES}/etcd/healthcheck-client.key"),
+        format!("--command-timeout={}s", deadline.as_secs() / 4),
+        "--dial-timeout=10s".into(),
+        "--write-out=json".into(),
+    ];
+    perform("etcdctl", &[&access.each_ref().map(String::as_str), arguments].concat(), deadline).await
+}
+
+/// Of the cluster and of this member. It needs no majority.
+pub async fn ids() -> Result<(u64, u64)> {
+    let status: Value = serde_json::from_slice(&ask(&["endpoint", "status"], SHORT).await?)?;
+    let header = &status[0]["Status"]["header"];
+    header["cluster_id"].as_u64().zip(header["member_id"].as_u64()).context("etcd gave no ids")
+}
+
+pub async fn members() -> Result<Vec<Member>> {
+    let mut list: Value = serde_json::from_slice(&ask(&["member", "list"], SHORT).await?)?;
+    Ok(serde_json::from_value(list["members"].take())?)
+}
+
+pub async fn add_learner(name: &HostName, address: IpAddr) -> Result<()> {
+    ask(&["member", "add", name.as_str(), "--learner", "--peer-urls", &peer_url(address)], SHORT).await.map(drop)
+}
+
+pub async fn change(verb: &str, id: u64, address: Option<IpAddr>) -> Result<()> {
+    let (id, url) = (format!("{id:x}"), address.map(|address| format!("--peer-urls={}", peer_url(address))));
+    ask(&["member", verb, &id].into_iter().chain(url.as_deref()).collect::<Vec<&str>>(), SHORT).await.map(drop)
+}
+
+/// The file has no name left, so it goes when it is closed.
+pub async fn snapshot() -> Result<File> {
+    let path = path("outgoing.db");
+    ask(&["snapshot", "save", &path.to_string_lossy()], LONG).await?;
+    let file = File::open(&path)?;
+    files::remove(path).map(|()| file)
+}
+
+/// Makes the store of a new cluster with this one member. Nothing that runs is touched.
+pub async fn restore(snapshot: &Path, charter: &Charter) -> Result<()> {
+    let seat = Seat::founding(&charter.name, charter.address)?;
+    files::remove(path(RESTORED))?;
+    let flags = [
+        format!("--name={}", charter.name),
+        format!("--data-dir={}", path(RESTORED).join(DATA).display()),
+        format!("--initial-cluster={}", seat.peers.concat()),
+        format!("--initial-cluster-token={}", seat.token.as_deref().unwrap_or_default()),
+        format!("--initial-advertise-peer-urls={}", peer_url(charter.address)),
+        // Whoever watches the cluster has seen later revisions than the snapshot's, and must list everything anew.
+        "--bump-revision=1000000000".into(),
+        "--mark-compacted".into(),
+    ];
+    let snapshot = snapshot.to_string_lossy();
+    let arguments = [&["snapshot", "restore", &snapshot][..], &flags.each_ref().map(String::as_str)];
+    perform("etcdctl", &arguments.concat(), LONG).await?;
+    sync().and_then(|()| files::write(path(RESTORED).join(SEAT), serde_json::to_vec(&seat)?))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn data_that_was_set_aside_outlasts_every_later_restore() {
+        let folder = tempfile::tempdir().unwrap();
+        for text in ["first", "second", "third"] {
+            files::write(folder.path().join(CURRENT).join(DATA), text).unwrap();
+            set_aside_in(folder.path()).unwrap();
+        }
+        let read = |name: &str| fs::read_to_string(folder.path().join(name).join(DATA)).unwrap();
+        assert_eq!(["set-aside-1", "set-aside-2", "set-aside"].map(read), ["first", "second", "third"]);
+    }
+}

@@ -1,0 +1,114 @@
+//! The steward's routes. Only the operator's key is served.
+
+use std::convert::Infallible;
+use std::io::Write;
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Context, Result, anyhow, bail, ensure};
+use billet_api::identity::{PublicKey, SecretKey};
+use billet_api::input::MAX_FILE;
+use billet_api::enrol::message::Refusal;
+use billet_wire::{Stream, tls};
+use http_body_util::{BodyExt, Limited};
+use hyper::body::Incoming;
+use hyper::server::conn::http1;
+use hyper::service::service_fn;
+use hyper::{Request, Response, StatusCode};
+use hyper_util::rt::TokioIo;
+use tokio::net::{TcpListener, TcpStream};
+use tokio::sync::{OwnedSemaphorePermit, Semaphore};
+use tokio::time::{sleep, timeout};
+use tokio_rustls::TlsAcceptor;
+
+use super::{Steward, brief, charter, etcd};
+use crate::files;
+use crate::protocol::{MAX_SNAPSHOT, ORDER, Order, PORT, RESTORE, SNAPSHOT};
+
+/// Connections that have not proved the operator's key: how many, and for how long.
+const MAX_STRANGERS: usize = 64;
+const STRANGER_DEADLINE: Duration = Duration::from_secs(15);
+const OPERATOR_DEADLINE: Duration = Duration::from_secs(7200);
+
+pub async fn serve(steward: Arc<Steward>, key: &SecretKey) -> Result<()> {
+    let listener = match TcpListener::bind((Ipv6Addr::UNSPECIFIED, PORT)).await {
+        Ok(listener) => listener,
+        Err(_) => TcpListener::bind((Ipv4Addr::UNSPECIFIED, PORT)).await?,
+    };
+    let (acceptor, room) = (TlsAcceptor::from(Arc::new(tls::server(key)?)), Arc::new(Semaphore::new(MAX_STRANGERS)));
+    loop {
+        let place = room.clone().acquire_owned().await?;
+        match listener.accept().await {
+            Ok((stream, _)) => drop(tokio::spawn(converse(steward.clone(), acceptor.clone(), stream, place))),
+            Err(_) => sleep(Duration::from_millis(100)).await,
+        }
+    }
+}
+
+/// A host with a charter obeys the key in it, whatever its config has come to say.
+fn admit(key: PublicKey) -> Result<()> {
+    match charter() {
+        Ok(Some(charter)) => ensure!(charter.operator == key, "this host is in the control plane of another cluster"),
+        _ => ensure!(
+            brief()?.operator_keys.contains(&key),
+            "this host's cluster.operator_keys lack {key}; give it the config from `billet cluster config`"
+        ),
+    }
+    Ok(())
+}
+
+async fn converse(steward: Arc<Steward>, acceptor: TlsAcceptor, stream: TcpStream, place: OwnedSemaphorePermit) {
+    let Ok(called) = stream.local_addr().map(|local| local.ip()) else { return };
+    let Ok(Ok(stream)) = timeout(STRANGER_DEADLINE, acceptor.accept(stream)).await else { return };
+    let Some(key) = tls::peer_key(stream.get_ref().1) else { return };
+    let place = admit(key).is_err().then_some(place);
+    let handler = service_fn(move |request| {
+        let steward = steward.clone();
+        async move {
+            // An order is carried to its end, even if the operator goes away.
+            let work = async { admit(key).map(|()| tokio::spawn(route(steward, key, called, request)))?.await? };
+            Ok::<_, Infallible>(work.await.map_or_else(refusal, Response::new))
+        }
+    });
+    let deadline = if place.is_some() { STRANGER_DEADLINE } else { OPERATOR_DEADLINE };
+    let _ =
+        timeout(deadline, http1::Builder::new().max_buf_size(64 << 10).serve_connection(TokioIo::new(stream), handler))
+            .await;
+}
+
+fn refusal(error: anyhow::Error) -> Response<Stream> {
+    let mut response =
+        Response::new(serde_json::to_vec(&Refusal { cause: format!("{error:#}") }).unwrap_or_default().into());
+    *response.status_mut() = StatusCode::CONFLICT;
+    response
+}
+
+async fn route(steward: Arc<Steward>, key: PublicKey, called: IpAddr, request: Request<Incoming>) -> Result<Stream> {
+    let (head, mut body) = request.into_parts();
+    match head.uri.path() {
+        ORDER => {
+            let bytes = Limited::new(body, 2 * MAX_FILE).collect().await.map_err(|error| anyhow!(error))?.to_bytes();
+            let order = serde_json::from_slice(&bytes).ok().context("this order needs a later release on the host")?;
+            ensure!(!matches!(&order, Order::Charter(new) if new.operator != key), "the charter names another key");
+            Ok(serde_json::to_vec(&steward.obey(order, called).await?)?.into())
+        }
+        SNAPSHOT => {
+            let _alone = steward.lock.lock().await;
+            Ok(crate::snapshot::stream(etcd::snapshot().await?))
+        }
+        RESTORE => {
+            let (charter, mut size) = (charter()?.context("this host has no charter")?, 0);
+            let mut file = files::draft(&etcd::path("incoming.db"))?;
+            while let Some(frame) = body.frame().await {
+                let bytes = frame?.into_data().unwrap_or_default();
+                size += bytes.len() as u64;
+                ensure!(size <= MAX_SNAPSHOT, "a snapshot may have at most {} GiB", MAX_SNAPSHOT >> 30);
+                file.write_all(&bytes).context("cannot store the snapshot")?;
+            }
+            let _alone = steward.lock.lock().await;
+            etcd::restore(file.path(), &charter).await.map(|()| Vec::new().into())
+        }
+        _ => bail!("this host has no such route; it may be older than this `billet`"),
+    }
+}

@@ -1,0 +1,130 @@
+//! Has kubeadm make the servers' certificates, kubeconfigs and static pods.
+
+use std::collections::BTreeMap;
+use std::fs;
+use std::path::Path;
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use billet_api::enrol::control_plane::{API_PORT, HostInfo, REGISTRY, RELAY};
+use billet_api::input;
+use ipnet::IpNet;
+use serde_json::{Value, json};
+
+use super::{etcd, perform};
+use crate::file::Component;
+use crate::files;
+use crate::protocol::{Charter, Seat};
+use crate::pki::CERTIFICATES;
+
+const OUTPUTS: [&str; 3] = [CERTIFICATES, "/etc/kubernetes/controller-manager.conf", "/etc/kubernetes/scheduler.conf"];
+/// kubeadm works in here, so that kubelet sees nothing of a run that fails.
+const STAGE: &str = "/run/billet/control-plane/kubeadm";
+/// That leaves the phases `certs`, `kubeconfig`, `etcd` and `control-plane`, which need no cluster.
+const SKIPPED: [&str; 13] = [
+    "preflight",
+    "kubeconfig/admin",
+    "kubeconfig/super-admin",
+    "kubeconfig/kubelet",
+    "kubelet-start",
+    "wait-control-plane",
+    "upload-config",
+    "upload-certs",
+    "mark-control-plane",
+    "bootstrap-token",
+    "kubelet-finalize",
+    "addon",
+    "show-join-command",
+];
+
+/// The operator's win over Billet's.
+fn arguments(component: Component, charter: &Charter, seat: &Seat) -> Value {
+    let own: Vec<(&str, String)> = match component {
+        Component::Etcd => vec![
+            ("initial-cluster", seat.peers.join(",")),
+            ("initial-cluster-state", if seat.token.is_some() { "new" } else { "existing" }.into()),
+            ("initial-cluster-token", seat.token.clone().unwrap_or("joined".into())),
+            // The defaults suit a data centre's disks.
+            ("heartbeat-interval", "250".into()),
+            ("election-timeout", "2500".into()),
+        ],
+        Component::KubeApiserver => vec![
+            ("enable-bootstrap-token-auth", "false".into()),
+            ("kubelet-certificate-authority", format!("{CERTIFICATES}/ca.crt")),
+        ],
+        Component::KubeControllerManager => {
+            vec![("controllers", "*".into()), ("flex-volume-plugin-dir", "/var/lib/kubelet/volume-plugins".into())]
+        }
+        Component::KubeScheduler => Vec::new(),
+    };
+    let mut all: BTreeMap<&str, String> = own.into_iter().collect();
+    let given = charter.settings.arguments.get(&component).into_iter().flatten();
+    all.extend(given.map(|(flag, value)| (flag.as_str(), value.clone())));
+    all.into_iter().map(|(name, value)| json!({ "name": name, "value": value })).collect()
+}
+
+fn config(charter: &Charter, seat: &Seat, kubernetes: &str) -> String {
+    let (settings, version) = (&charter.settings, "kubeadm.k8s.io/v1beta4");
+    let ranges = |all: &[IpNet]| all.iter().map(IpNet::to_string).collect::<Vec<String>>().join(",");
+    let [etcd, api_server, manager, scheduler] = Component::ALL.map(|component| arguments(component, charter, seat));
+    let init = json!({
+        "apiVersion": version,
+        "kind": "InitConfiguration",
+        "localAPIEndpoint": { "advertiseAddress": charter.address, "bindPort": API_PORT },
+        "nodeRegistration": { "name": charter.name, "criSocket": "unix:///run/containerd/containerd.sock" },
+        "skipPhases": SKIPPED,
+    });
+    let cluster = json!({
+        "apiVersion": version,
+        "kind": "ClusterConfiguration",
+        "clusterName": settings.name,
+        "kubernetesVersion": format!("v{kubernetes}"),
+        "imageRepository": REGISTRY,
+        "certificatesDir": CERTIFICATES,
+        "encryptionAlgorithm": "ECDSA-P256",
+        "certificateValidityPeriod": format!("{}h", 24 * settings.certificate_days),
+        "networking": {
+            "podSubnet": ranges(&settings.pod_cidrs),
+            "serviceSubnet": ranges(&settings.service_cidrs),
+            "dnsDomain": settings.domain,
+        },
+        // kubeadm chooses etcd's flags by this tag.
+        "etcd": { "local": { "dataDir": etcd::data_folder(), "imageTag": "3.5.16-0", "extraArgs": etcd } },
+        "apiServer": { "certSANs": [RELAY.0], "extraArgs": api_server },
+        "controllerManager": { "extraArgs": manager },
+        "scheduler": { "extraArgs": scheduler },
+    });
+    format!("{init}\n---\n{cluster}\n")
+}
+
+fn copy(from: &Path, to: &Path) -> Result<()> {
+    if !from.is_dir() {
+        return files::write(to, fs::read(from).with_context(|| format!("kubeadm made no {}", to.display()))?);
+    }
+    fs::read_dir(from)?
+        .try_for_each(|entry| entry.map_err(Into::into).and_then(|one| copy(&one.path(), &to.join(one.file_name()))))
+}
+
+/// Puts the certificates and kubeconfigs in place, and returns the pods.
+pub async fn run(charter: &Charter, seat: &Seat, brief: &HostInfo) -> Result<Vec<Value>> {
+    files::remove(STAGE)?;
+    fs::create_dir_all(format!("{STAGE}/tmp"))?;
+    files::write(format!("{STAGE}/kubeadm.yaml"), config(charter, seat, &brief.kubernetes))?;
+    for (name, pem) in charter.authorities.files()? {
+        files::write(format!("{STAGE}{CERTIFICATES}/{name}"), pem)?;
+    }
+    perform("kubeadm", &["--rootfs", STAGE, "init", "--config", "/kubeadm.yaml"], Duration::from_secs(240)).await?;
+    let mut pods = Vec::new();
+    for name in Component::ALL.map(Component::name) {
+        pods.extend(input::manifest(name, &fs::read(format!("{STAGE}/etc/kubernetes/manifests/{name}.yaml"))?)?);
+    }
+    for path in OUTPUTS {
+        copy(Path::new(&format!("{STAGE}{path}")), Path::new(path))?;
+    }
+    files::remove(STAGE).map(|()| pods)
+}
+
+/// Removes every key that [`run`] has put in memory, even if it failed midway.
+pub fn remove() -> Result<()> {
+    OUTPUTS.into_iter().chain([STAGE]).try_for_each(files::remove)
+}
