@@ -4,7 +4,7 @@
 //! first, so a dead one never counts against a majority that it need not.
 
 use crate::file::Listed;
-use crate::protocol::{Member, Survey, peer_url};
+use crate::protocol::{Member, MemberStatus, peer_url};
 
 /// Hosts are given by their place in the cluster file, and members by their ids.
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -25,7 +25,7 @@ pub enum Step {
     Done,
 }
 
-pub fn is_of(member: &Member, (host, survey): &(&Listed, Survey)) -> bool {
+pub fn is_of(member: &Member, (host, survey): &(&Listed, MemberStatus)) -> bool {
     let is_there = member.urls.contains(&peer_url(host.address));
     match survey.etcd {
         Some((_, id)) => member.id == id,
@@ -35,7 +35,7 @@ pub fn is_of(member: &Member, (host, survey): &(&Listed, Survey)) -> bool {
 }
 
 /// The members that must go, but for any at the address of a listed host, which has shown that it lacks their data.
-pub fn unlisted<'a>(hosts: &[(&Listed, Survey)], members: &'a [Member]) -> Vec<&'a Member> {
+pub fn unlisted<'a>(hosts: &[(&Listed, MemberStatus)], members: &'a [Member]) -> Vec<&'a Member> {
     let is_listed = |member: &Member| {
         hosts.iter().any(|entry| is_of(member, entry) || member.urls.contains(&peer_url(entry.0.address)))
     };
@@ -43,7 +43,7 @@ pub fn unlisted<'a>(hosts: &[(&Listed, Survey)], members: &'a [Member]) -> Vec<&
 }
 
 /// `members` is `None` if no majority answers. `is_founded` says that the cluster has run before.
-pub fn next(hosts: &[(&Listed, Survey)], members: Option<&[Member]>, is_founded: bool) -> Step {
+pub fn next(hosts: &[(&Listed, MemberStatus)], members: Option<&[Member]>, is_founded: bool) -> Step {
     let answering = || hosts.iter().filter_map(|(host, survey)| Some((&host.name, survey.etcd?.0)));
     if hosts.iter().all(|(_, survey)| !survey.has_seat) {
         let cause = "no host in the file has etcd's data; list one that has, or run `billet cluster restore`";
@@ -60,7 +60,7 @@ pub fn next(hosts: &[(&Listed, Survey)], members: Option<&[Member]>, is_founded:
     if !stale.is_empty() {
         return Step::Remove(stale);
     }
-    let step = |(index, entry): (usize, &(&Listed, Survey))| {
+    let step = |(index, entry): (usize, &(&Listed, MemberStatus))| {
         let ((host, survey), own) = (entry, members.iter().find(|member| is_of(member, entry)));
         let peer = |member: &Member| {
             let name = if Some(member) == own { host.name.as_str() } else { &member.name };
@@ -96,22 +96,22 @@ mod tests {
         Member { id: number.into(), name: format!("h{number}"), urls, is_learner: false }
     }
 
-    fn running(cluster: u64, id: u64) -> Survey {
-        Survey { has_seat: true, etcd: Some((cluster, id)), ..Survey::default() }
+    fn running(cluster: u64, id: u64) -> MemberStatus {
+        MemberStatus { has_seat: true, etcd: Some((cluster, id)), ..MemberStatus::default() }
     }
 
     #[test]
     fn data_is_never_begun_anew_or_given_up_by_chance() {
-        let (one, two, silent) = (listed(1), listed(2), Survey { has_seat: true, ..Survey::default() });
+        let (one, two, silent) = (listed(1), listed(2), MemberStatus { has_seat: true, ..MemberStatus::default() });
         let both = [member(1), member(2)];
-        let step = |second: Survey, members| next(&[(&one, running(7, 1)), (&two, second)], members, true);
-        assert_eq!(next(&[(&one, Survey::default())], None, false), Step::Found);
-        assert!(matches!(next(&[(&one, Survey::default())], None, true), Step::Refuse(_)));
+        let step = |second: MemberStatus, members| next(&[(&one, running(7, 1)), (&two, second)], members, true);
+        assert_eq!(next(&[(&one, MemberStatus::default())], None, false), Step::Found);
+        assert!(matches!(next(&[(&one, MemberStatus::default())], None, true), Step::Refuse(_)));
         assert!(matches!(step(running(8, 2), Some(&both[..1])), Step::Refuse(_)));
-        assert!(matches!(step(Survey::default(), None), Step::Wait(_)));
+        assert!(matches!(step(MemberStatus::default(), None), Step::Wait(_)));
         assert!(matches!(step(silent.clone(), Some(&both)), Step::Wait(_)));
         assert_eq!(step(silent, Some(&both[..1])), Step::Unseat(1));
-        assert_eq!(step(Survey::default(), Some(&both)), Step::Remove(vec![2]));
+        assert_eq!(step(MemberStatus::default(), Some(&both)), Step::Remove(vec![2]));
         assert_eq!(step(running(7, 2), Some(&both)), Step::Done);
         assert_eq!(next(&[(&two, running(7, 1))], Some(&both[..1]), true), Step::Move(1, 0));
     }
@@ -125,17 +125,17 @@ mod tests {
             let all: Vec<(u8, [bool; 3])> = (1..).zip([[true; 3]].into_iter().chain(others)).collect();
             let mut members: Vec<Member> = all.iter().filter(|(_, is)| is[1]).map(|(n, _)| member(*n)).collect();
             let file: Vec<_> = all.iter().filter(|(_, is)| is[0]).map(|(n, is)| (listed(*n), *n, is)).collect();
-            let survey = |number: u8, is: &[bool; 3]| Survey {
+            let survey = |number: u8, is: &[bool; 3]| MemberStatus {
                 has_seat: is[2],
                 etcd: (is[1] && is[2]).then_some((7, number.into())),
-                ..Survey::default()
+                ..MemberStatus::default()
             };
             let mut hosts: Vec<_> = file.iter().map(|(host, number, is)| (host, survey(*number, is))).collect();
             let sound: Vec<u64> = hosts.iter().filter_map(|(_, survey)| Some(survey.etcd?.1)).collect();
             for fresh in 100..140 {
                 match next(&hosts, Some(&members), true) {
                     Step::Remove(ids) => members.retain(|member| member.id != ids[0]),
-                    Step::Unseat(index) => hosts[index].1 = Survey::default(),
+                    Step::Unseat(index) => hosts[index].1 = MemberStatus::default(),
                     Step::Add(index) => {
                         let urls = vec![peer_url(hosts[index].0.address)];
                         members.push(Member { id: fresh, urls, is_learner: true, ..Member::default() });

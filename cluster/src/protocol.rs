@@ -14,28 +14,32 @@ use crate::pki::Authorities;
 
 pub const PORT: u16 = 7446;
 pub const PEER_PORT: u16 = 2380;
-/// From 1 on, a steward keeps all that it sets aside, and knows [`Order::Hold`] and [`Order::Revocations`].
+/// From 1 on, a steward keeps all that it sets aside, and knows [`ControlPlaneRequest::Hold`] and [`ControlPlaneRequest::Revocations`].
 pub const REVISION: u32 = 1;
-/// Takes an [`Order`], and gives JSON.
+/// Takes an [`ControlPlaneRequest`], and gives JSON.
 pub const ORDER: &str = "/v1/order";
 /// Gives a snapshot of etcd.
 pub const SNAPSHOT: &str = "/v1/snapshot";
-/// Takes one, and makes a store of it for [`Order::Adopt`].
+/// Takes one, and makes a store of it for [`ControlPlaneRequest::Adopt`].
 pub const RESTORE: &str = "/v1/restore";
 /// The largest snapshot, which is past what etcd is meant to hold.
 pub const MAX_SNAPSHOT: u64 = 16 << 30;
 
 #[derive(Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
-pub enum Order {
-    /// Gives a [`Survey`].
-    Survey,
+pub enum ControlPlaneRequest {
+    /// Gives a [`MemberStatus`].
+    #[serde(rename = "survey")]
+    Status,
     /// Sets it to the operator's, in seconds since 1970.
     Clock(u64),
-    Charter(Box<Charter>),
-    Seat(Seat),
+    #[serde(rename = "charter")]
+    Configure(Box<ControlPlaneConfig>),
+    #[serde(rename = "seat")]
+    StartEtcd(EtcdBootstrap),
     /// Stops etcd, and sets its data aside.
-    Unseat,
+    #[serde(rename = "unseat")]
+    StopEtcd,
     /// The same, and starts it on the snapshot that was sent.
     Adopt,
     /// Keeps `billet serve` from running on the snapshot that was sent, which trusts what was revoked since.
@@ -56,7 +60,7 @@ pub enum Order {
 
 /// All that a host needs to run its part of the control plane. It is kept on STATE.
 #[derive(Clone, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Charter {
+pub struct ControlPlaneConfig {
     pub version: u32,
     /// From now on, the host obeys this key alone.
     pub operator: PublicKey,
@@ -69,7 +73,7 @@ pub struct Charter {
 /// How a host's etcd begins. It is kept beside etcd's data, so a host that loses the data starts no empty cluster.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
-pub struct Seat {
+pub struct EtcdBootstrap {
     pub version: u32,
     /// Each as `NAME=URL`.
     pub peers: Vec<String>,
@@ -79,7 +83,7 @@ pub struct Seat {
 
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
-pub struct Survey {
+pub struct MemberStatus {
     /// The steward's [`REVISION`].
     pub revision: u32,
     pub kubernetes: String,
@@ -90,7 +94,7 @@ pub struct Survey {
     /// What its static pods are marked with.
     pub stamp: String,
     pub has_seat: bool,
-    /// Whether it awaits [`Order::Release`].
+    /// Whether it awaits [`ControlPlaneRequest::Release`].
     pub is_held: bool,
     /// The ids of etcd's cluster and member, if it answers.
     pub etcd: Option<(u64, u64)>,
@@ -118,7 +122,7 @@ pub fn digest(value: &impl Serialize) -> String {
     HEXLOWER.encode(&Sha256::digest(serde_json::to_vec(value).unwrap_or_default())[..16])
 }
 
-impl Seat {
+impl EtcdBootstrap {
     /// For a cluster of this one host.
     pub fn founding(name: &HostName, address: IpAddr) -> anyhow::Result<Self> {
         let (peers, token) =

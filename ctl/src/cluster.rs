@@ -14,8 +14,8 @@ use billet_server::operator::provider;
 
 use crate::host::files::Reviewed;
 use crate::{ClusterArgs, DEADLINE, answered, io, release, runtime};
+use crate::cluster_file::{DEFAULT_FILE, open, read};
 
-pub const DEFAULT_FILE: &str = "cluster.toml";
 /// Of the kubeconfig that `init` leaves.
 const MONTH: Duration = Duration::from_secs(30 * 86_400);
 
@@ -69,17 +69,6 @@ pub struct Options {
     /// How long to wait for any one step
     #[arg(long, value_name = "SECONDS", default_value_t = 600)]
     timeout: u32,
-}
-
-fn read(path: &Path) -> Result<ClusterFile> {
-    ensure!(path != Path::new("-"), "the cluster file cannot be standard input: its secrets are kept beside it");
-    let (name, bytes) = io::read(path)?;
-    Ok(ClusterFile::parse(&name, &bytes)?)
-}
-
-/// For a command that has no kubeconfig.
-pub fn open(path: &Path) -> Result<Operator> {
-    Operator::open(path, read(path)?)
 }
 
 /// After a command that may have revoked a host or retired a key: notes that among the secrets of the cluster file,

@@ -10,7 +10,7 @@ use billet_server::client::kubeconfig::Target;
 use clap::ArgMatches;
 use clap::parser::ValueSource;
 
-use crate::{DEADLINE, answered, cluster, runtime};
+use crate::{DEADLINE, answered, cluster_file, runtime};
 
 const NO_CLUSTER: &str = "no cluster is set: give --kubeconfig or --cluster, set KUBECONFIG or create ~/.kube/config";
 
@@ -59,7 +59,7 @@ impl ClusterArgs {
     }
 
     fn file(&self) -> &Path {
-        self.cluster.as_deref().unwrap_or(Path::new(cluster::DEFAULT_FILE))
+        self.cluster.as_deref().unwrap_or(Path::new(cluster_file::DEFAULT_FILE))
     }
 
     fn target(&self) -> Result<Option<Target>> {
@@ -69,14 +69,14 @@ impl ClusterArgs {
     pub async fn connect(&self) -> Result<Cluster> {
         let has_file = self.cluster.is_some() || self.file().exists();
         if has_file && self.file_origin > self.kubeconfig_origin() {
-            return cluster::open(self.file())?.connect().await;
+            return cluster_file::open(self.file())?.connect().await;
         }
         let Some(target) = self.target()? else {
             ensure!(has_file && self.context.is_none(), NO_CLUSTER);
-            return cluster::open(self.file())?.connect().await;
+            return cluster_file::open(self.file())?.connect().await;
         };
         if has_file && self.file_origin == self.kubeconfig_origin() {
-            match cluster::open(self.file()) {
+            match cluster_file::open(self.file()) {
                 Ok(operator) => self.agree(&target, &operator)?,
                 // A cluster.toml that merely lies here may be another program's, or be in a clone with no secrets.
                 Err(_) if self.cluster.is_none() => {}
@@ -89,7 +89,7 @@ impl ClusterArgs {
     /// `billet cluster` goes by the cluster file alone, so a flag that means another cluster must not pass unheeded.
     pub fn refuse_other_kubeconfig(&self) -> Result<()> {
         if self.kubeconfig_origin() == Origin::Flag
-            && let Ok(operator) = cluster::open(self.file())
+            && let Ok(operator) = cluster_file::open(self.file())
         {
             self.agree(&self.target()?.context(NO_CLUSTER)?, &operator)?;
         }

@@ -6,7 +6,7 @@ use anyhow::{Context, Result};
 use billet_api::config::Source;
 use billet_api::version::Version;
 use billet_image::inputs::{Inputs, Options, Replacement};
-use billet_image::{Format, Hardware, Order, SiteConfig, preload};
+use billet_image::{Format, Hardware, BuildRequest, SiteConfig, preload};
 
 use crate::io;
 
@@ -68,7 +68,7 @@ pub fn run(args: Args) -> Result<()> {
     let billet = std::env::current_exe()?;
     let agent = args.agent.map_or_else(|| crate::agent::find(&billet, inputs.cache(), args.offline), Ok)?;
     let agent = std::fs::read(&agent).with_context(|| format!("cannot read the agent {}", agent.display()))?;
-    let order = Order {
+    let order = BuildRequest {
         agent: &agent,
         name: args.release.as_ref(),
         config: config.as_ref(),

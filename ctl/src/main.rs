@@ -7,9 +7,8 @@ macro_rules! say {
 
 mod agent;
 mod cluster;
+mod cluster_file;
 mod config;
-mod config_check;
-mod config_show;
 mod connect;
 mod disk;
 mod flash;
@@ -31,7 +30,7 @@ use std::process::ExitCode;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
-use billet_api::ops::Order;
+use billet_api::ops::HostCommand;
 use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
 
 use self::connect::ClusterArgs;
@@ -189,8 +188,8 @@ fn run(Cli { cluster, command }: Cli) -> Result<()> {
         Command::Logs(args) => ops::logs::run(&cluster, args),
         Command::Metrics(args) => ops::logs::metrics(&cluster, args),
         Command::Support(args) => ops::support::run(&cluster, args),
-        Command::Reboot(target) => ops::power::switch(&cluster, target, &Order::Reboot),
-        Command::Poweroff(target) => ops::power::switch(&cluster, target, &Order::Poweroff),
+        Command::Reboot(target) => ops::power::switch(&cluster, target, &HostCommand::Reboot),
+        Command::Poweroff(target) => ops::power::switch(&cluster, target, &HostCommand::Poweroff),
         Command::Reset(args) => ops::power::reset(&cluster, args),
         Command::Completions { shell } => {
             let mut script = Vec::new();

@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use anyhow::{Context, Result, bail};
 use billet_api::identity::Fingerprint;
-use billet_api::ops::Order;
+use billet_api::ops::HostCommand;
 use billet_api::text;
 use billet_api::trust::envelope::Recipient;
 use billet_image::inputs::{Inputs, Options};
@@ -121,7 +121,7 @@ pub fn run(cluster: &ClusterArgs, command: Command) -> Result<()> {
             }
             let secret = recipient.seal(&disk).context("the machine has given no usable key")?;
             let host = fingerprint.to_string();
-            ops::power::unlock(cluster, Target { host, ..target }, &Order::Unlock { secret })?;
+            ops::power::unlock(cluster, Target { host, ..target }, &HostCommand::Unlock { secret })?;
             say!("{} has sealed its disk anew, and will reboot", own.name);
         }
     }

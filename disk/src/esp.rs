@@ -59,7 +59,7 @@ impl<'a> Esp<'a> {
     /// sector is synced before the next is touched, so clusters are taken before an entry names them.
     pub fn in_order(mut partition: &'a File) -> io::Result<Self> {
         let esp = Self::open_at(partition, 0..partition.seek(SeekFrom::End(0))?)?;
-        esp.window.notes.borrow_mut().order = Order::Sectors;
+        esp.window.notes.borrow_mut().order = WriteOrdering::Sectors;
         Ok(esp)
     }
 
@@ -82,7 +82,7 @@ impl<'a> Esp<'a> {
         let (mut file, notes) = (self.files.root_dir().create_file(path)?, &self.window.notes);
         // With its first cluster on record, a cut loses none of those that follow.
         io::copy(&mut (&mut *source).take(1), &mut file).and_then(|_| file.flush())?;
-        let usual = std::mem::replace(&mut notes.borrow_mut().order, Order::Table(self.window.first_table()?, None));
+        let usual = std::mem::replace(&mut notes.borrow_mut().order, WriteOrdering::Table(self.window.first_table()?, None));
         let copied = io::copy(source, &mut file).and_then(|_| self.window.disk.sync_data());
         notes.borrow_mut().order = usual;
         copied.and_then(|()| file.truncate()).and_then(|()| file.flush()).and_then(|()| self.window.disk.sync_data())
@@ -207,12 +207,12 @@ struct Notes {
     writes: Vec<u64>,
     /// That of a new file system, while it is held back.
     boot_sector: Vec<u8>,
-    order: Order,
+    order: WriteOrdering,
 }
 
 /// Which writes must reach the disk in the order in which they are made.
 #[derive(Default)]
-enum Order {
+enum WriteOrdering {
     #[default]
     None,
     Sectors,
@@ -265,8 +265,8 @@ impl Write for Window<'_> {
         let ((length, offset), mut notes) = (self.next(bytes.len()), self.notes.borrow_mut());
         let before = notes.writes.last().copied();
         let before = match &mut notes.order {
-            Order::Sectors => before,
-            Order::Table(table, last) if table.contains(&offset) => last.replace(offset).or(before),
+            WriteOrdering::Sectors => before,
+            WriteOrdering::Table(table, last) if table.contains(&offset) => last.replace(offset).or(before),
             _ => None,
         };
         if before.is_some_and(|before| before / 512 != offset / 512) {

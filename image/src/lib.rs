@@ -53,7 +53,7 @@ pub struct SiteConfig {
 }
 
 /// What to build.
-pub struct Order<'a> {
+pub struct BuildRequest<'a> {
     pub agent: &'a [u8],
     /// The operator's version for the image.
     pub name: Option<&'a Version>,
@@ -66,7 +66,7 @@ pub struct Order<'a> {
 }
 
 /// Does the slow part of a build, and fetches all that the rest needs.
-pub fn prepare(inputs: &mut Inputs, order: &Order<'_>) -> Result<()> {
+pub fn prepare(inputs: &mut Inputs, order: &BuildRequest<'_>) -> Result<()> {
     let mut base = Base::get(inputs, order.hardware)?;
     extras::build(inputs, &mut base, order.config, &[])?;
     order.control_plane.map(|_| control_plane::tools(inputs)).transpose()?;
@@ -76,8 +76,8 @@ pub fn prepare(inputs: &mut Inputs, order: &Order<'_>) -> Result<()> {
 }
 
 /// Builds the artefacts into `out`. Equal inputs give equal bytes.
-pub fn build(inputs: &mut Inputs, order: &Order<'_>, out: &Path) -> Result<()> {
-    let Order { agent, name, config, images, formats, hardware, control_plane } = *order;
+pub fn build(inputs: &mut Inputs, order: &BuildRequest<'_>, out: &Path) -> Result<()> {
+    let BuildRequest { agent, name, config, images, formats, hardware, control_plane } = *order;
     ensure!(elf::is_static(agent)?, "the agent must be a static program; build it for the musl target");
     let mut base = Base::get(inputs, hardware)?;
     let (mut programs, mut built) = (Vec::new(), Vec::new());

@@ -14,7 +14,7 @@ use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
 use signal_hook::iterator::Signals;
 
 use crate::process::{self, Process};
-use crate::{system_command, vm};
+use crate::{firmware, system_command};
 
 /// A file with the line by which a VM's kernel has said that it panics.
 pub(crate) const PANIC_NOTE: &str = "panicked";
@@ -36,7 +36,7 @@ pub fn prepare() -> Result<()> {
     {
         system_command(program, package)?;
     }
-    vm::firmware(false)?;
+    firmware::find(false)?;
     gain_network_rights().map_err(|error| {
         let command: Vec<String> = std::env::args().collect();
         let agent = std::env::var("BILLET_AGENT").map(|path| format!(" BILLET_AGENT={path}")).unwrap_or_default();

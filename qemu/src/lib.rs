@@ -4,6 +4,7 @@
 //! and nothing of one is left when its thread ends, however it ends.
 
 pub mod control_plane;
+mod firmware;
 mod lab;
 pub mod network;
 pub mod pki;

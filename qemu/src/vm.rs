@@ -16,7 +16,7 @@ use serde_json::{Value, json};
 use crate::lab::{PANIC_NOTE, STALE_CODE_NOTE};
 use crate::network::{self, BRIDGE};
 use crate::tpm::Chip;
-use crate::{Lab, Process, output, system_command, wait_for};
+use crate::{Lab, firmware, Process, output, system_command, wait_for};
 
 const DISK_SIZE: u64 = 8 << 30;
 
@@ -33,21 +33,6 @@ pub fn accelerator() -> &'static str {
     let flags = fs::read_to_string("/proc/cpuinfo").unwrap_or_default();
     let capable = flags.split_whitespace().any(|flag| flag == "vmx" || flag == "svm");
     if capable && File::options().read(true).write(true).open("/dev/kvm").is_ok() { "kvm" } else { "tcg" }
-}
-
-/// OVMF's code, and the template of its variables.
-pub(crate) fn firmware(secure_boot: bool) -> Result<(PathBuf, PathBuf)> {
-    let places = ["/usr/share/OVMF/OVMF_*_4M.fd", "/usr/share/OVMF/OVMF_*.fd", "/usr/share/edk2/x64/OVMF_*.4m.fd"];
-    let code = |place: &str| match (secure_boot, place.contains("*.")) {
-        (false, _) => place.replace('*', "CODE"),
-        (true, true) => place.replace('*', "CODE.secboot"),
-        (true, false) => place.replace('*', "CODE").replace(".fd", ".secboot.fd"),
-    };
-    let pairs = places.map(|place| (PathBuf::from(code(place)), PathBuf::from(place.replace('*', "VARS"))));
-    pairs
-        .into_iter()
-        .find(|(code, vars)| code.exists() && vars.exists())
-        .context("OVMF is missing; run `sudo apt-get install ovmf`")
 }
 
 /// What a machine's firmware tries before its disk. All but the last are UEFI.

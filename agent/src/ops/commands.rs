@@ -3,7 +3,7 @@
 use std::convert::Infallible;
 
 use anyhow::{Result, bail, ensure};
-use billet_api::ops::{Delivery, Order};
+use billet_api::ops::{Delivery, HostCommand};
 use billet_init::services;
 use billet_sys::trust::seal::Purpose;
 use billet_wire::{Client, Stream};
@@ -48,10 +48,10 @@ async fn serve(host: &Commands<'_>, Delivery { order, by }: Delivery, client: Cl
     let cause = format!("{} ordered {order}", billet_api::text::brief(&by, 200));
     let answer = answer(host, &order, &cause, others).await.map_err(|error| format!("{error:#}"));
     let ending = match order {
-        Order::Reboot | Order::Rollback | Order::Reset { .. } | Order::Unlock { .. } if answer.is_ok() => {
+        HostCommand::Reboot | HostCommand::Rollback | HostCommand::Reset { .. } | HostCommand::Unlock { .. } if answer.is_ok() => {
             Some(services::REBOOT)
         }
-        Order::Poweroff => Some(services::POWER_OFF),
+        HostCommand::Poweroff => Some(services::POWER_OFF),
         _ => None,
     };
     let Some(how) = ending else { return drop(client.answer(answer).await) };
@@ -68,23 +68,23 @@ fn record(cause: &str) {
     events::normal("OperatorOrder", cause);
 }
 
-async fn answer(host: &Commands<'_>, order: &Order, cause: &str, others: usize) -> Result<Stream> {
+async fn answer(host: &Commands<'_>, order: &HostCommand, cause: &str, others: usize) -> Result<Stream> {
     let volumes = host.storage.volumes.get();
     let is_locked = volumes.locked_disk.is_some();
     let json = match order {
-        Order::Status | Order::Reboot | Order::Poweroff => serde_json::to_vec(&host.overview.status())?,
-        Order::Rollback => serde_json::to_vec(&update::roll_back(host.updates, cause).await?)?,
-        Order::Net => serde_json::to_vec(&host.overview.net())?,
-        Order::Doctor => serde_json::to_vec(&host.doctor.examine(true).await)?,
-        Order::Metrics => host.metrics.page().into_bytes(),
-        Order::Logs(query) => {
+        HostCommand::Status | HostCommand::Reboot | HostCommand::Poweroff => serde_json::to_vec(&host.overview.status())?,
+        HostCommand::Rollback => serde_json::to_vec(&update::roll_back(host.updates, cause).await?)?,
+        HostCommand::Net => serde_json::to_vec(&host.overview.net())?,
+        HostCommand::Doctor => serde_json::to_vec(&host.doctor.examine(true).await)?,
+        HostCommand::Metrics => host.metrics.page().into_bytes(),
+        HostCommand::Logs(query) => {
             ensure!(
                 !query.follow || others < MAX_FOLLOWED,
                 "{MAX_FOLLOWED} logs of this host are being followed already"
             );
             return logs::open(query, secrets(&host.overview.config.get()));
         }
-        Order::Reset { identity, etcd } => {
+        HostCommand::Reset { identity, etcd } => {
             let spares_etcd = !etcd && has_etcd(host);
             ensure!(!(*identity && spares_etcd), "this host may hold etcd's data; --etcd deletes that too");
             // The next boot does the work, so a power cut cannot leave it half done.
@@ -104,26 +104,26 @@ async fn answer(host: &Commands<'_>, order: &Order, cause: &str, others: usize) 
             }
             serde_json::to_vec(&host.overview.status())?
         }
-        Order::PlanErase { .. } | Order::Erase { .. } if host.overview.config.get().control_plane().is_some() => {
+        HostCommand::PlanErase { .. } | HostCommand::Erase { .. } if host.overview.config.get().control_plane().is_some() => {
             bail!("this host is in a control plane; take it out of the cluster file, and run `billet cluster init`")
         }
-        Order::PlanErase { .. } | Order::Erase { .. } if is_locked => {
+        HostCommand::PlanErase { .. } | HostCommand::Erase { .. } if is_locked => {
             bail!("this host is locked; unlock it first, or `billet reset --identity`")
         }
-        Order::PlanErase { .. } | Order::Erase { .. } if !erase::has_begun() && has_etcd(host) => {
+        HostCommand::PlanErase { .. } | HostCommand::Erase { .. } if !erase::has_begun() && has_etcd(host) => {
             bail!("this host may hold etcd's data; `billet reset --etcd` deletes that first")
         }
-        Order::Unlock { secret } => {
+        HostCommand::Unlock { secret } => {
             storage::unlock(host.signer, secret).map(|()| serde_json::to_vec(&host.overview.status()))??
         }
-        Order::PlanErase { disks } => serde_json::to_vec(&erase::plan(volumes.system_disk.as_deref(), disks)?)?,
-        Order::Erase { disks } => {
+        HostCommand::PlanErase { disks } => serde_json::to_vec(&erase::plan(volumes.system_disk.as_deref(), disks)?)?,
+        HostCommand::Erase { disks } => {
             if erase::begin(host.storage, disks)? {
                 record(cause);
             }
             serde_json::to_vec(&erase::progress().await)?
         }
-        Order::Unknown => bail!("this host's release does not know that order"),
+        HostCommand::Unknown => bail!("this host's release does not know that order"),
     };
     Ok(json.into())
 }

@@ -1,5 +1,6 @@
 //! Updates: fetches the release that the server asks for, boots it on trial, and keeps it or goes back.
 
+mod health;
 mod ledger;
 mod loader;
 mod probe;

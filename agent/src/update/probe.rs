@@ -10,7 +10,7 @@ use billet_wire::web;
 use tokio::time::timeout;
 
 use super::source;
-use super::trial::Health;
+use super::health::Health;
 use super::workloads::{self, Baseline};
 use crate::model::channel::Input;
 use crate::model::link::LinkStatus;

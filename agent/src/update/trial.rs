@@ -3,32 +3,10 @@
 use std::time::Duration;
 
 use super::ledger::Fault;
-use crate::probe::contact::NoContact;
+use super::health::Health;
 
 /// It must be well for so long without a break. What the cluster says just after a boot may date from before it.
 const STEADY: Duration = Duration::from_secs(10);
-
-#[derive(Debug, Clone, PartialEq, Eq)]
-pub enum Health {
-    Well,
-    /// Nothing is wrong, but it is too early to say that nothing will be.
-    Settling(String),
-    /// The host is in touch, and has been told that the control plane is down.
-    Outage(String),
-    /// There is no telling whether the host or the control plane is at fault.
-    Silence(String),
-    Ill(String),
-}
-
-impl From<NoContact> for Health {
-    fn from(cause: NoContact) -> Self {
-        match cause {
-            NoContact::Outage => Self::Outage(cause.to_string()),
-            NoContact::Silence(cause) => Self::Silence(cause),
-            NoContact::Refused(_) => Self::Ill(cause.to_string()),
-        }
-    }
-}
 
 #[derive(Debug, PartialEq, Eq)]
 pub enum Verdict {

@@ -6,7 +6,7 @@ use billet_api::ops::ServiceState;
 use billet_api::text;
 use serde::{Deserialize, Serialize};
 
-use super::trial::Health;
+use super::health::Health;
 use crate::probe::liveness::{CONTAINERD, KUBELET, STEADY};
 use crate::probe::object::Object;
 

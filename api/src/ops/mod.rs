@@ -30,7 +30,7 @@ pub const LOGS: [&str; 5] = ["agent", "kernel", "containerd", "kubelet", "kube-p
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(tag = "verb", rename_all = "kebab-case")]
-pub enum Order {
+pub enum HostCommand {
     /// Gives a [`Status`].
     Status,
     /// Gives a [`NetState`].
@@ -51,7 +51,7 @@ pub enum Order {
         #[serde(default, skip_serializing_if = "std::ops::Not::not")]
         etcd: bool,
     },
-    /// Gives the paths of the disks that [`Order::Erase`] would erase whole.
+    /// Gives the paths of the disks that [`HostCommand::Erase`] would erase whole.
     PlanErase {
         disks: Vec<String>,
     },
@@ -80,7 +80,7 @@ pub struct LogQuery {
     pub lines: Option<usize>,
 }
 
-impl Order {
+impl HostCommand {
     /// Whether it takes the right to change a host. What is not known to be harmless does.
     pub fn changes(&self) -> bool {
         match self {
@@ -96,7 +96,7 @@ impl Order {
     }
 }
 
-impl fmt::Display for Order {
+impl fmt::Display for HostCommand {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Reboot => f.write_str("a reboot"),
@@ -118,14 +118,14 @@ impl fmt::Display for Order {
 pub struct Call {
     /// A name or a fingerprint.
     pub host: String,
-    pub order: Order,
+    pub order: HostCommand,
     /// The name of the HostQuery or HostAction that allows it. A rescue key needs none.
     pub ticket: Option<String>,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Delivery {
-    pub order: Order,
+    pub order: HostCommand,
     /// Who asked, for the host's log.
     pub by: String,
 }
@@ -154,7 +154,7 @@ mod tests {
             (r#"{"verb": "erase", "disks": []}"#, true),
             (r#"{"verb": "upgrade", "to": "2"}"#, true),
         ] {
-            assert_eq!(serde_json::from_str::<Order>(json).unwrap().changes(), changes, "{json}");
+            assert_eq!(serde_json::from_str::<HostCommand>(json).unwrap().changes(), changes, "{json}");
         }
     }
 }

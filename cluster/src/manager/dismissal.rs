@@ -124,11 +124,11 @@ fn has_trace(mut disk: impl Read) -> Result<bool> {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::protocol::Charter;
+    use crate::protocol::ControlPlaneConfig;
 
     #[test]
     fn either_end_of_a_charters_keys_is_found_on_a_disk() {
-        let charter: Charter = files::load("../tests/fixtures/v1/cluster/control-plane.json").unwrap().unwrap();
+        let charter: ControlPlaneConfig = files::load("../tests/fixtures/v1/cluster/control-plane.json").unwrap().unwrap();
         let stored = serde_json::to_vec(&charter).unwrap();
         let record = serde_json::to_vec(&revocations::Saved::default()).unwrap();
         let (head, tail) = stored.split_at(stored.len() / 2);

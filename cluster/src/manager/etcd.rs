@@ -14,7 +14,7 @@ use serde_json::Value;
 use crate::pki::CERTIFICATES;
 use super::perform;
 use crate::files;
-use crate::protocol::{Charter, Member, Seat, peer_url};
+use crate::protocol::{ControlPlaneConfig, Member, EtcdBootstrap, peer_url};
 
 pub const PORT: u16 = 2379;
 const SHORT: Duration = Duration::from_secs(40);
@@ -36,12 +36,12 @@ pub fn data_folder() -> PathBuf {
     path(CURRENT).join(DATA)
 }
 
-pub fn seat() -> Result<Option<Seat>> {
+pub fn seat() -> Result<Option<EtcdBootstrap>> {
     files::load(path(CURRENT).join(SEAT))
 }
 
 /// An etcd that has started keeps its seat.
-pub fn take(new: &Seat) -> Result<()> {
+pub fn take(new: &EtcdBootstrap) -> Result<()> {
     if seat()?.is_some() && data_folder().join("member/wal").exists() {
         return Ok(());
     } else if seat()?.is_none() {
@@ -145,8 +145,8 @@ pub async fn snapshot() -> Result<File> {
 }
 
 /// Makes the store of a new cluster with this one member. Nothing that runs is touched.
-pub async fn restore(snapshot: &Path, charter: &Charter) -> Result<()> {
-    let seat = Seat::founding(&charter.name, charter.address)?;
+pub async fn restore(snapshot: &Path, charter: &ControlPlaneConfig) -> Result<()> {
+    let seat = EtcdBootstrap::founding(&charter.name, charter.address)?;
     files::remove(path(RESTORED))?;
     let flags = [
         format!("--name={}", charter.name),

@@ -14,9 +14,9 @@ use serde_json::Value;
 use tokio::task::JoinSet;
 use tokio::time::{sleep, timeout};
 
-use super::{Steward, charter};
+use super::{Manager, charter};
 use crate::pki::{DAY, Subject};
-use crate::protocol::{Charter, PEER_PORT};
+use crate::protocol::{ControlPlaneConfig, PEER_PORT};
 
 const PACE: Duration = Duration::from_secs(10);
 const DEADLINE: Duration = Duration::from_secs(10);
@@ -40,7 +40,7 @@ struct Access {
 }
 
 impl Access {
-    fn new(charter: &Charter) -> Result<Self> {
+    fn new(charter: &ControlPlaneConfig) -> Result<Self> {
         let etcd = &charter.authorities.etcd;
         let end = billet_server::now() + DAY;
         let own = etcd.issue(Subject { user: "billet-steward", group: None, serves: None }, end, end)?;
@@ -79,7 +79,7 @@ fn summary(own: &str, probed: &[(Member, bool)]) -> EtcdHealth {
 }
 
 /// While this host's member is silent, the `members` that it listed last stand.
-async fn probe(charter: &Charter, members: &mut Vec<Member>) -> Result<EtcdHealth> {
+async fn probe(charter: &ControlPlaneConfig, members: &mut Vec<Member>) -> Result<EtcdHealth> {
     let access = Access::new(charter)?;
     if let Ok(list) = access.get(&endpoint(charter.address, PEER_PORT), "/members").await {
         *members = serde_json::from_value(list)?;
@@ -96,7 +96,7 @@ async fn probe(charter: &Charter, members: &mut Vec<Member>) -> Result<EtcdHealt
 }
 
 /// It takes no lock, so a long order does not hold it up.
-pub async fn keep(steward: &Steward) -> Infallible {
+pub async fn keep(steward: &Manager) -> Infallible {
     let mut members = Vec::new();
     loop {
         let pause = sleep(PACE);

@@ -22,16 +22,16 @@ use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use tokio::time::{sleep, timeout};
 use tokio_rustls::TlsAcceptor;
 
-use super::{Steward, brief, charter, etcd};
+use super::{Manager, brief, charter, etcd};
 use crate::files;
-use crate::protocol::{MAX_SNAPSHOT, ORDER, Order, PORT, RESTORE, SNAPSHOT};
+use crate::protocol::{MAX_SNAPSHOT, ORDER, ControlPlaneRequest, PORT, RESTORE, SNAPSHOT};
 
 /// Connections that have not proved the operator's key: how many, and for how long.
 const MAX_STRANGERS: usize = 64;
 const STRANGER_DEADLINE: Duration = Duration::from_secs(15);
 const OPERATOR_DEADLINE: Duration = Duration::from_secs(7200);
 
-pub async fn serve(steward: Arc<Steward>, key: &SecretKey) -> Result<()> {
+pub async fn serve(steward: Arc<Manager>, key: &SecretKey) -> Result<()> {
     let listener = match TcpListener::bind((Ipv6Addr::UNSPECIFIED, PORT)).await {
         Ok(listener) => listener,
         Err(_) => TcpListener::bind((Ipv4Addr::UNSPECIFIED, PORT)).await?,
@@ -58,7 +58,7 @@ fn admit(key: PublicKey) -> Result<()> {
     Ok(())
 }
 
-async fn converse(steward: Arc<Steward>, acceptor: TlsAcceptor, stream: TcpStream, place: OwnedSemaphorePermit) {
+async fn converse(steward: Arc<Manager>, acceptor: TlsAcceptor, stream: TcpStream, place: OwnedSemaphorePermit) {
     let Ok(called) = stream.local_addr().map(|local| local.ip()) else { return };
     let Ok(Ok(stream)) = timeout(STRANGER_DEADLINE, acceptor.accept(stream)).await else { return };
     let Some(key) = tls::peer_key(stream.get_ref().1) else { return };
@@ -84,13 +84,13 @@ fn refusal(error: anyhow::Error) -> Response<Stream> {
     response
 }
 
-async fn route(steward: Arc<Steward>, key: PublicKey, called: IpAddr, request: Request<Incoming>) -> Result<Stream> {
+async fn route(steward: Arc<Manager>, key: PublicKey, called: IpAddr, request: Request<Incoming>) -> Result<Stream> {
     let (head, mut body) = request.into_parts();
     match head.uri.path() {
         ORDER => {
             let bytes = Limited::new(body, 2 * MAX_FILE).collect().await.map_err(|error| anyhow!(error))?.to_bytes();
             let order = serde_json::from_slice(&bytes).ok().context("this order needs a later release on the host")?;
-            ensure!(!matches!(&order, Order::Charter(new) if new.operator != key), "the charter names another key");
+            ensure!(!matches!(&order, ControlPlaneRequest::Configure(new) if new.operator != key), "the charter names another key");
             Ok(serde_json::to_vec(&steward.obey(order, called).await?)?.into())
         }
         SNAPSHOT => {

@@ -14,7 +14,7 @@ use serde_json::{Value, json};
 use super::{etcd, perform};
 use crate::file::Component;
 use crate::files;
-use crate::protocol::{Charter, Seat};
+use crate::protocol::{ControlPlaneConfig, EtcdBootstrap};
 use crate::pki::CERTIFICATES;
 
 const OUTPUTS: [&str; 3] = [CERTIFICATES, "/etc/kubernetes/controller-manager.conf", "/etc/kubernetes/scheduler.conf"];
@@ -38,7 +38,7 @@ const SKIPPED: [&str; 13] = [
 ];
 
 /// The operator's win over Billet's.
-fn arguments(component: Component, charter: &Charter, seat: &Seat) -> Value {
+fn arguments(component: Component, charter: &ControlPlaneConfig, seat: &EtcdBootstrap) -> Value {
     let own: Vec<(&str, String)> = match component {
         Component::Etcd => vec![
             ("initial-cluster", seat.peers.join(",")),
@@ -63,7 +63,7 @@ fn arguments(component: Component, charter: &Charter, seat: &Seat) -> Value {
     all.into_iter().map(|(name, value)| json!({ "name": name, "value": value })).collect()
 }
 
-fn config(charter: &Charter, seat: &Seat, kubernetes: &str) -> String {
+fn config(charter: &ControlPlaneConfig, seat: &EtcdBootstrap, kubernetes: &str) -> String {
     let (settings, version) = (&charter.settings, "kubeadm.k8s.io/v1beta4");
     let ranges = |all: &[IpNet]| all.iter().map(IpNet::to_string).collect::<Vec<String>>().join(",");
     let [etcd, api_server, manager, scheduler] = Component::ALL.map(|component| arguments(component, charter, seat));
@@ -106,7 +106,7 @@ fn copy(from: &Path, to: &Path) -> Result<()> {
 }
 
 /// Puts the certificates and kubeconfigs in place, and returns the pods.
-pub async fn run(charter: &Charter, seat: &Seat, brief: &HostInfo) -> Result<Vec<Value>> {
+pub async fn run(charter: &ControlPlaneConfig, seat: &EtcdBootstrap, brief: &HostInfo) -> Result<Vec<Value>> {
     files::remove(STAGE)?;
     fs::create_dir_all(format!("{STAGE}/tmp"))?;
     files::write(format!("{STAGE}/kubeadm.yaml"), config(charter, seat, &brief.kubernetes))?;

@@ -30,7 +30,7 @@ use tokio::time::{sleep, timeout};
 
 use crate::files;
 use crate::pki::{DAY, Subject};
-use crate::protocol::{Charter, Order, REVISION, Survey, digest};
+use crate::protocol::{ControlPlaneConfig, ControlPlaneRequest, REVISION, MemberStatus, digest};
 use crate::revocations::Saved;
 
 const STATE: &str = "/state";
@@ -53,7 +53,7 @@ struct Term {
 }
 
 #[derive(Default)]
-struct Steward {
+struct Manager {
     /// Whoever holds it may change the host.
     lock: Mutex<()>,
     /// What the agent has been told.
@@ -61,7 +61,7 @@ struct Steward {
 }
 
 /// Halfway, and up to a quarter later by the host's name, so that hosts do not restart their servers together.
-fn renewal(charter: &Charter, begun: u64) -> (u64, u64) {
+fn renewal(charter: &ControlPlaneConfig, begun: u64) -> (u64, u64) {
     let lifetime = u64::from(charter.settings.certificate_days) * DAY;
     let turn = u64::from_str_radix(&digest(&charter.name)[..4], 16).unwrap_or(0);
     (begun + lifetime / 2 + ((lifetime / 4 * turn) >> 16), begun + lifetime)
@@ -71,7 +71,7 @@ fn brief() -> Result<HostInfo> {
     serde_json::from_slice(&std::fs::read(BRIEF_FILE).context("this is not a control-plane host")?).context(BRIEF_FILE)
 }
 
-fn charter() -> Result<Option<Charter>> {
+fn charter() -> Result<Option<ControlPlaneConfig>> {
     files::load(CHARTER_FILE)
 }
 
@@ -89,7 +89,7 @@ async fn perform(program: &str, arguments: &[&str], deadline: Duration) -> Resul
 
 pub async fn run() -> Result<()> {
     let key = SecretKey::from_pkcs8(&brief()?.key).context("the agent gave no key")?;
-    let steward = Arc::new(Steward::default());
+    let steward = Arc::new(Manager::default());
     let tend = async {
         {
             let _alone = steward.lock.lock().await;
@@ -135,7 +135,7 @@ fn stand_by() -> Result<(String, bool)> {
 }
 
 /// Returns how the host stands, and whether that is a problem.
-async fn serve(charter: &Charter, brief: &HostInfo) -> Result<(String, bool)> {
+async fn serve(charter: &ControlPlaneConfig, brief: &HostInfo) -> Result<(String, bool)> {
     let (seat, old, now) = (etcd::seat()?, files::load::<Term>(TERM_FILE)?, now());
     let basis = digest(&(charter, &seat));
     let is_fresh = |term: &Term| (term.begun.saturating_sub(BACKDATING)..term.renew_at).contains(&now);
@@ -182,12 +182,12 @@ async fn serve(charter: &Charter, brief: &HostInfo) -> Result<(String, bool)> {
     })
 }
 
-fn issue(charter: &Charter, subject: Subject<'_>, now: u64) -> Result<Credential> {
+fn issue(charter: &ControlPlaneConfig, subject: Subject<'_>, now: u64) -> Result<Credential> {
     let (renew_at, not_after) = renewal(charter, now);
     charter.authorities.cluster.issue(subject, renew_at, not_after)
 }
 
-fn credentials(charter: &Charter, now: u64) -> Result<Credentials> {
+fn credentials(charter: &ControlPlaneConfig, now: u64) -> Result<Credentials> {
     let client = |user: &str, group| issue(charter, Subject { user, group, serves: None }, now);
     let ca = charter.authorities.cluster.certificate.parse().ok();
     Ok(Credentials {
@@ -212,7 +212,7 @@ impl Term {
     }
 }
 
-impl Steward {
+impl Manager {
     /// Tells the agent, once there is a state to tell.
     fn publish(&self, change: impl FnOnce(&mut Outcome)) -> Result<()> {
         let mut outcome = self.outcome.lock().unwrap_or_else(PoisonError::into_inner);
@@ -251,31 +251,31 @@ impl Steward {
         self.converge().await.and(erased)
     }
 
-    async fn obey(&self, order: Order, called: IpAddr) -> Result<Value> {
+    async fn obey(&self, order: ControlPlaneRequest, called: IpAddr) -> Result<Value> {
         let _alone = self.lock.lock().await;
         match order {
-            Order::Survey => return Ok(json!(survey(called).await?)),
-            Order::Members => return Ok(json!(etcd::members().await?)),
-            Order::Clock(time) => clock_settime(ClockId::CLOCK_REALTIME, Duration::from_secs(time).into())?,
-            Order::Charter(new) => {
+            ControlPlaneRequest::Status => return Ok(json!(survey(called).await?)),
+            ControlPlaneRequest::Members => return Ok(json!(etcd::members().await?)),
+            ControlPlaneRequest::Clock(time) => clock_settime(ClockId::CLOCK_REALTIME, Duration::from_secs(time).into())?,
+            ControlPlaneRequest::Configure(new) => {
                 new.authorities.files().context("the charter is damaged")?;
                 files::write(CHARTER_FILE, serde_json::to_vec(&new)?)?;
             }
-            Order::Seat(seat) => etcd::take(&seat)?,
-            Order::Unseat => halt().await.and_then(|()| etcd::set_aside())?,
-            Order::Adopt => halt().await.and_then(|()| etcd::adopt())?,
-            Order::Hold => etcd::hold()?,
-            Order::Release => etcd::release()?,
-            Order::Revocations => {
+            ControlPlaneRequest::StartEtcd(seat) => etcd::take(&seat)?,
+            ControlPlaneRequest::StopEtcd => halt().await.and_then(|()| etcd::set_aside())?,
+            ControlPlaneRequest::Adopt => halt().await.and_then(|()| etcd::adopt())?,
+            ControlPlaneRequest::Hold => etcd::hold()?,
+            ControlPlaneRequest::Release => etcd::release()?,
+            ControlPlaneRequest::Revocations => {
                 // A damaged copy must not stand in the way of a restore.
                 let saved = Saved::load(STATE).unwrap_or_default();
                 return Ok(json!(saved.read_at.map(|_| saved.revocations)));
             }
-            Order::Dismiss => return self.dismiss().await.map(|()| Value::Bool(true)),
-            Order::AddLearner(name, address) => etcd::add_learner(&name, address).await?,
-            Order::Promote(id) => etcd::change("promote", id, None).await?,
-            Order::Move(id, address) => etcd::change("update", id, Some(address)).await?,
-            Order::Remove(id) => etcd::change("remove", id, None).await?,
+            ControlPlaneRequest::Dismiss => return self.dismiss().await.map(|()| Value::Bool(true)),
+            ControlPlaneRequest::AddLearner(name, address) => etcd::add_learner(&name, address).await?,
+            ControlPlaneRequest::Promote(id) => etcd::change("promote", id, None).await?,
+            ControlPlaneRequest::Move(id, address) => etcd::change("update", id, Some(address)).await?,
+            ControlPlaneRequest::Remove(id) => etcd::change("remove", id, None).await?,
         }
         self.converge().await.map(|()| Value::Null)
     }
@@ -287,9 +287,9 @@ fn own_addresses(mut told: Vec<IpAddr>, called: IpAddr) -> Vec<IpAddr> {
     told
 }
 
-async fn survey(called: IpAddr) -> Result<Survey> {
+async fn survey(called: IpAddr) -> Result<MemberStatus> {
     let (HostInfo { kubernetes, addresses, .. }, has_seat) = (brief()?, etcd::seat()?.is_some());
-    Ok(Survey {
+    Ok(MemberStatus {
         revision: REVISION,
         kubernetes,
         time: now(),
@@ -323,14 +323,14 @@ async fn halt() -> Result<()> {
 mod tests {
     use super::*;
 
-    fn stored() -> Charter {
+    fn stored() -> ControlPlaneConfig {
         files::load("../tests/fixtures/v1/cluster/control-plane.json").unwrap().unwrap()
     }
 
     #[test]
     fn a_charter_and_a_seat_of_version_1_open_whole() {
         let read = |name: &str| files::load::<Value>(format!("../tests/fixtures/v1/cluster/{name}")).unwrap().unwrap();
-        let seat: crate::protocol::Seat = serde_json::from_value(read("seat.json")).unwrap();
+        let seat: crate::protocol::EtcdBootstrap = serde_json::from_value(read("seat.json")).unwrap();
         assert_eq!([json!(stored()), json!(seat)], ["control-plane.json", "seat.json"].map(read));
         assert!(credentials(&stored(), now()).unwrap().client.issued.is_fresh(now()));
     }
@@ -349,7 +349,7 @@ mod tests {
 
     #[test]
     fn hosts_renew_in_time_and_not_together() {
-        let at = |name: &str| renewal(&Charter { name: name.parse().unwrap(), ..stored() }, 0);
+        let at = |name: &str| renewal(&ControlPlaneConfig { name: name.parse().unwrap(), ..stored() }, 0);
         let mut days = ["cp-1", "cp-2", "cp-3"].map(|name| at(name).0 / DAY);
         days.sort_unstable();
         assert!(182 <= days[0] && days[0] < days[1] && days[1] < days[2] && days[2] <= 274, "{days:?}");

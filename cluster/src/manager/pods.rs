@@ -12,7 +12,7 @@ use super::issue;
 use crate::pki::{CERTIFICATES, Subject};
 use crate::file::Component;
 use crate::files;
-use crate::protocol::Charter;
+use crate::protocol::ControlPlaneConfig;
 
 const DNS: &str = "coredns";
 const SERVER: &str = "billet";
@@ -89,7 +89,7 @@ fn finish(mut pod: Value, brief: &HostInfo, stamp: &str) -> Result<(String, Valu
     Ok((name, pod))
 }
 
-pub fn install(charter: &Charter, from_kubeadm: Vec<Value>, brief: &HostInfo, stamp: &str) -> Result<()> {
+pub fn install(charter: &ControlPlaneConfig, from_kubeadm: Vec<Value>, brief: &HostInfo, stamp: &str) -> Result<()> {
     // Both reach any API server that is ready: one by the Service, and the other by the host's relay.
     let by_service = endpoint(charter.settings.service_ips(1)[0], 443);
     let account = format!("system:serviceaccount:{NAMESPACE}:billet-server");
@@ -129,7 +129,7 @@ fn corefile(domain: &str, resolvers: &[IpAddr]) -> String {
 }
 
 /// CoreDNS reads it again by itself.
-pub fn write_corefile(charter: &Charter, resolvers: &[IpAddr]) -> Result<()> {
+pub fn write_corefile(charter: &ControlPlaneConfig, resolvers: &[IpAddr]) -> Result<()> {
     files::write(format!("{}/Corefile", folder(DNS)), corefile(&charter.settings.domain, resolvers))
 }
 

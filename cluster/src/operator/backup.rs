@@ -10,7 +10,7 @@ use anyhow::{Context, Result, anyhow, ensure};
 use super::plan::{self, Change};
 use super::remote::Remote;
 use super::{Session, origin};
-use crate::protocol::{MAX_SNAPSHOT, Member, Order, RESTORE, SNAPSHOT};
+use crate::protocol::{MAX_SNAPSHOT, Member, ControlPlaneRequest, RESTORE, SNAPSHOT};
 use crate::{files, snapshot};
 
 const TRANSFER: Duration = Duration::from_secs(7200);
@@ -44,7 +44,7 @@ impl Session<'_> {
             }
         };
         for remote in &self.remotes {
-            if remote.ask::<Vec<Member>>(&Order::Members).await.is_err() {
+            if remote.ask::<Vec<Member>>(&ControlPlaneRequest::Members).await.is_err() {
                 doubtful.push(remote);
             } else if attempt(remote, "").await {
                 return Ok(());
@@ -78,7 +78,7 @@ impl Session<'_> {
         self.tell(&format!("sending the snapshot to {}", first.record.name));
         first.transfer(RESTORE, snapshot::stream(file), TRANSFER).await?;
         if hosts[0].1.revision > 0 {
-            first.order(&Order::Hold).await?;
+            first.order(&ControlPlaneRequest::Hold).await?;
         }
         // Hosts may have been revoked during the prompt and the transfer.
         saved.save(&self.operator.folder)?;
@@ -88,9 +88,9 @@ impl Session<'_> {
         origin::mark_founded(&self.operator.folder)?;
         for (remote, _) in self.remotes.iter().zip(&hosts).skip(1).filter(|(_, (_, survey))| survey.has_seat) {
             self.tell(&format!("{} sets its etcd data aside", remote.record.name));
-            remote.order(&Order::Unseat).await?;
+            remote.order(&ControlPlaneRequest::StopEtcd).await?;
         }
-        first.order(&Order::Adopt).await?;
+        first.order(&ControlPlaneRequest::Adopt).await?;
         self.init().await
     }
 }

@@ -21,7 +21,7 @@ use super::{Operator, objects, origin};
 use crate::file::{Component, Listed};
 use crate::files::VERSION;
 use crate::membership::{self, Step};
-use crate::protocol::{Charter, Member, Order, Seat, Survey, digest};
+use crate::protocol::{ControlPlaneConfig, Member, ControlPlaneRequest, EtcdBootstrap, MemberStatus, digest};
 use crate::revocations::Saved;
 
 /// Needs no binding, which a new cluster lacks.
@@ -122,16 +122,16 @@ impl<'a> Session<'a> {
         format!("waited {} s for {what}; running this again goes on from here", self.patience.as_secs())
     }
 
-    pub(super) async fn survey(&self) -> Result<Vec<(&'a Listed, Survey)>> {
+    pub(super) async fn survey(&self) -> Result<Vec<(&'a Listed, MemberStatus)>> {
         let mut all = Vec::new();
         for (host, remote) in self.operator.file.control_plane.iter().zip(&self.remotes) {
-            all.push((host, remote.ask(&Order::Survey).await?));
+            all.push((host, remote.ask(&ControlPlaneRequest::Status).await?));
         }
         Ok(all)
     }
 
     /// Asks every host how it stands, and refuses what cannot work. It changes nothing.
-    pub(super) async fn inspect(&self) -> Result<Vec<(&'a Listed, Survey)>> {
+    pub(super) async fn inspect(&self) -> Result<Vec<(&'a Listed, MemberStatus)>> {
         let hosts =
             self.survey().await.context("nothing was changed; a host that is gone must leave the cluster file")?;
         let (settings, origin) = (self.operator.file.settings(), &self.operator.origin);
@@ -151,7 +151,7 @@ impl<'a> Session<'a> {
                 }
             }
         }
-        let minor = |survey: &Survey| survey.kubernetes.parse::<Version>().ok().map(|version| version.minor());
+        let minor = |survey: &MemberStatus| survey.kubernetes.parse::<Version>().ok().map(|version| version.minor());
         let seated: Vec<_> =
             hosts.iter().filter(|(_, survey)| survey.has_seat).map(|(_, survey)| minor(survey)).collect();
         for (host, survey) in &hosts {
@@ -163,19 +163,19 @@ impl<'a> Session<'a> {
         Ok(hosts)
     }
 
-    async fn set_clock(&self, remote: &Remote<'_>, survey: &Survey) -> Result<()> {
+    async fn set_clock(&self, remote: &Remote<'_>, survey: &MemberStatus) -> Result<()> {
         if survey.time.abs_diff(now()) <= CLOCK_TOLERANCE {
             return Ok(());
         }
         self.tell(&format!("{}: setting its clock, which says {}", remote.record.name, text::timestamp(survey.time)));
-        remote.order(&Order::Clock(now())).await
+        remote.order(&ControlPlaneRequest::Clock(now())).await
     }
 
     /// Gives the host the right time and its charter, unless it has them.
     pub(super) async fn charter(&self, index: usize) -> Result<()> {
         let (Operator { file, secrets, .. }, remote) = (self.operator, &self.remotes[index]);
-        let (name, survey) = (&remote.record.name, remote.ask::<Survey>(&Order::Survey).await?);
-        let charter = Charter {
+        let (name, survey) = (&remote.record.name, remote.ask::<MemberStatus>(&ControlPlaneRequest::Status).await?);
+        let charter = ControlPlaneConfig {
             version: VERSION,
             operator: remote.key.public(),
             name: name.clone(),
@@ -188,11 +188,11 @@ impl<'a> Session<'a> {
             return Ok(());
         }
         self.tell(&format!("{name} has proved its key, and gets the cluster's secrets and settings"));
-        remote.order(&Order::Charter(charter.into())).await
+        remote.order(&ControlPlaneRequest::Configure(charter.into())).await
     }
 
     /// The cluster, if it answers.
-    pub(super) async fn live(&self, hosts: &[(&Listed, Survey)]) -> Option<Cluster> {
+    pub(super) async fn live(&self, hosts: &[(&Listed, MemberStatus)]) -> Option<Cluster> {
         if hosts.iter().all(|(_, survey)| survey.etcd.is_none()) {
             return None;
         }
@@ -209,7 +209,7 @@ impl<'a> Session<'a> {
     }
 
     /// Has all agreed to that can be foreseen, before any host is changed. What shows only later is asked about then.
-    async fn plan(&self, hosts: &[(&'a Listed, Survey)]) -> Result<()> {
+    async fn plan(&self, hosts: &[(&'a Listed, MemberStatus)]) -> Result<()> {
         let folder = &self.operator.folder;
         let (step, mut changes, _) = self.next_step(hosts).await?;
         if let Step::Refuse(cause) = step {
@@ -299,11 +299,11 @@ impl<'a> Session<'a> {
     }
 
     /// Also returns what must be agreed to first, and the host that has answered for etcd's majority.
-    pub(super) async fn next_step(&self, hosts: &[(&Listed, Survey)]) -> Result<(Step, Vec<Change>, &Remote<'a>)> {
+    pub(super) async fn next_step(&self, hosts: &[(&Listed, MemberStatus)]) -> Result<(Step, Vec<Change>, &Remote<'a>)> {
         let folder = &self.operator.folder;
         for (remote, _) in self.remotes.iter().zip(hosts).filter(|(_, (_, survey))| survey.etcd.is_some()) {
             origin::mark_founded(folder)?;
-            if let Ok(members) = remote.ask::<Vec<Member>>(&Order::Members).await {
+            if let Ok(members) = remote.ask::<Vec<Member>>(&ControlPlaneRequest::Members).await {
                 return Ok((membership::next(hosts, Some(&members), true), plan::of_members(hosts, &members), remote));
             }
         }
@@ -321,12 +321,12 @@ impl<'a> Session<'a> {
         match step {
             Step::Found => {
                 let first = about(0, "begins a new etcd cluster");
-                first.order(&Order::Seat(Seat::founding(&first.record.name, first.address)?)).await
+                first.order(&ControlPlaneRequest::StartEtcd(EtcdBootstrap::founding(&first.record.name, first.address)?)).await
             }
             Step::Remove(ids) => {
                 let mut result = Ok(());
                 for id in ids {
-                    result = asked.order(&Order::Remove(id)).await;
+                    result = asked.order(&ControlPlaneRequest::Remove(id)).await;
                     if result.is_ok() {
                         self.tell(&format!("the etcd member {id:x} is removed: no host in the file has its data"));
                         break;
@@ -334,20 +334,20 @@ impl<'a> Session<'a> {
                 }
                 result
             }
-            Step::Unseat(index) => about(index, "sets aside the data of a former member").order(&Order::Unseat).await,
-            Step::Move(id, index) => asked.order(&Order::Move(id, about(index, "has a new address").address)).await,
+            Step::Unseat(index) => about(index, "sets aside the data of a former member").order(&ControlPlaneRequest::StopEtcd).await,
+            Step::Move(id, index) => asked.order(&ControlPlaneRequest::Move(id, about(index, "has a new address").address)).await,
             Step::Add(index) => {
                 let new = about(index, "joins etcd as a learner");
-                asked.order(&Order::AddLearner(new.record.name.clone(), new.address)).await
+                asked.order(&ControlPlaneRequest::AddLearner(new.record.name.clone(), new.address)).await
             }
             Step::Join(index, peers) => {
                 about(index, "is starting etcd")
-                    .order(&Order::Seat(Seat { version: VERSION, peers, token: None }))
+                    .order(&ControlPlaneRequest::StartEtcd(EtcdBootstrap { version: VERSION, peers, token: None }))
                     .await
             }
             Step::Promote(id, index) => {
                 about(index, "gets its vote in etcd, once it has caught up");
-                asked.order(&Order::Promote(id)).await
+                asked.order(&ControlPlaneRequest::Promote(id)).await
             }
             Step::Wait(what) => {
                 self.tell(&format!("waiting for {what}"));
@@ -361,7 +361,7 @@ impl<'a> Session<'a> {
         let (remote, name) = (&self.remotes[index], &self.remotes[index].record.name);
         let check = async || {
             let cluster = self.operator.reach(MASTERS).await?.0;
-            bootstrap::check_pods(&cluster, name, pods, &remote.ask::<Survey>(&Order::Survey).await?.stamp).await
+            bootstrap::check_pods(&cluster, name, pods, &remote.ask::<MemberStatus>(&ControlPlaneRequest::Status).await?.stamp).await
         };
         self.until(&format!("{} on {name}", text::list(pods)), check).await
     }
@@ -383,7 +383,7 @@ impl<'a> Session<'a> {
         self.agree(dismissals(&leaving))?;
         for (record, address) in leaving {
             let (name, remote) = (&record.name, Remote { record: &record, address, key: self.operator.key() });
-            self.tell(&match remote.ask::<Option<bool>>(&Order::Dismiss).await {
+            self.tell(&match remote.ask::<Option<bool>>(&ControlPlaneRequest::Dismiss).await {
                 Ok(Some(true)) => {
                     format!("{name} has deleted the cluster's secrets and its etcd data, and is now a worker")
                 }

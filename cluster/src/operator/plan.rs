@@ -7,7 +7,7 @@ use billet_api::name::HostName;
 
 use crate::file::Listed;
 use crate::membership;
-use crate::protocol::{Member, Survey};
+use crate::protocol::{Member, MemberStatus};
 
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub enum Change {
@@ -48,12 +48,12 @@ impl fmt::Display for Change {
 }
 
 /// For a host whose etcd data is about to be set aside.
-pub fn setting_aside((host, survey): &(&Listed, Survey)) -> Option<Change> {
+pub fn setting_aside((host, survey): &(&Listed, MemberStatus)) -> Option<Change> {
     (survey.has_seat && survey.revision == 0).then(|| Change::ReplaceSaved(host.name.clone()))
 }
 
 /// What it takes to get from these `members` to the listed hosts.
-pub fn of_members(hosts: &[(&Listed, Survey)], members: &[Member]) -> Vec<Change> {
+pub fn of_members(hosts: &[(&Listed, MemberStatus)], members: &[Member]) -> Vec<Change> {
     let mut changes = Vec::new();
     for member in membership::unlisted(hosts, members) {
         let url = member.urls.concat();
@@ -80,18 +80,18 @@ mod tests {
             is_learner: false,
         };
         let (one, two) = (listed(1), listed(2));
-        let running = Survey { has_seat: true, etcd: Some((7, 1)), revision: REVISION, ..Survey::default() };
-        let plan = |second: Survey, others: &[Member]| {
+        let running = MemberStatus { has_seat: true, etcd: Some((7, 1)), revision: REVISION, ..MemberStatus::default() };
+        let plan = |second: MemberStatus, others: &[Member]| {
             of_members(&[(&one, running.clone()), (&two, second)], &[&[member(1, "h1", 1)], others].concat())
         };
-        assert_eq!(plan(Survey::default(), &[]), []);
-        assert_eq!(plan(Survey::default(), &[member(2, "h2", 2)]), []);
+        assert_eq!(plan(MemberStatus::default(), &[]), []);
+        assert_eq!(plan(MemberStatus::default(), &[member(2, "h2", 2)]), []);
         // The name has gone to another machine since the file was written.
         let moved = Change::Remove(2, "h2 at https://192.0.2.9:2380".into());
-        assert_eq!(plan(Survey::default(), &[member(2, "h2", 9)]), [moved]);
-        assert_eq!(plan(Survey::default(), &[member(3, "h3", 3), member(4, "", 4)]).len(), 2);
-        let former = Survey { has_seat: true, ..Survey::default() };
+        assert_eq!(plan(MemberStatus::default(), &[member(2, "h2", 9)]), [moved]);
+        assert_eq!(plan(MemberStatus::default(), &[member(3, "h3", 3), member(4, "", 4)]).len(), 2);
+        let former = MemberStatus { has_seat: true, ..MemberStatus::default() };
         assert_eq!(plan(former.clone(), &[]), [Change::ReplaceSaved(two.name.clone())]);
-        assert_eq!(plan(Survey { revision: REVISION, ..former }, &[]), []);
+        assert_eq!(plan(MemberStatus { revision: REVISION, ..former }, &[]), []);
     }
 }

@@ -11,7 +11,7 @@ use billet_wire::web::Download;
 use billet_wire::{Client, ConnectError, LinkError, Stream};
 use serde::de::DeserializeOwned;
 
-use crate::protocol::{ORDER, Order, PORT};
+use crate::protocol::{ORDER, ControlPlaneRequest, PORT};
 
 /// Longer than a steward takes to stop its pods and to run kubeadm.
 const ORDER_DEADLINE: Duration = Duration::from_secs(400);
@@ -43,12 +43,12 @@ impl Remote<'_> {
         }
     }
 
-    pub async fn ask<T: DeserializeOwned>(&self, order: &Order) -> Result<T> {
+    pub async fn ask<T: DeserializeOwned>(&self, order: &ControlPlaneRequest) -> Result<T> {
         let (mut answer, _connection) = self.transfer(ORDER, serde_json::to_vec(order)?.into(), ORDER_DEADLINE).await?;
         serde_json::from_slice(&answer.take(MAX_ANSWER).await?).with_context(|| self.record.name.to_string())
     }
 
-    pub async fn order(&self, order: &Order) -> Result<()> {
+    pub async fn order(&self, order: &ControlPlaneRequest) -> Result<()> {
         self.ask(order).await
     }
 }

@@ -10,7 +10,7 @@ use billet_server::now;
 use super::init::MASTERS;
 use super::{Operator, Session, origin};
 use crate::file::Listed;
-use crate::protocol::{Order, Survey};
+use crate::protocol::{ControlPlaneRequest, MemberStatus};
 use crate::revocations::Saved;
 
 impl Saved {
@@ -42,12 +42,12 @@ impl Operator {
 
 impl Session<'_> {
     /// All that is known, and words for how recent that is. `live` is the cluster, if it answers.
-    pub(super) async fn gather(&self, hosts: &[(&Listed, Survey)], live: Option<&Cluster>) -> Result<(Saved, String)> {
+    pub(super) async fn gather(&self, hosts: &[(&Listed, MemberStatus)], live: Option<&Cluster>) -> Result<(Saved, String)> {
         let mut saved = Saved::load(&self.operator.folder)?;
         saved.is_pending |= hosts.iter().any(|(_, survey)| survey.is_held);
         let mut witnesses = Vec::new();
         for (remote, (host, _)) in self.remotes.iter().zip(hosts).filter(|(_, (_, survey))| survey.revision > 0) {
-            if let Some(copy) = remote.ask::<Option<Revocations>>(&Order::Revocations).await? {
+            if let Some(copy) = remote.ask::<Option<Revocations>>(&ControlPlaneRequest::Revocations).await? {
                 saved.revocations.merge(copy);
                 witnesses.push(&host.name);
             }
@@ -86,7 +86,7 @@ impl Session<'_> {
         };
         self.until("the API server to take the revocations", apply).await?;
         for (remote, _) in self.remotes.iter().zip(self.survey().await?).filter(|(_, (_, survey))| survey.is_held) {
-            remote.order(&Order::Release).await?;
+            remote.order(&ControlPlaneRequest::Release).await?;
         }
         saved.is_pending = false;
         saved.save(&self.operator.folder)

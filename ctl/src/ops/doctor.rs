@@ -1,7 +1,7 @@
 //! `billet doctor`
 
 use anyhow::{Result, bail};
-use billet_api::ops::{Finding, Order, Step, Verdict};
+use billet_api::ops::{Finding, HostCommand, Step, Verdict};
 use billet_api::text;
 use billet_server::client::review::{Entry, State};
 use serde_json::{Value, json};
@@ -27,7 +27,7 @@ pub fn run(cluster: &ClusterArgs, Reading { target, json }: Reading) -> Result<(
 
 /// Also returns whether it is the host that says so.
 pub async fn examine(remote: &Remote) -> Result<(Vec<Finding>, bool)> {
-    match remote.ask(&Order::Doctor).await {
+    match remote.ask(&HostCommand::Doctor).await {
         Ok(findings) => Ok((findings, true)),
         Err(error) => Ok((from_afar(&error.downcast()?, remote.known.as_ref().map(|known| &known.entry)), false)),
     }

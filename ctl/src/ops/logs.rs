@@ -1,7 +1,7 @@
 //! `billet logs` and `billet metrics`
 
 use anyhow::Result;
-use billet_api::ops::{KEEP_ALIVE, LogQuery, Order};
+use billet_api::ops::{KEEP_ALIVE, LogQuery, HostCommand};
 use billet_api::text;
 use serde_json::json;
 
@@ -30,7 +30,7 @@ pub struct Args {
 }
 
 /// Gives `each` the lines of an answer, as text that cannot act on a terminal, for as long as it returns true.
-pub async fn read(remote: &Remote, order: &Order, mut each: impl FnMut(&str) -> bool) -> Result<()> {
+pub async fn read(remote: &Remote, order: &HostCommand, mut each: impl FnMut(&str) -> bool) -> Result<()> {
     let mut answer = remote.open(order).await?;
     while let Some(bytes) = answer.line().await? {
         let line = String::from_utf8_lossy(&bytes);
@@ -56,7 +56,7 @@ pub fn run(cluster: &ClusterArgs, Args { target, source, follow, previous, tail,
                 has_begun = true;
                 !io::is_output_closed()
             };
-            match read(remote, &Order::Logs(query.clone()), print).await {
+            match read(remote, &HostCommand::Logs(query.clone()), print).await {
                 // The server keeps no connection for good.
                 Err(error) if follow && std::mem::take(&mut has_begun) | (begun.elapsed().as_secs() > 120) => {
                     io::remark("note", &format!("{error:#}; following again, and lines may be missing"));
@@ -71,7 +71,7 @@ pub fn run(cluster: &ClusterArgs, Args { target, source, follow, previous, tail,
 pub fn metrics(cluster: &ClusterArgs, Reading { target, json }: Reading) -> Result<()> {
     with_host(cluster, target, async |remote| {
         let mut lines = Vec::new();
-        read(remote, &Order::Metrics, |line| {
+        read(remote, &HostCommand::Metrics, |line| {
             lines.push(line.to_owned());
             lines.len() < 10_000
         })

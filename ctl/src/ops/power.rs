@@ -1,7 +1,7 @@
 //! `billet reboot`, `billet poweroff`, `billet rollback` and `billet reset`
 
 use anyhow::Result;
-use billet_api::ops::{Order, Status};
+use billet_api::ops::{HostCommand, Status};
 use billet_api::text;
 use billet_api::version::Version;
 
@@ -23,10 +23,10 @@ pub struct Reset {
     target: Target,
 }
 
-pub fn switch(cluster: &ClusterArgs, target: Target, order: &Order) -> Result<()> {
+pub fn switch(cluster: &ClusterArgs, target: Target, order: &HostCommand) -> Result<()> {
     with_host(cluster, target, async |remote| {
         remote.ask::<Status>(order).await?;
-        let next = if *order == Order::Reboot { "reboot" } else { "power off" };
+        let next = if *order == HostCommand::Reboot { "reboot" } else { "power off" };
         say!("{} is stopping its pods, and will {next}", text::plain(&remote.host));
         Ok(())
     })
@@ -34,7 +34,7 @@ pub fn switch(cluster: &ClusterArgs, target: Target, order: &Order) -> Result<()
 
 pub fn roll_back(cluster: &ClusterArgs, target: Target) -> Result<()> {
     with_host(cluster, target, async |remote| {
-        let release: Version = remote.ask(&Order::Rollback).await?;
+        let release: Version = remote.ask(&HostCommand::Rollback).await?;
         say!("{} is stopping its pods, and will reboot into {release}", text::plain(&remote.host));
         Ok(())
     })
@@ -53,7 +53,7 @@ pub fn reset(cluster: &ClusterArgs, Reset { target, identity, etcd, yes }: Reset
                 &host,
             )?;
         }
-        remote.ask::<Status>(&Order::Reset { identity, etcd }).await?;
+        remote.ask::<Status>(&HostCommand::Reset { identity, etcd }).await?;
         say!("{host} is stopping its pods, and will reboot with an empty DATA");
         if identity {
             io::remark(
@@ -65,6 +65,6 @@ pub fn reset(cluster: &ClusterArgs, Reset { target, identity, etcd, yes }: Reset
     })
 }
 
-pub fn unlock(cluster: &ClusterArgs, target: Target, order: &Order) -> Result<()> {
+pub fn unlock(cluster: &ClusterArgs, target: Target, order: &HostCommand) -> Result<()> {
     with_host(cluster, target, async |remote| remote.ask::<Status>(order).await.map(drop))
 }

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, bail};
 use billet_api::config::Endpoint;
 use billet_api::identity::{PublicKey, SecretKey};
-use billet_api::ops::{Call, Order};
+use billet_api::ops::{Call, HostCommand};
 use billet_server::client::Cluster;
 use billet_server::client::rescue::RescueKey;
 use billet_server::client::review::{Entry, Review};
@@ -111,7 +111,7 @@ impl Remote {
         }
     }
 
-    async fn leave(&self, order: &Order) -> Result<Call> {
+    async fn leave(&self, order: &HostCommand) -> Result<Call> {
         let (host, order) = (self.host.clone(), order.clone());
         let Some(Known { cluster, user, .. }) = &self.known else { return Ok(Call { host, order, ticket: None }) };
         let ticket = Ticket { host, order, key: self.key.public(), user: user.clone(), created: 0 };
@@ -120,12 +120,12 @@ impl Remote {
     }
 
     /// An order that may have reached the host is given again only if that can do no harm.
-    pub async fn open(&self, order: &Order) -> Result<Answer> {
+    pub async fn open(&self, order: &HostCommand) -> Result<Answer> {
         let (mut call, begun, mut told) = (self.leave(order).await?, Instant::now(), false);
         if self.servers.is_empty() || self.server_keys.is_empty() {
             bail!(Absent(format!("{} has not called `billet serve`", self.host)));
         }
-        let may_repeat = !order.changes() || matches!(order, Order::Erase { .. });
+        let may_repeat = !order.changes() || matches!(order, HostCommand::Erase { .. });
         loop {
             let (mut faults, mut is_served) = (Vec::new(), false);
             for server in &self.servers {
@@ -165,7 +165,7 @@ impl Remote {
         }
     }
 
-    pub async fn ask<T: DeserializeOwned>(&self, order: &Order) -> Result<T> {
+    pub async fn ask<T: DeserializeOwned>(&self, order: &HostCommand) -> Result<T> {
         let line = self.open(order).await?.line().await?.unwrap_or_default();
         serde_json::from_slice(&line).context("the host's answer cannot be read")
     }

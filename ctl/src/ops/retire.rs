@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
-use billet_api::ops::{Erasure, Order};
+use billet_api::ops::{Erasure, HostCommand};
 use billet_api::text;
 use billet_server::client::drain::{self, drain};
 use billet_server::crds::fleet::Allowed;
@@ -43,7 +43,7 @@ pub fn run(cluster: &ClusterArgs, args: Args) -> Result<()> {
     with_host(cluster, target, async |remote| {
         let Known { cluster, entry, .. } = remote.known.as_ref().context("retiring a host needs the API server")?;
         let name = text::plain(&entry.name);
-        let others: Vec<String> = remote.ask(&Order::PlanErase { disks: disks.clone() }).await?;
+        let others: Vec<String> = remote.ask(&HostCommand::PlanErase { disks: disks.clone() }).await?;
         let is_drained = entry.has_host && entry.ready.is_some() && !no_drain;
         if is_drained {
             let losses = answered(DEADLINE, drain::losses(cluster, &entry.name)).await?;
@@ -66,7 +66,7 @@ pub fn run(cluster: &ClusterArgs, args: Args) -> Result<()> {
             say!("{name} is drained");
         }
         let erased = loop {
-            match remote.ask(&Order::Erase { disks: disks.clone() }).await.context("the host is not revoked")? {
+            match remote.ask(&HostCommand::Erase { disks: disks.clone() }).await.context("the host is not revoked")? {
                 Erasure::Running(state) => io::remark("note", &format!("erasing; {state}")),
                 Erasure::Failed(cause) => bail!("the erasure failed, and the host is not revoked: {cause}"),
                 Erasure::Done(erased) => break erased,

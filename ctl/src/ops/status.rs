@@ -1,7 +1,7 @@
 //! `billet status` and `billet net HOST`
 
 use anyhow::Result;
-use billet_api::ops::{Level, NetState, Order, ServiceState, Status};
+use billet_api::ops::{Level, NetState, HostCommand, ServiceState, Status};
 use billet_api::text::{list, span};
 use billet_api::release::update::Report;
 use serde_json::json;
@@ -12,7 +12,7 @@ use crate::show::{row, table};
 
 pub fn status(cluster: &ClusterArgs, Reading { target, json }: Reading) -> Result<()> {
     with_host(cluster, target, async |remote| {
-        let status: Status = remote.ask(&Order::Status).await?;
+        let status: Status = remote.ask(&HostCommand::Status).await?;
         if json {
             crate::io::json(&status)
         } else {
@@ -24,7 +24,7 @@ pub fn status(cluster: &ClusterArgs, Reading { target, json }: Reading) -> Resul
 
 pub fn net(cluster: &ClusterArgs, Reading { target, json }: Reading) -> Result<()> {
     with_host(cluster, target, async |remote| {
-        let net: NetState = remote.ask(&Order::Net).await?;
+        let net: NetState = remote.ask(&HostCommand::Net).await?;
         if json {
             crate::io::json(&net)
         } else {

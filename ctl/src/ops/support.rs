@@ -5,7 +5,7 @@
 use std::path::PathBuf;
 
 use anyhow::{Context, Result};
-use billet_api::ops::{LOGS, LogQuery, NetState, Order, Status};
+use billet_api::ops::{LOGS, LogQuery, NetState, HostCommand, Status};
 use billet_api::text;
 use billet_files::Draft;
 use flate2::Compression;
@@ -52,8 +52,8 @@ pub fn run(cluster: &ClusterArgs, Args { target, out }: Args) -> Result<()> {
 }
 
 async fn gather(remote: &Remote) -> Result<Vec<(String, String)>> {
-    let status: Status = remote.ask(&Order::Status).await?;
-    let (net, (findings, is_reached)) = (remote.ask::<NetState>(&Order::Net).await?, doctor::examine(remote).await?);
+    let status: Status = remote.ask(&HostCommand::Status).await?;
+    let (net, (findings, is_reached)) = (remote.ask::<NetState>(&HostCommand::Net).await?, doctor::examine(remote).await?);
     let mut files = vec![
         ("status.json".into(), io::pretty_json(&status)),
         ("net.json".into(), io::pretty_json(&net)),
@@ -62,11 +62,11 @@ async fn gather(remote: &Remote) -> Result<Vec<(String, String)>> {
     files.extend(
         remote.known.as_ref().map(|known| ("host.json".into(), io::pretty_json(&show::entry_json(&known.entry)))),
     );
-    let mut orders = vec![("metrics.txt".into(), Order::Metrics)];
+    let mut orders = vec![("metrics.txt".into(), HostCommand::Metrics)];
     for (folder, previous) in [("logs", false), ("logs/previous", true)] {
         let query = |name: &str| LogQuery { source: name.into(), previous, ..LogQuery::default() };
         let names = LOGS.iter().filter(|_| !previous || !status.last_shutdown.is_empty());
-        orders.extend(names.map(|name| (format!("{folder}/{name}.log"), Order::Logs(query(name)))));
+        orders.extend(names.map(|name| (format!("{folder}/{name}.log"), HostCommand::Logs(query(name)))));
     }
     for (name, order) in orders {
         let mut contents = String::new();

@@ -11,7 +11,7 @@ use billet_api::text;
 use billet_server::client::Cluster;
 use billet_server::crds::fleet::{Allowed, Fleet, Manifest};
 use billet_server::operator::reconcile::{self, Snapshot};
-use billet_server::crds::rollout::{Order, Phase, Rollout};
+use billet_server::crds::rollout::{RolloutSpec, Phase, Rollout};
 
 use self::target::Source;
 use crate::{ClusterArgs, DEADLINE, answered, io};
@@ -68,7 +68,7 @@ pub fn run(cluster: &ClusterArgs, args: Args) -> Result<()> {
 
 async fn pause(cluster: &Cluster) -> Result<()> {
     let Rollout { order, .. } = billet_server::crds::rollout(cluster).await?.context("there is no rollout to pause")?;
-    reconcile::give(cluster, &Order { paused: true, ..order }).await
+    reconcile::give(cluster, &RolloutSpec { paused: true, ..order }).await
 }
 
 /// Returns whether there is a rollout to watch.
@@ -89,7 +89,7 @@ async fn plan(cluster: &Cluster, args: &Args, given: Option<Manifest>) -> Result
         ensure!(declared == old.fleet, error);
         io::remark("warning", &error.to_string());
     }
-    let mut order = Order { fleet: declared, paused: false, ..old.clone() };
+    let mut order = RolloutSpec { fleet: declared, paused: false, ..old.clone() };
     let keys = target::resolve(&mut order, &source, snapshot.kinds()).await?;
     order.allow_downgrade = args.allow_downgrade || (old.allow_downgrade && order.target == old.target);
     // What was allowed for one rollout lasts while that is paused or stopped, and is not carried over to the next.
@@ -98,7 +98,7 @@ async fn plan(cluster: &Cluster, args: &Args, given: Option<Manifest>) -> Result
         order.allowed = order.allowed.union(old.allowed);
     }
     let is_troubled = state.stopped.is_some() || state.late.values().any(|late| late.is_fault);
-    if old.id == 0 || args.retry || is_troubled || order != (Order { paused: false, ..old.clone() }) {
+    if old.id == 0 || args.retry || is_troubled || order != (RolloutSpec { paused: false, ..old.clone() }) {
         order.id = billet_server::now().max(old.id + 1);
         order.retry = if args.retry { order.id } else { order.retry };
     }

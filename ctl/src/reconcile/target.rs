@@ -8,7 +8,7 @@ use billet_api::identity::SecretKey;
 use billet_api::input::MAX_FILE;
 use billet_api::ops::Via;
 use billet_api::release::signed::{self, Channel, KEYS_FILE, Keys, Manifest};
-use billet_server::crds::rollout::Order;
+use billet_server::crds::rollout::RolloutSpec;
 use billet_wire::{Client, web};
 
 pub enum Source {
@@ -45,7 +45,7 @@ impl Source {
 }
 
 /// Sets the order's target, and notes the channel's serial number. Whether hosts trust the keys is for the plan.
-pub async fn resolve(order: &mut Order, source: &Source, [workers, control_plane]: [bool; 2]) -> Result<Option<Keys>> {
+pub async fn resolve(order: &mut RolloutSpec, source: &Source, [workers, control_plane]: [bool; 2]) -> Result<Option<Keys>> {
     if order.fleet.release.is_none() && order.fleet.channel.is_none() {
         order.target = None;
         return Ok(None);

@@ -11,7 +11,7 @@ use super::fleet::{Fleet, Allowed};
 
 #[derive(Debug, Clone, Default, PartialEq)]
 pub struct Rollout {
-    pub order: Order,
+    pub order: RolloutSpec,
     pub state: State,
     /// Whether the state is the controller's answer to this very order.
     pub is_seen: bool,
@@ -20,7 +20,7 @@ pub struct Rollout {
 /// The object's `spec`, which `billet reconcile` writes.
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
-pub struct Order {
+pub struct RolloutSpec {
     /// A new one starts the count of canaries again, and ends a stop.
     pub id: u64,
     pub fleet: Fleet,
@@ -112,7 +112,7 @@ pub enum Step {
 impl Rollout {
     pub fn read(object: &DynamicObject) -> Result<Self, String> {
         let fail = |error: serde_json::Error| format!("the Rollout cannot be read: {error}");
-        let order = Order::deserialize(&object.data["spec"]).map_err(fail)?;
+        let order = RolloutSpec::deserialize(&object.data["spec"]).map_err(fail)?;
         let state = Option::<State>::deserialize(&object.data["status"]).map_err(fail)?.unwrap_or_default();
         Ok(Self { is_seen: Some(state.observed_generation) == object.metadata.generation, order, state })
     }

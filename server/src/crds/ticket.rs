@@ -4,7 +4,7 @@
 //! may create which kind, and the audit log has the object. So the server never sees an operator's credentials.
 
 use billet_api::identity::PublicKey;
-use billet_api::ops::Order;
+use billet_api::ops::HostCommand;
 use kube::ResourceExt;
 use kube::api::{ApiResource, DynamicObject, GroupVersionKind};
 use serde::{Deserialize, Serialize};
@@ -30,7 +30,7 @@ pub struct Rescuer {
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Ticket {
     pub host: String,
-    pub order: Order,
+    pub order: HostCommand,
     pub key: PublicKey,
     /// An admission policy requires this to be whoever creates it.
     pub user: String,
@@ -39,7 +39,7 @@ pub struct Ticket {
 }
 
 impl Kind {
-    pub fn of(order: &Order) -> Self {
+    pub fn of(order: &HostCommand) -> Self {
         if order.changes() { Self::Action } else { Self::Query }
     }
 

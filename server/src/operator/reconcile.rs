@@ -10,7 +10,7 @@ use serde_json::{Value, json};
 
 use crate::crds::fleet::{KIND, Fleet, NAME};
 use crate::rules::rollout::member::{Configs, Member, Objects};
-use crate::crds::rollout::{Order, Rollout};
+use crate::crds::rollout::{RolloutSpec, Rollout};
 use crate::rules::rollout::plan::Plan;
 use crate::client::{drain, Cluster, discover};
 use crate::rules::drain::Loss;
@@ -72,12 +72,12 @@ impl Snapshot {
         Objects { hosts: &self.hosts, nodes: &self.nodes, reports: &self.reports, configs: &self.configs }
     }
 
-    fn members(&self, order: &Order) -> Vec<Member> {
+    fn members(&self, order: &RolloutSpec) -> Vec<Member> {
         self.objects().members(order, now(), |_, report| report.fault.is_some())
     }
 
     /// Finds out what drains would destroy, if the order takes any.
-    pub async fn read_pods(&mut self, cluster: &Cluster, order: &Order) -> Result<()> {
+    pub async fn read_pods(&mut self, cluster: &Cluster, order: &RolloutSpec) -> Result<()> {
         if self.members(order).iter().any(|member| member.needs_drain(order)) {
             let what = "a plan shows what drains would destroy; `billet install` gives billet-releaser the right";
             self.losses = drain::all_losses(cluster).await.context(what)?;
@@ -85,7 +85,7 @@ impl Snapshot {
         Ok(())
     }
 
-    pub fn plan(&self, order: &Order, keys: Option<&Keys>) -> Plan {
+    pub fn plan(&self, order: &RolloutSpec, keys: Option<&Keys>) -> Plan {
         let prune = self.objects().prunable();
         Plan::new(order, &self.members(order), keys, self.api_servers.clone(), prune, &self.losses)
     }
@@ -106,7 +106,7 @@ pub async fn declare(cluster: &Cluster, spec: Value) -> Result<()> {
     put(cluster, cluster.fleets(), KIND, spec).await
 }
 
-pub async fn give(cluster: &Cluster, order: &Order) -> Result<()> {
+pub async fn give(cluster: &Cluster, order: &RolloutSpec) -> Result<()> {
     put(cluster, cluster.rollouts(), "Rollout", json!(order)).await
 }
 

@@ -54,7 +54,7 @@ pub fn addressee<'a>(
 #[cfg(test)]
 mod tests {
     use billet_api::identity::SecretKey;
-    use billet_api::ops::Order;
+    use billet_api::ops::HostCommand;
 
     use super::*;
     use crate::rules::statement;
@@ -63,19 +63,19 @@ mod tests {
         SecretKey::for_operator(&[n; 32]).public()
     }
 
-    fn call(host: &str, order: Order) -> Call {
+    fn call(host: &str, order: HostCommand) -> Call {
         Call { host: host.into(), order, ticket: None }
     }
 
     #[test]
     fn a_ticket_is_for_one_key_one_host_one_order_and_a_short_time() {
-        let ticket = Ticket { host: "a".into(), order: Order::Reboot, key: key(1), user: "u".into(), created: 1000 };
+        let ticket = Ticket { host: "a".into(), order: HostCommand::Reboot, key: key(1), user: "u".into(), created: 1000 };
         for (call, caller, now, allowed) in [
-            (call("a", Order::Reboot), key(1), 1010, true),
-            (call("a", Order::Reboot), key(2), 1010, false),
-            (call("b", Order::Reboot), key(1), 1010, false),
-            (call("a", Order::Poweroff), key(1), 1010, false),
-            (call("a", Order::Reboot), key(1), 1301, false),
+            (call("a", HostCommand::Reboot), key(1), 1010, true),
+            (call("a", HostCommand::Reboot), key(2), 1010, false),
+            (call("b", HostCommand::Reboot), key(1), 1010, false),
+            (call("a", HostCommand::Poweroff), key(1), 1010, false),
+            (call("a", HostCommand::Reboot), key(1), 1301, false),
         ] {
             assert_eq!(by_ticket(&call, caller, Some(&ticket), now).is_ok(), allowed, "{call:?} at {now}");
         }
@@ -84,8 +84,8 @@ mod tests {
     #[test]
     fn a_rescue_key_for_reading_changes_nothing() {
         let all = [(1, true), (2, false)].map(|(n, read_only)| Rescuer { name: "r".into(), key: key(n), read_only });
-        let may = |order: Order| [1, 2, 3].map(|n| by_rescue_key(&call("a", order.clone()), key(n), &all).is_ok());
-        assert_eq!([may(Order::Status), may(Order::Reboot)], [[true, true, false], [false, true, false]]);
+        let may = |order: HostCommand| [1, 2, 3].map(|n| by_rescue_key(&call("a", order.clone()), key(n), &all).is_ok());
+        assert_eq!([may(HostCommand::Status), may(HostCommand::Reboot)], [[true, true, false], [false, true, false]]);
     }
 
     #[test]

@@ -14,7 +14,7 @@ use billet_qemu::vm::Machine;
 use billet_qemu::{output, system_command};
 
 use super::baseline;
-use crate::support::{Kit, Site, pods, scripted};
+use crate::support::{Kit, Site, pods, scripted, registry};
 
 pub const NAME: &str = "stock";
 const NUMBER: u8 = 3;
@@ -100,7 +100,7 @@ fn configure(site: &Site, tree: &Path) -> Result<()> {
 fn push_pause(kit: &Kit) -> Result<()> {
     let busybox = fs::read(kit.tools.program("busybox", "busybox")?)?;
     let image = Image::new(&[("busybox", Entry::Program(&busybox))], &["/busybox", "sleep", "1000000"], "0:0")?;
-    pods::push("pause", "1", &image)
+    registry::push("pause", "1", &image)
 }
 
 /// Its first disk serves only for the ESP.

@@ -6,6 +6,7 @@ mod kit;
 pub mod kops_controller;
 pub mod own_cluster;
 pub mod pods;
+pub mod registry;
 pub mod scripted;
 mod secure;
 pub mod servers;

@@ -10,7 +10,7 @@ use billet_qemu::vm::Machine;
 use billet_qemu::{Lab, Process, output, wait_for};
 use serde_json::json;
 
-use super::{Host, Kit, Site, pods};
+use super::{Host, Kit, Site, pods, registry};
 
 /// Emulated hosts share two cores, and would lose their leases at Kubernetes's pace.
 pub const PATIENT: &str = "\
@@ -35,7 +35,7 @@ impl<'a> Site<'a> {
             config: String::new(),
             server: None,
             dnsmasq: Some(Self::reserving_dnsmasq(lab)?),
-            _registry: pods::registry(kit, lab)?,
+            _registry: registry::start(kit, lab)?,
             cluster: ControlPlane::elsewhere(lab, kit.control_plane(None)?, &lab.path("secrets/kubeconfig")),
         };
         std::fs::create_dir(lab.path("hosts"))?;
@@ -56,7 +56,7 @@ impl<'a> Site<'a> {
         let host = |number: &u8| format!("\n[[control_plane]]\nname = 'h{number}'\naddress = '{}'\n", address(*number));
         let head = format!("version = 1\nname = 'edge'\npod_cidrs = {pods}\nservice_cidrs = {services}\n{more}\n");
         self.lab.write("cluster.toml", head + &numbers.iter().map(host).collect::<String>())?;
-        self.config = output(&mut self.operate(&["cluster", "config", "--new"]))? + &pods::registry_config();
+        self.config = output(&mut self.operate(&["cluster", "config", "--new"]))? + &registry::config();
         Ok(())
     }
 

@@ -11,7 +11,7 @@ use billet_qemu::vm::Machine;
 use billet_qemu::{Lab, Process, output, wait_for};
 use serde_json::{Value, json};
 
-use super::{Kit, pods};
+use super::{Kit, pods, registry};
 
 /// The cluster's ranges, and what dnsmasq does beside resolving.
 pub struct Plan {
@@ -62,7 +62,7 @@ impl<'a> Site<'a> {
             config: String::new(),
             server: None,
             dnsmasq: Some(network::dnsmasq(lab, plan.dnsmasq)?),
-            _registry: pods::registry(kit, lab)?,
+            _registry: registry::start(kit, lab)?,
             cluster: ControlPlane::start(lab, kit.control_plane(plan.kubernetes)?, Layout { pods, services, flavour })?,
         })
     }
@@ -74,7 +74,7 @@ impl<'a> Site<'a> {
         let by_ipv6 = [format!("--server=https://[{IPV6}]:7443"), format!("--api-server=https://[{IPV6}]:6443")];
         let addresses = by_ipv6.iter().map(String::as_str).filter(|_| !plan.services.contains('.'));
         site.config = site.billet(&["config", "init"].into_iter().chain(addresses).collect::<Vec<&str>>())?
-            + &pods::registry_config();
+            + &registry::config();
         Ok(site)
     }
 
@@ -95,7 +95,7 @@ impl<'a> Site<'a> {
 
     /// The config for hosts that join through kOps, with further arguments for `billet config init`.
     pub fn kops_config(&self, arguments: &[&str]) -> Result<String> {
-        Ok(self.billet(&[&["config", "init", "--kops", KOPS_CLUSTER], arguments].concat())? + &pods::registry_config())
+        Ok(self.billet(&[&["config", "init", "--kops", KOPS_CLUSTER], arguments].concat())? + &registry::config())
     }
 
     /// Waits until the Node of this name is as `expected`, and returns it.
@@ -106,7 +106,7 @@ impl<'a> Site<'a> {
     /// Leaves all else about the cluster for the server to tell.
     pub fn name_only_the_server(&mut self) {
         self.config.truncate(self.config.find("[cluster]").unwrap_or_default());
-        self.config += &pods::registry_config();
+        self.config += &registry::config();
     }
 
     /// Applies a HostConfig. `spec` says whom it is for.

@@ -19,7 +19,7 @@ use crate::rules::rollout::step;
 use crate::rules::rollout::world::World;
 use crate::crds::fleet::{Check, NAME};
 use crate::rules::rollout::member::{Member, Objects, config_name};
-use crate::crds::rollout::{Order, Phase, Rollout, State, Step, Turn};
+use crate::crds::rollout::{RolloutSpec, Phase, Rollout, State, Step, Turn};
 use crate::client::{Cluster, discover, drain};
 use crate::now;
 
@@ -139,7 +139,7 @@ impl Runner<'_> {
         Ok(pods.into_iter().filter_map(readiness).collect())
     }
 
-    async fn failing_checks(&self, order: &Order) -> BTreeMap<String, String> {
+    async fn failing_checks(&self, order: &RolloutSpec) -> BTreeMap<String, String> {
         let ask = async |check: &Check| {
             let request = hyper::Request::get(&check.path).body(Vec::new()).map_err(|error| error.to_string())?;
             match timeout(CHECK_DEADLINE, self.cluster.client.request_text(request)).await {
@@ -156,7 +156,7 @@ impl Runner<'_> {
     }
 
     /// Doing any of this twice does no harm.
-    async fn act(&mut self, order: &Order, member: &Member, turn: &Turn) -> Result<()> {
+    async fn act(&mut self, order: &RolloutSpec, member: &Member, turn: &Turn) -> Result<()> {
         let (cluster, name) = (self.cluster, &member.name);
         match turn.step {
             Step::Drain => {

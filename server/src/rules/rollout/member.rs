@@ -10,7 +10,7 @@ use billet_api::enrol::message::{ConfigReport, HOLD};
 use billet_api::labels::POOL_LABEL;
 
 use crate::crds::fleet::{Group, Allowed};
-use crate::crds::rollout::Order;
+use crate::crds::rollout::RolloutSpec;
 use crate::crds::objects::{ByName, Host, NodeFacts, Report};
 use crate::rules::remote_config;
 
@@ -73,7 +73,7 @@ pub fn no_config() -> String {
 
 impl Objects<'_> {
     /// In the order of their turns. [`Member::is_in_force`] costs a hash, and is worked out only for the `watched`.
-    pub fn members(&self, order: &Order, now: u64, watched: impl Fn(&str, &ConfigReport) -> bool) -> Vec<Member> {
+    pub fn members(&self, order: &RolloutSpec, now: u64, watched: impl Fn(&str, &ConfigReport) -> bool) -> Vec<Member> {
         let (mut members, mut declared) = (Vec::new(), BTreeMap::new());
         for (name, host) in self.hosts.iter().filter_map(|(name, host)| Some((name, host.as_ref().ok()?))) {
             let node = self.nodes.get(name).filter(|node| node.owner == Some(host.fingerprint()));
@@ -129,12 +129,12 @@ impl Objects<'_> {
 }
 
 impl Member {
-    pub fn settings<'a>(&self, order: &'a Order) -> &'a Group {
+    pub fn settings<'a>(&self, order: &'a RolloutSpec) -> &'a Group {
         order.fleet.group(&self.group).1
     }
 
     /// Why it keeps a release other than the order's, if it does.
-    pub fn exemption(&self, order: &Order) -> Option<String> {
+    pub fn exemption(&self, order: &RolloutSpec) -> Option<String> {
         match &self.update {
             _ if order.fleet.skips(&self.name) => Some("the Fleet skips it".into()),
             _ if self.is_free => Some("it is free in its pool, and catches up once it is claimed".into()),
@@ -144,7 +144,7 @@ impl Member {
     }
 
     /// Why the order will not get it to where the Fleet wants it, if that is plain already.
-    pub fn shortfall(&self, order: &Order) -> Option<String> {
+    pub fn shortfall(&self, order: &RolloutSpec) -> Option<String> {
         if order.fleet.skips(&self.name) || self.is_free {
             return None;
         }
@@ -161,38 +161,38 @@ impl Member {
     }
 
     /// What its drain may destroy.
-    pub fn allowed(&self, order: &Order) -> Allowed {
+    pub fn allowed(&self, order: &RolloutSpec) -> Allowed {
         order.allowed.union(self.settings(order).allowed())
     }
 
     /// Whether a turn would evict its pods. Without kubelet none can leave, so a config that may mend it comes first.
-    pub fn needs_drain(&self, order: &Order) -> bool {
+    pub fn needs_drain(&self, order: &RolloutSpec) -> bool {
         let is_disruptive = self.needs_release(order) || (self.needs_config(order) && self.is_ready());
         is_disruptive && self.settings(order).drain && self.node.is_some() && !self.is_off()
     }
 
-    fn differs(&self, order: &Order) -> bool {
+    fn differs(&self, order: &RolloutSpec) -> bool {
         self.update.iter().zip(&order.target).any(|(report, target)| report.running.release != target.release)
     }
 
-    pub fn needs_release(&self, order: &Order) -> bool {
+    pub fn needs_release(&self, order: &RolloutSpec) -> bool {
         self.differs(order) && self.exemption(order).is_none()
     }
 
-    pub fn needs_config(&self, order: &Order) -> bool {
+    pub fn needs_config(&self, order: &RolloutSpec) -> bool {
         self.config != self.declared_config && self.update.is_some() && !self.is_free && !order.fleet.skips(&self.name)
     }
 
-    pub fn is_pending(&self, order: &Order) -> bool {
+    pub fn is_pending(&self, order: &RolloutSpec) -> bool {
         self.needs_release(order) || self.needs_config(order)
     }
 
-    pub fn progress(&self, order: &Order) -> Option<&Progress> {
+    pub fn progress(&self, order: &RolloutSpec) -> Option<&Progress> {
         self.update.as_ref()?.progress(order.id)
     }
 
     /// Why it has gone back from the order's release, if it has.
-    pub fn failure(&self, order: &Order) -> Option<&Failure> {
+    pub fn failure(&self, order: &RolloutSpec) -> Option<&Failure> {
         let failed = &self.update.as_ref().filter(|_| self.needs_release(order))?.failed;
         Failure::find(failed, &order.target.as_ref()?.release, order.retry)
     }

@@ -9,7 +9,7 @@ use billet_api::text;
 use serde::Serialize;
 
 use super::member::Member;
-use crate::crds::rollout::Order;
+use crate::crds::rollout::RolloutSpec;
 use crate::client::drain;
 use crate::rules::drain::Loss;
 
@@ -47,7 +47,7 @@ pub struct Line {
 }
 
 /// Each name in the Fleet that matches no host, and whether a host that it may be meant for is about to change.
-fn unmatched_names(order: &Order, members: &[Member]) -> Vec<(String, bool)> {
+fn unmatched_names(order: &RolloutSpec, members: &[Member]) -> Vec<(String, bool)> {
     let pending = || members.iter().filter(|member| member.is_pending(order));
     let unlisted = pending().filter(|member| member.settings(order).is_fallback());
     let unlisted: BTreeSet<&str> =
@@ -75,7 +75,7 @@ fn unmatched_names(order: &Order, members: &[Member]) -> Vec<(String, bool)> {
 impl Plan {
     /// `keys` is from the folder that the order's release was read from. `losses` is by Node.
     pub fn new(
-        order: &Order,
+        order: &RolloutSpec,
         members: &[Member],
         keys: Option<&Keys>,
         api_servers: Vec<Version>,

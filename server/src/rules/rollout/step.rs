@@ -7,7 +7,7 @@ use billet_api::release::update::Progress;
 use billet_api::version::Version;
 
 use super::heartbeat::Heartbeat;
-use crate::crds::rollout::{Lateness, Order, Phase, State, Step, Turn};
+use crate::crds::rollout::{Lateness, RolloutSpec, Phase, State, Step, Turn};
 use super::member::Member;
 use super::etcd;
 use super::world::World;
@@ -38,7 +38,7 @@ const MAX_FINISHED: usize = 1000;
 const RECENT: usize = 10;
 
 struct Judge<'a> {
-    order: &'a Order,
+    order: &'a RolloutSpec,
     members: &'a [Member],
     world: &'a World,
     state: State,
@@ -57,7 +57,7 @@ pub fn watched(state: &State, members: &[Member]) -> BTreeSet<String> {
     state.turns.keys().chain(control_plane).chain(state.finished.iter().rev().take(RECENT)).cloned().collect()
 }
 
-pub fn next(order: &Order, before: &State, members: &[Member], world: &World) -> State {
+pub fn next(order: &RolloutSpec, before: &State, members: &[Member], world: &World) -> State {
     let mut state = before.clone();
     if state.id != order.id {
         state = State { id: order.id, turns: state.turns, finished: state.finished, ..State::default() };

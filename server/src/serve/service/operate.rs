@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use billet_api::ops::{Call, Delivery, Order};
+use billet_api::ops::{Call, Delivery, HostCommand};
 use billet_api::text;
 use hyper::StatusCode;
 use kube::api::DeleteParams;
@@ -72,8 +72,8 @@ impl Service {
         let delivery = Delivery { order: call.order.clone(), by: by.clone() };
         let line = self.router.find(host, 2 * PATIENCE).await;
         line.and_then(|line| line.send((delivery, reply)).ok()).ok_or_else(|| not_here(&call.host))?;
-        if call.order.changes() || matches!(call.order, Order::Logs(_)) {
-            let what = if let Order::Logs(query) = &call.order {
+        if call.order.changes() || matches!(call.order, HostCommand::Logs(_)) {
+            let what = if let HostCommand::Logs(query) = &call.order {
                 format!("the log {}", query.source)
             } else {
                 call.order.to_string()

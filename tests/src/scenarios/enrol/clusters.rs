@@ -8,7 +8,7 @@ use billet_qemu::{Lab, output, wait_for};
 use billet_wire::Request;
 use serde_json::{Value, json};
 
-use crate::support::{Host, Kit, Plan, Simulated, Site, pods, refused, words};
+use crate::support::{Host, Kit, Plan, Simulated, Site, pods, refused, words, registry};
 
 /// Puts kube-proxy, with the iptables that it runs by default, where kubeadm's DaemonSet looks for it.
 fn push_kube_proxy(site: &Site) -> Result<()> {
@@ -28,7 +28,7 @@ fn push_kube_proxy(site: &Site) -> Result<()> {
     let links: Vec<(&str, &str)> = names.iter().flatten().map(|name| (&**name, "xtables-nft-multi")).collect();
     let image = site.kubectl(&words("get daemonset -n kube-system kube-proxy -o jsonpath={..image}"))?;
     let tag = image.rsplit(':').next().unwrap_or_default();
-    pods::push("kube-proxy", tag, &container::bundle(tools, &files, &links, &[], "0:0")?)
+    registry::push("kube-proxy", tag, &container::bundle(tools, &files, &links, &[], "0:0")?)
 }
 
 /// Files a request for a node's own next certificate, as its kubelet could.

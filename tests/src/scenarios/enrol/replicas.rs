@@ -14,7 +14,7 @@ use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 use serde_json::{Value, json};
 
-use crate::support::{Host, Kit, Plan, Simulated, Site, get, is_ready, pods, words};
+use crate::support::{Host, Kit, Plan, Simulated, Site, get, is_ready, pods, words, registry};
 
 /// Enrols a new host through `server`, and sees the controller give its Node a label.
 fn enrol_through(site: &Site, server: &str, name: &str) -> Result<Simulated> {
@@ -103,7 +103,7 @@ pub fn in_cluster(kit: &Kit, lab: &Lab) -> Result<()> {
     let mut site = Site::with(kit, lab, &Plan::IPV4)?;
     let mut host = Host::boot(lab, &Machine { memory_mib: 1536, ..site.machine(1, "")? })?;
     output(site.command(&words("server-image --offline --out")).arg(lab.path("server.tar")))?;
-    pods::push("billet-server", "1", &read_archive(&lab.path("server.tar"))?)?;
+    registry::push("billet-server", "1", &read_archive(&lab.path("server.tar"))?)?;
     host.name = host.listed(&site)?["name"].as_str().context("the entry has no name")?.into();
     site.billet(&["host", "approve", &host.name, "--fingerprint", &host.fingerprint, "--role", "control-plane"])?;
     let server = format!("{}:30443", host.node_ips(&site)?);

@@ -21,7 +21,7 @@ const FATAL: &str = "version = 1\nkubelet.maxPods = 13";
 const SOUND: &str = "version = 1\nkubelet.maxPods = 9";
 
 struct Sim {
-    order: Order,
+    order: RolloutSpec,
     state: State,
     members: Vec<Member>,
     world: World,
@@ -83,7 +83,7 @@ fn sim(hosts: &str, spec: Value) -> Sim {
     };
     Sim {
         members: hosts.split(' ').map(member).collect(),
-        order: Order { id: 1, fleet, target: Some(versions("2.0", "1.34")), ..Order::default() },
+        order: RolloutSpec { id: 1, fleet, target: Some(versions("2.0", "1.34")), ..RolloutSpec::default() },
         state: State::default(),
         world,
         fragile: vec![],
@@ -222,7 +222,7 @@ impl Sim {
     fn declare(&mut self, config: &str) {
         let fleet = Fleet::from_spec("", &json!({ "config": config })).unwrap();
         self.members.iter_mut().for_each(|member| member.declared_config = fleet.config_for(fleet.group("").1));
-        self.order = Order { id: self.order.id + 1, fleet, ..Order::default() };
+        self.order = RolloutSpec { id: self.order.id + 1, fleet, ..RolloutSpec::default() };
     }
 
     /// Has a control-plane host say which of etcd's members are down.

@@ -1,5 +1,8 @@
 //! `billet config`
 
+mod check;
+mod show;
+
 use std::net::{IpAddr, UdpSocket};
 use std::path::{Path, PathBuf};
 
@@ -70,12 +73,12 @@ pub struct Init {
 pub fn run(cluster: &ClusterArgs, command: Command) -> Result<()> {
     match command {
         Command::Init(args) => init(cluster, args),
-        Command::Check { file, json } => crate::config_check::run(&file, json),
+        Command::Check { file, json } => check::run(&file, json),
         Command::Schema => {
             io::json(&config::schema::generate());
             Ok(())
         }
-        Command::Show { host, json } => crate::config_show::run(cluster, &host, json),
+        Command::Show { host, json } => show::run(cluster, &host, json),
     }
 }
 

@@ -1,0 +1,51 @@
+//! A real registry with a BusyBox image.
+
+use anyhow::{Context, Result};
+use billet_image::oci::{self, Entry, Image};
+use billet_qemu::network::DOMAIN;
+use billet_qemu::{Lab, Process, wait_for};
+use serde_json::json;
+
+use super::{Kit, get, http};
+
+const REGISTRY: &str = "http://127.0.0.1:5000/v2";
+
+/// BusyBox, with empty `folders` that tell one such image from another.
+pub fn busybox(kit: &Kit, folders: &[&str]) -> Result<Image> {
+    // Debian's static BusyBox finds its other commands without links.
+    let busybox = std::fs::read(kit.tools.program("busybox", "busybox")?)?;
+    let files = [("bin", Entry::Folder), ("bin/busybox", Entry::Program(&busybox)), ("bin/sh", Entry::Link("busybox"))];
+    let entries: Vec<(&str, Entry)> =
+        files.into_iter().chain(folders.iter().map(|folder| (*folder, Entry::Folder))).collect();
+    Image::new(&entries, &["/bin/sh", "-c"], "0:0")
+}
+
+pub fn start(kit: &Kit, lab: &Lab) -> Result<Process> {
+    let settings = json!({ "version": "0.1", "storage": { "filesystem": { "rootdirectory": "registry" } }, "http": { "addr": ":5000" } });
+    let mut command = kit.tools.command("docker-registry", "docker-registry")?;
+    command.args(["serve", &lab.write("registry.json", settings.to_string())?]);
+    let process = lab.spawn("registry", command)?;
+    wait_for("the registry", 60, || process.check().map(|()| get(&format!("{REGISTRY}/")).ok()))?;
+
+    push("busybox", "1", &busybox(kit, &[])?)?;
+    Ok(process)
+}
+
+pub fn push(name: &str, tag: &str, image: &Image) -> Result<()> {
+    for blob in [&image.layer, &image.config] {
+        let upload = http().post(format!("{REGISTRY}/{name}/blobs/uploads/")).send_empty()?;
+        let location = upload.headers().get("location").context("the registry gave no location")?.to_str()?;
+        http().put(format!("{location}&digest={}", oci::digest(blob))).send(&blob[..])?;
+    }
+    http()
+        .put(format!("{REGISTRY}/{name}/manifests/{tag}"))
+        .content_type(oci::MANIFEST_TYPE)
+        .send(&image.manifest[..])?;
+    Ok(())
+}
+
+/// The part of a site config that leads hosts to the registry, by a name that they must resolve.
+pub fn config() -> String {
+    format!("\n[registries.\"{DOMAIN}\"]\nmirrors = [\"http://registry.{DOMAIN}:5000\"]\n")
+}
+
