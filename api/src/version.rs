@@ -18,6 +18,7 @@ pub struct Version(semver::Version);
 
 /// The three versions that an image has.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
 pub struct Versions {
     /// The operator's own, which names the image.
     pub release: Version,

@@ -16,7 +16,7 @@ use serde::{Deserialize, Serialize};
 const MAX_HOSTS: usize = 7;
 /// As many as `update.keys` may have.
 const MAX_RELEASE_KEYS: usize = 16;
-/// What the steward must be able to rely on.
+/// What the manager must be able to rely on.
 const OWN_ARGUMENTS: [&str; 8] = [
     "advertise-address",
     "data-dir",

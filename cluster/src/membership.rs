@@ -14,7 +14,7 @@ pub enum Step {
     /// Any one of these. etcd refuses a choice that would lose its majority.
     Remove(Vec<u64>),
     /// Its data is that of a member that was removed.
-    Unseat(usize),
+    StopEtcd(usize),
     Move(u64, usize),
     Add(usize),
     /// Start it, with these peers.
@@ -25,12 +25,12 @@ pub enum Step {
     Done,
 }
 
-pub fn is_of(member: &Member, (host, survey): &(&Listed, MemberStatus)) -> bool {
+pub fn is_of(member: &Member, (host, status): &(&Listed, MemberStatus)) -> bool {
     let is_there = member.urls.contains(&peer_url(host.address));
-    match survey.etcd {
+    match status.etcd {
         Some((_, id)) => member.id == id,
         None if member.name.is_empty() => is_there,
-        None => survey.has_seat && (is_there || member.name == host.name.as_str()),
+        None => status.has_bootstrap && (is_there || member.name == host.name.as_str()),
     }
 }
 
@@ -44,8 +44,8 @@ pub fn unlisted<'a>(hosts: &[(&Listed, MemberStatus)], members: &'a [Member]) ->
 
 /// `members` is `None` if no majority answers. `is_founded` says that the cluster has run before.
 pub fn next(hosts: &[(&Listed, MemberStatus)], members: Option<&[Member]>, is_founded: bool) -> Step {
-    let answering = || hosts.iter().filter_map(|(host, survey)| Some((&host.name, survey.etcd?.0)));
-    if hosts.iter().all(|(_, survey)| !survey.has_seat) {
+    let answering = || hosts.iter().filter_map(|(host, status)| Some((&host.name, status.etcd?.0)));
+    if hosts.iter().all(|(_, status)| !status.has_bootstrap) {
         let cause = "no host in the file has etcd's data; list one that has, or run `billet cluster restore`";
         return if is_founded { Step::Refuse(cause.into()) } else { Step::Found };
     } else if let Some(((one, _), (other, _))) = answering().zip(answering().skip(1)).find(|(a, b)| a.1 != b.1) {
@@ -61,18 +61,18 @@ pub fn next(hosts: &[(&Listed, MemberStatus)], members: Option<&[Member]>, is_fo
         return Step::Remove(stale);
     }
     let step = |(index, entry): (usize, &(&Listed, MemberStatus))| {
-        let ((host, survey), own) = (entry, members.iter().find(|member| is_of(member, entry)));
+        let ((host, status), own) = (entry, members.iter().find(|member| is_of(member, entry)));
         let peer = |member: &Member| {
             let name = if Some(member) == own { host.name.as_str() } else { &member.name };
             format!("{name}={}", member.urls.concat())
         };
         // Lower ones come first: etcd has one learner at a time, and adds none while a member is silent.
         match own {
-            None if survey.has_seat => (0, Step::Unseat(index)),
+            None if status.has_bootstrap => (0, Step::StopEtcd(index)),
             None => (3, Step::Add(index)),
             Some(own) if own.urls != [peer_url(host.address)] => (0, Step::Move(own.id, index)),
             Some(own) if own.name.is_empty() => (1, Step::Join(index, members.iter().map(peer).collect())),
-            Some(_) if survey.etcd.is_none() => (2, Step::Wait(format!("etcd to answer on {}", host.name))),
+            Some(_) if status.etcd.is_none() => (2, Step::Wait(format!("etcd to answer on {}", host.name))),
             Some(own) if own.is_learner => (1, Step::Promote(own.id, index)),
             Some(_) => (4, Step::Done),
         }
@@ -97,12 +97,12 @@ mod tests {
     }
 
     fn running(cluster: u64, id: u64) -> MemberStatus {
-        MemberStatus { has_seat: true, etcd: Some((cluster, id)), ..MemberStatus::default() }
+        MemberStatus { has_bootstrap: true, etcd: Some((cluster, id)), ..MemberStatus::default() }
     }
 
     #[test]
     fn data_is_never_begun_anew_or_given_up_by_chance() {
-        let (one, two, silent) = (listed(1), listed(2), MemberStatus { has_seat: true, ..MemberStatus::default() });
+        let (one, two, silent) = (listed(1), listed(2), MemberStatus { has_bootstrap: true, ..MemberStatus::default() });
         let both = [member(1), member(2)];
         let step = |second: MemberStatus, members| next(&[(&one, running(7, 1)), (&two, second)], members, true);
         assert_eq!(next(&[(&one, MemberStatus::default())], None, false), Step::Found);
@@ -110,7 +110,7 @@ mod tests {
         assert!(matches!(step(running(8, 2), Some(&both[..1])), Step::Refuse(_)));
         assert!(matches!(step(MemberStatus::default(), None), Step::Wait(_)));
         assert!(matches!(step(silent.clone(), Some(&both)), Step::Wait(_)));
-        assert_eq!(step(silent, Some(&both[..1])), Step::Unseat(1));
+        assert_eq!(step(silent, Some(&both[..1])), Step::StopEtcd(1));
         assert_eq!(step(MemberStatus::default(), Some(&both)), Step::Remove(vec![2]));
         assert_eq!(step(running(7, 2), Some(&both)), Step::Done);
         assert_eq!(next(&[(&two, running(7, 1))], Some(&both[..1]), true), Step::Move(1, 0));
@@ -125,17 +125,17 @@ mod tests {
             let all: Vec<(u8, [bool; 3])> = (1..).zip([[true; 3]].into_iter().chain(others)).collect();
             let mut members: Vec<Member> = all.iter().filter(|(_, is)| is[1]).map(|(n, _)| member(*n)).collect();
             let file: Vec<_> = all.iter().filter(|(_, is)| is[0]).map(|(n, is)| (listed(*n), *n, is)).collect();
-            let survey = |number: u8, is: &[bool; 3]| MemberStatus {
-                has_seat: is[2],
+            let status = |number: u8, is: &[bool; 3]| MemberStatus {
+                has_bootstrap: is[2],
                 etcd: (is[1] && is[2]).then_some((7, number.into())),
                 ..MemberStatus::default()
             };
-            let mut hosts: Vec<_> = file.iter().map(|(host, number, is)| (host, survey(*number, is))).collect();
-            let sound: Vec<u64> = hosts.iter().filter_map(|(_, survey)| Some(survey.etcd?.1)).collect();
+            let mut hosts: Vec<_> = file.iter().map(|(host, number, is)| (host, status(*number, is))).collect();
+            let sound: Vec<u64> = hosts.iter().filter_map(|(_, status)| Some(status.etcd?.1)).collect();
             for fresh in 100..140 {
                 match next(&hosts, Some(&members), true) {
                     Step::Remove(ids) => members.retain(|member| member.id != ids[0]),
-                    Step::Unseat(index) => hosts[index].1 = MemberStatus::default(),
+                    Step::StopEtcd(index) => hosts[index].1 = MemberStatus::default(),
                     Step::Add(index) => {
                         let urls = vec![peer_url(hosts[index].0.address)];
                         members.push(Member { id: fresh, urls, is_learner: true, ..Member::default() });

@@ -1,4 +1,4 @@
-//! What an operator and a steward say to each other, over TLS in which the host proves the key in its record.
+//! What an operator and a control-plane manager say to each other, over TLS in which the host proves the key in its record.
 
 use std::net::IpAddr;
 
@@ -14,7 +14,7 @@ use crate::pki::Authorities;
 
 pub const PORT: u16 = 7446;
 pub const PEER_PORT: u16 = 2380;
-/// From 1 on, a steward keeps all that it sets aside, and knows [`ControlPlaneRequest::Hold`] and [`ControlPlaneRequest::Revocations`].
+/// From 1 on, a manager keeps all that it sets aside, and knows [`ControlPlaneRequest::Hold`] and [`ControlPlaneRequest::Revocations`].
 pub const REVISION: u32 = 1;
 /// Takes an [`ControlPlaneRequest`], and gives JSON.
 pub const ORDER: &str = "/v1/order";
@@ -48,7 +48,7 @@ pub enum ControlPlaneRequest {
     Release,
     /// Gives the host's copy of what the cluster has stopped trusting, if it has one.
     Revocations,
-    /// Deletes the charter and all of etcd's data. Gives `true` if the keys in the charter were overwritten too.
+    /// Deletes the config and all of etcd's data. Gives `true` if the keys in the config were overwritten too.
     Dismiss,
     /// Gives the [`Member`]s, if a majority of them answers.
     Members,
@@ -84,16 +84,18 @@ pub struct EtcdBootstrap {
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
 pub struct MemberStatus {
-    /// The steward's [`REVISION`].
+    /// The manager's [`REVISION`].
     pub revision: u32,
     pub kubernetes: String,
     pub time: u64,
     pub addresses: Vec<IpAddr>,
-    /// The digest of its charter, and the settings in it.
-    pub charter: Option<(String, Settings)>,
+    /// The digest of its config, and the settings in it.
+    #[serde(rename = "charter")]
+    pub config: Option<(String, Settings)>,
     /// What its static pods are marked with.
     pub stamp: String,
-    pub has_seat: bool,
+    #[serde(rename = "hasSeat")]
+    pub has_bootstrap: bool,
     /// Whether it awaits [`ControlPlaneRequest::Release`].
     pub is_held: bool,
     /// The ids of etcd's cluster and member, if it answers.

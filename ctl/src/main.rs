@@ -64,8 +64,8 @@ enum Command {
     #[command(subcommand)]
     Cluster(cluster::Command),
     /// Tend the control plane of this host. PID 1 runs this
-    #[command(hide = true)]
-    Steward,
+    #[command(hide = true, name = billet_api::enrol::control_plane::MANAGER)]
+    Manager,
     /// Install the CRDs, the namespace, the RBAC, the admission policies and the server's key into a cluster
     Install(serve::Install),
     /// Run the enrolment server
@@ -153,7 +153,7 @@ fn main() -> ExitCode {
 
 fn run(Cli { cluster, command }: Cli) -> Result<()> {
     // The servers end in their own way.
-    if !matches!(command, Command::Serve(_) | Command::Netboot(_) | Command::Steward) {
+    if !matches!(command, Command::Serve(_) | Command::Netboot(_) | Command::Manager) {
         billet_files::clean_up_on_signals()?;
     }
     let revokes = match &command {
@@ -166,7 +166,7 @@ fn run(Cli { cluster, command }: Cli) -> Result<()> {
     };
     let result = match command {
         Command::Cluster(command) => cluster.refuse_other_kubeconfig().and_then(|()| cluster::run(&cluster, command)),
-        Command::Steward => runtime().map_err(Into::into).and_then(|one| one.block_on(billet_cluster::manager::run())),
+        Command::Manager => runtime().map_err(Into::into).and_then(|one| one.block_on(billet_cluster::manager::run())),
         Command::Install(args) => serve::install(&cluster, args),
         Command::ServerImage(args) => serve::pack(args),
         Command::Key(command) => key::run(&cluster, command),

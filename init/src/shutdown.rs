@@ -3,7 +3,7 @@
 use std::thread;
 use std::time::Duration;
 
-use billet_api::enrol::control_plane::STEWARD;
+use billet_api::enrol::control_plane::MANAGER;
 use billet_sys::{files, logs};
 use nix::mount::MsFlags;
 use nix::sys::signal::{Signal, kill};
@@ -30,7 +30,7 @@ pub fn run(supervisor: &mut Supervisor) {
     stop(supervisor, &["kubelet"]);
     workloads::stop(supervisor);
     // Only now is the network no longer needed.
-    stop(supervisor, &["kube-proxy", "containerd", "iscsid", STEWARD, AGENT]);
+    stop(supervisor, &["kube-proxy", "containerd", "iscsid", MANAGER, AGENT]);
     let _ = kill(Pid::from_raw(-1), Signal::SIGKILL);
     supervisor.until("processes to end", GRACE, || !["kubepods", "system"].into_iter().any(workloads::is_populated));
 

@@ -1,4 +1,4 @@
-//! On a control-plane image: runs the steward, and takes kubelet's credentials from it in place of a server's.
+//! On a control-plane image: runs the control-plane manager, and takes kubelet's credentials from it in place of a server's.
 
 use std::convert::Infallible;
 use std::net::IpAddr;
@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::Result;
-use billet_api::enrol::control_plane::{BRIEF_FILE, HostInfo, Credentials, OUTCOME_FILE, Outcome, PROGRAMS, STEWARD};
+use billet_api::enrol::control_plane::{HOST_INFO_FILE, HostInfo, Credentials, OUTCOME_FILE, Outcome, PROGRAMS, MANAGER};
 use billet_api::release::update::EtcdHealth;
 use billet_init::services::{self, Spec};
 use billet_sys::boot::Boot;
@@ -52,7 +52,7 @@ pub async fn run(plane: &ControlPlane) -> Result<Infallible> {
         node_ips: Vec::new(),
         resolvers: Vec::new(),
     };
-    let command = vec![format!("/{PROGRAMS}/billet"), STEWARD.into()];
+    let command = vec![format!("/{PROGRAMS}/billet"), MANAGER.into()];
     let mut undeclared = Some(Spec { command, ..Spec::default() });
     let mut last = Outcome::default();
     loop {
@@ -61,9 +61,9 @@ pub async fn run(plane: &ControlPlane) -> Result<Infallible> {
         brief.addresses = view.network.addresses.iter().map(|address| address.ip()).collect();
         brief.node_ips.clone_from(&plane.node_ips.get());
         brief.resolvers.clone_from(&view.state.dns);
-        files::write(BRIEF_FILE, serde_json::to_vec(&brief)?, files::SECRET)?;
+        files::write(HOST_INFO_FILE, serde_json::to_vec(&brief)?, files::SECRET)?;
         if let Some(spec) = undeclared.take() {
-            services::declare(STEWARD, Some(&spec))?;
+            services::declare(MANAGER, Some(&spec))?;
         }
         if let Ok(outcome) = files::read_json::<Outcome>(OUTCOME_FILE) {
             // Each probe of etcd changes these two, and `follow_etcd` reads them.

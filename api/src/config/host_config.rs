@@ -35,15 +35,30 @@ pub enum Scope {
     Host(String),
 }
 
+/// Site config for every approved host, for one instance group or for one host.
 #[derive(Deserialize)]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
 #[serde(deny_unknown_fields, rename_all = "camelCase")]
-struct Spec {
+pub struct Spec {
+    /// Only for the hosts of this group.
+    #[cfg_attr(feature = "schema", schemars(length(min = 1, max = 253)))]
     instance_group: Option<String>,
+    /// Only for this host.
+    #[cfg_attr(feature = "schema", schemars(length(max = 63), pattern("^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$")))]
     host: Option<HostName>,
+    /// A site config, in TOML.
+    #[cfg_attr(feature = "schema", schemars(length(max = 131_072)))]
     config: Option<String>,
+    /// Names of Secrets in billet-secrets, with logins for registries or for the proxy.
     #[serde(default)]
+    #[cfg_attr(feature = "schema", schemars(length(max = 16)))]
+    #[cfg_attr(feature = "schema", schemars(inner(length(max = 253), pattern("^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$"))))]
     secrets: Vec<DnsName>,
+    /// Who has the host out of its pool.
+    #[cfg_attr(feature = "schema", schemars(length(max = 253)))]
     claim: Option<String>,
+    /// A claim that has ended. If the host holds that one, it erases its DATA.
+    #[cfg_attr(feature = "schema", schemars(length(max = 253)))]
     released: Option<String>,
 }
 

@@ -1,4 +1,4 @@
-//! The settings that concern kOps, the Node's marks, and the programs' own configuration.
+//! The settings that concern kOps, the Node's labels and taints, and the programs' own configuration.
 
 use std::net::IpAddr;
 

@@ -36,6 +36,7 @@ impl RemoteConfig {
 
 /// A source of config as it travels and is stored.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
 pub struct Layer {
     pub origin: String,
     pub text: String,

@@ -1,4 +1,4 @@
-//! What the agent and the steward of a control-plane host tell each other. Both are of the same release.
+//! What the agent and the control-plane manager of a control-plane host tell each other. Both are of the same release.
 
 use std::collections::BTreeMap;
 use std::net::{IpAddr, Ipv4Addr};
@@ -11,11 +11,11 @@ use super::message::{ClusterInfo, Credential};
 use crate::name::HostName;
 use crate::release::update::EtcdHealth;
 
-/// In the root of a control-plane image: `billet`, which is run as the steward, and the programs that it runs.
+/// In the root of a control-plane image: `billet`, which is run as the control-plane manager, and the programs that it runs.
 pub const PROGRAMS: &str = "usr/lib/billet";
-/// The name of the steward's service, its log and its command.
-pub const STEWARD: &str = "steward";
-pub const BRIEF_FILE: &str = "/run/billet/control-plane/brief.json";
+/// The name of the control-plane manager's service, its log and its command.
+pub const MANAGER: &str = "steward";
+pub const HOST_INFO_FILE: &str = "/run/billet/control-plane/brief.json";
 pub const OUTCOME_FILE: &str = "/run/billet/control-plane/outcome.json";
 /// On DATA. A reset spares it.
 pub const ETCD_FOLDER: &str = "/var/lib/etcd";
@@ -23,7 +23,7 @@ pub const ETCD_FOLDER: &str = "/var/lib/etcd";
 pub const REGISTRY: &str = "control-plane.billet.localhost";
 /// On a Host that `billet cluster init` has put in the control plane: its address.
 pub const ADDRESS_ANNOTATION: &str = "billet.dev/control-plane";
-/// On each static pod: stands for the charter and the certificates that it was started with.
+/// On each static pod: stands for the config and the certificates that it was started with.
 pub const STAMP_ANNOTATION: &str = "billet.dev/stamp";
 pub const ROLE_LABEL: &str = "node-role.kubernetes.io/control-plane";
 pub const API_PORT: u16 = 6443;
@@ -50,10 +50,10 @@ pub struct HostInfo {
     pub resolvers: Vec<IpAddr>,
 }
 
-/// From the steward.
+/// From the control-plane manager.
 #[derive(Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Outcome {
-    /// `None` if the host is in no control plane, but also if the steward has failed to make them.
+    /// `None` if the host is in no control plane, but also if the control-plane manager has failed to make them.
     pub credentials: Option<Credentials>,
     /// Whether an operator has taken the host out of the control plane.
     pub is_dismissed: bool,
@@ -66,7 +66,7 @@ pub struct Outcome {
 }
 
 impl Outcome {
-    /// The seconds for which a probe counts. The steward begins one at least every 30.
+    /// The seconds for which a probe counts. The control-plane manager begins one at least every 30.
     const PROBE_LIFE: u64 = 45;
 
     /// etcd's health at `uptime`. Without a fresh probe, the member of this `host` counts as down.

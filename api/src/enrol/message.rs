@@ -205,6 +205,7 @@ impl Credential {
 
 /// What a host has made of its config, for `billet config show`.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
 #[serde(default, rename_all = "camelCase")]
 pub struct ConfigReport {
     /// From its image, its ESP and its command line.

@@ -132,8 +132,11 @@ struct Body {
 
 /// A statement and its signature as they travel, not yet checked.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
 pub struct Signed {
+    #[cfg_attr(feature = "schema", schemars(length(max = 16384)))]
     pub statement: String,
+    #[cfg_attr(feature = "schema", schemars(length(max = 128)))]
     pub signature: String,
 }
 

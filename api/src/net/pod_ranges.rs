@@ -22,6 +22,21 @@ pub struct Pool {
     instance_group: Option<String>,
 }
 
+/// A range from which `billet host approve` gives each host a part for its pods.
+#[derive(Deserialize)]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
+#[serde(deny_unknown_fields, rename_all = "camelCase")]
+pub struct PoolSpec {
+    #[cfg_attr(feature = "schema", schemars(with = "String", extend("format" = "cidr")))]
+    cidr: IpNet,
+    /// The length of each part.
+    #[cfg_attr(feature = "schema", schemars(range(min = 8, max = 126)))]
+    prefix_length: Option<u8>,
+    /// Only for the hosts of this group.
+    #[cfg_attr(feature = "schema", schemars(length(min = 1, max = 253)))]
+    instance_group: Option<String>,
+}
+
 /// The ranges that are spoken for.
 #[derive(Debug, Clone, Default)]
 pub struct Space {
@@ -70,15 +85,7 @@ impl Pool {
 
     /// Reads the `spec` of a PodPool. `file` names it in errors.
     pub fn from_spec(file: &str, spec: &Value) -> Result<Self, InputError> {
-        #[derive(Deserialize)]
-        #[serde(deny_unknown_fields, rename_all = "camelCase")]
-        struct Spec {
-            cidr: IpNet,
-            prefix_length: Option<u8>,
-            instance_group: Option<String>,
-        }
-
-        let Spec { cidr, prefix_length, instance_group } = crate::input::spec(file, spec)?;
+        let PoolSpec { cidr, prefix_length, instance_group } = crate::input::spec(file, spec)?;
         Self::new(cidr, prefix_length, instance_group).map_err(|cause| InputError::new(file, "spec", cause))
     }
 

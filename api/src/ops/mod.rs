@@ -29,6 +29,7 @@ pub const KEEP_ALIVE: u8 = 0;
 pub const LOGS: [&str; 5] = ["agent", "kernel", "containerd", "kubelet", "kube-proxy"];
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
 #[serde(tag = "verb", rename_all = "kebab-case")]
 pub enum HostCommand {
     /// Gives a [`Status`].
@@ -69,6 +70,7 @@ pub enum HostCommand {
 }
 
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
 #[serde(default)]
 pub struct LogQuery {
     /// A service, `kernel`, or a pod as `NAMESPACE/NAME[/CONTAINER]`.
@@ -132,6 +134,7 @@ pub struct Delivery {
 
 /// Where a host last found the server, which is where an operator can find the host.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
 pub struct Via {
     pub server: Endpoint,
     pub key: PublicKey,

@@ -24,6 +24,7 @@ pub struct Wanted {
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
 #[serde(rename_all = "camelCase")]
 pub struct Report {
     pub running: Versions,
@@ -45,6 +46,7 @@ pub struct Report {
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
 pub struct Work {
     /// As in the [`Wanted`] that it is for.
     pub rollout: u64,
@@ -53,6 +55,7 @@ pub struct Work {
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
 #[serde(tag = "state", rename_all = "kebab-case")]
 pub enum Progress {
     Fetching {
@@ -75,6 +78,7 @@ pub enum Progress {
 
 /// A release that the host has gone back from.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
 pub struct Failure {
     pub release: Version,
     /// As in the [`Wanted`] that it was tried for.
@@ -97,6 +101,7 @@ impl Failure {
 
 /// How etcd's members answered one control-plane host.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
 pub struct EtcdHealth {
     pub members: usize,
     /// The names of the members that are down.

@@ -15,6 +15,7 @@ const INFO: &[u8] = b"billet disk secret v1";
 pub struct Recipient(Bytes);
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
 pub struct Envelope(Bytes);
 
 impl Recipient {

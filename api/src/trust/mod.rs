@@ -152,6 +152,7 @@ pub struct Measurements {
 
 /// What the server has made of a host's last attestation.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
 #[serde(default, rename_all = "camelCase")]
 pub struct Attestation {
     /// None, if it has passed.

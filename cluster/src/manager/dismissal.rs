@@ -14,14 +14,14 @@ use nix::sys::stat::{major, minor};
 use nix::unistd::syncfs;
 use serde::{Deserialize, Serialize};
 
-use super::{CHARTER_FILE, STATE};
+use super::{CONFIG_FILE, STATE};
 use crate::{files, revocations};
 
-/// It counts only while the host has no charter, and never has anything deleted.
+/// It counts only while the host has no config, and never has anything deleted.
 const FILE: &str = "/state/dismissal.json";
 /// How the names of this release's drafts begin, and those of the first one's. A power cut can leave one behind.
 const DRAFTS: [&str; 2] = [".billet-", ".tmp"];
-/// What stands before and after the keys in a charter, and before those in the revocations.
+/// What stands before and after the keys in a config, and before those in the revocations.
 const TRACES: [&[u8]; 3] = [b"\"authorities\":{", b"\"serviceAccountKey\":", b"\"keyrings\":["];
 const BLOCK: usize = 4096;
 
@@ -41,7 +41,7 @@ fn note(is_erased: bool) -> Result<()> {
     files::write(FILE, serde_json::to_vec(&Dismissal { version: files::VERSION, is_erased })?)
 }
 
-/// For a host that has a charter again.
+/// For a host that has a config again.
 pub fn forget() -> Result<()> {
     files::remove(FILE)
 }
@@ -57,12 +57,12 @@ pub fn begin() -> Result<()> {
             files::remove(&path)?;
         }
     }
-    files::remove(CHARTER_FILE)
+    files::remove(CONFIG_FILE)
 }
 
 /// Erases what [`begin`] has deleted, unless that is done.
 pub async fn finish() -> Result<()> {
-    if Path::new(CHARTER_FILE).exists() || read()?.is_none_or(|dismissal| dismissal.is_erased) {
+    if Path::new(CONFIG_FILE).exists() || read()?.is_none_or(|dismissal| dismissal.is_erased) {
         return Ok(());
     }
     tokio::task::spawn_blocking(erase).await?.context("cannot erase the cluster's keys from STATE")?;
@@ -128,8 +128,8 @@ mod tests {
 
     #[test]
     fn either_end_of_a_charters_keys_is_found_on_a_disk() {
-        let charter: ControlPlaneConfig = files::load("../tests/fixtures/v1/cluster/control-plane.json").unwrap().unwrap();
-        let stored = serde_json::to_vec(&charter).unwrap();
+        let config: ControlPlaneConfig = files::load("../tests/fixtures/v1/cluster/control-plane.json").unwrap().unwrap();
+        let stored = serde_json::to_vec(&config).unwrap();
         let record = serde_json::to_vec(&revocations::Saved::default()).unwrap();
         let (head, tail) = stored.split_at(stored.len() / 2);
         for (piece, is_found) in [(head, true), (tail, true), (&record, true), (b"{\"seed\":1}", false)] {

@@ -19,13 +19,13 @@ use crate::protocol::{ControlPlaneConfig, Member, EtcdBootstrap, peer_url};
 pub const PORT: u16 = 2379;
 const SHORT: Duration = Duration::from_secs(40);
 const LONG: Duration = Duration::from_secs(1800);
-// Each of these folders has a seat and data. One is renamed whole, so the two never part.
+// Each of these folders has a bootstrap file and data. One is renamed whole, so the two never part.
 const CURRENT: &str = "current";
 const RESTORED: &str = "restored";
 const ASIDE: &str = "set-aside";
-const SEAT: &str = "seat.json";
+const BOOTSTRAP: &str = "seat.json";
 const DATA: &str = "data";
-/// Beside the seat of a restored store, until the revocations have been applied to it.
+/// Beside the bootstrap file of a restored store, until the revocations have been applied to it.
 const HOLD: &str = "hold";
 
 pub fn path(name: &str) -> PathBuf {
@@ -36,19 +36,19 @@ pub fn data_folder() -> PathBuf {
     path(CURRENT).join(DATA)
 }
 
-pub fn seat() -> Result<Option<EtcdBootstrap>> {
-    files::load(path(CURRENT).join(SEAT))
+pub fn bootstrap() -> Result<Option<EtcdBootstrap>> {
+    files::load(path(CURRENT).join(BOOTSTRAP))
 }
 
-/// An etcd that has started keeps its seat.
+/// An etcd that has started keeps its bootstrap file.
 pub fn take(new: &EtcdBootstrap) -> Result<()> {
-    if seat()?.is_some() && data_folder().join("member/wal").exists() {
+    if bootstrap()?.is_some() && data_folder().join("member/wal").exists() {
         return Ok(());
-    } else if seat()?.is_none() {
+    } else if bootstrap()?.is_none() {
         set_aside()?;
     }
     fs::DirBuilder::new().recursive(true).mode(0o700).create(data_folder())?;
-    files::write(path(CURRENT).join(SEAT), serde_json::to_vec(new)?)?;
+    files::write(path(CURRENT).join(BOOTSTRAP), serde_json::to_vec(new)?)?;
     sync()
 }
 
@@ -83,7 +83,7 @@ pub fn release() -> Result<()> {
 }
 
 pub fn adopt() -> Result<()> {
-    ensure!(path(RESTORED).join(SEAT).exists(), "no snapshot was sent");
+    ensure!(path(RESTORED).join(BOOTSTRAP).exists(), "no snapshot was sent");
     set_aside()?;
     fs::rename(path(RESTORED), path(CURRENT))?;
     sync()
@@ -145,15 +145,15 @@ pub async fn snapshot() -> Result<File> {
 }
 
 /// Makes the store of a new cluster with this one member. Nothing that runs is touched.
-pub async fn restore(snapshot: &Path, charter: &ControlPlaneConfig) -> Result<()> {
-    let seat = EtcdBootstrap::founding(&charter.name, charter.address)?;
+pub async fn restore(snapshot: &Path, config: &ControlPlaneConfig) -> Result<()> {
+    let bootstrap = EtcdBootstrap::founding(&config.name, config.address)?;
     files::remove(path(RESTORED))?;
     let flags = [
-        format!("--name={}", charter.name),
+        format!("--name={}", config.name),
         format!("--data-dir={}", path(RESTORED).join(DATA).display()),
-        format!("--initial-cluster={}", seat.peers.concat()),
-        format!("--initial-cluster-token={}", seat.token.as_deref().unwrap_or_default()),
-        format!("--initial-advertise-peer-urls={}", peer_url(charter.address)),
+        format!("--initial-cluster={}", bootstrap.peers.concat()),
+        format!("--initial-cluster-token={}", bootstrap.token.as_deref().unwrap_or_default()),
+        format!("--initial-advertise-peer-urls={}", peer_url(config.address)),
         // Whoever watches the cluster has seen later revisions than the snapshot's, and must list everything anew.
         "--bump-revision=1000000000".into(),
         "--mark-compacted".into(),
@@ -161,7 +161,7 @@ pub async fn restore(snapshot: &Path, charter: &ControlPlaneConfig) -> Result<()
     let snapshot = snapshot.to_string_lossy();
     let arguments = [&["snapshot", "restore", &snapshot][..], &flags.each_ref().map(String::as_str)];
     perform("etcdctl", &arguments.concat(), LONG).await?;
-    sync().and_then(|()| files::write(path(RESTORED).join(SEAT), serde_json::to_vec(&seat)?))
+    sync().and_then(|()| files::write(path(RESTORED).join(BOOTSTRAP), serde_json::to_vec(&bootstrap)?))
 }
 
 #[cfg(test)]

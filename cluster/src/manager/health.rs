@@ -14,7 +14,7 @@ use serde_json::Value;
 use tokio::task::JoinSet;
 use tokio::time::{sleep, timeout};
 
-use super::{Manager, charter};
+use super::{Manager, config};
 use crate::pki::{DAY, Subject};
 use crate::protocol::{ControlPlaneConfig, PEER_PORT};
 
@@ -40,8 +40,8 @@ struct Access {
 }
 
 impl Access {
-    fn new(charter: &ControlPlaneConfig) -> Result<Self> {
-        let etcd = &charter.authorities.etcd;
+    fn new(config: &ControlPlaneConfig) -> Result<Self> {
+        let etcd = &config.authorities.etcd;
         let end = billet_server::now() + DAY;
         let own = etcd.issue(Subject { user: "billet-steward", group: None, serves: None }, end, end)?;
         let authority = etcd.certificate.parse().ok().context("etcd's authority is damaged")?;
@@ -79,9 +79,9 @@ fn summary(own: &str, probed: &[(Member, bool)]) -> EtcdHealth {
 }
 
 /// While this host's member is silent, the `members` that it listed last stand.
-async fn probe(charter: &ControlPlaneConfig, members: &mut Vec<Member>) -> Result<EtcdHealth> {
-    let access = Access::new(charter)?;
-    if let Ok(list) = access.get(&endpoint(charter.address, PEER_PORT), "/members").await {
+async fn probe(config: &ControlPlaneConfig, members: &mut Vec<Member>) -> Result<EtcdHealth> {
+    let access = Access::new(config)?;
+    if let Ok(list) = access.get(&endpoint(config.address, PEER_PORT), "/members").await {
         *members = serde_json::from_value(list)?;
     }
     let mut probes = JoinSet::new();
@@ -92,21 +92,21 @@ async fn probe(charter: &ControlPlaneConfig, members: &mut Vec<Member>) -> Resul
             (member, is_healthy)
         });
     }
-    Ok(summary(charter.name.as_str(), &probes.join_all().await))
+    Ok(summary(config.name.as_str(), &probes.join_all().await))
 }
 
 /// It takes no lock, so a long order does not hold it up.
-pub async fn keep(steward: &Manager) -> Infallible {
+pub async fn keep(manager: &Manager) -> Infallible {
     let mut members = Vec::new();
     loop {
         let pause = sleep(PACE);
         let begun = clock_gettime(ClockId::CLOCK_BOOTTIME).map_or(0, |time| Duration::from(time).as_secs());
-        let health = match charter() {
-            Ok(Some(charter)) => probe(&charter, &mut members).await.ok(),
+        let health = match stored_config() {
+            Ok(Some(config)) => probe(&config, &mut members).await.ok(),
             _ => None,
         };
         // What cannot be written goes stale, which the agent takes for a member that is down.
-        let _ = steward.publish(|outcome| {
+        let _ = manager.publish(|outcome| {
             outcome.etcd = health;
             outcome.probed_at = begun;
         });

@@ -1,4 +1,4 @@
-//! The steward's routes. Only the operator's key is served.
+//! The manager's routes. Only the operator's key is served.
 
 use std::convert::Infallible;
 use std::io::Write;
@@ -22,7 +22,7 @@ use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use tokio::time::{sleep, timeout};
 use tokio_rustls::TlsAcceptor;
 
-use super::{Manager, brief, charter, etcd};
+use super::{Manager, host_info, config, etcd};
 use crate::files;
 use crate::protocol::{MAX_SNAPSHOT, ORDER, ControlPlaneRequest, PORT, RESTORE, SNAPSHOT};
 
@@ -31,7 +31,7 @@ const MAX_STRANGERS: usize = 64;
 const STRANGER_DEADLINE: Duration = Duration::from_secs(15);
 const OPERATOR_DEADLINE: Duration = Duration::from_secs(7200);
 
-pub async fn serve(steward: Arc<Manager>, key: &SecretKey) -> Result<()> {
+pub async fn serve(manager: Arc<Manager>, key: &SecretKey) -> Result<()> {
     let listener = match TcpListener::bind((Ipv6Addr::UNSPECIFIED, PORT)).await {
         Ok(listener) => listener,
         Err(_) => TcpListener::bind((Ipv4Addr::UNSPECIFIED, PORT)).await?,
@@ -40,16 +40,16 @@ pub async fn serve(steward: Arc<Manager>, key: &SecretKey) -> Result<()> {
     loop {
         let place = room.clone().acquire_owned().await?;
         match listener.accept().await {
-            Ok((stream, _)) => drop(tokio::spawn(converse(steward.clone(), acceptor.clone(), stream, place))),
+            Ok((stream, _)) => drop(tokio::spawn(converse(manager.clone(), acceptor.clone(), stream, place))),
             Err(_) => sleep(Duration::from_millis(100)).await,
         }
     }
 }
 
-/// A host with a charter obeys the key in it, whatever its config has come to say.
+/// A host with a config obeys the key in it, whatever its config has come to say.
 fn admit(key: PublicKey) -> Result<()> {
-    match charter() {
-        Ok(Some(charter)) => ensure!(charter.operator == key, "this host is in the control plane of another cluster"),
+    match stored_config() {
+        Ok(Some(config)) => ensure!(config.operator == key, "this host is in the control plane of another cluster"),
         _ => ensure!(
             brief()?.operator_keys.contains(&key),
             "this host's cluster.operator_keys lack {key}; give it the config from `billet cluster config`"
@@ -58,16 +58,16 @@ fn admit(key: PublicKey) -> Result<()> {
     Ok(())
 }
 
-async fn converse(steward: Arc<Manager>, acceptor: TlsAcceptor, stream: TcpStream, place: OwnedSemaphorePermit) {
+async fn converse(manager: Arc<Manager>, acceptor: TlsAcceptor, stream: TcpStream, place: OwnedSemaphorePermit) {
     let Ok(called) = stream.local_addr().map(|local| local.ip()) else { return };
     let Ok(Ok(stream)) = timeout(STRANGER_DEADLINE, acceptor.accept(stream)).await else { return };
     let Some(key) = tls::peer_key(stream.get_ref().1) else { return };
     let place = admit(key).is_err().then_some(place);
     let handler = service_fn(move |request| {
-        let steward = steward.clone();
+        let manager = manager.clone();
         async move {
             // An order is carried to its end, even if the operator goes away.
-            let work = async { admit(key).map(|()| tokio::spawn(route(steward, key, called, request)))?.await? };
+            let work = async { admit(key).map(|()| tokio::spawn(route(manager, key, called, request)))?.await? };
             Ok::<_, Infallible>(work.await.map_or_else(refusal, Response::new))
         }
     });
@@ -84,21 +84,21 @@ fn refusal(error: anyhow::Error) -> Response<Stream> {
     response
 }
 
-async fn route(steward: Arc<Manager>, key: PublicKey, called: IpAddr, request: Request<Incoming>) -> Result<Stream> {
+async fn route(manager: Arc<Manager>, key: PublicKey, called: IpAddr, request: Request<Incoming>) -> Result<Stream> {
     let (head, mut body) = request.into_parts();
     match head.uri.path() {
         ORDER => {
             let bytes = Limited::new(body, 2 * MAX_FILE).collect().await.map_err(|error| anyhow!(error))?.to_bytes();
             let order = serde_json::from_slice(&bytes).ok().context("this order needs a later release on the host")?;
-            ensure!(!matches!(&order, ControlPlaneRequest::Configure(new) if new.operator != key), "the charter names another key");
-            Ok(serde_json::to_vec(&steward.obey(order, called).await?)?.into())
+            ensure!(!matches!(&order, ControlPlaneRequest::Configure(new) if new.operator != key), "the control-plane config names another key");
+            Ok(serde_json::to_vec(&manager.obey(order, called).await?)?.into())
         }
         SNAPSHOT => {
-            let _alone = steward.lock.lock().await;
+            let _alone = manager.lock.lock().await;
             Ok(crate::snapshot::stream(etcd::snapshot().await?))
         }
         RESTORE => {
-            let (charter, mut size) = (charter()?.context("this host has no charter")?, 0);
+            let (config, mut size) = (stored_config()?.context("this host has no control-plane config")?, 0);
             let mut file = files::draft(&etcd::path("incoming.db"))?;
             while let Some(frame) = body.frame().await {
                 let bytes = frame?.into_data().unwrap_or_default();
@@ -106,8 +106,8 @@ async fn route(steward: Arc<Manager>, key: PublicKey, called: IpAddr, request: R
                 ensure!(size <= MAX_SNAPSHOT, "a snapshot may have at most {} GiB", MAX_SNAPSHOT >> 30);
                 file.write_all(&bytes).context("cannot store the snapshot")?;
             }
-            let _alone = steward.lock.lock().await;
-            etcd::restore(file.path(), &charter).await.map(|()| Vec::new().into())
+            let _alone = manager.lock.lock().await;
+            etcd::restore(file.path(), &config).await.map(|()| Vec::new().into())
         }
         _ => bail!("this host has no such route; it may be older than this `billet`"),
     }

@@ -38,12 +38,12 @@ const SKIPPED: [&str; 13] = [
 ];
 
 /// The operator's win over Billet's.
-fn arguments(component: Component, charter: &ControlPlaneConfig, seat: &EtcdBootstrap) -> Value {
+fn arguments(component: Component, config: &ControlPlaneConfig, bootstrap: &EtcdBootstrap) -> Value {
     let own: Vec<(&str, String)> = match component {
         Component::Etcd => vec![
-            ("initial-cluster", seat.peers.join(",")),
-            ("initial-cluster-state", if seat.token.is_some() { "new" } else { "existing" }.into()),
-            ("initial-cluster-token", seat.token.clone().unwrap_or("joined".into())),
+            ("initial-cluster", bootstrap.peers.join(",")),
+            ("initial-cluster-state", if bootstrap.token.is_some() { "new" } else { "existing" }.into()),
+            ("initial-cluster-token", bootstrap.token.clone().unwrap_or("joined".into())),
             // The defaults suit a data centre's disks.
             ("heartbeat-interval", "250".into()),
             ("election-timeout", "2500".into()),
@@ -58,20 +58,20 @@ fn arguments(component: Component, charter: &ControlPlaneConfig, seat: &EtcdBoot
         Component::KubeScheduler => Vec::new(),
     };
     let mut all: BTreeMap<&str, String> = own.into_iter().collect();
-    let given = charter.settings.arguments.get(&component).into_iter().flatten();
+    let given = config.settings.arguments.get(&component).into_iter().flatten();
     all.extend(given.map(|(flag, value)| (flag.as_str(), value.clone())));
     all.into_iter().map(|(name, value)| json!({ "name": name, "value": value })).collect()
 }
 
-fn config(charter: &ControlPlaneConfig, seat: &EtcdBootstrap, kubernetes: &str) -> String {
-    let (settings, version) = (&charter.settings, "kubeadm.k8s.io/v1beta4");
+fn kubeadm_config(config: &ControlPlaneConfig, bootstrap: &EtcdBootstrap, kubernetes: &str) -> String {
+    let (settings, version) = (&config.settings, "kubeadm.k8s.io/v1beta4");
     let ranges = |all: &[IpNet]| all.iter().map(IpNet::to_string).collect::<Vec<String>>().join(",");
-    let [etcd, api_server, manager, scheduler] = Component::ALL.map(|component| arguments(component, charter, seat));
+    let [etcd, api_server, manager, scheduler] = Component::ALL.map(|component| arguments(component, config, bootstrap));
     let init = json!({
         "apiVersion": version,
         "kind": "InitConfiguration",
-        "localAPIEndpoint": { "advertiseAddress": charter.address, "bindPort": API_PORT },
-        "nodeRegistration": { "name": charter.name, "criSocket": "unix:///run/containerd/containerd.sock" },
+        "localAPIEndpoint": { "advertiseAddress": config.address, "bindPort": API_PORT },
+        "nodeRegistration": { "name": config.name, "criSocket": "unix:///run/containerd/containerd.sock" },
         "skipPhases": SKIPPED,
     });
     let cluster = json!({
@@ -106,11 +106,11 @@ fn copy(from: &Path, to: &Path) -> Result<()> {
 }
 
 /// Puts the certificates and kubeconfigs in place, and returns the pods.
-pub async fn run(charter: &ControlPlaneConfig, seat: &EtcdBootstrap, brief: &HostInfo) -> Result<Vec<Value>> {
+pub async fn run(config: &ControlPlaneConfig, bootstrap: &EtcdBootstrap, host_info: &HostInfo) -> Result<Vec<Value>> {
     files::remove(STAGE)?;
     fs::create_dir_all(format!("{STAGE}/tmp"))?;
-    files::write(format!("{STAGE}/kubeadm.yaml"), config(charter, seat, &brief.kubernetes))?;
-    for (name, pem) in charter.authorities.files()? {
+    files::write(format!("{STAGE}/kubeadm.yaml"), kubeadm_config(config, bootstrap, &host_info.kubernetes))?;
+    for (name, pem) in config.authorities.files()? {
         files::write(format!("{STAGE}{CERTIFICATES}/{name}"), pem)?;
     }
     perform("kubeadm", &["--rootfs", STAGE, "init", "--config", "/kubeadm.yaml"], Duration::from_secs(240)).await?;

@@ -1,4 +1,4 @@
-//! Runs on a control-plane host, as a child of PID 1. From its charter it makes certificates and static pods at
+//! Runs on a control-plane host, as a child of PID 1. From its config it makes certificates and static pods at
 //! every boot, and again before the certificates end.
 
 mod dismissal;
@@ -16,7 +16,7 @@ use std::sync::{Arc, PoisonError};
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
-use billet_api::enrol::control_plane::{API_PORT, BRIEF_FILE, HostInfo, Credentials, OUTCOME_FILE, Outcome, PROGRAMS, RELAY, endpoint};
+use billet_api::enrol::control_plane::{API_PORT, HOST_INFO_FILE, HostInfo, Credentials, OUTCOME_FILE, Outcome, PROGRAMS, RELAY, endpoint};
 use billet_api::identity::SecretKey;
 use billet_api::enrol::message::{ClusterInfo, Credential, NODES_GROUP, node_user};
 use billet_api::text;
@@ -34,8 +34,8 @@ use crate::protocol::{ControlPlaneConfig, ControlPlaneRequest, REVISION, MemberS
 use crate::revocations::Saved;
 
 const STATE: &str = "/state";
-const CHARTER_FILE: &str = "/state/control-plane.json";
-/// In memory, so that a steward that starts again restarts nothing.
+const CONFIG_FILE: &str = "/state/control-plane.json";
+/// In memory, so that a manager that starts again restarts nothing.
 const TERM_FILE: &str = "/run/billet/control-plane/term.json";
 const PACE: Duration = Duration::from_secs(2);
 /// kubeadm's certificates may begin five minutes before they are made. A clock that goes back further needs new ones.
@@ -61,18 +61,18 @@ struct Manager {
 }
 
 /// Halfway, and up to a quarter later by the host's name, so that hosts do not restart their servers together.
-fn renewal(charter: &ControlPlaneConfig, begun: u64) -> (u64, u64) {
-    let lifetime = u64::from(charter.settings.certificate_days) * DAY;
-    let turn = u64::from_str_radix(&digest(&charter.name)[..4], 16).unwrap_or(0);
+fn renewal(config: &ControlPlaneConfig, begun: u64) -> (u64, u64) {
+    let lifetime = u64::from(config.settings.certificate_days) * DAY;
+    let turn = u64::from_str_radix(&digest(&config.name)[..4], 16).unwrap_or(0);
     (begun + lifetime / 2 + ((lifetime / 4 * turn) >> 16), begun + lifetime)
 }
 
 fn brief() -> Result<HostInfo> {
-    serde_json::from_slice(&std::fs::read(BRIEF_FILE).context("this is not a control-plane host")?).context(BRIEF_FILE)
+    serde_json::from_slice(&std::fs::read(HOST_INFO_FILE).context("this is not a control-plane host")?).context(HOST_INFO_FILE)
 }
 
-fn charter() -> Result<Option<ControlPlaneConfig>> {
-    files::load(CHARTER_FILE)
+fn stored_config() -> Result<Option<ControlPlaneConfig>> {
+    files::load(CONFIG_FILE)
 }
 
 /// Runs one of the image's programs, and returns what it printed.
@@ -89,10 +89,10 @@ async fn perform(program: &str, arguments: &[&str], deadline: Duration) -> Resul
 
 pub async fn run() -> Result<()> {
     let key = SecretKey::from_pkcs8(&brief()?.key).context("the agent gave no key")?;
-    let steward = Arc::new(Manager::default());
+    let manager = Arc::new(Manager::default());
     let tend = async {
         {
-            let _alone = steward.lock.lock().await;
+            let _alone = manager.lock.lock().await;
             // Once a start is enough for what a power cut has interrupted: each try writes over all of STATE.
             if let Err(error) = dismissal::finish().await {
                 billet_files::note!("{error:#}");
@@ -100,28 +100,28 @@ pub async fn run() -> Result<()> {
         }
         loop {
             let outcome = {
-                let _alone = steward.lock.lock().await;
-                steward.converge().await
+                let _alone = manager.lock.lock().await;
+                manager.converge().await
             };
             sleep(if outcome.is_ok() { PACE } else { 5 * PACE }).await;
         }
     };
     tokio::select! {
-        failed = http::serve(steward.clone(), &key) => failed,
+        failed = http::serve(manager.clone(), &key) => failed,
         never = tend => never,
-        never = health::keep(&steward) => match never {},
+        never = health::keep(&manager) => match never {},
         never = revocations::keep() => match never {},
     }
 }
 
-/// For a host that has no charter. Returns how it stands, and whether that is a problem.
+/// For a host that has no config. Returns how it stands, and whether that is a problem.
 fn stand_by() -> Result<(String, bool)> {
     let idle = "in none yet; `billet cluster init` can put this host in one";
     let Some(dismissal) = dismissal::read()? else {
-        // A charter that is merely missing stops nothing.
-        if etcd::seat()?.is_some() || Path::new(TERM_FILE).exists() {
+        // A config that is merely missing stops nothing.
+        if etcd::bootstrap()?.is_some() || Path::new(TERM_FILE).exists() {
             let advice = "`billet cluster init` sends it again";
-            return Ok((format!("{CHARTER_FILE} is missing, and etcd's data is kept; {advice}"), true));
+            return Ok((format!("{CONFIG_FILE} is missing, and etcd's data is kept; {advice}"), true));
         }
         return Ok((idle.into(), false));
     };
@@ -135,40 +135,40 @@ fn stand_by() -> Result<(String, bool)> {
 }
 
 /// Returns how the host stands, and whether that is a problem.
-async fn serve(charter: &ControlPlaneConfig, brief: &HostInfo) -> Result<(String, bool)> {
-    let (seat, old, now) = (etcd::seat()?, files::load::<Term>(TERM_FILE)?, now());
-    let basis = digest(&(charter, &seat));
+async fn serve(config: &ControlPlaneConfig, host_info: &HostInfo) -> Result<(String, bool)> {
+    let (bootstrap, old, now) = (etcd::bootstrap()?, files::load::<Term>(TERM_FILE)?, now());
+    let basis = digest(&(config, &bootstrap));
     let is_fresh = |term: &Term| (term.begun.saturating_sub(BACKDATING)..term.renew_at).contains(&now);
     let mut term = match old {
         Some(term) if term.basis == basis && is_fresh(&term) => term,
         old => {
-            let (renew_at, _) = renewal(charter, now);
+            let (renew_at, _) = renewal(config, now);
             // kubelet's own are kept if they can be, which spares it a restart.
-            let is_kept = |held: &Credentials| held.name == charter.name && held.client.issued.is_fresh(now);
+            let is_kept = |held: &Credentials| held.name == config.name && held.client.issued.is_fresh(now);
             let held = old.map(|term| term.credentials).filter(is_kept);
             let renew_at = held.as_ref().and_then(|held| held.client.issued.renew_at).unwrap_or(renew_at).min(renew_at);
             let credentials =
-                Credentials { address: charter.address, ..held.map_or_else(|| credentials(charter, now), Ok)? };
+                Credentials { address: config.address, ..held.map_or_else(|| credentials(config, now), Ok)? };
             let term = Term { version: files::VERSION, basis, begun: now, renew_at, credentials };
-            match &seat {
-                Some(seat) => pods::install(charter, kubeadm::run(charter, seat, brief).await?, brief, &term.stamp())?,
+            match &bootstrap {
+                Some(bootstrap) => pods::install(config, kubeadm::run(config, bootstrap, host_info).await?, host_info, &term.stamp())?,
                 None => pods::remove()?,
             }
             term
         }
     };
-    let ips = &brief.node_ips;
+    let ips = &host_info.node_ips;
     if !ips.is_empty() && term.credentials.serving.as_ref().is_none_or(|held| held.ips != *ips) {
-        let (user, serves) = (node_user(&charter.name), Some((charter.name.as_str(), &ips[..])));
+        let (user, serves) = (node_user(&config.name), Some((config.name.as_str(), &ips[..])));
         term.credentials.serving =
-            Some(issue(charter, Subject { user: &user, group: Some(NODES_GROUP), serves }, now)?);
+            Some(issue(config, Subject { user: &user, group: Some(NODES_GROUP), serves }, now)?);
     }
     files::write(TERM_FILE, serde_json::to_vec(&term)?)?;
-    pods::write_corefile(charter, &brief.resolvers)?;
-    pods::set_server(seat.is_some() && !etcd::is_held(), brief, &term.stamp())?;
-    let (cluster, address) = (&charter.settings.name, charter.address);
-    Ok(match seat {
-        _ if !ips.is_empty() && !brief.addresses.contains(&address) => {
+    pods::write_corefile(config, &host_info.resolvers)?;
+    pods::set_server(bootstrap.is_some() && !etcd::is_held(), host_info, &term.stamp())?;
+    let (cluster, address) = (&config.settings.name, config.address);
+    Ok(match bootstrap {
+        _ if !ips.is_empty() && !host_info.addresses.contains(&address) => {
             let advice = "give it back, or change the cluster file and run `billet cluster init`";
             (format!("this host no longer has the address {address}; {advice}"), true)
         }
@@ -182,25 +182,25 @@ async fn serve(charter: &ControlPlaneConfig, brief: &HostInfo) -> Result<(String
     })
 }
 
-fn issue(charter: &ControlPlaneConfig, subject: Subject<'_>, now: u64) -> Result<Credential> {
-    let (renew_at, not_after) = renewal(charter, now);
-    charter.authorities.cluster.issue(subject, renew_at, not_after)
+fn issue(config: &ControlPlaneConfig, subject: Subject<'_>, now: u64) -> Result<Credential> {
+    let (renew_at, not_after) = renewal(config, now);
+    config.authorities.cluster.issue(subject, renew_at, not_after)
 }
 
-fn credentials(charter: &ControlPlaneConfig, now: u64) -> Result<Credentials> {
-    let client = |user: &str, group| issue(charter, Subject { user, group, serves: None }, now);
-    let ca = charter.authorities.cluster.certificate.parse().ok();
+fn credentials(config: &ControlPlaneConfig, now: u64) -> Result<Credentials> {
+    let client = |user: &str, group| issue(config, Subject { user, group, serves: None }, now);
+    let ca = config.authorities.cluster.certificate.parse().ok();
     Ok(Credentials {
-        name: charter.name.clone(),
-        address: charter.address,
+        name: config.name.clone(),
+        address: config.address,
         cluster: ClusterInfo {
             api_server: Some(endpoint(RELAY.0, RELAY.1)),
             client_ca: ca.clone(),
             ca,
-            dns: charter.settings.dns(),
-            service_cidrs: charter.settings.service_cidrs.clone(),
+            dns: config.settings.dns(),
+            service_cidrs: config.settings.service_cidrs.clone(),
         },
-        client: client(&node_user(&charter.name), Some(NODES_GROUP))?,
+        client: client(&node_user(&config.name), Some(NODES_GROUP))?,
         proxy: client("system:kube-proxy", None)?,
         serving: None,
     })
@@ -223,14 +223,14 @@ impl Manager {
         files::write(OUTCOME_FILE, serde_json::to_vec(&*outcome)?)
     }
 
-    /// Brings the host in line with its charter, and tells the agent. After a failure, what runs is left running.
+    /// Brings the host in line with its config, and tells the agent. After a failure, what runs is left running.
     async fn converge(&self) -> Result<()> {
-        let charter = charter();
-        let is_dismissed = matches!((&charter, dismissal::read()), (Ok(None), Ok(Some(_))));
+        let config = stored_config();
+        let is_dismissed = matches!((&config, dismissal::read()), (Ok(None), Ok(Some(_))));
         let result = async {
-            let Some(charter) = charter? else { return stand_by() };
+            let Some(config) = config? else { return stand_by() };
             dismissal::forget()?;
-            serve(&charter, &brief()?).await
+            serve(&config, &brief()?).await
         }
         .await;
         let term = files::load::<Term>(TERM_FILE).ok().flatten();
@@ -254,14 +254,14 @@ impl Manager {
     async fn obey(&self, order: ControlPlaneRequest, called: IpAddr) -> Result<Value> {
         let _alone = self.lock.lock().await;
         match order {
-            ControlPlaneRequest::Status => return Ok(json!(survey(called).await?)),
+            ControlPlaneRequest::Status => return Ok(json!(status(called).await?)),
             ControlPlaneRequest::Members => return Ok(json!(etcd::members().await?)),
             ControlPlaneRequest::Clock(time) => clock_settime(ClockId::CLOCK_REALTIME, Duration::from_secs(time).into())?,
             ControlPlaneRequest::Configure(new) => {
-                new.authorities.files().context("the charter is damaged")?;
-                files::write(CHARTER_FILE, serde_json::to_vec(&new)?)?;
+                new.authorities.files().context("the control-plane config is damaged")?;
+                files::write(CONFIG_FILE, serde_json::to_vec(&new)?)?;
             }
-            ControlPlaneRequest::StartEtcd(seat) => etcd::take(&seat)?,
+            ControlPlaneRequest::StartEtcd(bootstrap) => etcd::take(&bootstrap)?,
             ControlPlaneRequest::StopEtcd => halt().await.and_then(|()| etcd::set_aside())?,
             ControlPlaneRequest::Adopt => halt().await.and_then(|()| etcd::adopt())?,
             ControlPlaneRequest::Hold => etcd::hold()?,
@@ -287,22 +287,22 @@ fn own_addresses(mut told: Vec<IpAddr>, called: IpAddr) -> Vec<IpAddr> {
     told
 }
 
-async fn survey(called: IpAddr) -> Result<MemberStatus> {
-    let (HostInfo { kubernetes, addresses, .. }, has_seat) = (brief()?, etcd::seat()?.is_some());
+async fn status(called: IpAddr) -> Result<MemberStatus> {
+    let (HostInfo { kubernetes, addresses, .. }, has_bootstrap) = (brief()?, etcd::bootstrap()?.is_some());
     Ok(MemberStatus {
         revision: REVISION,
         kubernetes,
         time: now(),
         addresses: own_addresses(addresses, called),
-        charter: charter().ok().flatten().map(|charter| (digest(&charter), charter.settings)),
+        config: stored_config().ok().flatten().map(|config| (digest(&config), config.settings)),
         stamp: files::load::<Term>(TERM_FILE)?.map(|term| term.stamp()).unwrap_or_default(),
-        has_seat,
+        has_bootstrap,
         is_held: etcd::is_held(),
-        etcd: if has_seat { etcd::ids().await.ok() } else { None },
+        etcd: if has_bootstrap { etcd::ids().await.ok() } else { None },
     })
 }
 
-/// Stops the pods. They come back at the next pass, if the host still has a seat.
+/// Stops the pods. They come back at the next pass, if the host still has a bootstrap file.
 async fn halt() -> Result<()> {
     if let Some(term) = files::load::<Term>(TERM_FILE)? {
         files::write(TERM_FILE, serde_json::to_vec(&Term { basis: String::new(), ..term })?)?;
@@ -328,10 +328,10 @@ mod tests {
     }
 
     #[test]
-    fn a_charter_and_a_seat_of_version_1_open_whole() {
+    fn a_config_and_a_bootstrap_of_version_1_open_whole() {
         let read = |name: &str| files::load::<Value>(format!("../tests/fixtures/v1/cluster/{name}")).unwrap().unwrap();
-        let seat: crate::protocol::EtcdBootstrap = serde_json::from_value(read("seat.json")).unwrap();
-        assert_eq!([json!(stored()), json!(seat)], ["control-plane.json", "seat.json"].map(read));
+        let bootstrap: crate::protocol::EtcdBootstrap = serde_json::from_value(read("seat.json")).unwrap();
+        assert_eq!([json!(stored()), json!(bootstrap)], ["control-plane.json", "seat.json"].map(read));
         assert!(credentials(&stored(), now()).unwrap().client.issued.is_fresh(now()));
     }
 

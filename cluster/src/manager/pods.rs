@@ -71,9 +71,9 @@ fn own_pods() -> [Value; 2] {
 }
 
 /// A new `stamp` has kubelet start the pod anew, which is how it comes to read new certificates.
-fn finish(mut pod: Value, brief: &HostInfo, stamp: &str) -> Result<(String, Value)> {
+fn finish(mut pod: Value, host_info: &HostInfo, stamp: &str) -> Result<(String, Value)> {
     let name = pod["metadata"]["name"].as_str().context("kubeadm made a pod with no name")?.to_owned();
-    let digest = brief.images.get(&format!("{REGISTRY}/{name}:built-in"));
+    let digest = host_info.images.get(&format!("{REGISTRY}/{name}:built-in"));
     let image = format!("{REGISTRY}/{name}@{}", digest.with_context(|| format!("the image has no {name}"))?);
     pod["metadata"]["annotations"][STAMP_ANNOTATION] = stamp.into();
     let container = &mut pod["spec"]["containers"][0];
@@ -89,28 +89,28 @@ fn finish(mut pod: Value, brief: &HostInfo, stamp: &str) -> Result<(String, Valu
     Ok((name, pod))
 }
 
-pub fn install(charter: &ControlPlaneConfig, from_kubeadm: Vec<Value>, brief: &HostInfo, stamp: &str) -> Result<()> {
+pub fn install(config: &ControlPlaneConfig, from_kubeadm: Vec<Value>, host_info: &HostInfo, stamp: &str) -> Result<()> {
     // Both reach any API server that is ready: one by the Service, and the other by the host's relay.
-    let by_service = endpoint(charter.settings.service_ips(1)[0], 443);
+    let by_service = endpoint(config.settings.service_ips(1)[0], 443);
     let account = format!("system:serviceaccount:{NAMESPACE}:billet-server");
     for (name, user, server) in [(DNS, "system:coredns", by_service), (SERVER, &account, endpoint(RELAY.0, RELAY.1))] {
-        let credential = issue(charter, Subject { user, group: None, serves: None }, billet_server::now())?;
-        let kubeconfig = charter.authorities.cluster.kubeconfig(name, &credential, &[("own".into(), server)]);
+        let credential = issue(config, Subject { user, group: None, serves: None }, billet_server::now())?;
+        let kubeconfig = config.authorities.cluster.kubeconfig(name, &credential, &[("own".into(), server)]);
         files::write(format!("{}/kubeconfig", folder(name)), kubeconfig)?;
     }
-    write_corefile(charter, &brief.resolvers)?;
+    write_corefile(config, &host_info.resolvers)?;
     let [dns, _] = own_pods();
-    let all = from_kubeadm.into_iter().chain([dns]).map(|pod| finish(pod, brief, stamp));
+    let all = from_kubeadm.into_iter().chain([dns]).map(|pod| finish(pod, host_info, stamp));
     all.collect::<Result<Vec<_>>>()?.iter().try_for_each(|(name, pod)| files::write(manifest(name), pod.to_string()))
 }
 
 /// `billet serve` comes and goes by itself, so that holding it back restarts no other pod.
-pub fn set_server(is_wanted: bool, brief: &HostInfo, stamp: &str) -> Result<()> {
+pub fn set_server(is_wanted: bool, host_info: &HostInfo, stamp: &str) -> Result<()> {
     if !is_wanted {
         return files::remove(manifest(SERVER));
     }
     let [_, server] = own_pods();
-    files::write(manifest(SERVER), finish(server, brief, stamp)?.1.to_string())
+    files::write(manifest(SERVER), finish(server, host_info, stamp)?.1.to_string())
 }
 
 pub fn remove() -> Result<()> {
@@ -129,8 +129,8 @@ fn corefile(domain: &str, resolvers: &[IpAddr]) -> String {
 }
 
 /// CoreDNS reads it again by itself.
-pub fn write_corefile(charter: &ControlPlaneConfig, resolvers: &[IpAddr]) -> Result<()> {
-    files::write(format!("{}/Corefile", folder(DNS)), corefile(&charter.settings.domain, resolvers))
+pub fn write_corefile(config: &ControlPlaneConfig, resolvers: &[IpAddr]) -> Result<()> {
+    files::write(format!("{}/Corefile", folder(DNS)), corefile(&config.settings.domain, resolvers))
 }
 
 #[cfg(test)]

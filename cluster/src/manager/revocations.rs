@@ -9,14 +9,14 @@ use billet_server::client::Cluster;
 use billet_server::operator::revoke::Revocations;
 use tokio::time::sleep;
 
-use super::{CHARTER_FILE, STATE, etcd, pods};
+use super::{CONFIG_FILE, STATE, etcd, pods};
 use crate::revocations::Saved;
 
 const PACE: Duration = Duration::from_secs(5);
 
 /// The kubeconfig to follow the cluster by. There is none while it is as a snapshot had it.
 fn access() -> Option<String> {
-    if !Path::new(CHARTER_FILE).exists() || etcd::is_held() || !matches!(etcd::seat(), Ok(Some(_))) {
+    if !Path::new(CONFIG_FILE).exists() || etcd::is_held() || !matches!(etcd::bootstrap(), Ok(Some(_))) {
         return None;
     }
     std::fs::read_to_string(pods::server_kubeconfig()).ok()

@@ -74,7 +74,7 @@ impl Session<'_> {
         self.agree(changes)?;
 
         let first = &self.remotes[0];
-        self.charter(0).await?;
+        self.config(0).await?;
         self.tell(&format!("sending the snapshot to {}", first.record.name));
         first.transfer(RESTORE, snapshot::stream(file), TRANSFER).await?;
         if hosts[0].1.revision > 0 {
@@ -86,7 +86,7 @@ impl Session<'_> {
         saved.is_pending = true;
         saved.save(&self.operator.folder)?;
         origin::mark_founded(&self.operator.folder)?;
-        for (remote, _) in self.remotes.iter().zip(&hosts).skip(1).filter(|(_, (_, survey))| survey.has_seat) {
+        for (remote, _) in self.remotes.iter().zip(&hosts).skip(1).filter(|(_, (_, status))| status.has_bootstrap) {
             self.tell(&format!("{} sets its etcd data aside", remote.record.name));
             remote.order(&ControlPlaneRequest::StopEtcd).await?;
         }

@@ -122,7 +122,7 @@ impl<'a> Session<'a> {
         format!("waited {} s for {what}; running this again goes on from here", self.patience.as_secs())
     }
 
-    pub(super) async fn survey(&self) -> Result<Vec<(&'a Listed, MemberStatus)>> {
+    pub(super) async fn status(&self) -> Result<Vec<(&'a Listed, MemberStatus)>> {
         let mut all = Vec::new();
         for (host, remote) in self.operator.file.control_plane.iter().zip(&self.remotes) {
             all.push((host, remote.ask(&ControlPlaneRequest::Status).await?));
@@ -133,14 +133,14 @@ impl<'a> Session<'a> {
     /// Asks every host how it stands, and refuses what cannot work. It changes nothing.
     pub(super) async fn inspect(&self) -> Result<Vec<(&'a Listed, MemberStatus)>> {
         let hosts =
-            self.survey().await.context("nothing was changed; a host that is gone must leave the cluster file")?;
+            self.status().await.context("nothing was changed; a host that is gone must leave the cluster file")?;
         let (settings, origin) = (self.operator.file.settings(), &self.operator.origin);
-        for (index, (Listed { name, address }, survey)) in hosts.iter().enumerate() {
-            if !survey.addresses.contains(address) {
-                let cause = format!("{address} leads to {name}, but its own are {}", text::list(&survey.addresses));
+        for (index, (Listed { name, address }, status)) in hosts.iter().enumerate() {
+            if !status.addresses.contains(address) {
+                let cause = format!("{address} leads to {name}, but its own are {}", text::list(&status.addresses));
                 bail!(InputError::new(origin, &format!("control_plane[{index}].address"), cause));
             }
-            if let Some((_, held)) = survey.charter.as_ref().filter(|_| survey.has_seat) {
+            if let Some((_, held)) = status.config.as_ref().filter(|_| status.has_bootstrap) {
                 for (field, old, new) in [
                     ("pod_cidrs", text::list(&held.pod_cidrs), text::list(&settings.pod_cidrs)),
                     ("service_cidrs", text::list(&held.service_cidrs), text::list(&settings.service_cidrs)),
@@ -151,31 +151,31 @@ impl<'a> Session<'a> {
                 }
             }
         }
-        let minor = |survey: &MemberStatus| survey.kubernetes.parse::<Version>().ok().map(|version| version.minor());
+        let minor = |status: &MemberStatus| status.kubernetes.parse::<Version>().ok().map(|version| version.minor());
         let seated: Vec<_> =
-            hosts.iter().filter(|(_, survey)| survey.has_seat).map(|(_, survey)| minor(survey)).collect();
-        for (host, survey) in &hosts {
+            hosts.iter().filter(|(_, status)| status.has_bootstrap).map(|(_, status)| minor(status)).collect();
+        for (host, status) in &hosts {
             let fits =
-                if seated.is_empty() { minor(survey) == minor(&hosts[0].1) } else { seated.contains(&minor(survey)) };
-            let (name, version) = (&host.name, text::plain(&survey.kubernetes));
+                if seated.is_empty() { minor(status) == minor(&hosts[0].1) } else { seated.contains(&minor(status)) };
+            let (name, version) = (&host.name, text::plain(&status.kubernetes));
             ensure!(fits, "{name} has Kubernetes {version}; a new control-plane host needs the others' minor version");
         }
         Ok(hosts)
     }
 
-    async fn set_clock(&self, remote: &Remote<'_>, survey: &MemberStatus) -> Result<()> {
-        if survey.time.abs_diff(now()) <= CLOCK_TOLERANCE {
+    async fn set_clock(&self, remote: &Remote<'_>, status: &MemberStatus) -> Result<()> {
+        if status.time.abs_diff(now()) <= CLOCK_TOLERANCE {
             return Ok(());
         }
-        self.tell(&format!("{}: setting its clock, which says {}", remote.record.name, text::timestamp(survey.time)));
+        self.tell(&format!("{}: setting its clock, which says {}", remote.record.name, text::timestamp(status.time)));
         remote.order(&ControlPlaneRequest::Clock(now())).await
     }
 
-    /// Gives the host the right time and its charter, unless it has them.
-    pub(super) async fn charter(&self, index: usize) -> Result<()> {
+    /// Gives the host the right time and its config, unless it has them.
+    pub(super) async fn config(&self, index: usize) -> Result<()> {
         let (Operator { file, secrets, .. }, remote) = (self.operator, &self.remotes[index]);
-        let (name, survey) = (&remote.record.name, remote.ask::<MemberStatus>(&ControlPlaneRequest::Status).await?);
-        let charter = ControlPlaneConfig {
+        let (name, status) = (&remote.record.name, remote.ask::<MemberStatus>(&ControlPlaneRequest::Status).await?);
+        let config = ControlPlaneConfig {
             version: VERSION,
             operator: remote.key.public(),
             name: name.clone(),
@@ -183,17 +183,17 @@ impl<'a> Session<'a> {
             settings: file.settings(),
             authorities: secrets.authorities.clone(),
         };
-        self.set_clock(remote, &survey).await?;
-        if survey.charter.is_some_and(|(held, _)| held == digest(&charter)) {
+        self.set_clock(remote, &status).await?;
+        if status.config.is_some_and(|(held, _)| held == digest(&config)) {
             return Ok(());
         }
         self.tell(&format!("{name} has proved its key, and gets the cluster's secrets and settings"));
-        remote.order(&ControlPlaneRequest::Configure(charter.into())).await
+        remote.order(&ControlPlaneRequest::Configure(config.into())).await
     }
 
     /// The cluster, if it answers.
     pub(super) async fn live(&self, hosts: &[(&Listed, MemberStatus)]) -> Option<Cluster> {
-        if hosts.iter().all(|(_, survey)| survey.etcd.is_none()) {
+        if hosts.iter().all(|(_, status)| status.etcd.is_none()) {
             return None;
         }
         Some(self.operator.reach(MASTERS).await.ok()?.0)
@@ -237,34 +237,34 @@ impl<'a> Session<'a> {
     pub async fn init(&self) -> Result<()> {
         let hosts = self.inspect().await?;
         self.plan(&hosts).await?;
-        for (index, (_, survey)) in hosts.iter().enumerate() {
-            match survey.etcd {
+        for (index, (_, status)) in hosts.iter().enumerate() {
+            match status.etcd {
                 // A member whose clock is behind would refuse a newcomer's certificates.
-                Some(_) => self.set_clock(&self.remotes[index], survey).await?,
-                None => self.charter(index).await?,
+                Some(_) => self.set_clock(&self.remotes[index], status).await?,
+                None => self.config(index).await?,
             }
         }
         // Each host that joins starts a `billet serve`, which must not find what a snapshot has brought back.
-        if hosts.iter().any(|(_, survey)| survey.has_seat) {
+        if hosts.iter().any(|(_, status)| status.has_bootstrap) {
             self.apply_revocations().await?;
         }
-        self.seat_all().await?;
+        self.bootstrap_all().await?;
         // New settings restart a host's servers. So they go to one at a time, and stop at the first that they break.
         for index in 0..hosts.len() {
-            self.charter(index).await?;
+            self.config(index).await?;
             self.until_it_runs(index, &Component::ALL.map(Component::name)).await?;
         }
         self.apply_revocations().await?;
-        self.furnish().await?;
+        self.apply_objects().await?;
         self.until_it_runs(0, &["billet"]).await?;
         self.until("the revocations to be saved", async || self.operator.save_revocations().await).await
     }
 
-    async fn seat_all(&self) -> Result<()> {
+    async fn bootstrap_all(&self) -> Result<()> {
         let (mut last, mut since, mut newest) = (Step::Done, Instant::now(), None);
         loop {
             let asked = Instant::now();
-            let next = match async { self.next_step(&self.survey().await?).await }.await {
+            let next = match async { self.next_step(&self.status().await?).await }.await {
                 Ok((Step::Refuse(cause), ..)) => bail!(cause),
                 Ok((step, changes, voter)) => {
                     self.agree(changes)?;
@@ -301,14 +301,14 @@ impl<'a> Session<'a> {
     /// Also returns what must be agreed to first, and the host that has answered for etcd's majority.
     pub(super) async fn next_step(&self, hosts: &[(&Listed, MemberStatus)]) -> Result<(Step, Vec<Change>, &Remote<'a>)> {
         let folder = &self.operator.folder;
-        for (remote, _) in self.remotes.iter().zip(hosts).filter(|(_, (_, survey))| survey.etcd.is_some()) {
+        for (remote, _) in self.remotes.iter().zip(hosts).filter(|(_, (_, status))| status.etcd.is_some()) {
             origin::mark_founded(folder)?;
             if let Ok(members) = remote.ask::<Vec<Member>>(&ControlPlaneRequest::Members).await {
                 return Ok((membership::next(hosts, Some(&members), true), plan::of_members(hosts, &members), remote));
             }
         }
         let step = membership::next(hosts, None, origin::is_founded(folder));
-        let is_known = hosts.iter().any(|(_, survey)| survey.charter.is_some());
+        let is_known = hosts.iter().any(|(_, status)| status.config.is_some());
         let is_doubtful = step == Step::Found && !origin::is_unused(folder, is_known);
         Ok((step, Vec::from_iter(is_doubtful.then_some(Change::Found)), &self.remotes[0]))
     }
@@ -334,7 +334,7 @@ impl<'a> Session<'a> {
                 }
                 result
             }
-            Step::Unseat(index) => about(index, "sets aside the data of a former member").order(&ControlPlaneRequest::StopEtcd).await,
+            Step::StopEtcd(index) => about(index, "sets aside the data of a former member").order(&ControlPlaneRequest::StopEtcd).await,
             Step::Move(id, index) => asked.order(&ControlPlaneRequest::Move(id, about(index, "has a new address").address)).await,
             Step::Add(index) => {
                 let new = about(index, "joins etcd as a learner");
@@ -366,7 +366,7 @@ impl<'a> Session<'a> {
         self.until(&format!("{} on {name}", text::list(pods)), check).await
     }
 
-    async fn furnish(&self) -> Result<()> {
+    async fn apply_objects(&self) -> Result<()> {
         let address =
             |record: &Record| self.remotes.iter().find(|one| one.record.name == record.name).map(|one| one.address);
         let wanted = Bootstrap {
@@ -376,7 +376,7 @@ impl<'a> Session<'a> {
             objects: objects::all(self.operator),
         };
         let apply =
-            async || bootstrap::furnish(&self.operator.reach(MASTERS).await?.0, &wanted, |line| self.tell(line)).await;
+            async || bootstrap::apply(&self.operator.reach(MASTERS).await?.0, &wanted, |line| self.tell(line)).await;
         self.until("the API server to take Billet's objects", apply).await?;
         let list = async || bootstrap::leaving(&self.operator.reach(MASTERS).await?.0, &self.listed()).await;
         let leaving = self.until("the API server to list the Hosts", list).await?;

@@ -48,8 +48,8 @@ impl fmt::Display for Change {
 }
 
 /// For a host whose etcd data is about to be set aside.
-pub fn setting_aside((host, survey): &(&Listed, MemberStatus)) -> Option<Change> {
-    (survey.has_seat && survey.revision == 0).then(|| Change::ReplaceSaved(host.name.clone()))
+pub fn setting_aside((host, status): &(&Listed, MemberStatus)) -> Option<Change> {
+    (status.has_bootstrap && status.revision == 0).then(|| Change::ReplaceSaved(host.name.clone()))
 }
 
 /// What it takes to get from these `members` to the listed hosts.
@@ -80,7 +80,7 @@ mod tests {
             is_learner: false,
         };
         let (one, two) = (listed(1), listed(2));
-        let running = MemberStatus { has_seat: true, etcd: Some((7, 1)), revision: REVISION, ..MemberStatus::default() };
+        let running = MemberStatus { has_bootstrap: true, etcd: Some((7, 1)), revision: REVISION, ..MemberStatus::default() };
         let plan = |second: MemberStatus, others: &[Member]| {
             of_members(&[(&one, running.clone()), (&two, second)], &[&[member(1, "h1", 1)], others].concat())
         };
@@ -90,7 +90,7 @@ mod tests {
         let moved = Change::Remove(2, "h2 at https://192.0.2.9:2380".into());
         assert_eq!(plan(MemberStatus::default(), &[member(2, "h2", 9)]), [moved]);
         assert_eq!(plan(MemberStatus::default(), &[member(3, "h3", 3), member(4, "", 4)]).len(), 2);
-        let former = MemberStatus { has_seat: true, ..MemberStatus::default() };
+        let former = MemberStatus { has_bootstrap: true, ..MemberStatus::default() };
         assert_eq!(plan(former.clone(), &[]), [Change::ReplaceSaved(two.name.clone())]);
         assert_eq!(plan(MemberStatus { revision: REVISION, ..former }, &[]), []);
     }

@@ -1,4 +1,4 @@
-//! Calls on one host's steward. Nothing is sent before the host has proved the key in its reviewed record.
+//! Calls on one host's manager. Nothing is sent before the host has proved the key in its reviewed record.
 
 use std::net::IpAddr;
 use std::time::Duration;
@@ -13,7 +13,7 @@ use serde::de::DeserializeOwned;
 
 use crate::protocol::{ORDER, ControlPlaneRequest, PORT};
 
-/// Longer than a steward takes to stop its pods and to run kubeadm.
+/// Longer than a manager takes to stop its pods and to run kubeadm.
 const ORDER_DEADLINE: Duration = Duration::from_secs(400);
 /// Room for the revocations of some 100,000 hosts.
 const MAX_ANSWER: usize = 8 << 20;

@@ -44,9 +44,9 @@ impl Session<'_> {
     /// All that is known, and words for how recent that is. `live` is the cluster, if it answers.
     pub(super) async fn gather(&self, hosts: &[(&Listed, MemberStatus)], live: Option<&Cluster>) -> Result<(Saved, String)> {
         let mut saved = Saved::load(&self.operator.folder)?;
-        saved.is_pending |= hosts.iter().any(|(_, survey)| survey.is_held);
+        saved.is_pending |= hosts.iter().any(|(_, status)| status.is_held);
         let mut witnesses = Vec::new();
-        for (remote, (host, _)) in self.remotes.iter().zip(hosts).filter(|(_, (_, survey))| survey.revision > 0) {
+        for (remote, (host, _)) in self.remotes.iter().zip(hosts).filter(|(_, (_, status))| status.revision > 0) {
             if let Some(copy) = remote.ask::<Option<Revocations>>(&ControlPlaneRequest::Revocations).await? {
                 saved.revocations.merge(copy);
                 witnesses.push(&host.name);
@@ -85,7 +85,7 @@ impl Session<'_> {
             saved.revocations.apply(&cluster, |line| self.tell(line)).await
         };
         self.until("the API server to take the revocations", apply).await?;
-        for (remote, _) in self.remotes.iter().zip(self.survey().await?).filter(|(_, (_, survey))| survey.is_held) {
+        for (remote, _) in self.remotes.iter().zip(self.status().await?).filter(|(_, (_, status))| status.is_held) {
             remote.order(&ControlPlaneRequest::Release).await?;
         }
         saved.is_pending = false;

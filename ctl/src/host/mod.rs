@@ -6,7 +6,6 @@ pub mod files;
 mod folder;
 mod list;
 mod manifest;
-mod many;
 mod replace;
 
 use std::path::{Path, PathBuf};
@@ -64,7 +63,7 @@ pub enum Command {
         json: bool,
     },
     /// Print a list for review, as CSV: serial, fingerprint, name and group
-    Collect(many::Collect),
+    Collect(collect::Collect),
     /// Let a host join, if its fingerprint is the one that the machine itself shows; or every host on a list
     Approve(Box<approve::Approve>),
     /// Give a host that has a new disk, and so a new key, its old name, labels, pod ranges and config
@@ -97,7 +96,7 @@ pub fn run(cluster: &ClusterArgs, command: Command) -> Result<()> {
         }
         Command::List { output, json } => show::list(&entries(cluster)?, if json { ListFormat::Json } else { output })?,
         Command::Show { host, json } => show::entry(&host.one_of(entries(cluster)?, |entry| entry.has_host)?, json),
-        Command::Collect(args) => many::collect(cluster, args)?,
+        Command::Collect(args) => collect::run(cluster, args)?,
         Command::Check { paths, allow_unsigned, json } => files::check(&paths, allow_unsigned, json)?,
         Command::Approve(args) => approve::approve(cluster, *args)?,
         Command::Replace(args) => replace::run(cluster, args)?,

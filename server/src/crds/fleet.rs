@@ -8,6 +8,7 @@ use billet_api::name::HostName;
 use billet_api::identity::record::NAMESPACE;
 use billet_api::text;
 use billet_api::version::Version;
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
@@ -22,47 +23,58 @@ const MAX_GROUPS: usize = 256;
 /// What an error calls the TOML inside a `config` field.
 const ORIGIN: &str = "its text";
 
-#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields, rename_all = "camelCase")]
 pub struct Fleet {
+    /// The version that hosts should run.
     pub release: Option<Version>,
+    /// A channel of the folder of releases, which names the version.
     pub channel: Option<HostName>,
     /// Where the folder of releases is served, if not by `billet serve`.
     pub url: Option<Mirror>,
+    /// A site config for all hosts, in TOML.
     pub config: Option<String>,
-    /// In the order of their turns.
+    /// Instance groups, in the order of their turns.
     pub groups: Vec<Group>,
     /// Hosts that are left as they are.
     pub skip: Vec<HostName>,
 }
 
-#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields, rename_all = "camelCase")]
 pub struct Group {
+    /// An instance group, or "*" for all that are not listed.
     pub name: String,
     /// Whether it may have no host. Otherwise that is taken for a slip in its name.
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub optional: bool,
+    /// Whether its hosts run the control plane. Those go first, and one at a time.
     pub control_plane: bool,
+    /// A site config for its hosts, in TOML.
     pub config: Option<String>,
     /// So many hosts go one at a time, before several may.
     pub canary: usize,
+    /// The most hosts that are out of service at once.
     pub max_unavailable: usize,
+    /// Whether hosts fetch the release before their turn.
     pub download_ahead: bool,
+    /// Whether pods are evicted before a host reboots.
     pub drain: bool,
     /// Whether a drain may evict pods that have no controller.
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub force: bool,
+    /// Whether a drain may discard emptyDir data.
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub delete_empty_dir_data: bool,
     /// After each host, before the check is looked at.
     pub pause_seconds: u64,
+    /// When a turn may start.
     pub window: Option<Window>,
     pub check: Option<Check>,
 }
 
 /// What a drain may destroy. The fields mean what the flags of `kubectl drain` do.
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(default, rename_all = "camelCase")]
 pub struct Allowed {
     pub force: bool,
@@ -83,7 +95,7 @@ impl Allowed {
 }
 
 /// A GET on the API server that must succeed.
-#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Check {
     pub path: String,

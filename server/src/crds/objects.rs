@@ -18,6 +18,7 @@ use ipnet::IpNet;
 use k8s_openapi::api::core::v1::Node;
 use kube::ResourceExt;
 use kube::api::{ApiResource, DynamicObject, GroupVersionKind};
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
@@ -92,24 +93,32 @@ pub fn trust_policy(object: &DynamicObject) -> Result<Policy, String> {
 }
 
 /// The fields of a HostReport that the server writes.
-#[derive(Serialize, Deserialize)]
+#[derive(Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
-struct ReportSpec {
+pub(super) struct ReportSpec {
     #[serde(flatten)]
     signed: Signed,
+    /// The address that the machine connected from.
     source: IpAddr,
+    /// Unix seconds, refreshed every ten minutes, and every minute while its Node is silent.
     last_seen: u64,
+    /// Set by `billet host reject`, `revoke` and `replace`.
     #[serde(default, skip_serializing)]
     rejected: bool,
+    /// The host's own config sources, and what it has made of its HostConfigs.
     #[serde(default, skip_serializing)]
     config: Option<ConfigReport>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     via: Option<Via>,
+    /// The release that the host runs, how far it is with the next, and those that have failed.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     update: Option<update::Report>,
+    /// Whether it is of a pool, and runs nothing.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     idle: bool,
+    /// The claim whose pods and volumes are on its DATA.
     #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[schemars(length(max = 253))]
     claim: Option<String>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     attestation: Option<Attestation>,

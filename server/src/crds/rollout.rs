@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 use billet_api::release::update::Wanted;
 use billet_api::version::Versions;
 use kube::api::DynamicObject;
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::fleet::{Fleet, Allowed};
@@ -18,7 +19,7 @@ pub struct Rollout {
 }
 
 /// The object's `spec`, which `billet reconcile` writes.
-#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default, rename_all = "camelCase")]
 pub struct RolloutSpec {
     /// A new one starts the count of canaries again, and ends a stop.
@@ -37,7 +38,7 @@ pub struct RolloutSpec {
 }
 
 /// The object's `status`. It is written before anything is done, so any replica can go on from it.
-#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(default, rename_all = "camelCase")]
 pub struct State {
     pub id: u64,
@@ -61,7 +62,7 @@ pub struct State {
     pub broken_since: Option<u64>,
 }
 
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 pub enum Phase {
     #[default]
     Rolling,
@@ -71,7 +72,7 @@ pub enum Phase {
     Stopped,
 }
 
-#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct Lateness {
     pub cause: String,
@@ -79,7 +80,7 @@ pub struct Lateness {
     pub is_fault: bool,
 }
 
-#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(default, rename_all = "camelCase")]
 pub struct Turn {
     pub step: Step,
@@ -95,7 +96,7 @@ pub struct Turn {
     pub was_ready: bool,
 }
 
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "kebab-case")]
 pub enum Step {
     /// The Node still serves.

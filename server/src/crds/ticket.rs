@@ -7,6 +7,7 @@ use billet_api::identity::PublicKey;
 use billet_api::ops::HostCommand;
 use kube::ResourceExt;
 use kube::api::{ApiResource, DynamicObject, GroupVersionKind};
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 /// How long a ticket is valid, in seconds.
@@ -27,12 +28,16 @@ pub struct Rescuer {
     pub read_only: bool,
 }
 
-#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 pub struct Ticket {
+    #[schemars(length(max = 253))]
     pub host: String,
+    /// The one command that it allows.
     pub order: HostCommand,
+    #[schemars(length(max = 128))]
     pub key: PublicKey,
     /// An admission policy requires this to be whoever creates it.
+    #[schemars(length(max = 1024))]
     pub user: String,
     #[serde(skip)]
     pub created: u64,

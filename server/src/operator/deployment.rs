@@ -6,7 +6,7 @@ use serde_json::json;
 pub const NODE_PORT: u16 = 30443;
 
 pub fn manifests(image: &str) -> String {
-    include_str!("../deployment.yaml").replace("IMAGE", &json!(image).to_string())
+    include_str!("../../deployment.yaml").replace("IMAGE", &json!(image).to_string())
 }
 
 #[cfg(test)]

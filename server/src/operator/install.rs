@@ -5,26 +5,42 @@ use std::time::Duration;
 use anyhow::{Context, Result};
 use kube::ResourceExt;
 use kube::api::{Api, ApiResource, DynamicObject, GroupVersionKind, ListParams, Patch, PatchParams};
+use serde_json::Value;
 
 use crate::crds::ticket::Kind;
 use crate::client::Cluster;
 use super::deployment;
+use crate::crds::definitions;
+use crate::crds::fleet::{self, Fleet};
 
-pub const ADMIT_LISTED: &str = include_str!("../admit.yaml");
+pub const ADMIT_LISTED: &str = include_str!("../../admit.yaml");
 /// Someone else may own this one.
 const KOPS_CRD: &str = "hosts.kops.k8s.io";
 
 /// With `kops`, kops-controller may read Hosts. With an `image`, the cluster runs `billet serve`.
 pub fn manifests(kops: bool, image: Option<&str>) -> String {
-    let always = [
-        include_str!("../install.yaml"),
-        include_str!("../policies.yaml"),
-        include_str!("../operators.yaml"),
-        include_str!("../fleet.yaml"),
-        include_str!("../trust.yaml"),
-    ];
-    let texts = always.into_iter().chain(kops.then_some(include_str!("../kops.yaml"))).map(String::from);
-    texts.chain(image.map(deployment::manifests)).collect::<Vec<String>>().join("---\n")
+    let mut texts: Vec<String> = definitions::all().iter().map(yaml).collect();
+    texts.push(include_str!("../../install.yaml").into());
+    texts.push(include_str!("../../policies.yaml").into());
+    texts.push(include_str!("../../operators.yaml").into());
+    if kops {
+        texts.push(include_str!("../../kops.yaml").into());
+    }
+    texts.extend(image.map(deployment::manifests));
+    texts.join("---\n")
+}
+
+pub(super) fn yaml(object: &Value) -> String {
+    serde_saphyr::to_string(object).expect("JSON can be written as YAML")
+}
+
+/// The CRD of the first release took any field. This one would have the API server drop a mistyped field of a stored
+/// Fleet, such as its window, without a word.
+async fn check_stored_fleet(cluster: &Cluster) -> Result<()> {
+    if let Some(object) = cluster.fleets().get_opt(fleet::NAME).await.map_err(cluster.failed("read the Fleet"))? {
+        Fleet::from_spec("the cluster's Fleet", &object.data["spec"]).context("correct the Fleet first")?;
+    }
+    Ok(())
 }
 
 pub fn objects(manifests: &str) -> Result<Vec<DynamicObject>> {
@@ -41,6 +57,7 @@ pub async fn apply_objects(
     objects: Vec<DynamicObject>,
     mut report: impl FnMut(&str),
 ) -> Result<()> {
+    check_stored_fleet(cluster).await?;
     for object in objects {
         let kind = GroupVersionKind::try_from(object.types.as_ref().context("a manifest has no kind")?)?;
         let (resource, client, name) = (ApiResource::from_gvk(&kind), cluster.client.clone(), object.name_any());

@@ -58,7 +58,7 @@ fn of(provider: &str) -> Vec<Value> {
 }
 
 fn yaml(objects: &[Value]) -> String {
-    objects.iter().map(|object| serde_saphyr::to_string(object).unwrap_or_default()).collect::<Vec<_>>().join("---\n")
+    objects.iter().map(super::install::yaml).collect::<Vec<_>>().join("---\n")
 }
 
 /// Of both providers.

@@ -12,7 +12,7 @@ pub fn by_ticket(call: &Call, caller: PublicKey, ticket: Option<&Ticket>, now: u
     match ticket.filter(|ticket| (ticket.key, &ticket.host, &ticket.order) == (caller, &call.host, &call.order)) {
         None => Err("the cluster has not allowed this order; is this its server?".into()),
         Some(ticket) if now.abs_diff(ticket.created) > LIFETIME => Err(format!(
-            "the leave for this order is not of the last {LIFETIME} s; do the server's and the cluster's clocks agree?"
+            "the ticket for this command is not of the last {LIFETIME} s; do the server's and the cluster's clocks agree?"
         )),
         Some(ticket) => Ok(ticket.user.clone()),
     }

@@ -88,7 +88,7 @@ impl<'a> Site<'a> {
         Ok(Host { name, ..host })
     }
 
-    /// The same for a control-plane host, once its steward listens.
+    /// The same for a control-plane host, once its control-plane manager listens.
     pub fn review_steward(&self, machine: &Machine) -> Result<Host> {
         self.review(machine).and_then(|host| host.vm.expect("control plane: in none yet").map(|_| host))
     }

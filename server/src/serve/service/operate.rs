@@ -52,9 +52,9 @@ impl Service {
         let api = self.cluster.tickets(Kind::of(&call.order));
         match timeout(SPEND_DEADLINE, api.delete(name, &DeleteParams::default())).await {
             Ok(Err(kube::Error::Api(status))) if status.code == 404 => {
-                Err(Refused(StatusCode::FORBIDDEN, "the leave for this order has been used".into()))
+                Err(Refused(StatusCode::FORBIDDEN, "the ticket for this command has been used".into()))
             }
-            Ok(result) => Ok(result.map(drop).map_err(self.cluster.failed("use up the leave for the order"))?),
+            Ok(result) => Ok(result.map(drop).map_err(self.cluster.failed("use up the command's ticket"))?),
             Err(_) => Err(anyhow::anyhow!("the API server does not answer").into()),
         }
     }

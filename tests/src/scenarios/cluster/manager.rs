@@ -1,4 +1,4 @@
-//! What `billet cluster` must never lose or bring back, with real stewards, etcd and API servers, and no VM.
+//! What `billet cluster` must never lose or bring back, with real control-plane managers, etcd and API servers, and no VM.
 
 use std::fs;
 use std::process::{Command, Stdio};
@@ -14,7 +14,7 @@ use super::manager_host::{StewardHost, isolate_mounts};
 use crate::scenarios::update::in_order;
 use crate::support::{Kit, Simulated, Site, refused, words};
 
-const CHARTER: &str = "/state/control-plane.json";
+const CONFIG: &str = "/state/control-plane.json";
 
 /// Ends the hosts' threads even if a check panics.
 struct PowerOff<'a>(&'a [StewardHost]);
@@ -37,7 +37,7 @@ pub fn safeguards(kit: &Kit, lab: &Lab) -> Result<()> {
         found(&mut site, &hosts[0])?;
         restore_twice(&site, &hosts[0])?;
         shrink(&mut site, &hosts)?;
-        lose_charter(&site, &hosts[0])
+        lose_config(&site, &hosts[0])
     })
 }
 
@@ -52,7 +52,7 @@ fn found(site: &mut Site, host: &StewardHost) -> Result<()> {
     site.declare(&[1], "secrets = 'copy'")?;
     refused(&mut site.operate(&words("cluster init")), "give --new to begin edge with no data")?;
     refused(&mut site.operate(&words("cluster init --yes")), "begin an EMPTY cluster")?;
-    assert!(!host.path(CHARTER).exists());
+    assert!(!host.path(CONFIG).exists());
     site.declare(&[1], "")?;
     site.tend(&words("init --timeout=120"))?;
     until_etcd(host, 1, &[])
@@ -110,15 +110,15 @@ fn shrink(site: &mut Site, [first, second]: &[StewardHost; 2]) -> Result<()> {
     site.declare(&[1, 2], "")?;
     site.tend(&words("init --timeout=120"))?;
     until_etcd(first, 2, &[])?;
-    // What an earlier charter and an interrupted write leave behind.
-    let charter = fs::read(second.path(CHARTER))?;
+    // What an earlier config and an interrupted write leave behind.
+    let config = fs::read(second.path(CONFIG))?;
     for name in ["/state/earlier", "/state/.tmpAbCdEf"] {
-        fs::write(second.path(name), &charter)?;
+        fs::write(second.path(name), &config)?;
         fs::File::open(second.path(name))?.sync_all()?;
     }
     fs::remove_file(second.path("/state/earlier"))?;
-    let charter: Value = serde_json::from_slice(&charter)?;
-    let key = charter["authorities"]["cluster"]["key"].as_str().and_then(|pem| pem.lines().nth(2)).context("no key")?;
+    let config: Value = serde_json::from_slice(&config)?;
+    let key = config["authorities"]["cluster"]["key"].as_str().and_then(|pem| pem.lines().nth(2)).context("no key")?;
     let is_on_disk =
         || Ok::<_, anyhow::Error>(memchr::memmem::find(&fs::read(&second.disk)?, key.as_bytes()).is_some());
     assert!(is_on_disk()?);
@@ -126,7 +126,7 @@ fn shrink(site: &mut Site, [first, second]: &[StewardHost; 2]) -> Result<()> {
     site.declare(&[1], "")?;
     let (is_done, said) = site.to_its_end("cluster", site.operate(&words("cluster init")).stdin(Stdio::null()), 120)?;
     in_order(&said, &["Plan for the cluster edge", "remove h2 at", "have h2 at 192.0.2.12 delete", "--yes"])?;
-    assert!(!is_done && second.path(CHARTER).exists());
+    assert!(!is_done && second.path(CONFIG).exists());
     until_etcd(first, 2, &[])?;
 
     in_order(&site.tend(&words("init --yes --timeout=120"))?, &["is removed", "h2 has deleted the cluster's secrets"])?;
@@ -135,14 +135,14 @@ fn shrink(site: &mut Site, [first, second]: &[StewardHost; 2]) -> Result<()> {
     Ok(())
 }
 
-/// Neither a damaged charter nor a missing one is a dismissal.
-fn lose_charter(site: &Site, host: &StewardHost) -> Result<()> {
-    fs::write(host.path(CHARTER), "{")?;
+/// Neither a damaged config nor a missing one is a dismissal.
+fn lose_config(site: &Site, host: &StewardHost) -> Result<()> {
+    fs::write(host.path(CONFIG), "{")?;
     assert!(!host.until("the damage to be told", |outcome| outcome.state.contains("is damaged"))?.is_dismissed);
-    fs::remove_file(host.path(CHARTER))?;
+    fs::remove_file(host.path(CONFIG))?;
     let outcome = host.until("the loss to be told", |outcome| outcome.state.contains("is missing"))?;
     assert!(outcome.is_problem && !outcome.is_dismissed && outcome.credentials.is_some());
     site.kubectl(&words("create configmap written"))?;
     site.tend(&words("init --timeout=120"))?;
-    host.until("the charter to be back", |outcome| outcome.state.contains("serving edge")).map(drop)
+    host.until("the control-plane config to be back", |outcome| outcome.state.contains("serving edge")).map(drop)
 }

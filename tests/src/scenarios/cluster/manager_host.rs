@@ -1,4 +1,4 @@
-//! A control-plane host without a VM: the real steward in a root and a network of its own, with STATE on a loop
+//! A control-plane host without a VM: the real manager in a root and a network of its own, with STATE on a loop
 //! device. In kubelet's place, a thread runs the static pods of etcd, the API server and `billet serve` as processes.
 
 use std::collections::BTreeMap;
@@ -11,7 +11,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 use billet_api::config::Source;
-use billet_api::enrol::control_plane::{API_PORT, BRIEF_FILE, HostInfo, OUTCOME_FILE, Outcome, PROGRAMS, REGISTRY, RELAY, STEWARD};
+use billet_api::enrol::control_plane::{API_PORT, HOST_INFO_FILE, HostInfo, OUTCOME_FILE, Outcome, PROGRAMS, REGISTRY, RELAY, MANAGER};
 use billet_api::identity::record::Record;
 use billet_qemu::network::{self, Neighbour};
 use billet_qemu::{Lab, Process, output, system_command, wait_for};
@@ -29,10 +29,10 @@ pub struct StewardHost {
     root: PathBuf,
     /// The file behind STATE.
     pub disk: PathBuf,
-    /// Set, it stops etcd until the steward writes its pod anew.
+    /// Set, it stops etcd until the manager writes its pod anew.
     pub is_etcd_broken: AtomicBool,
     pub is_off: AtomicBool,
-    steward: Process,
+    manager: Process,
 }
 
 fn mount(options: &str, source: impl AsRef<Path>, target: &Path) -> Result<()> {
@@ -52,7 +52,7 @@ pub fn isolate_mounts() -> Result<()> {
 }
 
 impl StewardHost {
-    /// Starts the steward, and puts the reviewed Host in the operator's folder.
+    /// Starts the manager, and puts the reviewed Host in the operator's folder.
     pub fn start(site: &Site, number: u8) -> Result<Self> {
         let (kit, lab) = (site.kit, site.lab);
         let name = format!("h{number}");
@@ -75,7 +75,7 @@ impl StewardHost {
         let host = Simulated::new(site, &name)?;
         lab.write(&format!("hosts/{name}.yaml"), Record::from(host.statement).to_yaml())?;
         let version = output(Command::new(&kubeadm).args(["version", "-o", "short"]))?;
-        let brief = HostInfo {
+        let host_info = HostInfo {
             key: host.key.signing().to_pkcs8(),
             operator_keys: Source::parse("site", site.config.as_bytes())?.config().cluster.operator_keys.clone(),
             kubernetes: version.trim().trim_start_matches('v').into(),
@@ -84,16 +84,16 @@ impl StewardHost {
             node_ips: Vec::new(),
             resolvers: Vec::new(),
         };
-        let brief_file = root.join(&BRIEF_FILE[1..]);
+        let brief_file = root.join(&HOST_INFO_FILE[1..]);
         fs::create_dir_all(brief_file.with_file_name(""))?;
-        fs::write(brief_file, serde_json::to_vec(&brief)?)?;
+        fs::write(brief_file, serde_json::to_vec(&host_info)?)?;
 
         let neighbour = Neighbour::numbered(address(number).octets()[3])?;
         let mut command = system_command("chroot", "coreutils")?;
-        command.arg(&root).args([&format!("/{PROGRAMS}/billet"), STEWARD]).env_clear();
-        let steward = lab.spawn(&format!("{name}-steward"), neighbour.enter(command)?)?;
-        let host = Self { name, root, disk, is_etcd_broken: false.into(), is_off: false.into(), steward };
-        host.until("the steward to start", |outcome| outcome.state.contains("in none yet"))?;
+        command.arg(&root).args([&format!("/{PROGRAMS}/billet"), MANAGER]).env_clear();
+        let manager = lab.spawn(&format!("{name}-steward"), neighbour.enter(command)?)?;
+        let host = Self { name, root, disk, is_etcd_broken: false.into(), is_off: false.into(), manager };
+        host.until("the manager to start", |outcome| outcome.state.contains("in none yet"))?;
         Ok(host)
     }
 
@@ -102,10 +102,10 @@ impl StewardHost {
         self.root.join(path.trim_start_matches('/'))
     }
 
-    /// Waits until the steward tells the agent what is `expected`.
+    /// Waits until the manager tells the agent what is `expected`.
     pub fn until(&self, what: &str, expected: impl Fn(&Outcome) -> bool) -> Result<Outcome> {
         wait_for(&format!("{what} on {}", self.name), 120, || {
-            self.steward.check()?;
+            self.manager.check()?;
             let bytes = fs::read(self.path(OUTCOME_FILE)).unwrap_or_default();
             Ok(serde_json::from_slice(&bytes).ok().filter(&expected))
         })
@@ -167,7 +167,7 @@ impl StewardHost {
 
     /// Runs the pods until the host is off. It moves its thread into the host's network.
     pub fn run_pods(&self, kit: &Kit, lab: &Lab) -> Result<()> {
-        setns(File::open(format!("/proc/{}/ns/net", self.steward.id()))?, CloneFlags::CLONE_NEWNET)?;
+        setns(File::open(format!("/proc/{}/ns/net", self.manager.id()))?, CloneFlags::CLONE_NEWNET)?;
         network::forward(TcpListener::bind(RELAY)?, (Ipv4Addr::LOCALHOST, API_PORT).into());
         let mut running: BTreeMap<&str, (Value, Process)> = BTreeMap::new();
         let mut reported = BTreeMap::new();

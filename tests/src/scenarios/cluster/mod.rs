@@ -44,7 +44,7 @@ fn system_pods(site: &Site) -> Result<String> {
 /// One host, from nothing to a pod that finds a Service by name.
 pub fn single(kit: &Kit, lab: &Lab) -> Result<()> {
     let mut site = Site::planned(kit, lab, &[1], "")?;
-    let host = site.review_steward(&site.control_plane_machine(1)?)?;
+    let host = site.review_manager(&site.control_plane_machine(1)?)?;
 
     // A record of another machine, an edited record and another cluster's secrets all get nowhere.
     let (path, init) = (lab.path("hosts/h1.yaml"), ["cluster", "init"]);
@@ -70,7 +70,7 @@ pub fn single(kit: &Kit, lab: &Lab) -> Result<()> {
     assert_eq!((said.lines().count(), before.lines().count(), system_pods(&site)?), (1, 6, before), "{said}");
     // With no kubeconfig the secrets stand in, and with one they do not.
     assert!(output(&mut site.operate(&["status", "h1"]))?.contains("serving edge"));
-    // The site config alone has given a host that takes updates, and its steward has probed etcd.
+    // The site config alone has given a host that takes updates, and its manager has probed etcd.
     site.reported(&host.fingerprint, "a release key and a healthy etcd", |report| {
         report["unable"].is_null() && report["etcd"]["members"] == 1 && report["etcd"]["unhealthy"] == json!([])
     })?;
@@ -143,7 +143,7 @@ pub fn restore(kit: &Kit, lab: &Lab) -> Result<()> {
 
     site.declare(&[2], "")?;
     std::fs::remove_file(lab.path("hosts/h1.yaml"))?;
-    let host = site.review_steward(&site.control_plane_machine(2)?)?;
+    let host = site.review_manager(&site.control_plane_machine(2)?)?;
     refused(&mut site.operate(&["cluster", "init"]), "billet cluster restore")?;
     let mut bytes = std::fs::read(lab.path("edge.db"))?;
     bytes[5000] ^= 1;

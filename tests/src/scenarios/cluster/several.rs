@@ -25,12 +25,12 @@ fn in_use(worker: &Host) -> Option<u8> {
 pub fn three(kit: &Kit, lab: &Lab) -> Result<()> {
     let dedicated = format!("workloads = false\n{PATIENT}");
     let mut site = Site::planned(kit, lab, &[1, 2, 3], &dedicated)?;
-    let steward = |site: &Site, number: u8| {
+    let manager = |site: &Site, number: u8| {
         let machine = Machine { memory_mib: 1536, ..site.control_plane_machine(number)? }.in_slow_motion()?;
-        anyhow::Ok((site.review_steward(&machine)?, machine))
+        anyhow::Ok((site.review_manager(&machine)?, machine))
     };
     let worker = site.review(&site.machine(4, "")?.in_slow_motion()?)?;
-    let mut hosts = [1, 2, 3].into_iter().map(|number| steward(&site, number)).collect::<Result<Vec<_>>>()?;
+    let mut hosts = [1, 2, 3].into_iter().map(|number| manager(&site, number)).collect::<Result<Vec<_>>>()?;
     site.tend(&INIT)?;
     for name in ["h1", "h2", "h3"] {
         wait_for(name, 300, || Ok(is_ready(&site.get("node", name)?).then_some(())))?;
@@ -53,7 +53,7 @@ pub fn three(kit: &Kit, lab: &Lab) -> Result<()> {
 
     left.push(5);
     site.declare(&left, &dedicated)?;
-    let _new = steward(&site, 5)?;
+    let _new = manager(&site, 5)?;
     in_order(&site.tend(&AGREED)?, &["is removed", "h5 joins etcd", &format!("h{lost} has left the control plane")])?;
     // Only if the new host votes, and the lost one no longer counts, can another be lost.
     hosts.remove(0);
@@ -104,13 +104,13 @@ pub fn upgrade(kit: &Kit, lab: &Lab) -> Result<()> {
 pub fn moved(kit: &Kit, lab: &Lab) -> Result<()> {
     let mut site = Site::planned(kit, lab, &[1], PATIENT)?;
     // Each write needs both hosts, so one that kept the true pace would miss its deadlines for the other.
-    let steward = |site: &Site, number: u8| site.review_steward(&site.control_plane_machine(number)?.in_slow_motion()?);
-    let _old = steward(&site, 1)?;
+    let manager = |site: &Site, number: u8| site.review_manager(&site.control_plane_machine(number)?.in_slow_motion()?);
+    let _old = manager(&site, 1)?;
     site.tend(&INIT)?;
     site.kubectl(&["create", "configmap", "kept", "--from-literal=by=h1"])?;
 
     site.declare(&[1, 2], PATIENT)?;
-    let _new = steward(&site, 2)?;
+    let _new = manager(&site, 2)?;
     in_order(&site.tend(&INIT)?, &["2 hosts outlast no more failures", "h2 gets its vote"])?;
     site.declare(&[2], PATIENT)?;
     refused(&mut site.operate(&["cluster", "init"]), "remove h1 at")?;

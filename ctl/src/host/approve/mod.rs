@@ -1,5 +1,7 @@
 //! `billet host approve`
 
+mod list_file;
+
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
@@ -17,7 +19,8 @@ use ipnet::IpNet;
 use serde_json::{Value, json};
 
 use super::files::Reviewed;
-use super::{Selector, entries, list, manifest, many, name_cluster, parse_fingerprint, read_record};
+use super::{Selector, entries, list, manifest, name_cluster, parse_fingerprint, read_record};
+use self::list_file;
 use crate::{ClusterArgs, io};
 
 #[derive(clap::Args)]
@@ -190,7 +193,7 @@ pub fn approve(cluster: &ClusterArgs, args: Approve) -> Result<()> {
         };
         let usage = "--fingerprint <FP> is required, unless a list with a column of fingerprints is given\n";
         let Some((file, bytes)) = list else { clap::Error::raw(ErrorKind::MissingRequiredArgument, usage).exit() };
-        return many::approve(cluster, &args, &file, &bytes);
+        return list_file::approve(cluster, &args, &file, &bytes);
     };
     let fingerprint = parse_fingerprint(typed)?;
     let mut record = if is_file(&args.host) {

@@ -8,61 +8,10 @@ use billet_api::name::HostName;
 use billet_api::identity::record::Record;
 use billet_server::client::review::State;
 
-use super::approve::Approve;
-use super::list::{self, List, Row};
-use super::{collect, entries};
+use super::Approve;
+use crate::host::list::{self, List, Row};
+use crate::host::{collect, entries};
 use crate::{ClusterArgs, io};
-
-#[derive(clap::Args)]
-pub struct Collect {
-    /// A record, a folder of records or mounted ESPs, a disk, or on a network that you trust: an address, a range or a URL
-    #[arg(value_name = "SOURCE", required_unless_present = "pending")]
-    sources: Vec<String>,
-    /// Take the hosts that await review at the server. Only if nobody else can reach that server
-    #[arg(long, conflicts_with = "sources")]
-    pending: bool,
-    /// The instance group to fill in
-    #[arg(long, value_name = "NAME")]
-    group: Option<HostName>,
-    /// Print JSON in place of CSV
-    #[arg(long)]
-    json: bool,
-}
-
-pub fn collect(cluster: &ClusterArgs, args: Collect) -> Result<()> {
-    let (mut records, faults) = collect::gather(&args.sources);
-    if args.pending {
-        for entry in entries(cluster)?.into_iter().filter(|entry| !entry.has_host) {
-            if entry.state == State::Rejected {
-                io::remark("note", &format!("passed over {}, which was rejected", entry.name));
-            } else {
-                records.extend(entry.record);
-            }
-        }
-    }
-    for record in &mut records {
-        record.instance_group = args.group.as_ref().map(ToString::to_string);
-        if record.statement.facts.volatile_key {
-            io::remark(
-                "warning",
-                &format!("{} has no disk for its key, which will change at its next boot", record.name),
-            );
-        }
-    }
-    faults.iter().for_each(|fault| io::remark("error", &format!("{fault:#}")));
-    ensure!(!records.is_empty(), "no record was found");
-    let row = |record: &Record| {
-        let (serial, group) = (record.statement.facts.best_serial(), &record.instance_group);
-        serde_json::json!({ "serial": serial, "fingerprint": record.fingerprint(), "name": record.name, "group": group })
-    };
-    if args.json {
-        io::json(&records.iter().map(row).collect::<Vec<_>>())
-    } else {
-        io::print(&list::write(&records))
-    }
-    ensure!(faults.is_empty(), "the list has {} hosts, and lacks what the errors above name", records.len());
-    Ok(())
-}
 
 /// A fault in the list approves nobody. A host that cannot be approved does not hold up the others.
 pub fn approve(cluster: &ClusterArgs, args: &Approve, file: &str, bytes: &[u8]) -> Result<()> {
