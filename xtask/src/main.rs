@@ -31,7 +31,7 @@ enum Verb {
     Image(Passed),
     /// Build the container image of `billet serve` [--out FILE]
     ServerImage(Passed),
-    /// Run VM scenarios [--list] [--all] [NAME...]
+    /// Run VM scenarios [--list] [--all] [--soak] [--shard I/N] [NAME...]
     QemuE2e(Passed),
     /// Measure sizes, memory and boot against their budgets [--json FILE] [--only PART]
     Bench(Passed),
@@ -142,7 +142,13 @@ fn perform(verb: Verb) -> Result<()> {
 
 /// Becomes the lab program, which thereby gets signals and sets the exit status itself.
 fn lab(workspace: &Workspace, verb: &str, passed: &Passed) -> Result<()> {
-    let runs = |scenario: &str| verb == "qemu-e2e" && !passed.only_prints() && passed.has(&["--all", scenario]);
+    let mut scenarios = String::new();
+    if verb == "qemu-e2e" && !passed.only_prints() {
+        workspace.build_tools()?;
+        let mut list = Command::new(workspace.tool("billet-e2e"));
+        scenarios = output(list.args([verb, "--plan"]).args(&passed.arguments))?;
+    }
+    let runs = |scenario: &str| scenarios.lines().any(|line| line == scenario);
     let more = match verb {
         _ if runs("ops-review") => BROWSER,
         "bench" => BENCH,
@@ -152,7 +158,7 @@ fn lab(workspace: &Workspace, verb: &str, passed: &Passed) -> Result<()> {
         emulator::ensure()?;
     }
     let mut program = prepare(workspace, "billet-e2e", &[BUILD, LAB, more].concat(), passed)?;
-    if runs("main-image") || verb == "qemu-e2e" && passed.arguments.is_empty() {
+    if runs("main-image") {
         packages::spdx_tools(&workspace.target.join("spdx-tools"))?;
     }
     if runs("main-package") {

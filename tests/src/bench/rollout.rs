@@ -17,7 +17,7 @@ use billet_qemu::vm::{Machine, Netboot};
 use billet_qemu::{Lab, output, system_command};
 
 use super::{Measure, capacity, measure, peak};
-use crate::scenarios::install::{build, netboot};
+use crate::support::media::{self, build};
 use crate::support::{Host, Kit, Site, pods};
 
 const CLIENTS: u8 = 200;
@@ -25,8 +25,8 @@ const CLIENTS: u8 = 200;
 pub fn run(kit: &Kit, lab: &Lab) -> Result<Vec<Measure>> {
     let mut measures = flash(kit, lab)?;
     let site = Site::start(kit, lab)?;
-    let folder = netboot::folder(&site)?;
-    let server = netboot::serve(kit, lab, &folder, &[])?;
+    let folder = media::folder(&site)?;
+    let server = media::serve(kit, lab, &folder, &[])?;
 
     let start = Instant::now();
     let failures = crowd(&folder)?;
@@ -36,13 +36,13 @@ pub fn run(kit: &Kit, lab: &Lab) -> Result<Vec<Measure>> {
         measure("netboot_server_peak", peak(&server)?, "MiB", Some(64.0)),
     ]);
 
-    let host = Host::join(&site, &Machine { controller: &[], ..netboot::machine(lab, 1, Netboot::Http4)? })?;
+    let host = Host::join(&site, &Machine { controller: &[], ..media::machine(lab, 1, Netboot::Http4)? })?;
     site.run(&pods::web("web"))?;
     measures.push(measure(
         "netboot_node_memory",
         capacity(&host.ready(&site)?)?,
         "MiB",
-        Some(netboot::MEMORY_MIB.into()),
+        Some(media::MEMORY_MIB.into()),
     ));
     Ok(measures)
 }

@@ -246,3 +246,20 @@ pub fn crash(kit: &Kit, lab: &Lab) -> Result<()> {
     );
     Ok(())
 }
+
+/// PID 1 replaces a child that lives but does nothing, and the pods stay.
+pub fn stuck(kit: &Kit, lab: &Lab) -> Result<()> {
+    let site = Site::start(kit, lab)?;
+    let host = Host::join(&site, &site.machine(1, "")?)?;
+    host.ready(&site)?;
+    site.run(&pods::probe("probe"))?;
+    let kubelet = site.pids("probe", "/usr/bin/kubelet ")?;
+    let child = site.pids("probe", "/usr/bin/billet-agent node")?;
+    host.vm.forget();
+    site.exec("probe", &format!("kill -STOP {}", child[0]))?;
+    wait_for("PID 1 to miss the heartbeat", 180, || Ok(host.vm.find("agent has sent no heartbeat")))?;
+    host.vm.expect("billet: phase kubelet")?;
+    assert_ne!(site.pids("probe", "/usr/bin/billet-agent node")?, child);
+    assert_eq!(site.pids("probe", "/usr/bin/kubelet ")?, kubelet);
+    Ok(())
+}

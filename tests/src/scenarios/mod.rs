@@ -3,7 +3,7 @@
 mod cluster;
 mod command_line;
 mod enrol;
-pub mod install;
+mod install;
 mod main_job;
 mod net;
 mod ops;
@@ -21,8 +21,15 @@ use crate::support::Kit;
 pub struct Scenario {
     pub name: &'static str,
     pub story: fn(&Kit, &Lab) -> Result<()>,
-    /// Left out unless it is named or `--all` is given.
-    pub long: bool,
+    pub tier: Tier,
+}
+
+/// Which runs include a scenario. Each takes in the tiers before it.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Tier {
+    Default,
+    All,
+    Soak,
 }
 
 impl Scenario {
@@ -49,11 +56,15 @@ impl Scenario {
 }
 
 const fn default(name: &'static str, story: fn(&Kit, &Lab) -> Result<()>) -> Scenario {
-    Scenario { name, story, long: false }
+    Scenario { name, story, tier: Tier::Default }
 }
 
 const fn long(name: &'static str, story: fn(&Kit, &Lab) -> Result<()>) -> Scenario {
-    Scenario { name, story, long: true }
+    Scenario { name, story, tier: Tier::All }
+}
+
+const fn soak(name: &'static str, story: fn(&Kit, &Lab) -> Result<()>) -> Scenario {
+    Scenario { name, story, tier: Tier::Soak }
 }
 
 pub const SCENARIOS: &[Scenario] = &[
@@ -62,6 +73,7 @@ pub const SCENARIOS: &[Scenario] = &[
     default("main-reboot", main_job::reboot),
     default("main-refuse", main_job::refuse),
     default("main-crash", main_job::crash),
+    long("main-stuck", main_job::stuck),
     default("main-image", tools::image),
     default("main-labs", tools::labs),
     default("main-command-line", command_line::all),
@@ -71,6 +83,7 @@ pub const SCENARIOS: &[Scenario] = &[
     default("enrol-review", enrol::review),
     default("enrol-approvals", enrol::approvals::granted),
     default("enrol-review-forms", enrol::forms::page),
+    default("enrol-schemas", enrol::schemas::checked),
     default("enrol-flood", enrol::flood),
     default("enrol-files", enrol::ranges::files),
     default("enrol-ranges", enrol::ranges::pools),
@@ -150,12 +163,12 @@ pub const SCENARIOS: &[Scenario] = &[
     long("update-daemon-set", update::faults::daemon_set),
     long("update-forged", update::forgeries::refused),
     long("update-cuts", update::cuts::update),
-    long("cluster-safeguards", cluster::steward::safeguards),
+    long("cluster-safeguards", cluster::manager::safeguards),
     long("cluster-single", cluster::single),
     long("cluster-cold", cluster::cold),
     long("cluster-restore", cluster::restore),
-    long("cluster-three", cluster::several::three),
-    long("cluster-move", cluster::several::moved),
+    soak("cluster-three", cluster::several::three),
+    soak("cluster-move", cluster::several::moved),
     long("cluster-upgrade", cluster::several::upgrade),
     default("cluster-claims", cluster::machines::restore),
     long("cluster-machines", cluster::machines::claims),

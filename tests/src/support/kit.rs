@@ -39,6 +39,8 @@ pub struct Kit {
     pub billet: PathBuf,
     pub agent: PathBuf,
     pub tools: Unpacked,
+    /// Whether scenarios cut the power as often as they can, and not only at a sample of places.
+    pub soaks: bool,
 }
 
 impl Kit {
@@ -58,6 +60,7 @@ impl Kit {
             cache: inputs.cache().into(),
             billet: program.with_file_name("billet"),
             agent: agent.into(),
+            soaks: false,
             tools: inputs.tools(&TOOLS.map(|prefix| inputs.named(prefix)).concat())?,
         };
         // This fills the cache, from which each lab then builds its own image in seconds.

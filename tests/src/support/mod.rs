@@ -4,6 +4,7 @@ pub mod browser;
 mod host;
 mod kit;
 pub mod kops_controller;
+pub mod media;
 pub mod own_cluster;
 pub mod pods;
 pub mod registry;

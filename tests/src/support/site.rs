@@ -11,7 +11,7 @@ use billet_qemu::vm::Machine;
 use billet_qemu::{Lab, Process, output, wait_for};
 use serde_json::{Value, json};
 
-use super::{Kit, pods, registry};
+use super::{Kit, registry};
 
 /// The cluster's ranges, and what dnsmasq does beside resolving.
 pub struct Plan {

@@ -7,6 +7,7 @@ pub mod kops;
 pub mod lifetime;
 pub mod ranges;
 pub mod replicas;
+pub mod schemas;
 
 use std::net::TcpStream;
 

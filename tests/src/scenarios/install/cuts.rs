@@ -8,11 +8,13 @@ use billet_qemu::vm::Machine;
 use billet_qemu::{Lab, wait_for};
 
 use super::media::CD;
-use super::{bare_network, build};
+use super::bare_network;
+use crate::support::media::build;
 use crate::support::{Host, Kit, Site};
 
-/// In each of the three scenarios.
-const CUTS: usize = 17;
+/// The cuts in each of the three scenarios, without `--soak` and with it.
+const SAMPLE: usize = 5;
+const SOAK: usize = 17;
 
 /// One stretch of a host's life, by the console lines that it starts and ends with.
 struct Stretch<'a> {
@@ -26,14 +28,16 @@ struct Run<'a> {
     lab: &'a Lab,
     random: fastrand::Rng,
     cuts: usize,
+    wanted: usize,
     lost_sectors: usize,
 }
 
 impl<'a> Run<'a> {
     /// `BILLET_SEED` picks other points.
-    fn new(lab: &'a Lab) -> Result<Self> {
+    fn new(kit: &Kit, lab: &'a Lab) -> Result<Self> {
         let seed = std::env::var("BILLET_SEED").map_or(Ok(1), |seed| seed.parse()).context("BILLET_SEED")?;
-        Ok(Self { lab, random: fastrand::Rng::with_seed(seed), cuts: 0, lost_sectors: 0 })
+        let wanted = if kit.soaks { SOAK } else { SAMPLE };
+        Ok(Self { lab, random: fastrand::Rng::with_seed(seed), cuts: 0, wanted, lost_sectors: 0 })
     }
 
     /// Boots and cuts until the machine gets through the stretch, and returns the fingerprint. So every cut but
@@ -45,7 +49,7 @@ impl<'a> Run<'a> {
             let flush = self.random.u32(1 + (round - 1) * stretch.stride / 2..=round * stretch.stride);
             let vm = Machine { nbd_port: Some(disk.port), ..machine.clone() }.start(self.lab)?;
             vm.expect(stretch.from)?;
-            disk.cut_at(if self.cuts < CUTS { flush } else { 0 });
+            disk.cut_at(if self.cuts < self.wanted { flush } else { 0 });
             // The cut may have fallen between the note of a restart and its end, which costs one boot from memory.
             let published = wait_for("the cut, or the end and a whole record on the ESP", 300, || {
                 let record = vm.find(stretch.to).and_then(|_| record_on(machine).ok());
@@ -91,8 +95,8 @@ fn record_on(machine: &Machine) -> Result<Record> {
 
 /// Laying out the disk, making the key, formatting DATA and writing the record.
 pub fn first_boot(kit: &Kit, lab: &Lab) -> Result<()> {
-    let (_dnsmasq, image, mut run) = (bare_network(lab)?, build(kit, lab, "disk", None)?, Run::new(lab)?);
-    while run.cuts < CUTS {
+    let (_dnsmasq, image, mut run) = (bare_network(lab)?, build(kit, lab, "disk", None)?, Run::new(kit, lab)?);
+    while run.cuts < run.wanted {
         let machine = Machine::flashed(lab, 1, &image)?;
         run.chain(&machine, &Stretch { from: "billet: version", to: "billet: phase awaiting-approval", stride: 4 })?;
     }
@@ -102,8 +106,8 @@ pub fn first_boot(kit: &Kit, lab: &Lab) -> Result<()> {
 /// From a disk with another system's data, through the install, to the first boot from it.
 pub fn install(kit: &Kit, lab: &Lab) -> Result<()> {
     let iso = build(kit, lab, "iso", Some("version = 1\ninstall = { disk.serial = 'DISK-1', wipe = true }"))?;
-    let (_dnsmasq, mut run) = (bare_network(lab)?, Run::new(lab)?);
-    while run.cuts < CUTS {
+    let (_dnsmasq, mut run) = (bare_network(lab)?, Run::new(kit, lab)?);
+    while run.cuts < run.wanted {
         let mut machine = Machine::blank(lab, 1)?;
         std::fs::write(&machine.disk, b"XFSB".repeat(1 << 20))?;
         machine.open_disk()?.set_len(8 << 30)?;
@@ -115,14 +119,14 @@ pub fn install(kit: &Kit, lab: &Lab) -> Result<()> {
 
 /// An approved host stores its lease, its config and its credentials, and is Ready in the end.
 pub fn enrolment(kit: &Kit, lab: &Lab) -> Result<()> {
-    let (site, mut run) = (Site::start(kit, lab)?, Run::new(lab)?);
+    let (site, mut run) = (Site::start(kit, lab)?, Run::new(kit, lab)?);
     let original = site.machine(2, "")?;
     let mut host = Host::boot(lab, &original)?;
     host.listed(&site)?;
     host.vm.power_off()?;
     host.approve(&site)?;
     let mut machine = original.clone();
-    while run.cuts < CUTS {
+    while run.cuts < run.wanted {
         machine = Machine::flashed(lab, 1, &original.disk)?;
         let stretch = Stretch { from: "billet: phase network", to: "billet: phase kubelet", stride: 6 };
         assert_eq!(run.chain(&machine, &stretch)?, host.fingerprint);

@@ -4,7 +4,7 @@ use anyhow::Result;
 use billet_qemu::Lab;
 use billet_qemu::vm::Machine;
 
-use super::build;
+use crate::support::media::build;
 use crate::support::{Host, Kit, Site, pods, refused};
 
 /// It needs two libraries that the root lacks.

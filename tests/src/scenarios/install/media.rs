@@ -11,7 +11,8 @@ use billet_qemu::vm::Machine;
 use billet_qemu::{Lab, output, system_command};
 use serde_json::{Value, json};
 
-use super::{bare_network, billet, build, comes_back_from_disk};
+use super::{bare_network, billet, comes_back_from_disk};
+use crate::support::media::build;
 use crate::support::{Host, Kit, Site, refused};
 
 /// A CD drive that the firmware tries first, as a BMC's virtual media is.

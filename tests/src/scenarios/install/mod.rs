@@ -18,16 +18,6 @@ use billet_qemu::{Lab, Process, output};
 
 use crate::support::{Host, Kit};
 
-/// Builds one format, with a config in it or without, and returns its file or folder.
-pub fn build(kit: &Kit, lab: &Lab, format: &str, config: Option<&str>) -> Result<PathBuf> {
-    let mut command = kit.build_command(&lab.path(format));
-    if let Some(config) = config {
-        command.args(["--config", &lab.write("built-in.toml", config)?]);
-    }
-    output(command.args(["--format", format]))?;
-    Ok(lab.path(format).join(format.parse::<billet_image::Format>().map_err(anyhow::Error::msg)?.name()))
-}
-
 /// A network with no cluster on it.
 fn bare_network(lab: &Lab) -> Result<Process> {
     network::create_bridge()?;

@@ -10,33 +10,9 @@ use billet_qemu::network::{DHCP6, Neighbour};
 use billet_qemu::vm::{Machine, Netboot};
 use billet_qemu::{Lab, Process, wait_for};
 
-use super::{bare_network, billet, build, comes_back_from_disk};
+use super::{bare_network, billet, comes_back_from_disk};
+use crate::support::media::{build, MEMORY_MIB, folder, machine, says, serve};
 use crate::support::{Host, Kit, Plan, Site, pods};
-
-/// What a netbooted host must get Ready in.
-pub const MEMORY_MIB: u32 = 768;
-
-pub fn serve(kit: &Kit, lab: &Lab, folder: &Path, arguments: &[&str]) -> Result<Process> {
-    let mut command = Neighbour::join()?.enter(billet(kit, &["netboot"]))?;
-    command.arg(folder).args(arguments);
-    let server = lab.spawn("netboot", command)?;
-    says(&server, "Serving ").map(|()| server)
-}
-
-pub fn says(server: &Process, text: &str) -> Result<()> {
-    wait_for(&format!("the server to say {text:?}"), 120, || server.check().map(|()| server.log().find(text))).map(drop)
-}
-
-/// The plain netboot folder, with the site's config in it.
-pub fn folder(site: &Site) -> Result<std::path::PathBuf> {
-    let folder = build(site.kit, site.lab, "netboot", None)?;
-    fs::write(folder.join("billet.toml"), &site.config)?;
-    Ok(folder)
-}
-
-pub fn machine(lab: &Lab, number: u8, netboot: Netboot) -> Result<Machine> {
-    Ok(Machine { netboot: Some(netboot), memory_mib: MEMORY_MIB, ..Machine::blank(lab, number)? })
-}
 
 /// A blank machine installs itself and is approved once. It still tries the network first, and is left alone (PXE-2).
 pub fn pxe(kit: &Kit, lab: &Lab) -> Result<()> {

@@ -8,8 +8,7 @@ use billet_qemu::network::{self, DHCP4, IPV4};
 use billet_qemu::vm::{Machine, Netboot};
 use billet_qemu::{Lab, wait_for};
 
-use super::build;
-use super::netboot::machine;
+use crate::support::media::{build, machine};
 use crate::support::{Host, Kit};
 
 const GUIDE: &str = include_str!("../../../../docs/netboot.md");

@@ -7,7 +7,8 @@ use billet_disk::layout::Part;
 use billet_qemu::vm::Machine;
 use billet_qemu::{Lab, output, system_command, wait_for};
 
-use super::{bare_network, build};
+use super::bare_network;
+use crate::support::media::build;
 use crate::support::{Host, Kit, Site, pods};
 
 /// A host whose DATA is full to the last block boots, says so, and can be cleaned up through Kubernetes.

@@ -12,8 +12,8 @@ use billet_qemu::{Lab, output, system_command, wait_for};
 use nix::fcntl::{FcntlArg, OFlag, fcntl};
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 
-use super::netboot::{says, serve};
-use super::{billet, build};
+use crate::support::media::{says, serve, build};
+use super::billet;
 use crate::support::{Kit, refused};
 
 fn client() -> ureq::Agent {

@@ -10,7 +10,7 @@ use crate::support::shop::{self, marked};
 use crate::support::{Host, Kit, Site};
 
 /// The stretches of an update: the console line that starts each, the flushes in which a cut may then fall, and how
-/// many cuts it gets. Each cut also hits the recovery from the one before.
+/// many cuts it gets with `--soak`. Otherwise it gets one. Each cut also hits the recovery from the one before.
 const STRETCHES: [(&str, u32, usize); 6] = [
     // Taking away the idle side's entry, and copying from the running root.
     ("update: looking for", 30, 8),
@@ -43,7 +43,9 @@ pub fn update(kit: &Kit, lab: &Lab) -> Result<()> {
     output(order("2.0.0")?.args(["--yes", "--no-wait"]))?;
 
     let seed = std::env::var("BILLET_SEED").map_or(Ok(1), |seed| seed.parse()).context("BILLET_SEED")?;
-    let (mut random, mut left, mut lost) = (fastrand::Rng::with_seed(seed), STRETCHES.map(|(.., cuts)| cuts), 0);
+    let mut random = fastrand::Rng::with_seed(seed);
+    let mut left = STRETCHES.map(|(.., cuts)| if kit.soaks { cuts } else { 1 });
+    let mut lost = 0;
     let mut target = "2.0.0";
     while let Some(stretch) = left.iter().position(|cuts| *cuts > 0) {
         let disk = FragileDisk::serve(&machine.disk, random.u64(..))?;

@@ -1,0 +1,130 @@
+//! `cargo xtask qemu-e2e`: chooses scenarios, and runs them one after another.
+
+use std::sync::Arc;
+use std::time::Instant;
+
+use anyhow::{Result, ensure};
+use billet_qemu::Lab;
+use libtest_mimic::{Arguments, Trial};
+
+use crate::scenarios::{SCENARIOS, Scenario, Tier};
+use crate::support::Kit;
+
+#[derive(clap::Args)]
+pub struct Selection {
+    /// Print the names instead
+    #[arg(long)]
+    list: bool,
+    /// Print the names of those that would run, so that `cargo xtask` can prepare for them
+    #[arg(long, hide = true)]
+    plan: bool,
+    /// Include the long ones
+    #[arg(long)]
+    all: bool,
+    /// Include all, with every power cut and the control planes of several VMs
+    #[arg(long)]
+    soak: bool,
+    /// Run only the I-th of N shares, counting from 1
+    #[arg(long, value_name = "I/N", value_parser = parse_shard, default_value = "1/1")]
+    shard: (usize, usize),
+    /// Run only these, or those whose names start with NAME and a hyphen
+    #[arg(value_name = "NAME")]
+    names: Vec<String>,
+}
+
+fn parse_shard(text: &str) -> Result<(usize, usize), &'static str> {
+    let numbers = text.split_once('/').and_then(|(index, count)| index.parse().ok().zip(count.parse().ok()));
+    match numbers {
+        Some((index, count)) if (1..=count).contains(&index) => Ok((index, count)),
+        _ => Err("expected I/N with I from 1 to N, such as 2/4"),
+    }
+}
+
+impl Selection {
+    fn choose(&self) -> Result<Vec<&'static Scenario>> {
+        let tier = if self.soak || self.list && !self.all {
+            Tier::Soak
+        } else if self.all || !self.names.is_empty() {
+            Tier::All
+        } else {
+            Tier::Default
+        };
+        let has = |name: &str, scenario: &Scenario| {
+            if SCENARIOS.iter().any(|other| other.name == name) {
+                return scenario.name == name;
+            }
+            scenario.tier <= tier && scenario.name.starts_with(&format!("{name}-"))
+        };
+        for name in &self.names {
+            let is_known = SCENARIOS.iter().any(|scenario| has(name, scenario));
+            ensure!(is_known, "there is no scenario {name:?}; --list shows them");
+        }
+        let chosen = SCENARIOS.iter().filter(|scenario| match &self.names[..] {
+            [] => scenario.tier <= tier,
+            names => names.iter().any(|name| has(name, scenario)),
+        });
+        let (index, count) = self.shard;
+        Ok(chosen.skip(index - 1).step_by(count).collect())
+    }
+}
+
+pub fn run(selection: &Selection) -> Result<()> {
+    let chosen = selection.choose()?;
+    if selection.list || selection.plan {
+        chosen.iter().for_each(|scenario| println!("{}", scenario.name));
+        return Ok(());
+    }
+    billet_qemu::vm::prefer_lean_machines();
+    let kit = Arc::new(Kit { soaks: selection.soak, ..Kit::prepare()? });
+    chosen.iter().try_for_each(|scenario| scenario.fetch(&kit))?;
+    println!("Machines run under {}", billet_qemu::vm::accelerator());
+    let trials = chosen.into_iter().map(|scenario| trial(scenario, kit.clone())).collect();
+    let conclusion = libtest_mimic::run(&Arguments { test_threads: Some(1), ..Arguments::default() }, trials);
+    ensure!(!conclusion.has_failed(), "{} scenarios failed", conclusion.num_failed);
+    Ok(())
+}
+
+fn trial(scenario: &'static Scenario, kit: Arc<Kit>) -> Trial {
+    Trial::test(scenario.name, move || {
+        let start = Instant::now();
+        let result = Lab::run(&kit.labs, scenario.name, |lab| (scenario.story)(&kit, lab));
+        // The runner keeps a failure's cause for the end, which can be hours away.
+        if let Err(error) = &result {
+            println!("{error:#}");
+        }
+        print!("{} s, ", start.elapsed().as_secs());
+        result.map_err(|error| format!("{error:#}").into())
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use clap::{Args, Command, FromArgMatches};
+
+    use super::*;
+
+    fn chosen(words: &str) -> Result<Vec<&'static str>> {
+        let matches = Selection::augment_args(Command::new("x")).try_get_matches_from(format!("x {words}").split_whitespace())?;
+        Ok(Selection::from_arg_matches(&matches)?.choose()?.iter().map(|scenario| scenario.name).collect())
+    }
+
+    #[test]
+    fn a_name_is_one_scenario_and_a_theme_is_its_long_ones_too() {
+        assert_eq!(chosen("enrol-kops cluster-three").unwrap(), ["enrol-kops", "cluster-three"]);
+        assert_eq!(chosen("install-two").unwrap(), ["install-two-disks", "install-two-paths"]);
+        let has_three = |words| chosen(words).unwrap().contains(&"cluster-three");
+        assert_eq!(["", "--all", "cluster", "--soak", "--list"].map(has_three), [false, false, false, true, true]);
+        for wrong in ["main-jo", "--shard 0/2", "--shard 3/2", "--shard 2"] {
+            assert!(chosen(wrong).is_err(), "{wrong}");
+        }
+    }
+
+    #[test]
+    fn the_shards_have_each_scenario_once() {
+        let mut shards: Vec<&str> = (1..=3).flat_map(|n| chosen(&format!("--all --shard {n}/3")).unwrap()).collect();
+        let mut all = chosen("--all").unwrap();
+        shards.sort_unstable();
+        all.sort_unstable();
+        assert_eq!(shards, all);
+    }
+}
