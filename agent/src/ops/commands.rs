@@ -1,4 +1,4 @@
-//! Carries out operators' orders. Each comes on a connection that the host opened, and is answered on it.
+//! Carries out operators' commands. Each comes on a connection that the host opened, and is answered on it.
 
 use std::convert::Infallible;
 
@@ -23,7 +23,7 @@ use crate::update::{self, Updates};
 /// Logs that are followed at once. The server allows a host eight connections.
 const MAX_FOLLOWED: usize = 5;
 
-pub type Orders = UnboundedReceiver<(Delivery, Client)>;
+pub type Deliveries = UnboundedReceiver<(Delivery, Client)>;
 
 pub struct Commands<'a> {
     pub signer: &'a Signer,
@@ -34,11 +34,11 @@ pub struct Commands<'a> {
     pub updates: &'a Updates,
 }
 
-pub async fn run(host: &Commands<'_>, mut orders: Orders) -> Infallible {
+pub async fn run(host: &Commands<'_>, mut deliveries: Deliveries) -> Infallible {
     let mut running = FuturesUnordered::new();
     loop {
         tokio::select! {
-            Some((delivery, client)) = orders.recv() => running.push(serve(host, delivery, client, running.len())),
+            Some((delivery, client)) = deliveries.recv() => running.push(serve(host, delivery, client, running.len())),
             Some(()) = running.next() => {}
         }
     }
