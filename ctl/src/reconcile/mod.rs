@@ -106,7 +106,7 @@ async fn plan(cluster: &Cluster, args: &Args, given: Option<Manifest>) -> Result
     let plan = snapshot.plan(&order, keys.as_ref());
     if args.json {
         io::json(&plan);
-    } else if plan.refusal.is_none() || plan.hosts.iter().any(|line| !line.blockers.is_empty()) {
+    } else if plan.refusal.is_none() || plan.is_blocked_by_pods {
         show::plan(&plan, &order.fleet);
     }
     plan.warnings.iter().for_each(|warning| io::remark("warning", warning));

@@ -23,6 +23,9 @@ pub struct Plan {
     pub warnings: Vec<String>,
     /// Why it cannot be carried out.
     pub refusal: Option<String>,
+    /// Whether that is only for the pods in `blockers`.
+    #[serde(skip)]
+    pub is_blocked_by_pods: bool,
 }
 
 #[derive(Serialize)]
@@ -135,7 +138,10 @@ impl Plan {
         let unmatched = unmatched_names(order, members);
         let slip = unmatched.iter().find(|(_, is_harmful)| *is_harmful).map(|(cause, _)| cause.clone());
         let warnings = unmatched.into_iter().filter(|(_, is_harmful)| !is_harmful).map(|(cause, _)| cause).collect();
-        Self { target: order.target.clone(), api_servers, hosts, prune, warnings, refusal: refusal.or(slip).or(loss) }
+        let refusal = refusal.or(slip);
+        let is_blocked_by_pods = refusal.is_none() && loss.is_some();
+        let target = order.target.clone();
+        Self { target, api_servers, hosts, prune, warnings, refusal: refusal.or(loss), is_blocked_by_pods }
     }
 
     pub fn changes(&self) -> usize {
