@@ -171,7 +171,8 @@ fn which_cluster(site: &Site) -> Result<()> {
     fs::create_dir_all(home.join(".kube"))?;
     fs::create_dir(&folder)?;
     fs::copy(&site.cluster.kubeconfig, home.join(".kube/config"))?;
-    let file = format!("version = 1\nname = 'edge'\n[[control_plane]]\nname = 'a'\naddress = '{IPV4}'\n");
+    let ranges = "pod_cidrs = ['10.244.0.0/16']\nservice_cidrs = ['10.96.0.0/12']";
+    let file = format!("version = 1\nname = 'edge'\n{ranges}\n[[control_plane]]\nname = 'a'\naddress = '{IPV4}'\n");
     let file = site.lab.write("edge/cluster.toml", file)?;
     let billet = |line: &str| -> Command {
         let mut command = site.command(&words(line));

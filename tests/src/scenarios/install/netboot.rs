@@ -19,6 +19,8 @@ pub const MEMORY_MIB: u32 = 768;
 pub fn serve(kit: &Kit, lab: &Lab, folder: &Path, arguments: &[&str]) -> Result<Process> {
     let mut command = Neighbour::join()?.enter(billet(kit, &["netboot"]))?;
     command.arg(folder).args(arguments);
+    // What an earlier server has said must not count.
+    lab.write("netboot.log", "")?;
     let server = lab.spawn("netboot", command)?;
     says(&server, "Serving ").map(|()| server)
 }

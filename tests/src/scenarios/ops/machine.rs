@@ -50,7 +50,9 @@ pub fn power(kit: &Kit, lab: &Lab) -> Result<()> {
     machine.open_disk()?.set_len(16 << 30)?;
     let again = Host { name: host.name, ..Host::boot(lab, &machine)? };
     assert_eq!(again.fingerprint, host.fingerprint);
-    again.vm.expect("DATA holds no file system any more")?;
+    again.vm.expect("DATA is damaged, and is left as it is: no file system is found on it")?;
+    again.vm.expect("enrolment: approved as")?;
+    site.billet(&["reset", &again.name, "--yes"])?;
     again.ready_after(&site, &node).map(drop)
 }
 
