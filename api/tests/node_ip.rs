@@ -4,8 +4,8 @@ use std::net::IpAddr;
 use std::time::Duration;
 
 use billet_api::config::{Config, Source};
-use billet_api::net::node_ip::{self, Address, Awaited, Choice, Network, Origin, PATIENCE, Route, SHORT_PATIENCE};
 use billet_api::ip::{Family, Role};
+use billet_api::net::node_ip::{self, Address, Awaited, Choice, Network, Origin, PATIENCE, Route, SHORT_PATIENCE};
 use billet_api::text;
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;

@@ -1,5 +1,5 @@
-use billet_api::net::pod_ranges::{Pool, Space, check_unchanged};
 use billet_api::ip::overlap;
+use billet_api::net::pod_ranges::{Pool, Space, check_unchanged};
 use billet_api::text;
 use ipnet::IpNet;
 use proptest::prelude::*;

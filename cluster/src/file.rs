@@ -7,8 +7,8 @@ use std::path::PathBuf;
 use billet_api::config;
 use billet_api::identity::PublicKey;
 use billet_api::input::InputError;
-use billet_api::name::{DnsName, HostName};
 use billet_api::ip::is_routable;
+use billet_api::name::{DnsName, HostName};
 use ipnet::IpNet;
 use serde::{Deserialize, Serialize};
 

@@ -5,12 +5,12 @@
 
 mod file;
 mod files;
+pub mod manager;
 mod membership;
 pub mod operator;
 mod pki;
 mod protocol;
 mod revocations;
 mod snapshot;
-pub mod manager;
 
 pub use file::ClusterFile;

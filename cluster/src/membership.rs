@@ -102,7 +102,8 @@ mod tests {
 
     #[test]
     fn data_is_never_begun_anew_or_given_up_by_chance() {
-        let (one, two, silent) = (listed(1), listed(2), MemberStatus { has_bootstrap: true, ..MemberStatus::default() });
+        let (one, two, silent) =
+            (listed(1), listed(2), MemberStatus { has_bootstrap: true, ..MemberStatus::default() });
         let both = [member(1), member(2)];
         let step = |second: MemberStatus, members| next(&[(&one, running(7, 1)), (&two, second)], members, true);
         assert_eq!(next(&[(&one, MemberStatus::default())], None, false), Step::Found);

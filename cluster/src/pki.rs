@@ -7,7 +7,10 @@ use anyhow::Result;
 use billet_api::config::Endpoint;
 use billet_api::enrol::message::{Credential, Issued};
 use data_encoding::BASE64;
-use rcgen::{BasicConstraints, CertificateParams, DistinguishedName, DnType, ExtendedKeyUsagePurpose, IsCa, Issuer, KeyPair, KeyUsagePurpose};
+use rcgen::{
+    BasicConstraints, CertificateParams, DistinguishedName, DnType, ExtendedKeyUsagePurpose, IsCa, Issuer, KeyPair,
+    KeyUsagePurpose,
+};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 

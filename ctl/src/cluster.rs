@@ -12,9 +12,9 @@ use billet_cluster::operator::{Change, Operator, Session};
 use billet_files::note;
 use billet_server::operator::provider;
 
+use crate::cluster_file::{DEFAULT_FILE, open, read};
 use crate::host::files::Reviewed;
 use crate::{ClusterArgs, DEADLINE, answered, io, release, runtime};
-use crate::cluster_file::{DEFAULT_FILE, open, read};
 
 /// Of the kubeconfig that `init` leaves.
 const MONTH: Duration = Duration::from_secs(30 * 86_400);

@@ -20,4 +20,3 @@ pub fn read(path: &Path) -> Result<ClusterFile> {
 pub fn open(path: &Path) -> Result<Operator> {
     Operator::open(path, read(path)?)
 }
-

@@ -6,7 +6,7 @@ use anyhow::{Context, Result};
 use billet_api::config::Source;
 use billet_api::version::Version;
 use billet_image::inputs::{Inputs, Options, Replacement};
-use billet_image::{Format, Hardware, BuildRequest, SiteConfig, preload};
+use billet_image::{BuildRequest, Format, Hardware, SiteConfig, preload};
 
 use crate::io;
 

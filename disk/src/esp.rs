@@ -82,7 +82,8 @@ impl<'a> Esp<'a> {
         let (mut file, notes) = (self.files.root_dir().create_file(path)?, &self.window.notes);
         // With its first cluster on record, a cut loses none of those that follow.
         io::copy(&mut (&mut *source).take(1), &mut file).and_then(|_| file.flush())?;
-        let usual = std::mem::replace(&mut notes.borrow_mut().order, WriteOrdering::Table(self.window.first_table()?, None));
+        let usual =
+            std::mem::replace(&mut notes.borrow_mut().order, WriteOrdering::Table(self.window.first_table()?, None));
         let copied = io::copy(source, &mut file).and_then(|_| self.window.disk.sync_data());
         notes.borrow_mut().order = usual;
         copied.and_then(|()| file.truncate()).and_then(|()| file.flush()).and_then(|()| self.window.disk.sync_data())

@@ -11,4 +11,3 @@ pub(crate) fn seek_within(size: u64, position: u64, to: SeekFrom) -> io::Result<
     };
     target.filter(|target| *target <= size).ok_or_else(|| io::Error::other("seek outside the partition"))
 }
-

@@ -5,11 +5,13 @@ use std::fs::{self, File};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, anyhow, ensure};
+use billet_api::identity::succession::{MAX_CHAIN, Succession};
 use billet_api::identity::{PublicKey, SecretKey};
 use billet_api::name::HostName;
 use billet_api::release::Release;
-use billet_api::release::signed::{self, BLOBS, Blob, CHANNELS, Channel, KEYS_FILE, Keys, Kind, Manifest, Part, RELEASES};
-use billet_api::identity::succession::{MAX_CHAIN, Succession};
+use billet_api::release::signed::{
+    self, BLOBS, Blob, CHANNELS, Channel, KEYS_FILE, Keys, Kind, Manifest, Part, RELEASES,
+};
 use billet_api::version::{self, Version};
 use billet_disk::chunks;
 use billet_disk::layout::SLOT_SIZE;

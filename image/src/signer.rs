@@ -6,8 +6,8 @@ use anyhow::Result;
 use billet_api::trust::Digest;
 use billet_tpm::measure;
 
-use crate::keys::Keys;
 use crate::inputs::Unpacked;
+use crate::keys::Keys;
 use crate::uki;
 
 pub(crate) struct Signing {
@@ -29,4 +29,3 @@ impl Signing {
         self.keys.sign(&self.tools, &uki::append_sections(unsigned, &[(".pcrsig", &approval)])?)
     }
 }
-

@@ -4,8 +4,8 @@ use std::cell::RefCell;
 use std::path::Path;
 
 use anyhow::{Context, Result, anyhow, ensure};
-use billet_api::net::netboot::{INITRAMFS, IPXE_BIOS, IPXE_UEFI};
 use billet_api::identity::record::NAMESPACE;
+use billet_api::net::netboot::{INITRAMFS, IPXE_BIOS, IPXE_UEFI};
 use billet_api::release::Release;
 use billet_api::release::signed::versioned;
 use billet_api::trust::policy::{self, Policy, Reference};
@@ -13,11 +13,11 @@ use billet_api::trust::{Digest, LOADER_FILE, SIGNER_FILE, SIGNING_FOLDER};
 use billet_tpm::measure;
 use serde_json::{Value, json};
 
-use crate::keys::Keys;
 use crate::artefacts::{Format, Out, Parts};
 use crate::inputs::{Inputs, Unpacked};
-use crate::{initramfs, read_file, sbom, sha256, uki};
+use crate::keys::Keys;
 use crate::signer::Signing;
+use crate::{initramfs, read_file, sbom, sha256, uki};
 
 /// The TrustPolicy that lists the release.
 pub const POLICY_FILE: &str = "trust.yaml";

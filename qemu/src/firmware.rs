@@ -18,4 +18,3 @@ pub(crate) fn find(secure_boot: bool) -> Result<(PathBuf, PathBuf)> {
         .find(|(code, vars)| code.exists() && vars.exists())
         .context("OVMF is missing; run `sudo apt-get install ovmf`")
 }
-

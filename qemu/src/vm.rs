@@ -16,7 +16,7 @@ use serde_json::{Value, json};
 use crate::lab::{PANIC_NOTE, STALE_CODE_NOTE};
 use crate::network::{self, BRIDGE};
 use crate::tpm::Chip;
-use crate::{Lab, firmware, Process, output, system_command, wait_for};
+use crate::{Lab, Process, firmware, output, system_command, wait_for};
 
 const DISK_SIZE: u64 = 8 << 30;
 

@@ -104,7 +104,8 @@ mod tests {
     use super::*;
 
     fn chosen(words: &str) -> Result<Vec<&'static str>> {
-        let matches = Selection::augment_args(Command::new("x")).try_get_matches_from(format!("x {words}").split_whitespace())?;
+        let matches =
+            Selection::augment_args(Command::new("x")).try_get_matches_from(format!("x {words}").split_whitespace())?;
         Ok(Selection::from_arg_matches(&matches)?.choose()?.iter().map(|scenario| scenario.name).collect())
     }
 

@@ -3,13 +3,15 @@
 use std::time::Duration;
 
 use billet_api::config::{Endpoint, RemoteConfig};
-use billet_api::identity::{PublicKey, SecretKey, succession};
-use billet_api::enrol::message::{self, Announce, CertificateRequest, ConfigReport, Issued, Keys, Refusal, Welcome, Claim};
-use billet_api::ops::{self, Call, Delivery};
+use billet_api::enrol::message::{
+    self, Announce, CertificateRequest, Claim, ConfigReport, Issued, Keys, Refusal, Welcome,
+};
 use billet_api::identity::statement::Statement;
-use billet_api::trust::{self, Challenge, Digest, Evidence};
-use billet_api::text;
+use billet_api::identity::{PublicKey, SecretKey, succession};
+use billet_api::ops::{self, Call, Delivery};
 use billet_api::release::update;
+use billet_api::text;
+use billet_api::trust::{self, Challenge, Digest, Evidence};
 use hyper::StatusCode;
 use hyper::body::Bytes;
 use hyper::http::request::Builder;

@@ -4,12 +4,12 @@ use std::net::IpAddr;
 use std::time::{Duration, UNIX_EPOCH};
 
 use billet_api::config::{Certificates, Endpoint, RemoteConfig};
-use billet_api::identity::HostKey;
 use billet_api::enrol::message::Issued;
-use billet_api::name::HostName;
-use billet_api::version::Version;
 use billet_api::enrol::nodeup;
+use billet_api::identity::HostKey;
+use billet_api::name::HostName;
 use billet_api::text;
+use billet_api::version::Version;
 use data_encoding::BASE64;
 use hyper::header::{AUTHORIZATION, DATE};
 use rcgen::{KeyPair, SigningKey};

@@ -5,8 +5,8 @@ use std::net::IpAddr;
 use std::time::Duration;
 
 use billet_api::config::Endpoint;
-use billet_api::identity::PublicKey;
 use billet_api::enrol::message;
+use billet_api::identity::PublicKey;
 use billet_api::text;
 use http_body_util::{BodyExt, Limited};
 use hyper::Response;
@@ -99,7 +99,10 @@ impl Link {
     ) -> Result<Response<Bytes>, LinkError> {
         within(deadline, async {
             let (head, body) = self.send(request.header(CONTENT_TYPE, "application/json"), json).await?.into_parts();
-            Ok(Response::from_parts(head, Limited::new(body, billet_api::config::MAX_RESPONSE).collect().await?.to_bytes()))
+            Ok(Response::from_parts(
+                head,
+                Limited::new(body, billet_api::config::MAX_RESPONSE).collect().await?.to_bytes(),
+            ))
         })
         .await
     }

@@ -3,9 +3,9 @@
 
 use std::time::{Duration, Instant};
 
-use billet_api::config::{Config, Layer, Source, RemoteConfig};
-use billet_api::input::InputError;
+use billet_api::config::{Config, Layer, RemoteConfig, Source};
 use billet_api::enrol::message::ConfigReport;
+use billet_api::input::InputError;
 use billet_api::version::Version;
 use serde::{Deserialize, Serialize};
 

@@ -6,7 +6,9 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::Result;
-use billet_api::enrol::control_plane::{HOST_INFO_FILE, HostInfo, Credentials, OUTCOME_FILE, Outcome, PROGRAMS, MANAGER};
+use billet_api::enrol::control_plane::{
+    Credentials, HOST_INFO_FILE, HostInfo, MANAGER, OUTCOME_FILE, Outcome, PROGRAMS,
+};
 use billet_api::release::update::EtcdHealth;
 use billet_init::services::{self, Spec};
 use billet_sys::boot::Boot;

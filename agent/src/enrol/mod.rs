@@ -17,8 +17,8 @@ use std::convert::Infallible;
 use std::time::Duration;
 
 use anyhow::Result;
-use billet_api::ops::Level;
 use billet_api::identity::statement::Statement;
+use billet_api::ops::Level;
 use billet_sys::{files, now};
 use billet_wire::ConnectError;
 use tokio::time::sleep;

@@ -5,11 +5,11 @@ use std::time::Instant;
 
 use anyhow::Result;
 use billet_api::config::{Endpoint, Enrol};
-use billet_api::labels::Taint;
 use billet_api::enrol::message::{Announce, ClusterInfo, Credential, Holding, Standing};
+use billet_api::identity::statement::Statement;
+use billet_api::labels::Taint;
 use billet_api::name::HostName;
 use billet_api::ops::Level;
-use billet_api::identity::statement::Statement;
 use billet_init::services;
 use billet_sys::now;
 use billet_wire::{Client, LinkError, Request};

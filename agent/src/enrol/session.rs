@@ -6,8 +6,8 @@ use std::sync::Arc;
 
 use anyhow::Result;
 use billet_api::config::Enrol;
-use billet_api::ops::{Delivery, Level};
 use billet_api::identity::statement::Statement;
+use billet_api::ops::{Delivery, Level};
 use billet_api::release::update::{Report, Wanted};
 use billet_sys::boot::Boot;
 use billet_sys::now;

@@ -1,6 +1,5 @@
 //! Fetches over plain HTTP. Nothing that arrives is secret, and the root is checked by its hash.
 
-
 use anyhow::{Context, Result};
 use billet_api::input::MAX_FILE;
 use billet_wire::{LinkError, web};

@@ -4,20 +4,20 @@ use std::time::Duration;
 
 use anyhow::Result;
 use billet_api::config::{Config, Mac};
+use billet_api::identity::statement::Nic;
 use billet_api::net::netboot::{self, HOSTS, SITE_CONFIG, URL_ARGUMENT};
 use billet_api::release::{CONFIG_FILE, Medium};
-use billet_api::identity::statement::Nic;
 use billet_sys::boot::{LIVE_ROOT, Live, Source};
 use billet_sys::files;
 
 use super::{http, probe};
+use crate::config::local;
 use crate::model::channel::{Input, Output};
 use crate::model::config::EffectiveConfig;
 use crate::model::network::View;
 use crate::model::supervise::supervise;
 use crate::model::{medium, status};
 use crate::net;
-use crate::config::local;
 
 const PART: &str = "netboot";
 

@@ -2,8 +2,8 @@
 
 use anyhow::Result;
 use billet_api::disk::Drive;
-use billet_api::release::Release;
 use billet_api::identity::statement::{Disk, Facts, Image};
+use billet_api::release::Release;
 use billet_sys::{disks, files, trust};
 use sysinfo::{CpuRefreshKind, MemoryRefreshKind, RefreshKind, System};
 

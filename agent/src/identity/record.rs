@@ -6,9 +6,9 @@ use std::time::Duration;
 
 use anyhow::{Result, anyhow};
 use billet_api::identity::Fingerprint;
-use billet_api::name::HostName;
 use billet_api::identity::record::{Record, SIGNATURE_ANNOTATION, STATEMENT_ANNOTATION};
 use billet_api::identity::statement::{Facts, Signed, Statement};
+use billet_api::name::HostName;
 use billet_disk::esp::RECORD;
 use billet_sys::boot::{Boot, Start};
 use billet_sys::trust::seal::Purpose;

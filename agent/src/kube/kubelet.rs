@@ -4,9 +4,9 @@ use std::fs;
 
 use anyhow::{Context, Result};
 use billet_api::config::overlay;
+use billet_api::identity::record::FINGERPRINT_LABEL;
 use billet_api::labels::{self, Taint};
 use billet_api::net::node_ip;
-use billet_api::identity::record::FINGERPRINT_LABEL;
 use billet_sys::files;
 use billet_sys::paths::{KUBELET_CLIENT, KUBELET_SERVING};
 use serde_json::{Value, json};

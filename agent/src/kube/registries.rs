@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 
 use anyhow::Result;
-use billet_api::config::{Config, Mirror, RegistrySettings, Login, RemoteConfig};
+use billet_api::config::{Config, Login, Mirror, RegistrySettings, RemoteConfig};
 use serde_json::{Value, json};
 
 use super::images::{ADDRESS, PAUSE_REGISTRY};

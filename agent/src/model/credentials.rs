@@ -4,9 +4,9 @@ use std::net::IpAddr;
 
 use billet_api::config::{Certificates, Cluster, ENROL_PORT, Endpoint, Enrol};
 use billet_api::enrol::control_plane::{API_PORT, endpoint};
+use billet_api::enrol::message::{ClusterInfo, Credential};
 use billet_api::identity::PublicKey;
 use billet_api::labels::Taint;
-use billet_api::enrol::message::{ClusterInfo, Credential};
 use billet_api::name::HostName;
 use serde::{Deserialize, Serialize};
 
@@ -131,8 +131,8 @@ impl Enrolment {
 
 #[cfg(test)]
 pub mod tests {
-    use billet_api::identity::SecretKey;
     use billet_api::enrol::message::Issued;
+    use billet_api::identity::SecretKey;
 
     use super::*;
 

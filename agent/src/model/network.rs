@@ -4,10 +4,10 @@ use std::collections::BTreeMap;
 use std::net::IpAddr;
 
 use billet_api::config;
-use billet_api::net::node_ip::{self, Origin};
-use billet_api::ip::Role;
-use billet_api::ops::NetState;
 use billet_api::identity::statement::Nic;
+use billet_api::ip::Role;
+use billet_api::net::node_ip::{self, Origin};
+use billet_api::ops::NetState;
 use billet_sys::uptime;
 use ipnet::{IpNet, Ipv6Net};
 

@@ -5,9 +5,9 @@ use std::sync::Arc;
 
 use anyhow::Result;
 use billet_api::config::{Certificates, Endpoint};
+use billet_api::identity::statement::{Facts, Statement};
 use billet_api::identity::{Fingerprint, HostKey, PublicKey};
 use billet_api::name::HostName;
-use billet_api::identity::statement::{Facts, Statement};
 use billet_api::trust::envelope::{Envelope, Recipient};
 use billet_api::trust::{Digest, DiskSecret};
 use billet_wire::kops::Controller;

@@ -5,9 +5,9 @@ use std::net::IpAddr;
 use std::time::Duration;
 
 use billet_api::config::{BondMode, Hardware, HashPolicy, LacpRate, Mac};
-use billet_api::net::node_ip::{self, Origin, bmc};
-use billet_api::ip::Role;
 use billet_api::identity::statement::Nic;
+use billet_api::ip::Role;
+use billet_api::net::node_ip::{self, Origin, bmc};
 use ipnet::IpNet;
 
 /// A lifetime without end, as the kernel writes it.

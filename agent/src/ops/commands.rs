@@ -48,7 +48,9 @@ async fn serve(host: &Commands<'_>, Delivery { order, by }: Delivery, client: Cl
     let cause = format!("{} ordered {order}", billet_api::text::brief(&by, 200));
     let answer = answer(host, &order, &cause, others).await.map_err(|error| format!("{error:#}"));
     let ending = match order {
-        HostCommand::Reboot | HostCommand::Rollback | HostCommand::Reset { .. } | HostCommand::Unlock { .. } if answer.is_ok() => {
+        HostCommand::Reboot | HostCommand::Rollback | HostCommand::Reset { .. } | HostCommand::Unlock { .. }
+            if answer.is_ok() =>
+        {
             Some(services::REBOOT)
         }
         HostCommand::Poweroff => Some(services::POWER_OFF),
@@ -72,7 +74,9 @@ async fn answer(host: &Commands<'_>, order: &HostCommand, cause: &str, others: u
     let volumes = host.storage.volumes.get();
     let is_locked = volumes.locked_disk.is_some();
     let json = match order {
-        HostCommand::Status | HostCommand::Reboot | HostCommand::Poweroff => serde_json::to_vec(&host.overview.status())?,
+        HostCommand::Status | HostCommand::Reboot | HostCommand::Poweroff => {
+            serde_json::to_vec(&host.overview.status())?
+        }
         HostCommand::Rollback => serde_json::to_vec(&update::roll_back(host.updates, cause).await?)?,
         HostCommand::Net => serde_json::to_vec(&host.overview.net())?,
         HostCommand::Doctor => serde_json::to_vec(&host.doctor.examine(true).await)?,
@@ -104,7 +108,9 @@ async fn answer(host: &Commands<'_>, order: &HostCommand, cause: &str, others: u
             }
             serde_json::to_vec(&host.overview.status())?
         }
-        HostCommand::PlanErase { .. } | HostCommand::Erase { .. } if host.overview.config.get().control_plane().is_some() => {
+        HostCommand::PlanErase { .. } | HostCommand::Erase { .. }
+            if host.overview.config.get().control_plane().is_some() =>
+        {
             bail!("this host is in a control plane; take it out of the cluster file, and run `billet cluster init`")
         }
         HostCommand::PlanErase { .. } | HostCommand::Erase { .. } if is_locked => {

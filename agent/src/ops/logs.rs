@@ -9,10 +9,10 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, bail, ensure};
 use billet_api::ops::{KEEP_ALIVE, LOGS, LogQuery};
 use billet_api::text;
+use billet_sys::paths;
 use billet_sys::{files, logs};
 use billet_wire::Stream;
 use tokio::sync::mpsc::{self, Sender};
-use billet_sys::paths;
 
 const PODS: &str = "/var/log/pods";
 const PIECE: usize = 32 * 1024;

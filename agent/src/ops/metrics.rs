@@ -5,9 +5,9 @@ use std::net::Ipv6Addr;
 use std::time::Duration;
 
 use anyhow::Result;
+use billet_api::identity::record::PORT;
 use billet_api::ops::metrics::{MEDIA_TYPE, Page};
 use billet_api::ops::{Finding, Level, ServiceState, Verdict};
-use billet_api::identity::record::PORT;
 use billet_init::services;
 use billet_sys::{files, uptime};
 use billet_wire::Document;

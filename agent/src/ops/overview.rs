@@ -4,8 +4,8 @@ use std::net::IpAddr;
 use std::sync::Arc;
 
 use billet_api::identity::Fingerprint;
-use billet_api::ops::{NetState, Status};
 use billet_api::identity::statement::Statement;
+use billet_api::ops::{NetState, Status};
 use billet_api::release::update::Report;
 use billet_init::services;
 use billet_sys::boot::Boot;
@@ -15,8 +15,8 @@ use crate::model::channel::Input;
 use crate::model::config::EffectiveConfig;
 use crate::model::kube::KubeStatus;
 use crate::model::network::View;
-use crate::storage;
 use crate::model::status;
+use crate::storage;
 
 pub struct Overview {
     pub boot: Arc<Boot>,

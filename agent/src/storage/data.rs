@@ -21,11 +21,11 @@ use nix::mount::MsFlags;
 
 use super::e2fs;
 use super::index::{self, Index, LOST_AND_FOUND};
+use super::note::Data;
 use super::repair::{self, Orphans};
+use super::vault::{self, Vault};
 use crate::model::state::{CONTROL_PLANE, State};
 use crate::model::{events, status};
-use super::note::Data;
-use super::vault::{self, Vault};
 
 const LEFT: &str = "DATA is damaged, and is left as it is";
 /// How many names from the top are checked at each boot. The kernel finds deeper damage, and notes it for the next.

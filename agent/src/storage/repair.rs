@@ -11,8 +11,8 @@ use billet_api::text;
 use billet_disk::ext4::{self, Volume};
 use billet_sys::files::{self, DATA};
 
-use super::{e2fs, vault};
 use super::index::{self, Index, LOST_AND_FOUND, Survey};
+use super::{e2fs, vault};
 
 /// The inodes in a sector of 4 KiB.
 const MAX_DAMAGED: usize = 16;

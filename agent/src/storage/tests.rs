@@ -11,9 +11,9 @@ use billet_sys::{files, logs};
 use super::data::{self, Action, Erase};
 use super::images::{self, Image, Tree, Unreadable, noise};
 use super::index::{self, Index};
+use super::note::Data;
 use super::repair::{self, Orphans};
 use crate::model::state::State;
-use super::note::Data;
 
 const WAL: &str = "lib/etcd/current/data/member/wal";
 

@@ -23,4 +23,3 @@ impl From<NoContact> for Health {
         }
     }
 }
-

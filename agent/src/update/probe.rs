@@ -9,8 +9,8 @@ use billet_sys::{now, uptime};
 use billet_wire::web;
 use tokio::time::timeout;
 
-use super::source;
 use super::health::Health;
+use super::source;
 use super::workloads::{self, Baseline};
 use crate::model::channel::Input;
 use crate::model::link::LinkStatus;

@@ -5,9 +5,9 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, anyhow, ensure};
+use billet_api::identity::succession;
 use billet_api::input::MAX_FILE;
 use billet_api::release::signed::{self, Blob, KEYS_FILE, Keys, Manifest, Part};
-use billet_api::identity::succession;
 use billet_api::release::update::{Progress, Wanted};
 use billet_api::version::Versions;
 use billet_disk::chunks::{self, Chunk, MAX_INDEX, Target};

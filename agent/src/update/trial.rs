@@ -2,8 +2,8 @@
 
 use std::time::Duration;
 
-use super::ledger::Fault;
 use super::health::Health;
+use super::ledger::Fault;
 
 /// It must be well for so long without a break. What the cluster says just after a boot may date from before it.
 const STEADY: Duration = Duration::from_secs(10);

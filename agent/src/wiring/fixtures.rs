@@ -54,7 +54,8 @@ fn state_of_version_1_opens_whole() {
     let fixtures = Path::new(env!("CARGO_MANIFEST_DIR")).join("../tests/fixtures/v1");
     let state = State::at(&fixtures.join("state"));
     let record =
-        billet_api::identity::record::Record::parse("host.yaml", &fs::read(fixtures.join("host.yaml")).unwrap()).unwrap();
+        billet_api::identity::record::Record::parse("host.yaml", &fs::read(fixtures.join("host.yaml")).unwrap())
+            .unwrap();
     assert!(state.load::<KeyFile>().unwrap().is_some());
     assert_eq!(load_or_create(&state, None).unwrap().fingerprint(), record.fingerprint());
 

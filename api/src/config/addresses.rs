@@ -27,4 +27,3 @@ pub fn cluster_range(config: &Config, ip: IpAddr) -> Option<IpNet> {
     let ranges = config.cluster.pod_cidrs.iter().chain(&config.cluster.service_cidrs);
     ranges.copied().find(|range| range.prefix_len() > 0 && range.contains(&ip))
 }
-

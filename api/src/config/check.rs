@@ -2,10 +2,10 @@
 
 use std::net::IpAddr;
 
-use super::{Cni, Config, Declared, InstallMode, Pods};
-use crate::net::node_ip;
-use crate::ip::{Family, overlap};
 use super::fault::{Fault, require, within_limit};
+use super::{Cni, Config, Declared, InstallMode, Pods};
+use crate::ip::{Family, overlap};
+use crate::net::node_ip;
 
 const MAX_SERVERS: usize = 16;
 const MAX_SUBNETS: usize = 256;

@@ -10,4 +10,3 @@ pub(super) fn require(holds: bool, field: impl Into<String>, cause: impl FnOnce(
 pub(super) fn within_limit(field: &str, count: usize, limit: usize) -> Result<(), Fault> {
     require(count <= limit, field, || format!("{count} entries are more than the limit of {limit}"))
 }
-

@@ -6,7 +6,7 @@ use serde::Deserialize;
 use serde_json::Value;
 use serde_saphyr::Spanned;
 
-use super::{Layer, Source, MAX_RESPONSE, RemoteConfig};
+use super::{Layer, MAX_RESPONSE, RemoteConfig, Source};
 use crate::input::{self, InputError};
 use crate::name::{DnsName, HostName};
 

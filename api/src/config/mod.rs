@@ -35,7 +35,10 @@ pub use self::host_config::HostConfig;
 pub use self::install::{BY_ID, DiskSelector, Install, InstallMode, Netboot};
 pub use self::kubernetes::{Fields, Kops, overlay};
 pub use self::nesting::parse_toml;
-pub use self::network::{BondMode, Declared, Hardware, HashPolicy, Kind, LacpRate, Link, LinkName, LinkRef, LinkSelector, Network, PciPath, Route};
+pub use self::network::{
+    BondMode, Declared, Hardware, HashPolicy, Kind, LacpRate, Link, LinkName, LinkRef, LinkSelector, Network, PciPath,
+    Route,
+};
 pub use self::remote::{Layer, Login, MAX_RESPONSE, RemoteConfig};
 pub use self::source::{Setting, Source, read_toml};
 pub use self::update::Update;

@@ -41,4 +41,3 @@ pub struct Layer {
     pub origin: String,
     pub text: String,
 }
-

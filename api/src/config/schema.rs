@@ -8,7 +8,10 @@ use schemars::{JsonSchema, Schema, SchemaGenerator, json_schema};
 use serde_json::{Value, json};
 
 use super::network::LinksSchema;
-use super::{Bypass, Certificates, Config, Endpoint, Link, LinkName, LinkRef, LinkSelector, Mac, Mirror, PciPath, Peer, Registry, RootPath, Size, Subnet, Sysctls, VERSION};
+use super::{
+    Bypass, Certificates, Config, Endpoint, Link, LinkName, LinkRef, LinkSelector, Mac, Mirror, PciPath, Peer,
+    Registry, RootPath, Size, Subnet, Sysctls, VERSION,
+};
 use crate::identity::PublicKey;
 use crate::labels::Taint;
 use crate::name::{DnsName, HostName};

@@ -8,9 +8,9 @@ use toml::{Table, Value};
 
 use super::fault::Fault;
 use super::policy::may_be_unsigned;
+use super::table::{merge, typed};
 use super::{Config, VERSION, kernel_arguments, parse_toml};
 use crate::input::{self, InputError};
-use super::table::{merge, typed};
 
 /// One source of settings, or several laid over each other.
 #[derive(Debug, Clone, Default, PartialEq)]

@@ -18,4 +18,3 @@ pub(super) fn merge(base: &mut Table, later: &Table) {
         }
     }
 }
-

@@ -2,8 +2,8 @@
 
 use wildmatch::WildMatch;
 
-use crate::config::{BY_ID, DiskSelector, Install};
 use super::{Contents, Drive, MIN_SIZE, bare_wwn, fold, is_placeholder, one_path_each};
+use crate::config::{BY_ID, DiskSelector, Install};
 use crate::text;
 
 /// What came of looking at a machine's disks.

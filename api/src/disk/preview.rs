@@ -1,8 +1,8 @@
 //! The host's choice, foreseen from what lsblk shows. That can be less than the host will see, so a disk counts as
 //! left alone only if no value of the missing facts would have it chosen.
 
-use crate::config::{BY_ID, DiskSelector, Install, InstallMode};
 use super::{Choice, Contents, Drive, bare_wwn, choose, fold};
+use crate::config::{BY_ID, DiskSelector, Install, InstallMode};
 
 pub struct Preview<'a> {
     pub choice: Choice<'a>,

@@ -5,9 +5,9 @@ use std::net::{IpAddr, Ipv4Addr};
 
 use serde::{Deserialize, Serialize};
 
+use super::message::{ClusterInfo, Credential};
 use crate::config::{Endpoint, Peer};
 use crate::identity::PublicKey;
-use super::message::{ClusterInfo, Credential};
 use crate::name::HostName;
 use crate::release::update::EtcdHealth;
 

@@ -8,10 +8,10 @@ use ipnet::IpNet;
 use serde::{Deserialize, Serialize};
 
 use crate::config::{Certificates, Cluster, Endpoint, Layer};
-use crate::labels::Taint;
-use crate::name::HostName;
 use crate::identity::statement::Signed;
 use crate::identity::succession::Succession;
+use crate::labels::Taint;
+use crate::name::HostName;
 use crate::release::update;
 use crate::trust::Bytes;
 

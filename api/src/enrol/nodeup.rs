@@ -2,10 +2,10 @@
 
 use serde_json::{Map, Value, json};
 
-use crate::config::{Layer, Source, VERSION, check_feature_gate, overlay, RemoteConfig};
-use crate::version::Version;
 use super::logins;
+use crate::config::{Layer, RemoteConfig, Source, VERSION, check_feature_gate, overlay};
 use crate::text;
+use crate::version::Version;
 
 pub const ORIGIN: &str = "kOps's node config";
 

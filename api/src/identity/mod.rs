@@ -5,4 +5,4 @@ pub mod record;
 pub mod statement;
 pub mod succession;
 
-pub use self::key::{Seed, SecretKey, PublicKey, KopsKey, HostKey, Fingerprint};
+pub use self::key::{Fingerprint, HostKey, KopsKey, PublicKey, SecretKey, Seed};

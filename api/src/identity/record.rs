@@ -7,11 +7,11 @@ use serde::de::IgnoredAny;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
+use super::statement::{Signed, Statement, StatementError};
 use crate::identity::{Fingerprint, KopsKey};
 use crate::input::{self, InputError, MAX_FILE};
 use crate::labels::{self, Taint};
 use crate::name::HostName;
-use super::statement::{Signed, Statement, StatementError};
 use crate::net::pod_ranges;
 use crate::text;
 

@@ -6,10 +6,10 @@ use data_encoding::BASE64;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
+use crate::identity::succession::Succession;
 use crate::identity::{PublicKey, SecretKey};
 use crate::input::{self, InputError};
 use crate::name::HostName;
-use crate::identity::succession::Succession;
 use crate::version::{Version, Versions};
 
 /// The one format version so far.

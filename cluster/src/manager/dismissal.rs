@@ -128,7 +128,8 @@ mod tests {
 
     #[test]
     fn either_end_of_a_charters_keys_is_found_on_a_disk() {
-        let config: ControlPlaneConfig = files::load("../tests/fixtures/v1/cluster/control-plane.json").unwrap().unwrap();
+        let config: ControlPlaneConfig =
+            files::load("../tests/fixtures/v1/cluster/control-plane.json").unwrap().unwrap();
         let stored = serde_json::to_vec(&config).unwrap();
         let record = serde_json::to_vec(&revocations::Saved::default()).unwrap();
         let (head, tail) = stored.split_at(stored.len() / 2);

@@ -11,10 +11,10 @@ use billet_api::enrol::control_plane::ETCD_FOLDER;
 use billet_api::name::HostName;
 use serde_json::Value;
 
-use crate::pki::CERTIFICATES;
 use super::perform;
 use crate::files;
-use crate::protocol::{ControlPlaneConfig, Member, EtcdBootstrap, peer_url};
+use crate::pki::CERTIFICATES;
+use crate::protocol::{ControlPlaneConfig, EtcdBootstrap, Member, peer_url};
 
 pub const PORT: u16 = 2379;
 const SHORT: Duration = Duration::from_secs(40);

@@ -5,8 +5,8 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow};
 use billet_api::config::{Certificates, Endpoint};
-use billet_api::release::update::EtcdHealth;
 use billet_api::enrol::control_plane::endpoint;
+use billet_api::release::update::EtcdHealth;
 use billet_wire::{ApiServer, Proof};
 use nix::time::{ClockId, clock_gettime};
 use serde::Deserialize;

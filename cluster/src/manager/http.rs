@@ -7,9 +7,9 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
+use billet_api::enrol::message::Refusal;
 use billet_api::identity::{PublicKey, SecretKey};
 use billet_api::input::MAX_FILE;
-use billet_api::enrol::message::Refusal;
 use billet_wire::{Stream, tls};
 use http_body_util::{BodyExt, Limited};
 use hyper::body::Incoming;
@@ -22,9 +22,9 @@ use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use tokio::time::{sleep, timeout};
 use tokio_rustls::TlsAcceptor;
 
-use super::{Manager, host_info, config, etcd};
+use super::{Manager, config, etcd, host_info};
 use crate::files;
-use crate::protocol::{MAX_SNAPSHOT, ORDER, ControlPlaneRequest, PORT, RESTORE, SNAPSHOT};
+use crate::protocol::{ControlPlaneRequest, MAX_SNAPSHOT, ORDER, PORT, RESTORE, SNAPSHOT};
 
 /// Connections that have not proved the operator's key: how many, and for how long.
 const MAX_STRANGERS: usize = 64;
@@ -90,7 +90,10 @@ async fn route(manager: Arc<Manager>, key: PublicKey, called: IpAddr, request: R
         ORDER => {
             let bytes = Limited::new(body, 2 * MAX_FILE).collect().await.map_err(|error| anyhow!(error))?.to_bytes();
             let order = serde_json::from_slice(&bytes).ok().context("this order needs a later release on the host")?;
-            ensure!(!matches!(&order, ControlPlaneRequest::Configure(new) if new.operator != key), "the control-plane config names another key");
+            ensure!(
+                !matches!(&order, ControlPlaneRequest::Configure(new) if new.operator != key),
+                "the control-plane config names another key"
+            );
             Ok(serde_json::to_vec(&manager.obey(order, called).await?)?.into())
         }
         SNAPSHOT => {

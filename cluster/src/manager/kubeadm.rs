@@ -14,8 +14,8 @@ use serde_json::{Value, json};
 use super::{etcd, perform};
 use crate::file::Component;
 use crate::files;
-use crate::protocol::{ControlPlaneConfig, EtcdBootstrap};
 use crate::pki::CERTIFICATES;
+use crate::protocol::{ControlPlaneConfig, EtcdBootstrap};
 
 const OUTPUTS: [&str; 3] = [CERTIFICATES, "/etc/kubernetes/controller-manager.conf", "/etc/kubernetes/scheduler.conf"];
 /// kubeadm works in here, so that kubelet sees nothing of a run that fails.
@@ -66,7 +66,8 @@ fn arguments(component: Component, config: &ControlPlaneConfig, bootstrap: &Etcd
 fn kubeadm_config(config: &ControlPlaneConfig, bootstrap: &EtcdBootstrap, kubernetes: &str) -> String {
     let (settings, version) = (&config.settings, "kubeadm.k8s.io/v1beta4");
     let ranges = |all: &[IpNet]| all.iter().map(IpNet::to_string).collect::<Vec<String>>().join(",");
-    let [etcd, api_server, manager, scheduler] = Component::ALL.map(|component| arguments(component, config, bootstrap));
+    let [etcd, api_server, manager, scheduler] =
+        Component::ALL.map(|component| arguments(component, config, bootstrap));
     let init = json!({
         "apiVersion": version,
         "kind": "InitConfiguration",

@@ -16,9 +16,11 @@ use std::sync::{Arc, PoisonError};
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
-use billet_api::enrol::control_plane::{API_PORT, HOST_INFO_FILE, HostInfo, Credentials, OUTCOME_FILE, Outcome, PROGRAMS, RELAY, endpoint};
-use billet_api::identity::SecretKey;
+use billet_api::enrol::control_plane::{
+    API_PORT, Credentials, HOST_INFO_FILE, HostInfo, OUTCOME_FILE, Outcome, PROGRAMS, RELAY, endpoint,
+};
 use billet_api::enrol::message::{ClusterInfo, Credential, NODES_GROUP, node_user};
+use billet_api::identity::SecretKey;
 use billet_api::text;
 use billet_server::now;
 use nix::time::{ClockId, clock_settime};
@@ -30,7 +32,7 @@ use tokio::time::{sleep, timeout};
 
 use crate::files;
 use crate::pki::{DAY, Subject};
-use crate::protocol::{ControlPlaneConfig, ControlPlaneRequest, REVISION, MemberStatus, digest};
+use crate::protocol::{ControlPlaneConfig, ControlPlaneRequest, MemberStatus, REVISION, digest};
 use crate::revocations::Saved;
 
 const STATE: &str = "/state";
@@ -68,7 +70,8 @@ fn renewal(config: &ControlPlaneConfig, begun: u64) -> (u64, u64) {
 }
 
 fn brief() -> Result<HostInfo> {
-    serde_json::from_slice(&std::fs::read(HOST_INFO_FILE).context("this is not a control-plane host")?).context(HOST_INFO_FILE)
+    serde_json::from_slice(&std::fs::read(HOST_INFO_FILE).context("this is not a control-plane host")?)
+        .context(HOST_INFO_FILE)
 }
 
 fn stored_config() -> Result<Option<ControlPlaneConfig>> {
@@ -151,7 +154,9 @@ async fn serve(config: &ControlPlaneConfig, host_info: &HostInfo) -> Result<(Str
                 Credentials { address: config.address, ..held.map_or_else(|| credentials(config, now), Ok)? };
             let term = Term { version: files::VERSION, basis, begun: now, renew_at, credentials };
             match &bootstrap {
-                Some(bootstrap) => pods::install(config, kubeadm::run(config, bootstrap, host_info).await?, host_info, &term.stamp())?,
+                Some(bootstrap) => {
+                    pods::install(config, kubeadm::run(config, bootstrap, host_info).await?, host_info, &term.stamp())?
+                }
                 None => pods::remove()?,
             }
             term
@@ -160,8 +165,7 @@ async fn serve(config: &ControlPlaneConfig, host_info: &HostInfo) -> Result<(Str
     let ips = &host_info.node_ips;
     if !ips.is_empty() && term.credentials.serving.as_ref().is_none_or(|held| held.ips != *ips) {
         let (user, serves) = (node_user(&config.name), Some((config.name.as_str(), &ips[..])));
-        term.credentials.serving =
-            Some(issue(config, Subject { user: &user, group: Some(NODES_GROUP), serves }, now)?);
+        term.credentials.serving = Some(issue(config, Subject { user: &user, group: Some(NODES_GROUP), serves }, now)?);
     }
     files::write(TERM_FILE, serde_json::to_vec(&term)?)?;
     pods::write_corefile(config, &host_info.resolvers)?;
@@ -256,7 +260,9 @@ impl Manager {
         match order {
             ControlPlaneRequest::Status => return Ok(json!(status(called).await?)),
             ControlPlaneRequest::Members => return Ok(json!(etcd::members().await?)),
-            ControlPlaneRequest::Clock(time) => clock_settime(ClockId::CLOCK_REALTIME, Duration::from_secs(time).into())?,
+            ControlPlaneRequest::Clock(time) => {
+                clock_settime(ClockId::CLOCK_REALTIME, Duration::from_secs(time).into())?
+            }
             ControlPlaneRequest::Configure(new) => {
                 new.authorities.files().context("the control-plane config is damaged")?;
                 files::write(CONFIG_FILE, serde_json::to_vec(&new)?)?;

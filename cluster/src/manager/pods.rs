@@ -4,14 +4,14 @@ use std::net::IpAddr;
 
 use anyhow::{Context, Result};
 use billet_api::enrol::control_plane::{HostInfo, REGISTRY, RELAY, STAMP_ANNOTATION, endpoint};
-use billet_api::ip::is_routable;
 use billet_api::identity::record::NAMESPACE;
+use billet_api::ip::is_routable;
 use serde_json::{Value, json};
 
 use super::issue;
-use crate::pki::{CERTIFICATES, Subject};
 use crate::file::Component;
 use crate::files;
+use crate::pki::{CERTIFICATES, Subject};
 use crate::protocol::ControlPlaneConfig;
 
 const DNS: &str = "coredns";

@@ -10,7 +10,7 @@ use anyhow::{Context, Result, anyhow, ensure};
 use super::plan::{self, Change};
 use super::remote::Remote;
 use super::{Session, origin};
-use crate::protocol::{MAX_SNAPSHOT, Member, ControlPlaneRequest, RESTORE, SNAPSHOT};
+use crate::protocol::{ControlPlaneRequest, MAX_SNAPSHOT, Member, RESTORE, SNAPSHOT};
 use crate::{files, snapshot};
 
 const TRANSFER: Duration = Duration::from_secs(7200);

@@ -4,16 +4,16 @@ use std::cell::RefCell;
 use std::net::IpAddr;
 use std::time::{Duration, Instant};
 
+use super::bootstrap::{self, Bootstrap};
 use anyhow::{Context, Result, anyhow, bail, ensure};
+use billet_api::identity::record::Record;
 use billet_api::input::InputError;
 use billet_api::name::HostName;
-use billet_api::identity::record::Record;
 use billet_api::text;
 use billet_api::version::Version;
-use super::bootstrap::{self, Bootstrap};
-use billet_server::operator::revoke::Revocations;
 use billet_server::client::Cluster;
 use billet_server::now;
+use billet_server::operator::revoke::Revocations;
 
 use super::plan::{self, Change};
 use super::remote::Remote;
@@ -21,7 +21,7 @@ use super::{Operator, objects, origin};
 use crate::file::{Component, Listed};
 use crate::files::VERSION;
 use crate::membership::{self, Step};
-use crate::protocol::{ControlPlaneConfig, Member, ControlPlaneRequest, EtcdBootstrap, MemberStatus, digest};
+use crate::protocol::{ControlPlaneConfig, ControlPlaneRequest, EtcdBootstrap, Member, MemberStatus, digest};
 use crate::revocations::Saved;
 
 /// Needs no binding, which a new cluster lacks.
@@ -299,7 +299,10 @@ impl<'a> Session<'a> {
     }
 
     /// Also returns what must be agreed to first, and the host that has answered for etcd's majority.
-    pub(super) async fn next_step(&self, hosts: &[(&Listed, MemberStatus)]) -> Result<(Step, Vec<Change>, &Remote<'a>)> {
+    pub(super) async fn next_step(
+        &self,
+        hosts: &[(&Listed, MemberStatus)],
+    ) -> Result<(Step, Vec<Change>, &Remote<'a>)> {
         let folder = &self.operator.folder;
         for (remote, _) in self.remotes.iter().zip(hosts).filter(|(_, (_, status))| status.etcd.is_some()) {
             origin::mark_founded(folder)?;
@@ -321,7 +324,9 @@ impl<'a> Session<'a> {
         match step {
             Step::Found => {
                 let first = about(0, "begins a new etcd cluster");
-                first.order(&ControlPlaneRequest::StartEtcd(EtcdBootstrap::founding(&first.record.name, first.address)?)).await
+                first
+                    .order(&ControlPlaneRequest::StartEtcd(EtcdBootstrap::founding(&first.record.name, first.address)?))
+                    .await
             }
             Step::Remove(ids) => {
                 let mut result = Ok(());
@@ -334,8 +339,12 @@ impl<'a> Session<'a> {
                 }
                 result
             }
-            Step::StopEtcd(index) => about(index, "sets aside the data of a former member").order(&ControlPlaneRequest::StopEtcd).await,
-            Step::Move(id, index) => asked.order(&ControlPlaneRequest::Move(id, about(index, "has a new address").address)).await,
+            Step::StopEtcd(index) => {
+                about(index, "sets aside the data of a former member").order(&ControlPlaneRequest::StopEtcd).await
+            }
+            Step::Move(id, index) => {
+                asked.order(&ControlPlaneRequest::Move(id, about(index, "has a new address").address)).await
+            }
             Step::Add(index) => {
                 let new = about(index, "joins etcd as a learner");
                 asked.order(&ControlPlaneRequest::AddLearner(new.record.name.clone(), new.address)).await
@@ -361,7 +370,13 @@ impl<'a> Session<'a> {
         let (remote, name) = (&self.remotes[index], &self.remotes[index].record.name);
         let check = async || {
             let cluster = self.operator.reach(MASTERS).await?.0;
-            bootstrap::check_pods(&cluster, name, pods, &remote.ask::<MemberStatus>(&ControlPlaneRequest::Status).await?.stamp).await
+            bootstrap::check_pods(
+                &cluster,
+                name,
+                pods,
+                &remote.ask::<MemberStatus>(&ControlPlaneRequest::Status).await?.stamp,
+            )
+            .await
         };
         self.until(&format!("{} on {name}", text::list(pods)), check).await
     }

@@ -80,7 +80,8 @@ mod tests {
             is_learner: false,
         };
         let (one, two) = (listed(1), listed(2));
-        let running = MemberStatus { has_bootstrap: true, etcd: Some((7, 1)), revision: REVISION, ..MemberStatus::default() };
+        let running =
+            MemberStatus { has_bootstrap: true, etcd: Some((7, 1)), revision: REVISION, ..MemberStatus::default() };
         let plan = |second: MemberStatus, others: &[Member]| {
             of_members(&[(&one, running.clone()), (&two, second)], &[&[member(1, "h1", 1)], others].concat())
         };

@@ -11,7 +11,7 @@ use billet_wire::web::Download;
 use billet_wire::{Client, ConnectError, LinkError, Stream};
 use serde::de::DeserializeOwned;
 
-use crate::protocol::{ORDER, ControlPlaneRequest, PORT};
+use crate::protocol::{ControlPlaneRequest, ORDER, PORT};
 
 /// Longer than a manager takes to stop its pods and to run kubeadm.
 const ORDER_DEADLINE: Duration = Duration::from_secs(400);

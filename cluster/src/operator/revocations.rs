@@ -1,11 +1,11 @@
 //! Carries revoked hosts and retired keys over a restore: from the running cluster, its hosts and the secrets' folder.
 
+use super::bootstrap;
 use anyhow::Result;
 use billet_api::text;
-use billet_server::operator::revoke::Revocations;
 use billet_server::client::Cluster;
-use super::bootstrap;
 use billet_server::now;
+use billet_server::operator::revoke::Revocations;
 
 use super::init::MASTERS;
 use super::{Operator, Session, origin};
@@ -42,7 +42,11 @@ impl Operator {
 
 impl Session<'_> {
     /// All that is known, and words for how recent that is. `live` is the cluster, if it answers.
-    pub(super) async fn gather(&self, hosts: &[(&Listed, MemberStatus)], live: Option<&Cluster>) -> Result<(Saved, String)> {
+    pub(super) async fn gather(
+        &self,
+        hosts: &[(&Listed, MemberStatus)],
+        live: Option<&Cluster>,
+    ) -> Result<(Saved, String)> {
         let mut saved = Saved::load(&self.operator.folder)?;
         saved.is_pending |= hosts.iter().any(|(_, status)| status.is_held);
         let mut witnesses = Vec::new();

@@ -4,14 +4,14 @@ use std::path::Path;
 
 use anyhow::{Result, bail};
 use billet_api::config::{Source, host_config};
+use billet_api::identity::record::{self, NAMESPACE};
 use billet_api::input::{self, InputError, MAX_MANIFEST};
 use billet_api::name::DnsName;
 use billet_api::net::pod_ranges::{POOL_KIND, Pool};
-use billet_api::identity::record::{self, NAMESPACE};
 use billet_api::trust::policy::{self, Policy};
 use billet_cluster::ClusterFile;
-use billet_server::operator::reconcile;
 use billet_server::crds::fleet::Fleet;
+use billet_server::operator::reconcile;
 use serde_json::{Value, json};
 
 use crate::io;

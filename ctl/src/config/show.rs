@@ -1,12 +1,12 @@
 //! `billet config show`: each value of a host's config, and where it comes from.
 
 use anyhow::{Context, Result, ensure};
-use billet_api::config::{Layer, Setting, Source, RemoteConfig};
+use billet_api::config::{Layer, RemoteConfig, Setting, Source};
 use billet_api::input::InputError;
 use billet_api::text;
-use billet_server::rules::remote_config;
 use billet_server::client::config_sources::Sources;
 use billet_server::client::review::Review;
+use billet_server::rules::remote_config;
 use serde_json::json;
 
 use crate::{ClusterArgs, io};

@@ -9,8 +9,8 @@ use std::sync::Mutex;
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
-use billet_api::input::MAX_FILE;
 use billet_api::identity::record::{PORT, Record};
+use billet_api::input::MAX_FILE;
 use billet_disk::esp::{Esp, RECORD};
 use ipnet::IpNet;
 use ureq::Timeout;

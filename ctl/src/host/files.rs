@@ -5,13 +5,13 @@ use std::path::PathBuf;
 
 use anyhow::{Result, anyhow, bail, ensure};
 use billet_api::config::host_config;
+use billet_api::identity::record::Record;
 use billet_api::identity::{Fingerprint, PublicKey};
 use billet_api::input::{self, InputError, MAX_MANIFEST};
 use billet_api::net::pod_ranges::{POOL_KIND, Pool, Space};
-use billet_api::identity::record::Record;
 use billet_api::trust::policy;
-use billet_server::crds::objects::Unverified;
 use billet_server::client::review::assign;
+use billet_server::crds::objects::Unverified;
 use ipnet::IpNet;
 use serde_json::{Value, json};
 

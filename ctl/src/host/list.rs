@@ -4,9 +4,9 @@ use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 
 use billet_api::identity::Fingerprint;
+use billet_api::identity::record::Record;
 use billet_api::input::{self, InputError};
 use billet_api::name::HostName;
-use billet_api::identity::record::Record;
 use billet_api::text;
 
 pub const MAX_SIZE: usize = 8 << 20;

@@ -3,8 +3,8 @@
 use std::path::Path;
 
 use anyhow::{Result, ensure};
-use billet_api::input::{self, InputError, MAX_MANIFEST};
 use billet_api::identity::record::{self, Record};
+use billet_api::input::{self, InputError, MAX_MANIFEST};
 use billet_api::text;
 use billet_server::crds::objects::Unverified;
 use serde_json::Value;

@@ -17,7 +17,7 @@ use billet_server::client::Cluster;
 use billet_server::client::review::{self, Entry, Review};
 use clap::builder::NonEmptyStringValueParser;
 
-use crate::show::{ListFormat, self};
+use crate::show::{self, ListFormat};
 use crate::{ClusterArgs, io, ops};
 
 #[derive(clap::Subcommand)]

@@ -3,11 +3,11 @@
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
-use billet_api::labels;
 use billet_api::identity::record::{REPLACES_ANNOTATION, Record};
 use billet_api::identity::statement::Statement;
-use billet_server::client::review::{approval, Entry, Review};
+use billet_api::labels;
 use billet_server::client::review::assign::{Mode, Options};
+use billet_server::client::review::{Entry, Review, approval};
 use clap::builder::NonEmptyStringValueParser;
 
 use super::approve::{Format, is_file};

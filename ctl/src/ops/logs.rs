@@ -1,7 +1,7 @@
 //! `billet logs` and `billet metrics`
 
 use anyhow::Result;
-use billet_api::ops::{KEEP_ALIVE, LogQuery, HostCommand};
+use billet_api::ops::{HostCommand, KEEP_ALIVE, LogQuery};
 use billet_api::text;
 use serde_json::json;
 

@@ -92,7 +92,8 @@ impl Remote {
         }
         let cluster = cluster.connect().await?;
         let read = async {
-            let (user, review) = tokio::try_join!(billet_server::client::tickets::whoami(&cluster), Review::read(&cluster))?;
+            let (user, review) =
+                tokio::try_join!(billet_server::client::tickets::whoami(&cluster), Review::read(&cluster))?;
             Ok((user, review.addressee(&host)?))
         };
         let (user, entry) = answered(crate::DEADLINE, read).await?;

@@ -6,8 +6,8 @@ use anyhow::{Context, Result, bail, ensure};
 use billet_api::ops::{Erasure, HostCommand};
 use billet_api::text;
 use billet_server::client::drain::{self, drain};
-use billet_server::crds::fleet::Allowed;
 use billet_server::client::review::{self, Review};
+use billet_server::crds::fleet::Allowed;
 
 use super::remote::Known;
 use super::{Target, with_host};

@@ -1,9 +1,9 @@
 //! `billet status` and `billet net HOST`
 
 use anyhow::Result;
-use billet_api::ops::{Level, NetState, HostCommand, ServiceState, Status};
-use billet_api::text::{list, span};
+use billet_api::ops::{HostCommand, Level, NetState, ServiceState, Status};
 use billet_api::release::update::Report;
+use billet_api::text::{list, span};
 use serde_json::json;
 
 use super::{Reading, with_host};

@@ -5,7 +5,7 @@
 use std::path::PathBuf;
 
 use anyhow::{Context, Result};
-use billet_api::ops::{LOGS, LogQuery, NetState, HostCommand, Status};
+use billet_api::ops::{HostCommand, LOGS, LogQuery, NetState, Status};
 use billet_api::text;
 use billet_files::Draft;
 use flate2::Compression;
@@ -53,7 +53,8 @@ pub fn run(cluster: &ClusterArgs, Args { target, out }: Args) -> Result<()> {
 
 async fn gather(remote: &Remote) -> Result<Vec<(String, String)>> {
     let status: Status = remote.ask(&HostCommand::Status).await?;
-    let (net, (findings, is_reached)) = (remote.ask::<NetState>(&HostCommand::Net).await?, doctor::examine(remote).await?);
+    let (net, (findings, is_reached)) =
+        (remote.ask::<NetState>(&HostCommand::Net).await?, doctor::examine(remote).await?);
     let mut files = vec![
         ("status.json".into(), io::pretty_json(&status)),
         ("net.json".into(), io::pretty_json(&net)),

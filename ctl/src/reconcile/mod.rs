@@ -10,8 +10,8 @@ use billet_api::input::MAX_MANIFEST;
 use billet_api::text;
 use billet_server::client::Cluster;
 use billet_server::crds::fleet::{Allowed, Fleet, Manifest};
+use billet_server::crds::rollout::{Phase, Rollout, RolloutSpec};
 use billet_server::operator::reconcile::{self, Snapshot};
-use billet_server::crds::rollout::{RolloutSpec, Phase, Rollout};
 
 use self::target::Source;
 use crate::{ClusterArgs, DEADLINE, answered, io};
@@ -75,7 +75,10 @@ async fn pause(cluster: &Cluster) -> Result<()> {
 async fn plan(cluster: &Cluster, args: &Args, given: Option<Manifest>) -> Result<bool> {
     let (declared, spec) = match given {
         Some(Manifest { fleet, spec, .. }) => (fleet, Some(spec)),
-        None => (billet_server::crds::fleet(cluster).await?.context("the cluster has no Fleet yet; give one with --file")?, None),
+        None => (
+            billet_server::crds::fleet(cluster).await?.context("the cluster has no Fleet yet; give one with --file")?,
+            None,
+        ),
     };
     let (before, mut snapshot) = tokio::try_join!(billet_server::crds::rollout(cluster), Snapshot::read(cluster))?;
     let source = match (&args.releases, &declared.url) {

@@ -5,10 +5,10 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, bail, ensure};
 use billet_api::text::{brief, list, plain};
 use billet_server::client::Cluster;
-use billet_server::operator::reconcile::{self, Snapshot};
 use billet_server::crds::fleet::{Fleet, Group};
+use billet_server::crds::rollout::{Phase, Rollout, RolloutSpec, State};
+use billet_server::operator::reconcile::{self, Snapshot};
 use billet_server::rules::rollout::plan::{Line, Plan};
-use billet_server::crds::rollout::{RolloutSpec, Phase, Rollout, State};
 
 use crate::{DEADLINE, answered, io, show};
 
@@ -94,7 +94,13 @@ pub async fn watch(cluster: &Cluster, is_quiet: bool, is_pausing: bool) -> Resul
     }
 }
 
-async fn conclude(cluster: &Cluster, order: &RolloutSpec, state: &State, is_quiet: bool, is_pausing: bool) -> Result<()> {
+async fn conclude(
+    cluster: &Cluster,
+    order: &RolloutSpec,
+    state: &State,
+    is_quiet: bool,
+    is_pausing: bool,
+) -> Result<()> {
     if let Some(cause) = &state.stopped {
         bail!("the rollout has stopped: {cause}");
     }

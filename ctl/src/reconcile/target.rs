@@ -45,7 +45,11 @@ impl Source {
 }
 
 /// Sets the order's target, and notes the channel's serial number. Whether hosts trust the keys is for the plan.
-pub async fn resolve(order: &mut RolloutSpec, source: &Source, [workers, control_plane]: [bool; 2]) -> Result<Option<Keys>> {
+pub async fn resolve(
+    order: &mut RolloutSpec,
+    source: &Source,
+    [workers, control_plane]: [bool; 2],
+) -> Result<Option<Keys>> {
     if order.fleet.release.is_none() && order.fleet.channel.is_none() {
         order.target = None;
         return Ok(None);

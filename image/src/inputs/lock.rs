@@ -8,8 +8,8 @@ use anyhow::{Context, Result};
 use serde::{Deserialize, Serialize};
 
 use super::download::Downloader;
-use super::{conda, debian};
 use super::pin::Pin;
+use super::{conda, debian};
 
 #[derive(Serialize, Deserialize)]
 pub struct Lock {

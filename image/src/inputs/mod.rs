@@ -8,15 +8,15 @@ pub(crate) mod pin;
 mod unpack;
 
 use std::collections::BTreeMap;
-use std::{env, fs};
 use std::path::{Path, PathBuf};
+use std::{env, fs};
 
 use anyhow::{Context, Result, bail, ensure};
 
 use self::download::{Downloader, Gone};
 use self::lock::Lock;
-pub use self::pin::{Archive, Pin};
 pub use self::lock::Replacement;
+pub use self::pin::{Archive, Pin};
 pub use self::unpack::{LIBRARY_FOLDER, Unpacked};
 use crate::{cache, sha256};
 

@@ -27,4 +27,3 @@ impl Archive {
         matches!(self, Self::Debian | Self::DebianSecurity)
     }
 }
-

@@ -4,8 +4,8 @@ use std::time::Duration;
 
 use anyhow::{Result, anyhow, bail};
 use billet_api::config::host_config;
-use billet_api::net::pod_ranges::POOL_KIND;
 use billet_api::identity::record::NAMESPACE;
+use billet_api::net::pod_ranges::POOL_KIND;
 use k8s_openapi::api::core::v1::{Node, Secret};
 use kube::api::{Api, ApiResource, DynamicObject, GroupVersionKind};
 use kube::config::AuthInfo;
@@ -129,4 +129,3 @@ impl Cluster {
         }
     }
 }
-

@@ -2,9 +2,9 @@
 
 use anyhow::Result;
 use billet_api::config::Layer;
-use billet_api::input::InputError;
 use billet_api::enrol::message::ConfigReport;
 use billet_api::identity::record::Record;
+use billet_api::input::InputError;
 use kube::ResourceExt;
 use kube::api::ListParams;
 
@@ -34,4 +34,3 @@ pub async fn sources(cluster: &Cluster, host: &Record) -> Result<Sources> {
         faults: configs.values().filter_map(|config| config.clone().err()).collect(),
     })
 }
-

@@ -110,4 +110,3 @@ pub async fn drain(
         tokio::time::sleep(Duration::from_secs(2)).await;
     }
 }
-

@@ -5,10 +5,10 @@
 use std::collections::BTreeMap;
 
 use anyhow::{Context, Result, anyhow};
-use billet_api::identity::{PublicKey, SecretKey, Seed};
-use billet_api::input::{self, InputError};
 use billet_api::identity::record::NAMESPACE;
 use billet_api::identity::succession::{MAX_CHAIN, Succession};
+use billet_api::identity::{PublicKey, SecretKey, Seed};
+use billet_api::input::{self, InputError};
 use data_encoding::BASE64;
 use k8s_openapi::ByteString;
 use k8s_openapi::api::core::v1::Secret;

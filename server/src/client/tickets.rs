@@ -25,4 +25,3 @@ pub async fn whoami(cluster: &Cluster) -> Result<String> {
     let status = review.map_err(cluster.failed("sign in"))?.status;
     status.and_then(|status| status.user_info?.username).context("the API server names no user")
 }
-

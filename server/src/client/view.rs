@@ -8,24 +8,24 @@ use std::time::Duration;
 use anyhow::{Result, anyhow};
 use billet_api::config::HostConfig;
 use billet_api::config::host_config::Scope;
+use billet_api::enrol::message::{ClusterInfo, Keys};
 use billet_api::identity::PublicKey;
 use billet_api::input::InputError;
-use billet_api::enrol::message::{ClusterInfo, Keys};
 use billet_api::trust::policy::Policy;
 use tokio::sync::watch::Sender;
 use tokio_rustls::TlsAcceptor;
 
+use super::key::{self, Keyring};
 use super::mirror::{Mirror, Source};
 use super::notifier::Notifier;
-use crate::operator::reconcile;
-use crate::crds::rollout::Rollout;
-use super::key::{self, Keyring};
+use super::{Cluster, discover};
 use crate::crds::objects::{self, Host, NodeFacts, Report};
-use crate::rules::remote_config::{self, Logins};
-use crate::crds::ticket::{Rescuer, Kind, Ticket};
+use crate::crds::rollout::Rollout;
+use crate::crds::ticket::{Kind, Rescuer, Ticket};
+use crate::operator::reconcile;
 use crate::rules::limits;
 use crate::rules::names::Names;
-use super::{Cluster, discover};
+use crate::rules::remote_config::{self, Logins};
 
 /// How often the cluster's address, authorities and ranges are read.
 const INFO_INTERVAL: Duration = Duration::from_secs(15);
@@ -134,8 +134,12 @@ impl View {
         .await?;
 
         let notifier = news.clone();
-        let source =
-            Source { api: cluster.host_configs(), kind: "HostConfigs", only: None, read: crate::crds::objects::host_config };
+        let source = Source {
+            api: cluster.host_configs(),
+            kind: "HostConfigs",
+            only: None,
+            read: crate::crds::objects::host_config,
+        };
         let configs = Mirror::start(cluster, source, move |_, old, new| {
             for config in old.into_iter().chain(new) {
                 match config.as_ref().map(|config| &config.scope) {
@@ -147,7 +151,8 @@ impl View {
         .await?;
 
         let notifier = news.clone();
-        let source = Source { api: cluster.secrets(), kind: "Secrets for hosts", only: None, read: remote_config::logins };
+        let source =
+            Source { api: cluster.secrets(), kind: "Secrets for hosts", only: None, read: remote_config::logins };
         let secrets = Mirror::start(cluster, source, move |_, _, _| notifier.tell_all()).await?;
 
         let (notifier, read) = (news.clone(), objects::trust_policy);

@@ -25,13 +25,13 @@ use serde_json::{Value, json};
 use tokio::sync::OnceCell;
 use tokio::time::sleep;
 
-use crate::crds::capi::{NAMESPACE, Address, BilletCluster, BilletConfig, BilletMachine, Status};
-use crate::rules::capi::{self, Claimant, PoolHost, Step};
-use crate::rules::claim::Claims;
+use crate::client::Cluster;
 use crate::client::mirror::{Mirror, Source};
 use crate::client::view::View;
-use crate::client::Cluster;
+use crate::crds::capi::{Address, BilletCluster, BilletConfig, BilletMachine, NAMESPACE, Status};
 use crate::now;
+use crate::rules::capi::{self, Claimant, PoolHost, Step};
+use crate::rules::claim::Claims;
 
 const GROUP: &str = "cluster.x-k8s.io";
 const CLUSTER_LABEL: &str = "cluster.x-k8s.io/cluster-name";

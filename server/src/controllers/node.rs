@@ -13,8 +13,8 @@ use kube::runtime::events::{Event, EventType, Recorder, Reporter};
 use tokio::time::{Instant, timeout};
 
 use crate::client::view::View;
-use crate::rules::node;
 use crate::client::{Cluster, cluster};
+use crate::rules::node;
 
 /// How long kube-controller-manager is given to allocate a new Node's ranges itself.
 const DEFERENCE: Duration = Duration::from_secs(2);

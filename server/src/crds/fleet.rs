@@ -3,9 +3,9 @@
 use std::collections::BTreeSet;
 
 use billet_api::config::{Layer, Mirror, Source};
+use billet_api::identity::record::NAMESPACE;
 use billet_api::input::{self, InputError};
 use billet_api::name::HostName;
-use billet_api::identity::record::NAMESPACE;
 use billet_api::text;
 use billet_api::version::Version;
 use schemars::JsonSchema;

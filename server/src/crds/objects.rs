@@ -4,16 +4,16 @@ use std::collections::BTreeMap;
 use std::net::IpAddr;
 
 use billet_api::config::HostConfig;
-use billet_api::identity::Fingerprint;
-use billet_api::labels::Taint;
-use billet_api::input::InputError;
 use billet_api::enrol::message::ConfigReport;
-use billet_api::ops::Via;
+use billet_api::identity::Fingerprint;
 use billet_api::identity::record::{self, FINGERPRINT_LABEL, Record, SIGNATURE_ANNOTATION, STATEMENT_ANNOTATION};
 use billet_api::identity::statement::{Signed, Statement};
+use billet_api::input::InputError;
+use billet_api::labels::Taint;
+use billet_api::ops::Via;
+use billet_api::release::update;
 use billet_api::trust::Attestation;
 use billet_api::trust::policy::{self, Policy};
-use billet_api::release::update;
 use ipnet::IpNet;
 use k8s_openapi::api::core::v1::Node;
 use kube::ResourceExt;
@@ -24,7 +24,6 @@ use serde_json::{Value, json};
 
 /// The namespace of the Secrets that hosts may be given. The server can read no others but its own key.
 pub(crate) const SECRETS: &str = "billet-secrets";
-
 
 /// Objects of one kind, by name.
 pub type ByName<T> = BTreeMap<String, T>;

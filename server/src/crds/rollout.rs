@@ -8,7 +8,7 @@ use kube::api::DynamicObject;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::fleet::{Fleet, Allowed};
+use super::fleet::{Allowed, Fleet};
 
 #[derive(Debug, Clone, Default, PartialEq)]
 pub struct Rollout {

@@ -63,4 +63,3 @@ impl Ticket {
         Some(Self { created, ..Self::deserialize(&object.data["spec"]).ok()? })
     }
 }
-

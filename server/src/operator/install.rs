@@ -7,11 +7,11 @@ use kube::ResourceExt;
 use kube::api::{Api, ApiResource, DynamicObject, GroupVersionKind, ListParams, Patch, PatchParams};
 use serde_json::Value;
 
-use crate::crds::ticket::Kind;
-use crate::client::Cluster;
 use super::deployment;
+use crate::client::Cluster;
 use crate::crds::definitions;
 use crate::crds::fleet::{self, Fleet};
+use crate::crds::ticket::Kind;
 
 pub const ADMIT_LISTED: &str = include_str!("../../admit.yaml");
 /// Someone else may own this one.
@@ -52,11 +52,7 @@ pub async fn apply(cluster: &Cluster, manifests: &str, report: impl FnMut(&str))
     apply_objects(cluster, objects(manifests)?, report).await
 }
 
-pub async fn apply_objects(
-    cluster: &Cluster,
-    objects: Vec<DynamicObject>,
-    mut report: impl FnMut(&str),
-) -> Result<()> {
+pub async fn apply_objects(cluster: &Cluster, objects: Vec<DynamicObject>, mut report: impl FnMut(&str)) -> Result<()> {
     check_stored_fleet(cluster).await?;
     for object in objects {
         let kind = GroupVersionKind::try_from(object.types.as_ref().context("a manifest has no kind")?)?;

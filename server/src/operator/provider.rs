@@ -4,7 +4,10 @@ use k8s_openapi::apiextensions_apiserver::pkg::apis::apiextensions::v1::CustomRe
 use kube::CustomResourceExt;
 use serde_json::{Value, json};
 
-use crate::crds::capi::{NAMESPACE, BilletCluster, BilletClusterTemplate, BilletConfig, BilletConfigTemplate, BilletMachine, BilletMachineTemplate};
+use crate::crds::capi::{
+    BilletCluster, BilletClusterTemplate, BilletConfig, BilletConfigTemplate, BilletMachine, BilletMachineTemplate,
+    NAMESPACE,
+};
 
 const PROVIDERS: [&str; 2] = ["infrastructure", "bootstrap"];
 

@@ -8,15 +8,15 @@ use kube::ResourceExt;
 use kube::api::{Api, DynamicObject, ListParams, PostParams};
 use serde_json::{Value, json};
 
-use crate::crds::fleet::{KIND, Fleet, NAME};
-use crate::rules::rollout::member::{Configs, Member, Objects};
-use crate::crds::rollout::{RolloutSpec, Rollout};
-use crate::rules::rollout::plan::Plan;
-use crate::client::{drain, Cluster, discover};
-use crate::rules::drain::Loss;
+use crate::client::{Cluster, discover, drain};
+use crate::crds::fleet::{Fleet, KIND, NAME};
 use crate::crds::objects::{self, ByName, Host, NodeFacts, Report};
+use crate::crds::rollout::{Rollout, RolloutSpec};
 use crate::now;
+use crate::rules::drain::Loss;
 use crate::rules::remote_config;
+use crate::rules::rollout::member::{Configs, Member, Objects};
+use crate::rules::rollout::plan::Plan;
 
 pub struct Snapshot {
     hosts: ByName<Host>,
@@ -44,7 +44,8 @@ impl Snapshot {
             hosts: all(cluster, cluster.hosts(), "list Hosts", objects::host).await?,
             nodes: nodes.iter().map(|node| (node.name_any(), objects::node(node))).collect(),
             reports: all(cluster, cluster.reports(), "list HostReports", objects::report).await?,
-            configs: all(cluster, cluster.host_configs(), "list HostConfigs", crate::crds::objects::host_config).await?,
+            configs: all(cluster, cluster.host_configs(), "list HostConfigs", crate::crds::objects::host_config)
+                .await?,
             api_servers: discover::api_versions(cluster).await?,
             losses: ByName::new(),
         })

@@ -12,9 +12,9 @@ use serde_json::json;
 pub use self::record::Revocations;
 pub(crate) use self::record::rejected;
 use crate::client::Cluster;
-use crate::crds::objects::report_resource;
 use crate::client::register::{CERTIFIED, Register};
 use crate::client::review::{Review, mark_rejected};
+use crate::crds::objects::report_resource;
 use crate::rules::certified;
 
 pub struct Revoked {

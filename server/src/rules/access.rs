@@ -1,11 +1,11 @@
 //! Who may give which order, and to which machine it goes.
 
+use billet_api::identity::statement::Statement;
 use billet_api::identity::{Fingerprint, PublicKey};
 use billet_api::ops::Call;
-use billet_api::identity::statement::Statement;
 
 use crate::crds::objects::{ByName, Host, Report};
-use crate::crds::ticket::{Rescuer, LIFETIME, Ticket};
+use crate::crds::ticket::{LIFETIME, Rescuer, Ticket};
 
 /// Returns the operator's name. `ticket` must be of the kind that the call's order needs.
 pub fn by_ticket(call: &Call, caller: PublicKey, ticket: Option<&Ticket>, now: u64) -> Result<String, String> {
@@ -69,7 +69,8 @@ mod tests {
 
     #[test]
     fn a_ticket_is_for_one_key_one_host_one_order_and_a_short_time() {
-        let ticket = Ticket { host: "a".into(), order: HostCommand::Reboot, key: key(1), user: "u".into(), created: 1000 };
+        let ticket =
+            Ticket { host: "a".into(), order: HostCommand::Reboot, key: key(1), user: "u".into(), created: 1000 };
         for (call, caller, now, allowed) in [
             (call("a", HostCommand::Reboot), key(1), 1010, true),
             (call("a", HostCommand::Reboot), key(2), 1010, false),
@@ -84,7 +85,8 @@ mod tests {
     #[test]
     fn a_rescue_key_for_reading_changes_nothing() {
         let all = [(1, true), (2, false)].map(|(n, read_only)| Rescuer { name: "r".into(), key: key(n), read_only });
-        let may = |order: HostCommand| [1, 2, 3].map(|n| by_rescue_key(&call("a", order.clone()), key(n), &all).is_ok());
+        let may =
+            |order: HostCommand| [1, 2, 3].map(|n| by_rescue_key(&call("a", order.clone()), key(n), &all).is_ok());
         assert_eq!([may(HostCommand::Status), may(HostCommand::Reboot)], [[true, true, false], [false, true, false]]);
     }
 

@@ -3,8 +3,8 @@
 use std::collections::BTreeMap;
 
 use billet_api::config::{Layer, Source};
-use billet_api::input::InputError;
 use billet_api::enrol::message::HOLD;
+use billet_api::input::InputError;
 use kube::core::{Selector, SelectorExt};
 
 use crate::rules::limits::REFRESH;

@@ -172,4 +172,3 @@ mod tests {
         assert!(!is_overdue(&pod(""), 61));
     }
 }
-

@@ -1,8 +1,8 @@
 //! Which key may use which name. One name has one key, and one key one name.
 
+use billet_api::identity::record::Record;
 use billet_api::identity::{Fingerprint, PublicKey};
 use billet_api::name::HostName;
-use billet_api::identity::record::Record;
 use billet_api::net::pod_ranges;
 use billet_api::text;
 use ipnet::IpNet;
@@ -72,8 +72,8 @@ impl<'a> Names<'a> {
 
 #[cfg(test)]
 mod tests {
-    use billet_api::input::InputError;
     use billet_api::identity::record::REPLACES_ANNOTATION;
+    use billet_api::input::InputError;
     use serde_json::json;
 
     use super::*;

@@ -1,7 +1,7 @@
 //! What a Node lacks of its Host: labels, taints and pod ranges.
 
-use billet_api::labels::{self, GROUP_LABEL, Taint};
 use billet_api::identity::record::{FINGERPRINT_LABEL, Record};
+use billet_api::labels::{self, GROUP_LABEL, Taint};
 use serde_json::{Value, json};
 
 use crate::crds::objects::{APPLIED_ANNOTATION, Applied, ByName, NodeFacts};

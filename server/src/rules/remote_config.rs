@@ -1,8 +1,8 @@
 //! What a host is sent beside its certificates: the HostConfigs that apply to it, and the Secrets that they name.
 
 use billet_api::config::{HostConfig, Login, MAX_RESPONSE, RemoteConfig};
-use billet_api::input::InputError;
 use billet_api::identity::record::Record;
+use billet_api::input::InputError;
 use k8s_openapi::api::core::v1::Secret;
 
 use crate::crds::objects::{ByName, SECRETS};
@@ -24,7 +24,8 @@ pub(crate) fn logins(secret: &Secret) -> Logins {
             provision.proxy_login = Some(Login { username, password });
         }
         Some("kubernetes.io/dockerconfigjson") => {
-            provision.registry_logins = billet_api::enrol::logins::from_docker_config(value(".dockerconfigjson").as_bytes())?;
+            provision.registry_logins =
+                billet_api::enrol::logins::from_docker_config(value(".dockerconfigjson").as_bytes())?;
         }
         _ => return Err("its type is neither kubernetes.io/dockerconfigjson nor kubernetes.io/basic-auth"),
     }
@@ -56,9 +57,7 @@ pub(crate) fn assemble(
                 provision.registry_logins.extend(logins.registry_logins.clone());
                 provision.proxy_login = logins.proxy_login.clone().or(provision.proxy_login);
             }
-            Err(cause) => {
-                provision.omissions.push(format!("Secret {name} in {} is left out: {cause}", SECRETS))
-            }
+            Err(cause) => provision.omissions.push(format!("Secret {name} in {} is left out: {cause}", SECRETS)),
         }
     }
     match serde_json::to_vec(&provision).is_ok_and(|json| json.len() <= MAX_RESPONSE) {

@@ -9,8 +9,8 @@ use http_body_util::BodyExt;
 use hyper::StatusCode;
 use hyper::header::HeaderValue;
 
-use super::service::{Caller, Refused, Service, not_approved};
 use super::router::Body;
+use super::service::{Caller, Refused, Service, not_approved};
 
 /// Whether a path is one that a folder of releases has, and if so whether it is a large file's.
 fn is_large(path: &str) -> Option<bool> {

@@ -3,8 +3,8 @@
 use std::convert::Infallible;
 
 use billet_api::enrol::message::{self, MAX_CONFIG_REPORT, MAX_REQUEST, Refusal};
-use billet_api::{ops, trust};
 use billet_api::release::update;
+use billet_api::{ops, trust};
 use http_body_util::{BodyExt, Full, Limited};
 use hyper::body::{Bytes, Incoming};
 use hyper::header::{CONTENT_TYPE, HOST, HeaderValue, RANGE};
@@ -17,8 +17,8 @@ use tokio::sync::oneshot;
 
 use super::files;
 use super::patience::Patience;
-use super::service::{Caller, Refused, Service};
 use super::router::{Body, Reply};
+use super::service::{Caller, Refused, Service};
 
 /// Those that are counted by themselves.
 const ROUTES: [&str; 8] = [

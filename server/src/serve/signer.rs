@@ -4,8 +4,8 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
 use billet_api::enrol::message::{CertificateRequest, Usage};
-use billet_api::name::HostName;
 use billet_api::identity::record::NAMESPACE;
+use billet_api::name::HostName;
 use futures_util::TryStreamExt;
 use k8s_openapi::ByteString;
 use k8s_openapi::api::authentication::v1::TokenRequest;

@@ -47,4 +47,3 @@ pub fn folder(site: &Site) -> Result<PathBuf> {
 pub fn machine(lab: &Lab, number: u8, netboot: Netboot) -> Result<Machine> {
     Ok(Machine { netboot: Some(netboot), memory_mib: MEMORY_MIB, ..Machine::blank(lab, number)? })
 }
-

@@ -48,4 +48,3 @@ pub fn push(name: &str, tag: &str, image: &Image) -> Result<()> {
 pub fn config() -> String {
     format!("\n[registries.\"{DOMAIN}\"]\nmirrors = [\"http://registry.{DOMAIN}:5000\"]\n")
 }
-

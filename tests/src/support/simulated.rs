@@ -4,11 +4,11 @@ use std::process::Command;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
-use billet_api::config::{Enrol, Source, RemoteConfig};
-use billet_api::identity::{HostKey, PublicKey};
+use billet_api::config::{Enrol, RemoteConfig, Source};
 use billet_api::enrol::message::{ConfigReport, HOLD, Issued, Standing};
 use billet_api::identity::record::{FINGERPRINT_LABEL, Record};
 use billet_api::identity::statement::{Facts, Statement};
+use billet_api::identity::{HostKey, PublicKey};
 use billet_qemu::{output, wait_for};
 use billet_wire::{Client, LinkError, Request};
 use serde_json::{Value, json};

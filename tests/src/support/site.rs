@@ -73,8 +73,8 @@ impl<'a> Site<'a> {
         site.serve(&[])?;
         let by_ipv6 = [format!("--server=https://[{IPV6}]:7443"), format!("--api-server=https://[{IPV6}]:6443")];
         let addresses = by_ipv6.iter().map(String::as_str).filter(|_| !plan.services.contains('.'));
-        site.config = site.billet(&["config", "init"].into_iter().chain(addresses).collect::<Vec<&str>>())?
-            + &registry::config();
+        site.config =
+            site.billet(&["config", "init"].into_iter().chain(addresses).collect::<Vec<&str>>())? + &registry::config();
         Ok(site)
     }
 

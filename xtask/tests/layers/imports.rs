@@ -80,7 +80,8 @@ impl Crate {
                 Item::Mod(inner) if inner.content.is_none() => {
                     let name = child(module, &inner.ident);
                     let place = source.join(name.join("/"));
-                    let file = if place.join("mod.rs").exists() { place.join("mod.rs") } else { place.with_extension("rs") };
+                    let file =
+                        if place.join("mod.rs").exists() { place.join("mod.rs") } else { place.with_extension("rs") };
                     self.add(source, &file, &name);
                 }
                 Item::Use(import) => {

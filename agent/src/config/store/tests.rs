@@ -7,9 +7,9 @@ use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 
 use super::*;
+use crate::config::trial::{Api, REACH_DEADLINE, SERVICE_DEADLINE, SETTLING, Service, Start};
 use crate::model::state::State;
 use crate::probe::liveness::{CONTAINERD, KUBE_PROXY, KUBELET, SERVICES};
-use crate::config::trial::{Api, REACH_DEADLINE, SERVICE_DEADLINE, SETTLING, Service, Start};
 
 const MOVED: &str = "network.links.a.addresses = ['192.0.2.9/24']";
 const GOOD: &str = "kubelet.maxPods = 9";

@@ -5,8 +5,8 @@ use std::time::Duration;
 
 use billet_api::config::Mac;
 use billet_api::config::kernel_arguments::class_prefix;
-use billet_api::net::dhcp;
 use billet_api::ip::is_routable;
+use billet_api::net::dhcp;
 use dhcproto::Encodable;
 use dhcproto::v4::{DhcpOption, Message, MessageType, Opcode, OptionCode, borrowed};
 use ipnet::Ipv4Net;

@@ -3,8 +3,8 @@
 use std::net::Ipv6Addr;
 use std::time::Duration;
 
-use billet_api::net::dhcp::{option6 as option, options6 as all};
 use billet_api::ip::is_routable;
+use billet_api::net::dhcp::{option6 as option, options6 as all};
 
 use super::{Identity, Lease, Leased};
 use crate::net::dns_names;

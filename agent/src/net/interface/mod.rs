@@ -9,8 +9,8 @@ use std::time::Duration;
 
 use anyhow::Result;
 use billet_api::config::{self, Mac};
-use billet_api::net::node_ip::{Awaited, Origin};
 use billet_api::ip::Family;
+use billet_api::net::node_ip::{Awaited, Origin};
 use billet_sys::files;
 use ipnet::Ipv6Net;
 

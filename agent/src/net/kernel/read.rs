@@ -7,8 +7,13 @@ use billet_api::net::node_ip::Origin;
 use ipnet::IpNet;
 use rtnetlink::packet_route::AddressFamily;
 use rtnetlink::packet_route::address::{self, AddressAttribute, AddressMessage, AddressProtocol};
-use rtnetlink::packet_route::link::{self, BondLacpRate, BondXmitHashPolicy, BridgeStpState, InfoBond, InfoBondPort, InfoBridge, InfoData, InfoPortData, InfoVlan, LinkAttribute, LinkFlags, LinkInfo, LinkLayerType, LinkMessage};
-use rtnetlink::packet_route::route::{RouteAddress, RouteAttribute, RouteHeader, RouteMessage, RouteProtocol, RouteType};
+use rtnetlink::packet_route::link::{
+    self, BondLacpRate, BondXmitHashPolicy, BridgeStpState, InfoBond, InfoBondPort, InfoBridge, InfoData, InfoPortData,
+    InfoVlan, LinkAttribute, LinkFlags, LinkInfo, LinkLayerType, LinkMessage,
+};
+use rtnetlink::packet_route::route::{
+    RouteAddress, RouteAttribute, RouteHeader, RouteMessage, RouteProtocol, RouteType,
+};
 
 use super::{OURS, OURS_ADVERTISED, OURS_LEASED, OURS_PEERS};
 use crate::net::model::{Address, AddressFlags, FOREVER, Link, Owner, Route, Shape};

@@ -6,10 +6,14 @@ use anyhow::Result;
 use billet_api::config::{BondMode, HashPolicy, LacpRate};
 use billet_api::net::node_ip::Origin;
 use futures_util::StreamExt;
-use rtnetlink::packet_core::{NLM_F_ACK, NLM_F_APPEND, NLM_F_CREATE, NLM_F_EXCL, NLM_F_REPLACE, NLM_F_REQUEST, NetlinkMessage, NetlinkPayload};
+use rtnetlink::packet_core::{
+    NLM_F_ACK, NLM_F_APPEND, NLM_F_CREATE, NLM_F_EXCL, NLM_F_REPLACE, NLM_F_REQUEST, NetlinkMessage, NetlinkPayload,
+};
 use rtnetlink::packet_route::RouteNetlinkMessage;
 use rtnetlink::packet_route::address::{AddressAttribute, AddressFlags, AddressMessage, AddressProtocol, CacheInfo};
-use rtnetlink::packet_route::link::{self, BondLacpRate, BondXmitHashPolicy, BridgeStpState, LinkAttribute, LinkMessage};
+use rtnetlink::packet_route::link::{
+    self, BondLacpRate, BondXmitHashPolicy, BridgeStpState, LinkAttribute, LinkMessage,
+};
 use rtnetlink::packet_route::route::{RouteMessage, RouteProtocol, RouteScope};
 use rtnetlink::{Handle, LinkBond, LinkBridge, LinkUnspec, LinkVlan, RouteMessageBuilder};
 

@@ -5,8 +5,8 @@ use std::net::IpAddr;
 use std::time::Duration;
 
 use billet_api::config;
-use billet_api::net::node_ip::Origin;
 use billet_api::ip::Role;
+use billet_api::net::node_ip::Origin;
 use ipnet::IpNet;
 
 use super::model::{Address, Change, FOREVER, Link, Observed, Owner, Route, lifetime};

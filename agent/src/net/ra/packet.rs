@@ -3,8 +3,8 @@
 use std::net::Ipv6Addr;
 
 use billet_api::config::Mac;
-use billet_api::name::DnsName;
 use billet_api::ip::is_routable;
+use billet_api::name::DnsName;
 use ipnet::Ipv6Net;
 
 use crate::net::dns_names;

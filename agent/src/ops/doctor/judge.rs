@@ -2,8 +2,8 @@
 
 use std::net::IpAddr;
 
-use billet_api::release::update::EtcdHealth;
 use billet_api::ops::{Finding, ServiceState, Space, Step, Verdict};
+use billet_api::release::update::EtcdHealth;
 use billet_api::text::{list, span};
 
 use crate::model::link::Standing;

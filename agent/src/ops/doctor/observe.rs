@@ -4,8 +4,8 @@ use std::net::{IpAddr, SocketAddr};
 use std::time::Duration;
 
 use billet_api::config::{Cni, Config, Endpoint};
-use billet_api::release::update::EtcdHealth;
 use billet_api::ops::{Level, ServiceState};
+use billet_api::release::update::EtcdHealth;
 use billet_api::version::Version;
 use billet_init::services;
 use billet_sys::{files, now, uptime};

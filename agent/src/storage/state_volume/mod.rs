@@ -31,8 +31,8 @@ use self::snapshot::{Listing, Snapshot};
 use super::e2fs;
 use super::note::Data;
 use super::vault::{self, Vault};
-use crate::model::{events, status};
 use crate::model::state::State;
+use crate::model::{events, status};
 
 const PART: &str = "encryption";
 

@@ -13,10 +13,10 @@ use billet_sys::files;
 use serde::{Deserialize, Serialize};
 
 use crate::model::key_file::{self, IDENTITY};
+use crate::model::state::Stored;
 use crate::model::state::{self, CONTROL_PLANE};
 use crate::storage::index::FILE as INDEX_FILE;
 use crate::storage::note::Data;
-use crate::model::state::Stored;
 
 /// On STATE. It is raised before each backup, so a STATE that has a lower number than its backup has lost writes.
 const GENERATION: &str = "backup.json";

@@ -10,10 +10,10 @@ use billet_disk::luks::Header;
 use super::backup::{self, Backup, SLOTS};
 use super::salvage;
 use super::snapshot::{Listing, Saved, Snapshot};
+use crate::identity::load_or_create;
 use crate::model::key_file::IDENTITY;
 use crate::model::state::State;
 use crate::storage::images::{self, Image, Tree, Unreadable, noise};
-use crate::identity::load_or_create;
 
 fn fixture(path: &str) -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join("../tests/fixtures").join(path)

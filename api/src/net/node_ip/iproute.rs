@@ -10,8 +10,8 @@ use serde_json::Value;
 
 use super::bmc::Evidence;
 use super::{Address, Origin, Route};
-use crate::ip::Role;
 use crate::input::{self, InputError, MAX_DUMP};
+use crate::ip::Role;
 
 #[derive(Default, Deserialize)]
 #[serde(default, expecting = "a link, as `ip -d -j addr` prints it")]

@@ -5,8 +5,8 @@ use std::net::IpAddr;
 use std::time::Duration;
 
 use super::{Address, Awaited, Network, Origin, PATIENCE, Route, SHORT_PATIENCE};
+use crate::config::{Config, Endpoint, cluster_range};
 use crate::ip::{Family, Role, is_routable};
-use crate::config::{cluster_range, Config, Endpoint};
 use crate::text;
 
 /// The most addresses that one reason lists.

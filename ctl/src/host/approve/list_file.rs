@@ -4,8 +4,8 @@ use std::collections::HashMap;
 
 use anyhow::{Context, Result, bail, ensure};
 use billet_api::identity::Fingerprint;
-use billet_api::name::HostName;
 use billet_api::identity::record::Record;
+use billet_api::name::HostName;
 use billet_server::client::review::State;
 
 use super::Approve;

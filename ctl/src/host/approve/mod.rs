@@ -7,20 +7,20 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use billet_api::identity::Fingerprint;
+use billet_api::identity::record::{Record, TAINTS_ANNOTATION};
 use billet_api::labels::{self, ROLE_PREFIX, Taint};
 use billet_api::name::HostName;
 use billet_api::net::pod_ranges::Pool;
-use billet_api::identity::record::{Record, TAINTS_ANNOTATION};
-use billet_server::client::review::{Entry, approval};
 use billet_server::client::review::assign::{Mode, Options};
+use billet_server::client::review::{Entry, approval};
 use clap::builder::NonEmptyStringValueParser;
 use clap::error::ErrorKind;
 use ipnet::IpNet;
 use serde_json::{Value, json};
 
+use self::list_file;
 use super::files::Reviewed;
 use super::{Selector, entries, list, manifest, name_cluster, parse_fingerprint, read_record};
-use self::list_file;
 use crate::{ClusterArgs, io};
 
 #[derive(clap::Args)]

@@ -8,8 +8,8 @@ use anyhow::{Context, Result, anyhow};
 use billet_api::identity::record::Record;
 
 use super::Review;
-use crate::client::Cluster;
 use super::assign::{self, KEY_HOLD, Mode, Options, Plan};
+use crate::client::Cluster;
 
 /// The most hosts that are reserved at once. A ConfigMap has room for 1 MiB.
 const BATCH: usize = 500;

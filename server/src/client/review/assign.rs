@@ -6,15 +6,15 @@
 use std::collections::HashMap;
 
 use anyhow::{Result, anyhow, bail, ensure};
-use billet_api::net::pod_ranges::{POOL_KIND, Pool, Space};
 use billet_api::identity::record::Record;
+use billet_api::net::pod_ranges::{POOL_KIND, Pool, Space};
 use ipnet::IpNet;
 use kube::ResourceExt;
 
-use crate::crds::objects::{self, Host};
-use crate::client::register::{RESERVED, Register};
 use super::{Review, list_if_defined};
+use crate::client::register::{RESERVED, Register};
 use crate::client::{Cluster, discover};
+use crate::crds::objects::{self, Host};
 use crate::now;
 
 /// How long pod ranges are kept for a Host that has not come, in seconds.

@@ -7,10 +7,10 @@ use std::net::IpAddr;
 
 use anyhow::{Context, Result, bail};
 use billet_api::identity::Fingerprint;
-use billet_api::name::HostName;
-use billet_api::ops::Via;
-use billet_api::net::pod_ranges::check_unchanged;
 use billet_api::identity::record::Record;
+use billet_api::name::HostName;
+use billet_api::net::pod_ranges::check_unchanged;
+use billet_api::ops::Via;
 use billet_api::trust::Attestation;
 use ipnet::IpNet;
 use kube::api::{Api, DeleteParams, DynamicObject, ListParams, Patch, PatchParams, PostParams};
@@ -19,10 +19,10 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 use serde_json::json;
 
+use super::{Cluster, discover};
 use crate::crds::objects::{self, ByName, Host, NodeFacts, Report, Unverified};
 use crate::rules::access;
 use crate::rules::names::Names;
-use super::{Cluster, discover};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "kebab-case")]

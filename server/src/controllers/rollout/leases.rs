@@ -10,9 +10,9 @@ use k8s_openapi::api::coordination::v1::Lease;
 use kube::Api;
 use tokio::time::{sleep, timeout};
 
-use crate::rules::rollout::heartbeat::{Heartbeat, Renewal, USUAL_DURATION};
 use crate::client::Cluster;
 use crate::now;
+use crate::rules::rollout::heartbeat::{Heartbeat, Renewal, USUAL_DURATION};
 
 const INTERVAL: Duration = Duration::from_secs(2);
 const DEADLINE: Duration = Duration::from_secs(5);

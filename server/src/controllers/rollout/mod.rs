@@ -14,14 +14,14 @@ use tokio::time::{sleep, timeout};
 
 use self::leases::Leases;
 use crate::client::view::View;
+use crate::client::{Cluster, discover, drain};
+use crate::crds::fleet::{Check, NAME};
+use crate::crds::rollout::{Phase, Rollout, RolloutSpec, State, Step, Turn};
+use crate::now;
 use crate::rules::drain::Outcome;
+use crate::rules::rollout::member::{Member, Objects, config_name};
 use crate::rules::rollout::step;
 use crate::rules::rollout::world::World;
-use crate::crds::fleet::{Check, NAME};
-use crate::rules::rollout::member::{Member, Objects, config_name};
-use crate::crds::rollout::{RolloutSpec, Phase, Rollout, State, Step, Turn};
-use crate::client::{Cluster, discover, drain};
-use crate::now;
 
 const TICK: Duration = Duration::from_secs(1);
 /// While no host is having its turn.

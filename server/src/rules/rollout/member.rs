@@ -4,14 +4,14 @@ use std::collections::BTreeMap;
 
 use billet_api::config::{HostConfig, Source};
 use billet_api::enrol::control_plane::{ADDRESS_ANNOTATION, ROLE_LABEL};
-use billet_api::release::update::{EtcdHealth, self, Failure, Progress};
-use billet_api::input::InputError;
 use billet_api::enrol::message::{ConfigReport, HOLD};
+use billet_api::input::InputError;
 use billet_api::labels::POOL_LABEL;
+use billet_api::release::update::{self, EtcdHealth, Failure, Progress};
 
-use crate::crds::fleet::{Group, Allowed};
-use crate::crds::rollout::RolloutSpec;
+use crate::crds::fleet::{Allowed, Group};
 use crate::crds::objects::{ByName, Host, NodeFacts, Report};
+use crate::crds::rollout::RolloutSpec;
 use crate::rules::remote_config;
 
 /// Of the HostConfigs that the controller writes, one for each host. They sort before the operator's own for that

@@ -2,15 +2,15 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use billet_api::release::signed::Keys;
-use billet_api::version::{Version, Versions};
 use billet_api::identity::succession;
+use billet_api::release::signed::Keys;
 use billet_api::text;
+use billet_api::version::{Version, Versions};
 use serde::Serialize;
 
 use super::member::Member;
-use crate::crds::rollout::RolloutSpec;
 use crate::client::drain;
+use crate::crds::rollout::RolloutSpec;
 use crate::rules::drain::Loss;
 
 #[derive(Serialize)]
@@ -136,7 +136,10 @@ impl Plan {
         let hosts: Vec<Line> = members.iter().map(line).collect();
         let blockers: Vec<Loss> = hosts.iter().flat_map(|line| line.blockers.clone()).collect();
         let loss = (!blockers.is_empty()).then(|| {
-            format!("{}; a group's `force` and `deleteEmptyDirData` allow the same", crate::rules::drain::refusal(&blockers))
+            format!(
+                "{}; a group's `force` and `deleteEmptyDirData` allow the same",
+                crate::rules::drain::refusal(&blockers)
+            )
         });
         let unmatched = unmatched_names(order, members);
         let slip = unmatched.iter().find(|(_, is_harmful)| *is_harmful).map(|(cause, _)| cause.clone());

@@ -2,16 +2,16 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use billet_api::text;
 use billet_api::release::update::Progress;
+use billet_api::text;
 use billet_api::version::Version;
 
-use super::heartbeat::Heartbeat;
-use crate::crds::rollout::{Lateness, RolloutSpec, Phase, State, Step, Turn};
-use super::member::Member;
 use super::etcd;
+use super::heartbeat::Heartbeat;
+use super::member::Member;
 use super::world::World;
 use crate::client::drain;
+use crate::crds::rollout::{Lateness, Phase, RolloutSpec, State, Step, Turn};
 use crate::rules::drain::Outcome;
 
 // In seconds.

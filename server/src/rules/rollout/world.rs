@@ -23,4 +23,3 @@ pub struct World {
     pub etcd_pods: Result<BTreeMap<String, bool>, String>,
     pub has_prunable: bool,
 }
-

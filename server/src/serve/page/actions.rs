@@ -3,9 +3,9 @@
 use std::time::Instant;
 
 use anyhow::{Context, Result, anyhow, ensure};
+use billet_api::identity::record::Record;
 use billet_api::identity::{Fingerprint, PublicKey};
 use billet_api::name::HostName;
-use billet_api::identity::record::Record;
 use billet_api::text;
 use hyper::StatusCode;
 

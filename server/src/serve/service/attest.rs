@@ -3,11 +3,11 @@
 use std::sync::{MutexGuard, PoisonError};
 
 use anyhow::{Context, Result};
+use billet_api::enrol::message::Claim;
 use billet_api::identity::record::Record;
 use billet_api::identity::statement::Statement;
 use billet_api::trust::policy::Mode;
 use billet_api::trust::{Attestation, Challenge, Digest, Evidence};
-use billet_api::enrol::message::Claim;
 use billet_tpm::remote::{self, Expectation};
 use hyper::StatusCode;
 

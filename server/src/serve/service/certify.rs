@@ -5,19 +5,19 @@ use std::time::Duration;
 
 use anyhow::Result;
 use billet_api::enrol::message::{CertificateRequest, Issued, Usage};
-use billet_api::labels::POOL_LABEL;
 use billet_api::identity::record::Record;
+use billet_api::labels::POOL_LABEL;
 use billet_api::text;
 use hyper::StatusCode;
 use tokio::sync::Semaphore;
 
 use super::{Caller, Refused, Service, not_approved};
-use crate::serve::signer;
-use crate::crds::objects::{self, ByName};
 use crate::client::register::{CERTIFIED, Register};
-use crate::rules::{certified, csr};
 use crate::client::{Cluster, discover, review};
+use crate::crds::objects::{self, ByName};
 use crate::now;
+use crate::rules::{certified, csr};
+use crate::serve::signer;
 
 /// The cluster's signer does about 20 a second. More at once would only wait there, and miss their deadline.
 const AT_ONCE: usize = 16;

@@ -12,30 +12,30 @@ use std::time::{Duration, Instant};
 
 use anyhow::Result;
 use billet_api::config::{Endpoint, RemoteConfig};
-use billet_api::identity::{Fingerprint, PublicKey};
 use billet_api::enrol::message::{self, Announce, ConfigReport, Standing, Welcome};
-use billet_api::ops::{Delivery, Via};
-use billet_api::labels::POOL_LABEL;
 use billet_api::identity::record::Record;
 use billet_api::identity::statement::{Signed, Statement};
+use billet_api::identity::{Fingerprint, PublicKey};
+use billet_api::labels::POOL_LABEL;
+use billet_api::ops::{Delivery, Via};
 use billet_api::text;
 use billet_api::trust::Digest;
 use hyper::StatusCode;
 use kube::api::{DeleteParams, Patch, PatchParams};
 use tokio::sync::watch::Receiver;
 
-use super::Settings;
 use self::attest::{Judgement, Progress};
 use self::certify::CsrQueue;
+use super::Settings;
+use super::router::{CommandRouter, Reply};
+use crate::client::Cluster;
 use crate::client::mirror::Mirror;
-use super::router::{Reply, CommandRouter};
+use crate::client::register::{CERTIFIED, Register};
 use crate::client::view::View;
 use crate::crds::objects::Report;
-use crate::client::register::{CERTIFIED, Register};
+use crate::now;
 use crate::rules::claim::Claims;
 use crate::rules::limits::{self, Rate};
-use crate::client::Cluster;
-use crate::now;
 use crate::rules::remote_config;
 
 /// Reports written for all strangers together.

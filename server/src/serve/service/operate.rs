@@ -9,12 +9,12 @@ use kube::api::DeleteParams;
 use tokio::sync::oneshot;
 use tokio::time::{sleep, timeout};
 
-use crate::client::mirror::Mirror;
 use super::{Caller, Refused, Service};
-use crate::serve::router::Body;
+use crate::client::mirror::Mirror;
+use crate::crds::ticket::{Kind, LIFETIME, Ticket};
 use crate::now;
 use crate::rules::access;
-use crate::crds::ticket::{Kind, LIFETIME, Ticket};
+use crate::serve::router::Body;
 
 /// How long a ticket may take to come through the watch.
 const LAG: Duration = Duration::from_secs(3);

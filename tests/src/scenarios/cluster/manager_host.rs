@@ -11,7 +11,9 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 use billet_api::config::Source;
-use billet_api::enrol::control_plane::{API_PORT, HOST_INFO_FILE, HostInfo, OUTCOME_FILE, Outcome, PROGRAMS, REGISTRY, RELAY, MANAGER};
+use billet_api::enrol::control_plane::{
+    API_PORT, HOST_INFO_FILE, HostInfo, MANAGER, OUTCOME_FILE, Outcome, PROGRAMS, REGISTRY, RELAY,
+};
 use billet_api::identity::record::Record;
 use billet_qemu::network::{self, Neighbour};
 use billet_qemu::{Lab, Process, output, system_command, wait_for};

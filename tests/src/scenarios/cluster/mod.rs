@@ -1,9 +1,9 @@
 //! Whole clusters on Billet hosts.
 
 pub mod machines;
-pub mod several;
 pub mod manager;
 mod manager_host;
+pub mod several;
 
 use anyhow::{Result, ensure};
 use billet_qemu::{Lab, output, wait_for};

@@ -8,7 +8,7 @@ use billet_qemu::{Lab, output, wait_for};
 use billet_wire::Request;
 use serde_json::{Value, json};
 
-use crate::support::{Host, Kit, Plan, Simulated, Site, pods, refused, words, registry};
+use crate::support::{Host, Kit, Plan, Simulated, Site, pods, refused, registry, words};
 
 /// Puts kube-proxy, with the iptables that it runs by default, where kubeadm's DaemonSet looks for it.
 fn push_kube_proxy(site: &Site) -> Result<()> {

@@ -13,8 +13,8 @@ use std::net::TcpStream;
 
 use anyhow::Result;
 use billet_api::config::{Cni, Source};
-use billet_api::identity::SecretKey;
 use billet_api::enrol::message::Standing;
+use billet_api::identity::SecretKey;
 use billet_api::text;
 use billet_qemu::control_plane::{ADDRESS, POD_RANGES, SERVICE_RANGES};
 use billet_qemu::network::{IPV4, IPV6};

@@ -14,7 +14,7 @@ use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 use serde_json::{Value, json};
 
-use crate::support::{Host, Kit, Plan, Simulated, Site, get, is_ready, pods, words, registry};
+use crate::support::{Host, Kit, Plan, Simulated, Site, get, is_ready, pods, registry, words};
 
 /// Enrols a new host through `server`, and sees the controller give its Node a label.
 fn enrol_through(site: &Site, server: &str, name: &str) -> Result<Simulated> {

@@ -35,7 +35,15 @@ pub fn checked(kit: &Kit, lab: &Lab) -> Result<()> {
     let rollout: Value = serde_json::from_slice(&std::fs::read(format!("{FIXTURES}/update/rollout.json"))?)?;
     site.apply(&object("Rollout", &rollout["spec"]))?;
     let status = json!({ "status": rollout["status"] }).to_string();
-    site.kubectl(&["patch", "-n=kops-system", "rollout/default", "--subresource=status", "--type=merge", "-p", &status])?;
+    site.kubectl(&[
+        "patch",
+        "-n=kops-system",
+        "rollout/default",
+        "--subresource=status",
+        "--type=merge",
+        "-p",
+        &status,
+    ])?;
     let before = [read("fleet")?, read("rollout")?];
 
     site.billet(&["install"])?;

@@ -7,8 +7,8 @@ use billet_qemu::power_cut::FragileDisk;
 use billet_qemu::vm::Machine;
 use billet_qemu::{Lab, wait_for};
 
-use super::media::CD;
 use super::bare_network;
+use super::media::CD;
 use crate::support::media::build;
 use crate::support::{Host, Kit, Site};
 

@@ -11,7 +11,7 @@ use billet_qemu::vm::{Machine, Netboot};
 use billet_qemu::{Lab, Process, wait_for};
 
 use super::{bare_network, billet, comes_back_from_disk};
-use crate::support::media::{build, MEMORY_MIB, folder, machine, says, serve};
+use crate::support::media::{MEMORY_MIB, build, folder, machine, says, serve};
 use crate::support::{Host, Kit, Plan, Site, pods};
 
 /// A blank machine installs itself and is approved once. It still tries the network first, and is left alone (PXE-2).

@@ -12,8 +12,8 @@ use billet_qemu::{Lab, output, system_command, wait_for};
 use nix::fcntl::{FcntlArg, OFlag, fcntl};
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 
-use crate::support::media::{says, serve, build};
 use super::billet;
+use crate::support::media::{build, says, serve};
 use crate::support::{Kit, refused};
 
 fn client() -> ureq::Agent {

@@ -111,7 +111,8 @@ pub fn diskless(kit: &Kit, lab: &Lab) -> Result<()> {
     site.secure("require")?;
     let _server = crate::support::media::serve(kit, lab, &site.sign("1.0.0", "netboot")?, &[])?;
     site.list("1.0.0")?;
-    let machine = site.with_tpm(Machine { controller: &[], ..crate::support::media::machine(lab, 1, Netboot::Pxe4)? })?;
+    let machine =
+        site.with_tpm(Machine { controller: &[], ..crate::support::media::machine(lab, 1, Netboot::Pxe4)? })?;
     let key = site.endorsement_key(machine.tpm.as_ref().context("no TPM")?)?;
     site.billet(&["install", "--admit-listed"])?;
     site.policy(

@@ -33,7 +33,8 @@ pub fn stolen(kit: &Kit, lab: &Lab) -> Result<()> {
     site.secure("require")?;
     let signed = site.sign("1.0.0", "netboot")?;
     site.list("1.0.0")?;
-    let (server, machine) = (crate::support::media::serve(kit, lab, &signed, &[])?, crate::support::media::machine(lab, 1, Netboot::Pxe4)?);
+    let (server, machine) =
+        (crate::support::media::serve(kit, lab, &signed, &[])?, crate::support::media::machine(lab, 1, Netboot::Pxe4)?);
     let machine = site.with_tpm(machine)?;
     let installer = Host::enrol_keys(&site, &machine)?;
     installer.vm.expect("installed on /dev/vda").and_then(|_| installer.vm.expect("billet: rebooting"))?;

@@ -1,8 +1,8 @@
 //! A rollout's guards, against a real API server. The host and its kubelet are simulated.
 
 use anyhow::{Result, ensure};
-use billet_api::enrol::message::{ConfigReport, Standing};
 use billet_api::config::RemoteConfig;
+use billet_api::enrol::message::{ConfigReport, Standing};
 use billet_api::text;
 use billet_qemu::{Lab, output, wait_for};
 use serde_json::{Value, json};
@@ -31,7 +31,8 @@ impl Stage<'_> {
         let running = json!({ "release": "1.0.0", "billet": "0.1.0", "kubernetes": "1.34.0" });
         let update = serde_json::from_value(json!({ "running": running }))?;
         let record = self.host.statement.signed.clone();
-        let announce = billet_api::enrol::message::Announce { record, update: Some(update), idle: false, holding: None };
+        let announce =
+            billet_api::enrol::message::Announce { record, update: Some(update), idle: false, holding: None };
         self.host.talk(async |mut client| client.announce_with(&announce).await)?;
         Ok(())
     }

@@ -6,13 +6,13 @@ use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 use serde_json::{Value, json};
 
+use super::*;
+use crate::crds::fleet::Fleet;
+use crate::crds::rollout::Rollout;
+use crate::rules::drain::Loss;
 use crate::rules::rollout::heartbeat::Renewal;
 use crate::rules::rollout::member::{NodeState, no_config};
-use crate::crds::fleet::Fleet;
 use crate::rules::rollout::plan::Plan;
-use crate::crds::rollout::Rollout;
-use super::*;
-use crate::rules::drain::Loss;
 
 /// A Saturday, at noon in UTC.
 const NOON: u64 = 1_798_891_200;
