@@ -3,7 +3,7 @@
 use std::path::Path;
 
 use anyhow::{Result, ensure};
-use billet_cluster::file::ClusterFile;
+use billet_cluster::ClusterFile;
 use billet_cluster::operator::Operator;
 
 use crate::io;

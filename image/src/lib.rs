@@ -71,7 +71,7 @@ pub fn prepare(inputs: &mut Inputs, order: &BuildRequest<'_>) -> Result<()> {
     extras::build(inputs, &mut base, order.config, &[])?;
     order.control_plane.map(|_| control_plane::tools(inputs)).transpose()?;
     sbom::prepare(inputs, &base.about.shipped)?;
-    signing::keys::tools(inputs)?;
+    keys::tools(inputs)?;
     iso::tools(inputs).map(drop)
 }
 

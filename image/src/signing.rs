@@ -9,12 +9,11 @@ use billet_api::net::netboot::{INITRAMFS, IPXE_BIOS, IPXE_UEFI};
 use billet_api::release::Release;
 use billet_api::release::signed::versioned;
 use billet_api::trust::policy::{self, Policy, Reference};
-use billet_api::trust::{Digest, LOADER_FILE, SIGNER_FILE, SIGNING_FOLDER};
-use billet_tpm::measure;
+use billet_api::trust::{LOADER_FILE, SIGNER_FILE, SIGNING_FOLDER};
 use serde_json::{Value, json};
 
 use crate::artefacts::{Format, Out, Parts};
-use crate::inputs::{Inputs, Unpacked};
+use crate::inputs::Inputs;
 use crate::keys::Keys;
 use crate::signer::Signing;
 use crate::{initramfs, read_file, sbom, sha256, uki};
@@ -55,7 +54,7 @@ pub fn sign(inputs: &mut Inputs, image: &Path, keys: Keys, enrols: bool, out: &P
     let (stub, sections, agent) = (uki::stub(&built)?, uki::sections(&built)?, read("billet-agent")?);
     let section = |name: &str| sections.get(name).copied().with_context(|| format!("billet.efi has no {name}"));
 
-    let tools = keys::tools(inputs)?;
+    let tools = crate::keys::tools(inputs)?;
     let loader = keys.sign(&tools, &read(LOADER_FILE)?)?;
     let variables = if enrols { keys.variables.clone() } else { Vec::new() };
     let for_install = notes(variables.iter().cloned().chain([(LOADER_FILE.into(), loader.clone())]))?;

@@ -159,7 +159,7 @@ impl Machine {
 
     /// QEMU's flags for the firmware and the disk, with their values.
     fn boot_flags(&self, vars: &Path) -> Result<Vec<(&'static str, String)>> {
-        let ((code, template), mut flags) = (firmware(self.secure_boot)?, Vec::new());
+        let ((code, template), mut flags) = (firmware::find(self.secure_boot)?, Vec::new());
         if !vars.exists() {
             fs::write(vars, fs::read(template)?)?;
         }

@@ -5,7 +5,6 @@ use std::net::IpAddr;
 use std::time::Duration;
 
 use billet_api::config::Endpoint;
-use billet_api::enrol::message;
 use billet_api::identity::PublicKey;
 use billet_api::text;
 use http_body_util::{BodyExt, Limited};

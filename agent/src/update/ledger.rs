@@ -178,7 +178,7 @@ mod tests {
 
     #[test]
     fn an_attempt_opens_whole_with_its_baseline_and_without() {
-        let fixture = include_str!("../../../../tests/fixtures/v2/release-trial/update.json");
+        let fixture = include_str!("../../../tests/fixtures/v2/release-trial/update.json");
         let mut stored: serde_json::Value = serde_json::from_str(fixture).unwrap();
         let read = |stored: &serde_json::Value| Ledger::deserialize(stored).unwrap().attempt.unwrap();
         let baseline = read(&stored).baseline.unwrap();

@@ -35,7 +35,7 @@ use self::workloads::Baseline;
 use crate::model::channel::{Input, Output};
 use crate::model::link::LinkStatus;
 use crate::model::signer::Signer;
-use crate::model::state::{LastGood, State};
+use crate::model::state::{LastGood, State, Stored};
 use crate::model::volumes::Volumes;
 use crate::model::{events, status};
 use crate::probe::access::ApiAccess;

@@ -205,7 +205,12 @@ mod tests {
             return Source::Web { url: format!("http://{address}").parse().unwrap(), authorities: None };
         }
         let address = format!("https://{address}").parse().unwrap();
-        Source::Server { address, pinned: vec![key.public()], key: key.into(), client: None }
+        Source::Server {
+            address,
+            pinned: vec![key.public()],
+            signer: Signer::new(billet_api::identity::HostKey::from_seed(&[1; 32])),
+            client: None,
+        }
     }
 
     /// Returns the chunks that came, each checked.

@@ -74,13 +74,13 @@ fn start_network(network: Network) -> Result<Input<u64>> {
             ticks.modify(|count| *count += 1);
         }
     };
-    let run = async move {
+    let run = async move || {
         tokio::select! {
             never = supervise("network", async || net::run(&network).await) => never,
             never = tick => never,
         }
     };
-    std::thread::Builder::new().spawn(move || runtime.block_on(run))?;
+    std::thread::Builder::new().spawn(move || runtime.block_on(run()))?;
     Ok(input)
 }
 

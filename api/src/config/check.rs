@@ -5,7 +5,6 @@ use std::net::IpAddr;
 use super::fault::{Fault, require, within_limit};
 use super::{Cni, Config, Declared, InstallMode, Pods};
 use crate::ip::{Family, overlap};
-use crate::net::node_ip;
 
 const MAX_SERVERS: usize = 16;
 const MAX_SUBNETS: usize = 256;

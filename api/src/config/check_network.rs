@@ -7,7 +7,6 @@ use super::fault::{Fault, require, within_limit};
 use super::network::Declared;
 use super::{BondMode, Config, Kind, Link, LinkRef, LinkSelector};
 use crate::ip::{Family, Role};
-use crate::net::node_ip;
 
 const MAX_LINKS: usize = 256;
 const MAX_MEMBERS: usize = 16;

@@ -1,7 +1,6 @@
 //! A disk's names in `/dev/disk/by-id`, as udev gives them and as storage drivers and `install.disk.path` expect them.
 
 use super::Drive;
-use crate::config::BY_ID;
 
 /// Joins words into one file name. A device chooses them, so none may lead out of the folder.
 pub fn as_name(words: &[&str]) -> String {

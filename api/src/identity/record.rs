@@ -12,7 +12,6 @@ use crate::identity::{Fingerprint, KopsKey};
 use crate::input::{self, InputError, MAX_FILE};
 use crate::labels::{self, Taint};
 use crate::name::HostName;
-use crate::net::pod_ranges;
 use crate::text;
 
 pub const API_VERSION: &str = "kops.k8s.io/v1alpha2";

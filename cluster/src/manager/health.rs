@@ -14,7 +14,7 @@ use serde_json::Value;
 use tokio::task::JoinSet;
 use tokio::time::{sleep, timeout};
 
-use super::{Manager, config};
+use super::{Manager, stored_config};
 use crate::pki::{DAY, Subject};
 use crate::protocol::{ControlPlaneConfig, PEER_PORT};
 

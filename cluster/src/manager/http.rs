@@ -22,7 +22,7 @@ use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use tokio::time::{sleep, timeout};
 use tokio_rustls::TlsAcceptor;
 
-use super::{Manager, config, etcd, host_info};
+use super::{Manager, etcd, read_host_info, stored_config};
 use crate::files;
 use crate::protocol::{ControlPlaneRequest, MAX_SNAPSHOT, ORDER, PORT, RESTORE, SNAPSHOT};
 
@@ -51,7 +51,7 @@ fn admit(key: PublicKey) -> Result<()> {
     match stored_config() {
         Ok(Some(config)) => ensure!(config.operator == key, "this host is in the control plane of another cluster"),
         _ => ensure!(
-            brief()?.operator_keys.contains(&key),
+            read_host_info()?.operator_keys.contains(&key),
             "this host's cluster.operator_keys lack {key}; give it the config from `billet cluster config`"
         ),
     }

@@ -69,7 +69,7 @@ fn renewal(config: &ControlPlaneConfig, begun: u64) -> (u64, u64) {
     (begun + lifetime / 2 + ((lifetime / 4 * turn) >> 16), begun + lifetime)
 }
 
-fn brief() -> Result<HostInfo> {
+fn read_host_info() -> Result<HostInfo> {
     serde_json::from_slice(&std::fs::read(HOST_INFO_FILE).context("this is not a control-plane host")?)
         .context(HOST_INFO_FILE)
 }
@@ -91,7 +91,7 @@ async fn perform(program: &str, arguments: &[&str], deadline: Duration) -> Resul
 }
 
 pub async fn run() -> Result<()> {
-    let key = SecretKey::from_pkcs8(&brief()?.key).context("the agent gave no key")?;
+    let key = SecretKey::from_pkcs8(&read_host_info()?.key).context("the agent gave no key")?;
     let manager = Arc::new(Manager::default());
     let tend = async {
         {
@@ -234,7 +234,7 @@ impl Manager {
         let result = async {
             let Some(config) = config? else { return stand_by() };
             dismissal::forget()?;
-            serve(&config, &brief()?).await
+            serve(&config, &read_host_info()?).await
         }
         .await;
         let term = files::load::<Term>(TERM_FILE).ok().flatten();
@@ -294,7 +294,7 @@ fn own_addresses(mut told: Vec<IpAddr>, called: IpAddr) -> Vec<IpAddr> {
 }
 
 async fn status(called: IpAddr) -> Result<MemberStatus> {
-    let (HostInfo { kubernetes, addresses, .. }, has_bootstrap) = (brief()?, etcd::bootstrap()?.is_some());
+    let (HostInfo { kubernetes, addresses, .. }, has_bootstrap) = (read_host_info()?, etcd::bootstrap()?.is_some());
     Ok(MemberStatus {
         revision: REVISION,
         kubernetes,

@@ -115,7 +115,6 @@ mod tests {
     use billet_api::identity::statement::Statement;
 
     use super::*;
-    use crate::rules::statement;
 
     #[test]
     fn the_role_comes_and_goes_and_the_operators_taints_stay() {

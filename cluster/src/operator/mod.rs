@@ -82,7 +82,7 @@ impl Operator {
             bail!(
                 "{} is missing, but {} suggests that the cluster {} has secrets already. Bring them from where they \
                  are kept; or give --new to make others, which none of its present hosts will trust",
-                folder.join(secrets::FILE).display(),
+                folder.join(origin::SECRETS_FILE).display(),
                 sign.display(),
                 file.name
             );

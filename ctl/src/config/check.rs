@@ -11,7 +11,6 @@ use billet_api::net::pod_ranges::{POOL_KIND, Pool};
 use billet_api::trust::policy::{self, Policy};
 use billet_cluster::ClusterFile;
 use billet_server::crds::fleet::Fleet;
-use billet_server::operator::reconcile;
 use serde_json::{Value, json};
 
 use crate::io;

@@ -6,7 +6,6 @@ use billet_api::input::InputError;
 use billet_api::text;
 use billet_server::client::config_sources::Sources;
 use billet_server::client::review::Review;
-use billet_server::rules::remote_config;
 use serde_json::json;
 
 use crate::{ClusterArgs, io};

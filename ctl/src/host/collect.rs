@@ -11,12 +11,14 @@ use std::time::Duration;
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use billet_api::identity::record::{PORT, Record};
 use billet_api::input::MAX_FILE;
+use billet_api::name::HostName;
 use billet_disk::esp::{Esp, RECORD};
+use billet_server::client::review::State;
 use ipnet::IpNet;
 use ureq::Timeout;
 
-use super::{folder, manifest};
-use crate::io;
+use super::{entries, folder, list, manifest};
+use crate::{ClusterArgs, io};
 
 /// The most addresses that a range may have.
 const MAX_RANGE_BITS: u8 = 12;

@@ -10,7 +10,7 @@ use billet_api::ops::{Call, HostCommand};
 use billet_server::client::Cluster;
 use billet_server::client::rescue::RescueKey;
 use billet_server::client::review::{Entry, Review};
-use billet_server::crds::ticket::{self, Ticket};
+use billet_server::crds::ticket::Ticket;
 use billet_wire::{Client, Lines, LinkError};
 use clap::builder::NonEmptyStringValueParser;
 use serde::de::DeserializeOwned;

@@ -67,7 +67,7 @@ pub fn run(cluster: &ClusterArgs, args: Args) -> Result<()> {
 }
 
 async fn pause(cluster: &Cluster) -> Result<()> {
-    let Rollout { order, .. } = billet_server::crds::rollout(cluster).await?.context("there is no rollout to pause")?;
+    let Rollout { order, .. } = reconcile::rollout(cluster).await?.context("there is no rollout to pause")?;
     reconcile::give(cluster, &RolloutSpec { paused: true, ..order }).await
 }
 
@@ -75,12 +75,11 @@ async fn pause(cluster: &Cluster) -> Result<()> {
 async fn plan(cluster: &Cluster, args: &Args, given: Option<Manifest>) -> Result<bool> {
     let (declared, spec) = match given {
         Some(Manifest { fleet, spec, .. }) => (fleet, Some(spec)),
-        None => (
-            billet_server::crds::fleet(cluster).await?.context("the cluster has no Fleet yet; give one with --file")?,
-            None,
-        ),
+        None => {
+            (reconcile::declared(cluster).await?.context("the cluster has no Fleet yet; give one with --file")?, None)
+        }
     };
-    let (before, mut snapshot) = tokio::try_join!(billet_server::crds::rollout(cluster), Snapshot::read(cluster))?;
+    let (before, mut snapshot) = tokio::try_join!(reconcile::rollout(cluster), Snapshot::read(cluster))?;
     let source = match (&args.releases, &declared.url) {
         (Some(folder), _) => Source::Folder(folder.clone()),
         (None, Some(url)) => Source::Web(url.clone()),

@@ -66,7 +66,7 @@ pub fn plan(plan: &Plan, fleet: &Fleet) {
 pub async fn watch(cluster: &Cluster, is_quiet: bool, is_pausing: bool) -> Result<()> {
     let (mut shown, mut heard, mut told) = (State::default(), Instant::now(), false);
     loop {
-        let delay = match answered(PATIENCE, billet_server::crds::rollout(cluster))
+        let delay = match answered(PATIENCE, reconcile::rollout(cluster))
             .await
             .map(|found| found.context("the Rollout was deleted"))
         {

@@ -8,7 +8,7 @@ use anyhow::{Context, Result};
 use serde::{Deserialize, Serialize};
 
 use super::download::Downloader;
-use super::pin::Pin;
+use super::pin::{Archive, Pin};
 use super::{conda, debian};
 
 #[derive(Serialize, Deserialize)]

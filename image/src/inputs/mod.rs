@@ -4,8 +4,8 @@ mod conda;
 mod debian;
 mod download;
 mod lock;
-pub(crate) mod pin;
-mod unpack;
+mod pin;
+pub(crate) mod unpack;
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};

@@ -22,7 +22,6 @@ use super::{Cluster, discover};
 use crate::crds::objects::{self, Host, NodeFacts, Report};
 use crate::crds::rollout::Rollout;
 use crate::crds::ticket::{Kind, Rescuer, Ticket};
-use crate::operator::reconcile;
 use crate::rules::limits;
 use crate::rules::names::Names;
 use crate::rules::remote_config::{self, Logins};
@@ -134,12 +133,8 @@ impl View {
         .await?;
 
         let notifier = news.clone();
-        let source = Source {
-            api: cluster.host_configs(),
-            kind: "HostConfigs",
-            only: None,
-            read: crate::crds::objects::host_config,
-        };
+        let source =
+            Source { api: cluster.host_configs(), kind: "HostConfigs", only: None, read: objects::host_config };
         let configs = Mirror::start(cluster, source, move |_, old, new| {
             for config in old.into_iter().chain(new) {
                 match config.as_ref().map(|config| &config.scope) {

@@ -12,8 +12,8 @@ use kube::api::{Patch, PatchParams};
 use kube::runtime::events::{Event, EventType, Recorder, Reporter};
 use tokio::time::{Instant, timeout};
 
+use crate::client::Cluster;
 use crate::client::view::View;
-use crate::client::{Cluster, cluster};
 use crate::rules::node;
 
 /// How long kube-controller-manager is given to allocate a new Node's ranges itself.

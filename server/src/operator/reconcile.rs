@@ -14,7 +14,6 @@ use crate::crds::objects::{self, ByName, Host, NodeFacts, Report};
 use crate::crds::rollout::{Rollout, RolloutSpec};
 use crate::now;
 use crate::rules::drain::Loss;
-use crate::rules::remote_config;
 use crate::rules::rollout::member::{Configs, Member, Objects};
 use crate::rules::rollout::plan::Plan;
 
@@ -44,8 +43,7 @@ impl Snapshot {
             hosts: all(cluster, cluster.hosts(), "list Hosts", objects::host).await?,
             nodes: nodes.iter().map(|node| (node.name_any(), objects::node(node))).collect(),
             reports: all(cluster, cluster.reports(), "list HostReports", objects::report).await?,
-            configs: all(cluster, cluster.host_configs(), "list HostConfigs", crate::crds::objects::host_config)
-                .await?,
+            configs: all(cluster, cluster.host_configs(), "list HostConfigs", objects::host_config).await?,
             api_servers: discover::api_versions(cluster).await?,
             losses: ByName::new(),
         })

@@ -10,7 +10,7 @@ use kube::api::{DeleteParams, DynamicObject, PostParams};
 use serde_json::json;
 
 pub use self::record::Revocations;
-pub(crate) use self::record::rejected;
+pub use self::record::rejected;
 use crate::client::Cluster;
 use crate::client::register::{CERTIFIED, Register};
 use crate::client::review::{Review, mark_rejected};

@@ -4,7 +4,6 @@ use std::net::IpAddr;
 
 use billet_api::enrol::message::{self, Usage};
 use billet_api::name::HostName;
-use billet_api::net::node_ip;
 use ipnet::IpNet;
 use x509_parser::certification_request::X509CertificationRequest;
 use x509_parser::extensions::{GeneralName, ParsedExtension};

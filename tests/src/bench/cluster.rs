@@ -25,7 +25,7 @@ fn restarts(site: &Site) -> Result<f64> {
 
 pub fn run(kit: &Kit, lab: &Lab) -> Result<Vec<Measure>> {
     let site = Site::planned(kit, lab, &[1], "")?;
-    let (host, begun) = (site.review_steward(&site.control_plane_machine(1)?)?, Instant::now());
+    let (host, begun) = (site.review_manager(&site.control_plane_machine(1)?)?, Instant::now());
     site.tend(&["init"])?;
     let (node, time) = (host.ready(&site)?, begun.elapsed());
     let at_first = restarts(&site)?;

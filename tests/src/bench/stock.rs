@@ -14,7 +14,7 @@ use billet_qemu::vm::Machine;
 use billet_qemu::{output, system_command};
 
 use super::baseline;
-use crate::support::{Kit, Site, pods, registry, scripted};
+use crate::support::{Kit, Site, registry, scripted};
 
 pub const NAME: &str = "stock";
 const NUMBER: u8 = 3;

@@ -10,7 +10,7 @@ use billet_qemu::vm::Machine;
 use billet_qemu::{Lab, Process, output, wait_for};
 use serde_json::json;
 
-use super::{Host, Kit, Site, pods, registry};
+use super::{Host, Kit, Site, registry};
 
 /// Emulated hosts share two cores, and would lose their leases at Kubernetes's pace.
 pub const PATIENT: &str = "\
@@ -89,7 +89,7 @@ impl<'a> Site<'a> {
     }
 
     /// The same for a control-plane host, once its control-plane manager listens.
-    pub fn review_steward(&self, machine: &Machine) -> Result<Host> {
+    pub fn review_manager(&self, machine: &Machine) -> Result<Host> {
         self.review(machine).and_then(|host| host.vm.expect("control plane: in none yet").map(|_| host))
     }
 
@@ -104,7 +104,7 @@ impl<'a> Site<'a> {
     /// From a blank disk to a Ready control plane of one host.
     pub fn found(&self, number: u8) -> Result<(Host, Machine)> {
         let machine = self.control_plane_machine(number)?;
-        let host = self.review_steward(&machine)?;
+        let host = self.review_manager(&machine)?;
         self.tend(&["init"])?;
         host.ready(self)?;
         Ok((host, machine))

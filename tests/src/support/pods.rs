@@ -1,13 +1,12 @@
 //! The pods that scenarios run.
 
 use anyhow::{Context, Result};
-use billet_image::oci::{self, Entry, Image};
 use billet_qemu::network::DOMAIN;
-use billet_qemu::{Lab, Process, wait_for};
+use billet_qemu::wait_for;
 use serde_json::{Value, json};
 
+use super::Site;
 use super::host::is_ready;
-use super::{Kit, Site, get, http};
 
 pub const PORT: u16 = 8080;
 

@@ -1,12 +1,10 @@
-//! `billet host collect`, and `billet host approve` with a list.
+//! `billet host approve` with a list.
 
 use std::collections::HashMap;
 
 use anyhow::{Context, Result, bail, ensure};
 use billet_api::identity::Fingerprint;
 use billet_api::identity::record::Record;
-use billet_api::name::HostName;
-use billet_server::client::review::State;
 
 use super::Approve;
 use crate::host::list::{self, List, Row};

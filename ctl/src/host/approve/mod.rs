@@ -18,7 +18,6 @@ use clap::error::ErrorKind;
 use ipnet::IpNet;
 use serde_json::{Value, json};
 
-use self::list_file;
 use super::files::Reviewed;
 use super::{Selector, entries, list, manifest, name_cluster, parse_fingerprint, read_record};
 use crate::{ClusterArgs, io};

@@ -246,7 +246,7 @@ impl<'a> Review<'a> {
 
     /// Creates the Host, and returns false if it was already there. With `replace`, it takes the name from whatever
     /// holds it, and the key from any other name. Unlike [`approval::approve`], it reserves nothing.
-    pub(crate) async fn approve(&self, record: &Record, replace: bool) -> Result<bool> {
+    pub async fn approve(&self, record: &Record, replace: bool) -> Result<bool> {
         if !self.admits(record, replace)? {
             return Ok(false);
         }

@@ -35,7 +35,7 @@ fn is_rejected(report: &DynamicObject) -> bool {
 }
 
 /// The machines whose HostReports are marked as rejected, whether or not they have ever announced themselves.
-pub(crate) async fn rejected(cluster: &Cluster) -> Result<BTreeSet<Fingerprint>> {
+pub async fn rejected(cluster: &Cluster) -> Result<BTreeSet<Fingerprint>> {
     let reports = list_if_defined(cluster, cluster.reports(), "list HostReports").await?;
     Ok(reports
         .iter()

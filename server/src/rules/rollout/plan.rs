@@ -9,7 +9,6 @@ use billet_api::version::{Version, Versions};
 use serde::Serialize;
 
 use super::member::Member;
-use crate::client::drain;
 use crate::crds::rollout::RolloutSpec;
 use crate::rules::drain::Loss;
 

@@ -4,13 +4,11 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use billet_api::release::update::Progress;
 use billet_api::text;
-use billet_api::version::Version;
 
 use super::etcd;
 use super::heartbeat::Heartbeat;
 use super::member::Member;
 use super::world::World;
-use crate::client::drain;
 use crate::crds::rollout::{Lateness, Phase, RolloutSpec, State, Step, Turn};
 use crate::rules::drain::Outcome;
 

@@ -14,7 +14,6 @@ use super::{Answer, Form, Page, html};
 use crate::client::review::Review;
 use crate::client::review::approval::{self, Approval};
 use crate::client::review::assign::Options;
-use crate::crds::ticket;
 
 fn field<'a>(form: &'a Form, name: &str) -> &'a str {
     form.get(name).map_or("", |text| text.trim())

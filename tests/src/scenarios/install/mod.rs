@@ -9,12 +9,11 @@ pub mod recovery;
 pub mod review;
 pub mod server;
 
-use std::path::PathBuf;
 use std::process::Command;
 
 use anyhow::Result;
 use billet_qemu::network::{self, DHCP4, DHCP6};
-use billet_qemu::{Lab, Process, output};
+use billet_qemu::{Lab, Process};
 
 use crate::support::{Host, Kit};
 

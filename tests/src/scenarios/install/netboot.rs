@@ -2,16 +2,15 @@
 
 use std::fs;
 use std::os::unix::fs::FileExt;
-use std::path::Path;
 
 use anyhow::Result;
 use billet_disk::layout::Part;
-use billet_qemu::network::{DHCP6, Neighbour};
+use billet_qemu::Lab;
+use billet_qemu::network::DHCP6;
 use billet_qemu::vm::{Machine, Netboot};
-use billet_qemu::{Lab, Process, wait_for};
 
-use super::{bare_network, billet, comes_back_from_disk};
-use crate::support::media::{MEMORY_MIB, build, folder, machine, says, serve};
+use super::{bare_network, comes_back_from_disk};
+use crate::support::media::{build, folder, machine, says, serve};
 use crate::support::{Host, Kit, Plan, Site, pods};
 
 /// A blank machine installs itself and is approved once. It still tries the network first, and is left alone (PXE-2).

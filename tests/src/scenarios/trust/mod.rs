@@ -18,7 +18,6 @@ use data_encoding::BASE64;
 use nix::unistd::{Whence, lseek};
 use serde_json::{Value, json};
 
-use super::install::netboot;
 use crate::support::{Host, Kit, Site, pods, refused};
 
 /// What a search of a disk must not find. The probe writes the last.

@@ -11,7 +11,6 @@ use billet_qemu::vm::{Machine, Netboot};
 use billet_qemu::{Lab, output};
 
 use super::{SECRETS, exposed, write_secret};
-use crate::scenarios::install::netboot;
 use crate::scenarios::update::in_order;
 use crate::support::{Host, Kit, Site, refused};
 
