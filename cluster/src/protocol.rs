@@ -1,4 +1,5 @@
-//! What an operator and a control-plane manager say to each other, over TLS in which the host proves the key in its record.
+//! What an operator and a control-plane manager say to each other, over TLS in which the host proves the key in its
+//! record.
 
 use std::net::IpAddr;
 
@@ -14,7 +15,8 @@ use crate::pki::Authorities;
 
 pub const PORT: u16 = 7446;
 pub const PEER_PORT: u16 = 2380;
-/// From 1 on, a manager keeps all that it sets aside, and knows [`ControlPlaneRequest::Hold`] and [`ControlPlaneRequest::Revocations`].
+/// From 1 on, a manager keeps all that it sets aside, and knows [`ControlPlaneRequest::Hold`] and
+/// [`ControlPlaneRequest::Revocations`].
 pub const REVISION: u32 = 1;
 /// Takes an [`ControlPlaneRequest`], and gives JSON.
 pub const ORDER: &str = "/v1/order";

@@ -4,8 +4,7 @@
 //! text depends on its side alone, and all else is in its name. A power cut can lose an entry that is being renamed,
 //! and the one that the host would boot is never that.
 
-use std::fmt;
-use std::io;
+use std::{fmt, io};
 
 use serde::{Deserialize, Serialize};
 

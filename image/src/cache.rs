@@ -73,7 +73,8 @@ fn is_whole(folder: &Path) -> bool {
     folder_sum(folder).is_ok_and(|sum| sum == stored)
 }
 
-/// Has `fill` make a folder, unless it is there and whole. It needs no sync: the checksum finds what a power cut leaves.
+/// Has `fill` make a folder, unless it is there and whole. It needs no sync: the checksum finds what a power cut
+/// leaves.
 pub fn ensure_folder(folder: &Path, fill: impl FnOnce(&Path) -> Result<()>) -> Result<()> {
     if is_whole(folder) {
         return Ok(());

@@ -127,7 +127,8 @@ fn clash<'a>(path: &RootPath, taken: &'a [String]) -> Option<&'a String> {
     taken.iter().find(|other| path.starts_with(other) || Path::new(other).starts_with(path))
 }
 
-/// Its files, as they are. No script of the package runs. If the root has a part of the same package, the rest is added.
+/// Its files, as they are. No script of the package runs. If the root has a part of the same package, the rest is
+/// added.
 fn add_package(package: &Path, is_in_root: bool, taken: &[String], tree: &Tree) -> Result<()> {
     let of_others = tree::files_below(tree.path())?;
     let mut has_files = false;

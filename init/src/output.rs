@@ -43,8 +43,9 @@ impl Output {
 mod tests {
     use std::io::Write;
 
-    use super::*;
     use billet_sys::files;
+
+    use super::*;
 
     #[test]
     fn a_chatty_service_fills_two_files_and_no_more() {

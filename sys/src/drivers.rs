@@ -37,7 +37,8 @@ impl Drivers {
         }
     }
 
-    /// Covers the devices that are there, then those that come. `changed` is called after each event about input or a disk.
+    /// Covers the devices that are there, then those that come. `changed` is called after each event about input or a
+    /// disk.
     pub fn follow(mut self, mut changed: impl FnMut()) -> Result<Infallible> {
         let protocol = SockProtocol::NetlinkKObjectUEvent;
         let events = socket::socket(AddressFamily::Netlink, SockType::Datagram, SockFlag::SOCK_CLOEXEC, protocol)?;

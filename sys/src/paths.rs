@@ -1,5 +1,5 @@
-//! Each path in `/run/billet`, under its one writer. These files join processes, and let a child go on where the last one
-//! died. The two that the control-plane manager shares are in `billet_api::enrol::control_plane`.
+//! Each path in `/run/billet`, under its one writer. These files join processes, and let a child go on where the last
+//! one died. The two that the control-plane manager shares are in `billet_api::enrol::control_plane`.
 
 // Written by PID 1.
 

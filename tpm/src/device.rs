@@ -178,7 +178,8 @@ impl<T: Read + Write> Tpm<T> {
         Ok(Digest(Reader(&answer).sized()?.try_into()?))
     }
 
-    /// Works with the endorsement key's handle and modulus. Making it can take a minute, so it is kept if there is room.
+    /// Works with the endorsement key's handle and modulus. Making it can take a minute, so it is kept if there is
+    /// room.
     fn with_endorsement_key<R>(&mut self, work: impl FnOnce(&mut Self, u32, &[u8]) -> Result<R>) -> Result<R> {
         let head = objects::endorsement_key();
         let modulus = |public: &[u8]| Some(Reader(public.strip_prefix(&head[..])?).sized().ok()?.to_vec());

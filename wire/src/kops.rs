@@ -1,4 +1,5 @@
-//! kops-controller's `/bootstrap`, which gives a node its config and certificates for a token that its Host's key signed.
+//! kops-controller's `/bootstrap`, which gives a node its config and certificates for a token that its Host's key
+//! signed.
 
 use std::net::IpAddr;
 use std::time::{Duration, UNIX_EPOCH};

@@ -36,9 +36,19 @@ pub fn check(workspace: &Workspace) -> Result<()> {
     for folder in ["downloads", "successors"] {
         std::os::unix::fs::symlink(Path::new(cache.trim_end()).join(folder), path("cache").join(folder))?;
     }
-    let mut again = Command::new(&billet);
-    again.current_dir(&copy.root).env("BILLET_CACHE", path("cache")).env("TZ", "FAR-14").env("LC_ALL", "C");
-    let second = image(&mut again, &musl::agent(&copy)?, &path("second"))?;
+    let again = || {
+        let mut command = Command::new(&billet);
+        command.current_dir(&copy.root).env("BILLET_CACHE", path("cache")).env("TZ", "FAR-14").env("LC_ALL", "C");
+        command
+    };
+    // Compressing the root and linking the agent each leave a processor idle.
+    let (prepared, agent) = std::thread::scope(|scope| {
+        let root = scope.spawn(|| output(again().args(["image", "--prepare"])));
+        let agent = musl::agent(&copy);
+        (root.join().expect("running a program does not panic"), agent)
+    });
+    prepared?;
+    let second = image(&mut again(), &agent?, &path("second"))?;
 
     let differing = first.lines().filter(|line| !second.contains(line)).filter_map(|line| line.rsplit(' ').next());
     ensure!(first == second, "these differ between the two builds: {}", Vec::from_iter(differing).join(", "));

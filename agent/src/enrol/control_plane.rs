@@ -1,4 +1,5 @@
-//! On a control-plane image: runs the control-plane manager, and takes kubelet's credentials from it in place of a server's.
+//! On a control-plane image: runs the control-plane manager, and takes kubelet's credentials from it in place of a
+//! server's.
 
 use std::convert::Infallible;
 use std::net::IpAddr;

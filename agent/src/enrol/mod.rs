@@ -1,7 +1,8 @@
 //! Gets the host admitted, and keeps kubelet's credentials fresh. It never gives up.
 //!
 //! There are two back ends. Where a site has both, `billet serve` gives the credentials, and kOps gives its node config
-//! and stands in while the host has nothing else to run by. A control-plane host gets its credentials from its own manager.
+//! and stands in while the host has nothing else to run by. A control-plane host gets its credentials from its own
+//! manager.
 
 mod attest;
 mod claim;

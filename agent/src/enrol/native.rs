@@ -153,7 +153,8 @@ fn stand_down(session: &Session, cause: &str) -> Result<()> {
     services::shut_down(services::REBOOT, cause)
 }
 
-/// Nothing of one claim may reach the next. DATA's reset is ordered first, so that after a power cut this is done again.
+/// Nothing of one claim may reach the next. DATA's reset is ordered first, so that after a power cut this is done
+/// again.
 async fn release(session: &Session) -> Result<Round> {
     let Some(mut held) = session.credentials.held() else { return Ok(Round::Failed) };
     session.to_storage.ask(ResetData).await??;

@@ -9,8 +9,7 @@ use billet_api::release::Medium;
 use billet_disk::contents::{ISO_LABEL, iso_label};
 use billet_disk::esp::{CONFIG, Esp};
 use billet_disk::layout;
-use billet_sys::boot::Source;
-use billet_sys::boot::{LIVE_ROOT, Live};
+use billet_sys::boot::{LIVE_ROOT, Live, Source};
 use billet_sys::files;
 
 use crate::model::{medium, status};

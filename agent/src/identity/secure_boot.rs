@@ -5,9 +5,8 @@ use billet_api::trust::{KEYS_ON_ESP, KeyEnrolment};
 use billet_init::services;
 use billet_sys::boot::{Boot, Start};
 use billet_sys::paths::KEYS_DECLINED;
-use billet_sys::trust;
 use billet_sys::trust::secure_boot::{self, Machine, Verdict};
-use billet_sys::{esp, files};
+use billet_sys::{esp, files, trust};
 use billet_tpm::event_log::{self, DRIVER_PCR};
 
 use crate::model::status;

@@ -1,4 +1,5 @@
-//! `/etc/hosts`: the config's static hosts, kOps's two names, and the node's own name, which kubelet would otherwise ask DNS for.
+//! `/etc/hosts`: the config's static hosts, kOps's two names, and the node's own name, which kubelet would otherwise
+//! ask DNS for.
 
 use std::convert::Infallible;
 use std::net::IpAddr;

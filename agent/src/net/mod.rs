@@ -1,4 +1,5 @@
-//! The network: look at the kernel, work out what should be there, apply the difference. An event only says "look again".
+//! The network: look at the kernel, work out what should be there, apply the difference. An event only says "look
+//! again".
 
 mod arp;
 mod dhcp;

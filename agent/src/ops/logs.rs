@@ -9,8 +9,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, bail, ensure};
 use billet_api::ops::{KEEP_ALIVE, LOGS, LogQuery};
 use billet_api::text;
-use billet_sys::paths;
-use billet_sys::{files, logs};
+use billet_sys::{files, logs, paths};
 use billet_wire::Stream;
 use tokio::sync::mpsc::{self, Sender};
 

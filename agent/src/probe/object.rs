@@ -1,4 +1,5 @@
-//! As much of a Node, a Pod, a list of them or the API server's version as a host needs. The rest is never held in memory.
+//! As much of a Node, a Pod, a list of them or the API server's version as a host needs. The rest is never held in
+//! memory.
 
 use std::time::Duration;
 

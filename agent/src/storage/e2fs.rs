@@ -5,7 +5,8 @@ use std::process::{Command, Output};
 use anyhow::{Context, Result, ensure};
 use billet_disk::layout::Part;
 
-/// They are spelt out because a twin must match a STATE that an earlier release made, whatever mke2fs's defaults become.
+/// They are spelt out because a twin must match a STATE that an earlier release made, whatever mke2fs's defaults
+/// become.
 const FEATURES: &str = "none,sparse_super,large_file,filetype,resize_inode,dir_index,ext_attr,has_journal,extent,\
                         huge_file,flex_bg,metadata_csum,metadata_csum_seed,64bit,dir_nlink,extra_isize,orphan_file";
 

@@ -17,10 +17,9 @@ mod upkeep;
 mod vault;
 
 pub use self::data::{may_hold_etcd, order_data_erasure, order_data_reset};
+#[cfg(test)]
+pub use self::note::Data;
 pub use self::publish::Storage;
 pub use self::state_volume::{condemn, state};
 pub use self::upkeep::{last_shutdown, space};
 pub use self::vault::{is_any_disk_sealed, unlock};
-
-#[cfg(test)]
-pub use self::note::Data;

@@ -1,4 +1,5 @@
-//! Sets the clock: from NTP if a server's answer is credible, else from the enrolment server, and never before the last known time.
+//! Sets the clock: from NTP if a server's answer is credible, else from the enrolment server, and never before the last
+//! known time.
 //!
 //! Nothing waits for this. Timers run on the monotonic clock, and the link to the server needs no time at all.
 

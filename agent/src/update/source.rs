@@ -142,12 +142,12 @@ async fn take_exactly(download: &mut Download, length: usize) -> Result<Vec<u8>,
 mod tests {
     use std::sync::Arc;
 
+    use billet_api::identity::SecretKey;
     use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
     use tokio::net::TcpListener;
     use tokio_rustls::TlsAcceptor;
 
     use super::*;
-    use billet_api::identity::SecretKey;
 
     /// How a server treats each connection: it answers once, and closes it.
     #[derive(Debug, Clone, Copy)]

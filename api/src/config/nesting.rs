@@ -1,7 +1,7 @@
 //! Parses TOML, but only after measuring how deeply it nests.
 //!
-//! The `toml` crate limits the parts of a key and the levels of brackets each by itself. Together they still make tables
-//! thousands deep, which overflow the stack when they are converted or dropped.
+//! The `toml` crate limits the parts of a key and the levels of brackets each by itself. Together they still make
+//! tables thousands deep, which overflow the stack when they are converted or dropped.
 
 use toml::Table;
 use toml_parser::lexer::TokenKind;

@@ -11,7 +11,8 @@ use crate::identity::PublicKey;
 use crate::name::HostName;
 use crate::release::update::EtcdHealth;
 
-/// In the root of a control-plane image: `billet`, which is run as the control-plane manager, and the programs that it runs.
+/// In the root of a control-plane image: `billet`, which is run as the control-plane manager, and the programs that it
+/// runs.
 pub const PROGRAMS: &str = "usr/lib/billet";
 /// The name of the control-plane manager's service, its log and its command.
 pub const MANAGER: &str = "steward";

@@ -8,14 +8,13 @@ use billet_api::identity::Seed;
 use billet_api::identity::record::{REPLACES_ANNOTATION, Record, TAINTS_ANNOTATION};
 use billet_api::name::HostName;
 use billet_api::text;
+use billet_server::client::review::Review;
+use billet_server::client::{Cluster, key};
+use billet_server::operator::{install, revoke};
 use k8s_openapi::api::core::v1::Pod;
 use kube::api::DynamicObject;
 use kube::{Api, ResourceExt};
 use serde_json::Value;
-
-use billet_server::client::review::Review;
-use billet_server::client::{Cluster, key};
-use billet_server::operator::{install, revoke};
 
 pub struct Bootstrap<'a> {
     /// Of the server's key, which hosts have pinned already.

@@ -4,7 +4,6 @@ use std::cell::RefCell;
 use std::net::IpAddr;
 use std::time::{Duration, Instant};
 
-use super::bootstrap::{self, Bootstrap};
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use billet_api::identity::record::Record;
 use billet_api::input::InputError;
@@ -15,6 +14,7 @@ use billet_server::client::Cluster;
 use billet_server::now;
 use billet_server::operator::revoke::Revocations;
 
+use super::bootstrap::{self, Bootstrap};
 use super::plan::{self, Change};
 use super::remote::Remote;
 use super::{Operator, objects, origin};

@@ -1,6 +1,5 @@
 //! Carries revoked hosts and retired keys over a restore: from the running cluster, its hosts and the secrets' folder.
 
-use super::bootstrap;
 use anyhow::Result;
 use billet_api::text;
 use billet_server::client::Cluster;
@@ -8,7 +7,7 @@ use billet_server::now;
 use billet_server::operator::revoke::Revocations;
 
 use super::init::MASTERS;
-use super::{Operator, Session, origin};
+use super::{Operator, Session, bootstrap, origin};
 use crate::file::Listed;
 use crate::protocol::{ControlPlaneRequest, MemberStatus};
 use crate::revocations::Saved;

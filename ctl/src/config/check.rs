@@ -10,12 +10,13 @@ use billet_api::name::DnsName;
 use billet_api::net::pod_ranges::{POOL_KIND, Pool};
 use billet_api::trust::policy::{self, Policy};
 use billet_cluster::ClusterFile;
+use billet_server::crds::fleet;
 use billet_server::crds::fleet::Fleet;
 use serde_json::{Value, json};
 
 use crate::io;
 
-const CHECKED: [&str; 4] = [host_config::KIND, billet_server::crds::fleet::KIND, POOL_KIND, policy::KIND];
+const CHECKED: [&str; 4] = [host_config::KIND, fleet::KIND, POOL_KIND, policy::KIND];
 /// Billet's programs write these, and people do not.
 const GENERATED: [&str; 4] = ["HostReport", "Rollout", "HostQuery", "HostAction"];
 
@@ -118,7 +119,7 @@ fn check_object(file: &str, object: &Value) -> Result<(), InputError> {
     name.parse::<DnsName>().map_err(|cause| fail("metadata.name", cause))?;
     match object["kind"].as_str().unwrap_or_default() {
         host_config::KIND => host_config::HostConfig::from_spec(file, name, &object["spec"]).map(drop),
-        billet_server::crds::fleet::KIND => Fleet::from_object(file, object).map(drop),
+        fleet::KIND => Fleet::from_object(file, object).map(drop),
         POOL_KIND => Pool::from_spec(file, &object["spec"]).map(drop),
         _ => input::exact_spec::<Policy>(file, &object["spec"]).map(drop),
     }

@@ -22,7 +22,8 @@ const RELEASE_KEY: &str = "release.key";
 pub enum Command {
     /// Print a site config for joining the current cluster
     Init(Init),
-    /// Check a site config, a cluster file, or a manifest of HostConfigs, Fleets, PodPools and TrustPolicies (`-` reads standard input)
+    /// Check a site config, a cluster file, or a manifest of HostConfigs, Fleets, PodPools and TrustPolicies (`-` reads
+    /// standard input)
     Check {
         /// A file of TOML, YAML or JSON
         file: PathBuf,
@@ -59,7 +60,8 @@ pub struct Init {
     /// Where hosts reach kOps's control plane [default: the API server's addresses]
     #[arg(long, value_name = "ADDRESS", requires = "kops")]
     kops_address: Vec<IpAddr>,
-    /// The file of the key that will sign updates, which is made if need be, or its public half [default: ~/release.key]
+    /// The file of the key that will sign updates, which is made if need be, or its public half [default:
+    /// ~/release.key]
     #[arg(long, value_name = "FILE", env = "BILLET_RELEASE_KEY")]
     release_key: Option<PathBuf>,
     /// Leave out [update]. Hosts that start with no release key can never be updated

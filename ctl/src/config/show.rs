@@ -4,6 +4,7 @@ use anyhow::{Context, Result, ensure};
 use billet_api::config::{Layer, RemoteConfig, Setting, Source};
 use billet_api::input::InputError;
 use billet_api::text;
+use billet_server::client::config_sources;
 use billet_server::client::config_sources::Sources;
 use billet_server::client::review::Review;
 use serde_json::json;
@@ -15,7 +16,7 @@ pub fn run(cluster: &ClusterArgs, host: &str, as_json: bool) -> Result<()> {
         let entries = Review::read(cluster).await?.entries();
         let record =
             entries.into_iter().filter(|entry| entry.has_host && entry.name == host).find_map(|entry| entry.record);
-        billet_server::client::config_sources::sources(
+        config_sources::sources(
             cluster,
             &record.with_context(|| format!("no approved host is called {host}; see `billet host list`"))?,
         )

@@ -164,7 +164,8 @@ fn from_range(range: IpNet) -> Vec<Found> {
 
 #[derive(clap::Args)]
 pub struct Collect {
-    /// A record, a folder of records or mounted ESPs, a disk, or on a network that you trust: an address, a range or a URL
+    /// A record, a folder of records or mounted ESPs, a disk, or on a network that you trust: an address, a range or a
+    /// URL
     #[arg(value_name = "SOURCE", required_unless_present = "pending")]
     sources: Vec<String>,
     /// Take the hosts that await review at the server. Only if nobody else can reach that server

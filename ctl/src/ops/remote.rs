@@ -7,9 +7,9 @@ use anyhow::{Context, Result, bail};
 use billet_api::config::Endpoint;
 use billet_api::identity::{PublicKey, SecretKey};
 use billet_api::ops::{Call, HostCommand};
-use billet_server::client::Cluster;
 use billet_server::client::rescue::RescueKey;
 use billet_server::client::review::{Entry, Review};
+use billet_server::client::{Cluster, tickets};
 use billet_server::crds::ticket::Ticket;
 use billet_wire::{Client, Lines, LinkError};
 use clap::builder::NonEmptyStringValueParser;
@@ -92,8 +92,7 @@ impl Remote {
         }
         let cluster = cluster.connect().await?;
         let read = async {
-            let (user, review) =
-                tokio::try_join!(billet_server::client::tickets::whoami(&cluster), Review::read(&cluster))?;
+            let (user, review) = tokio::try_join!(tickets::whoami(&cluster), Review::read(&cluster))?;
             Ok((user, review.addressee(&host)?))
         };
         let (user, entry) = answered(crate::DEADLINE, read).await?;
@@ -116,7 +115,7 @@ impl Remote {
         let (host, order) = (self.host.clone(), order.clone());
         let Some(Known { cluster, user, .. }) = &self.known else { return Ok(Call { host, order, ticket: None }) };
         let ticket = Ticket { host, order, key: self.key.public(), user: user.clone(), created: 0 };
-        let name = answered(crate::DEADLINE, billet_server::client::tickets::create(cluster, &ticket)).await?;
+        let name = answered(crate::DEADLINE, tickets::create(cluster, &ticket)).await?;
         Ok(Call { host: ticket.host, order: ticket.order, ticket: Some(name) })
     }
 

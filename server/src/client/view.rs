@@ -19,6 +19,7 @@ use super::key::{self, Keyring};
 use super::mirror::{Mirror, Source};
 use super::notifier::Notifier;
 use super::{Cluster, discover};
+use crate::crds::fleet;
 use crate::crds::objects::{self, Host, NodeFacts, Report};
 use crate::crds::rollout::Rollout;
 use crate::crds::ticket::{Kind, Rescuer, Ticket};
@@ -183,7 +184,7 @@ impl View {
     }
 
     pub fn rollout(&self) -> Option<Arc<Rollout>> {
-        self.rollouts.lock().get(crate::crds::fleet::NAME)?.clone().ok()
+        self.rollouts.lock().get(fleet::NAME)?.clone().ok()
     }
 
     pub fn with_names<T>(&self, read: impl FnOnce(Names<'_>) -> T) -> T {

@@ -37,7 +37,8 @@ const GROUP: &str = "cluster.x-k8s.io";
 const CLUSTER_LABEL: &str = "cluster.x-k8s.io/cluster-name";
 const HOST_ANNOTATION: &str = "billet.dev/host";
 const FINALIZER: &str = "billet.dev/claim";
-/// Of a claim, and of the release that takes its place. It sorts before the operator's own HostConfigs for that host, which therefore win.
+/// Of a claim, and of the release that takes its place. It sorts before the operator's own HostConfigs for that host,
+/// which therefore win.
 const PREFIX: &str = "0-machine.";
 const TICK: Duration = Duration::from_secs(1);
 /// Between looks for the CRDs, and after a failure.

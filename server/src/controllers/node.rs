@@ -14,6 +14,7 @@ use tokio::time::{Instant, timeout};
 
 use crate::client::Cluster;
 use crate::client::view::View;
+use crate::crds::objects;
 use crate::rules::node;
 
 /// How long kube-controller-manager is given to allocate a new Node's ranges itself.
@@ -119,7 +120,7 @@ impl<'a> Controller<'a> {
             Event { type_, reason: reason.into(), note: Some(note), action: "Reconcile".into(), secondary: None };
         let publish = async {
             let host = self.cluster.hosts().get(name).await?;
-            self.recorder.publish(&event, &host.object_ref(&crate::crds::objects::host_resource())).await
+            self.recorder.publish(&event, &host.object_ref(&objects::host_resource())).await
         };
         if let Err(error) = publish.await {
             tracing::warn!("cannot write an event for {name}: {error}");

@@ -1,7 +1,7 @@
 //! Tickets, by which Kubernetes vouches for an operator: HostQueries and HostActions.
 //!
-//! The operator makes a key for the occasion, and creates an object that names the key and one command. RBAC decides who
-//! may create which kind, and the audit log has the object. So the server never sees an operator's credentials.
+//! The operator makes a key for the occasion, and creates an object that names the key and one command. RBAC decides
+//! who may create which kind, and the audit log has the object. So the server never sees an operator's credentials.
 
 use billet_api::identity::PublicKey;
 use billet_api::ops::HostCommand;

@@ -9,8 +9,7 @@ use billet_api::identity::record::Record;
 use kube::api::{DeleteParams, DynamicObject, PostParams};
 use serde_json::json;
 
-pub use self::record::Revocations;
-pub use self::record::rejected;
+pub use self::record::{Revocations, rejected};
 use crate::client::Cluster;
 use crate::client::register::{CERTIFIED, Register};
 use crate::client::review::{Review, mark_rejected};

@@ -1,7 +1,7 @@
 //! A stand-in for kops-controller's `/bootstrap` and its IPAM on metal, after the behaviour of its source.
 //!
-//! It shares nothing with the client but the TLS library. OpenSSL checks the token, and kubectl reads the cluster with kops-controller's
-//! own ServiceAccount.
+//! It shares nothing with the client but the TLS library. OpenSSL checks the token, and kubectl reads the cluster with
+//! kops-controller's own ServiceAccount.
 
 use std::convert::Infallible;
 use std::path::PathBuf;

@@ -183,7 +183,8 @@ async fn act(installer: &Installer, live: &Live, install: &Install) -> Result<bo
     };
     let disk = disks::name(drive).to_owned();
     if plan.claims {
-        // This blocks every component that writes to STATE, and so none can write to the old STATE once it has been copied.
+        // This blocks every component that writes to STATE, and so none can write to the old STATE once it has been
+        // copied.
         installer.storage.state.copy_to(INSTALL_STATE, Data::FILE)?;
         write::claim(drive, Some(INSTALL_STATE))?;
         fs::remove_dir_all(INSTALL_STATE)?;

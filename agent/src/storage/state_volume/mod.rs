@@ -20,9 +20,8 @@ use billet_sys::disks::{self, device, partition_device};
 use billet_sys::files::{self, STATE};
 use billet_sys::modules::Index;
 use billet_sys::paths::STATE_SCRATCH;
-use billet_sys::trust;
 use billet_sys::trust::seal::{self, Purpose};
-use billet_sys::{busy, esp, firmware};
+use billet_sys::{busy, esp, firmware, trust};
 use nix::mount::MsFlags;
 
 use self::backup::Backup;

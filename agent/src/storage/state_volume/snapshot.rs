@@ -13,8 +13,7 @@ use billet_sys::files;
 use serde::{Deserialize, Serialize};
 
 use crate::model::key_file::{self, IDENTITY};
-use crate::model::state::Stored;
-use crate::model::state::{self, CONTROL_PLANE};
+use crate::model::state::{self, CONTROL_PLANE, Stored};
 use crate::storage::index::FILE as INDEX_FILE;
 use crate::storage::note::Data;
 

@@ -6,10 +6,9 @@ use std::net::{IpAddr, SocketAddr};
 
 use ipnet::IpNet;
 
+use self::Type::{Bool, Choice, Duration, Format, Ignored, Integer, List, Map, NumberOr, Since, Table, Text};
 use super::Minor;
 use super::units::{is_cpu_list, percentage, quantity};
-
-use self::Type::{Bool, Choice, Duration, Format, Ignored, Integer, List, Map, NumberOr, Since, Table, Text};
 
 pub(super) enum Type {
     Bool,

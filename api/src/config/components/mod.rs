@@ -1,6 +1,7 @@
 //! Checks `[kubelet]` and `[kube_proxy]` as those programs would.
 //!
-//! kubelet and kube-proxy exit on a wrong value, and pass over a field that they do not know with one line in their log.
+//! kubelet and kube-proxy exit on a wrong value, and pass over a field that they do not know with one line in their
+//! log.
 
 mod fields;
 mod gates;
@@ -40,8 +41,8 @@ impl fmt::Display for ComponentFault {
 }
 
 impl Config {
-    /// What is wrong with `[kubelet]` and `[kube_proxy]`, taking this config as whole. `kubernetes` is kubelet's version;
-    /// without it, that is taken to be `cluster.kubernetes_version`, or else the pinned one.
+    /// What is wrong with `[kubelet]` and `[kube_proxy]`, taking this config as whole. `kubernetes` is kubelet's
+    /// version; without it, that is taken to be `cluster.kubernetes_version`, or else the pinned one.
     pub fn component_faults(&self, kubernetes: Option<&Version>) -> Vec<ComponentFault> {
         let of_cluster = self.cluster.kubernetes_version.as_deref().and_then(|version| version.parse().ok());
         let minor = kubernetes.or(of_cluster.as_ref()).map_or(PINNED, |version| version.minor().1);

@@ -5,7 +5,8 @@ use serde_json::Value;
 use super::{Component, gates, units};
 use crate::config::Sysctls;
 
-/// With `protectKernelDefaults`, kubelet exits unless the kernel has these. The others that it wants are the host's own.
+/// With `protectKernelDefaults`, kubelet exits unless the kernel has these. The others that it wants are the host's
+/// own.
 const KERNEL_DEFAULTS: [&str; 2] = ["kernel/panic_on_oops", "vm/overcommit_memory"];
 
 impl Component {

@@ -1,4 +1,5 @@
-//! Tells the link that leads only to the machine's own BMC. Its addresses look global, but no other machine reaches them.
+//! Tells the link that leads only to the machine's own BMC. Its addresses look global, but no other machine reaches
+//! them.
 
 use std::net::{IpAddr, Ipv4Addr};
 

@@ -24,7 +24,8 @@ use crate::{ClusterArgs, io};
 
 #[derive(clap::Args)]
 pub struct Approve {
-    /// A name from `billet host list`, a record file, or a list as `billet host collect` prints it (`-` reads standard input)
+    /// A name from `billet host list`, a record file, or a list as `billet host collect` prints it (`-` reads standard
+    /// input)
     #[arg(value_name = "NAME-or-FILE", value_parser = NonEmptyStringValueParser::new())]
     host: String,
     /// The fingerprint, from the machine's console or another channel that you trust. A list has its own

@@ -1,7 +1,8 @@
 //! Reserves the keys and pod ranges of records that are about to be approved, so that no two approvals get the same.
 //!
-//! A reservation is written to a register before its Host is. The register is read before the Hosts, and an entry leaves
-//! it only once its Host can be seen or will not come, so whoever reserves sees every earlier choice in one or the other.
+//! A reservation is written to a register before its Host is. The register is read before the Hosts, and an entry
+//! leaves it only once its Host can be seen or will not come, so whoever reserves sees every earlier choice in one or
+//! the other.
 
 use std::collections::HashMap;
 

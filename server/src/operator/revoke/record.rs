@@ -18,6 +18,7 @@ use crate::client::Cluster;
 use crate::client::key::{self, Keyring};
 use crate::client::kubeconfig::Target;
 use crate::client::review::{Review, list_if_defined};
+use crate::crds::objects;
 
 /// Keyrings that do not descend from each other arise only when the server's Secret is lost.
 const MAX_KEYRINGS: usize = 8;
@@ -103,7 +104,7 @@ impl Revocations {
     pub async fn refresh(&mut self, cluster: &Cluster) -> Result<()> {
         self.hosts.extend(rejected(cluster).await?);
         let hosts = cluster.hosts().list(&ListParams::default()).await.map_err(cluster.failed("list Hosts"))?;
-        for record in hosts.iter().flat_map(crate::crds::objects::host) {
+        for record in hosts.iter().flat_map(objects::host) {
             self.hosts.remove(&record.fingerprint());
         }
         if let Some(secret) = key::fetch(cluster).await? {
@@ -226,7 +227,7 @@ mod tests {
         let fingerprint = statement(1, "a").fingerprint;
         let mut record = Revocations::default();
         for rejected in [true, false] {
-            let report = DynamicObject::new(&fingerprint.label(), &crate::crds::objects::report_resource());
+            let report = DynamicObject::new(&fingerprint.label(), &objects::report_resource());
             record.note_report(&report.data(json!({ "spec": { "rejected": rejected } })));
             assert_eq!(record.hosts.contains(&fingerprint), rejected);
         }

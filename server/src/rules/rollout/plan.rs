@@ -10,7 +10,7 @@ use serde::Serialize;
 
 use super::member::Member;
 use crate::crds::rollout::RolloutSpec;
-use crate::rules::drain::Loss;
+use crate::rules::drain::{self, Loss};
 
 #[derive(Serialize)]
 #[serde(rename_all = "camelCase")]
@@ -135,10 +135,7 @@ impl Plan {
         let hosts: Vec<Line> = members.iter().map(line).collect();
         let blockers: Vec<Loss> = hosts.iter().flat_map(|line| line.blockers.clone()).collect();
         let loss = (!blockers.is_empty()).then(|| {
-            format!(
-                "{}; a group's `force` and `deleteEmptyDirData` allow the same",
-                crate::rules::drain::refusal(&blockers)
-            )
+            format!("{}; a group's `force` and `deleteEmptyDirData` allow the same", drain::refusal(&blockers))
         });
         let unmatched = unmatched_names(order, members);
         let slip = unmatched.iter().find(|(_, is_harmful)| *is_harmful).map(|(cause, _)| cause.clone());

@@ -6,11 +6,10 @@ use billet_api::release::update::Progress;
 use billet_api::text;
 
 use super::etcd;
-use super::heartbeat::Heartbeat;
 use super::member::Member;
 use super::world::World;
 use crate::crds::rollout::{Lateness, Phase, RolloutSpec, State, Step, Turn};
-use crate::rules::drain::Outcome;
+use crate::rules::drain::{self, Outcome};
 
 // In seconds.
 /// For a host to answer the call for its turn.
@@ -110,8 +109,8 @@ impl Judge<'_> {
         !member.is_ready() || heartbeat.is_some_and(|heartbeat| heartbeat.is_lost(self.world.now))
     }
 
-    /// A host that is through and breaks holds all others at once, and stops the rollout unless it recovers. A new order
-    /// forgets it only if it has something new for it, or skips it.
+    /// A host that is through and breaks holds all others at once, and stops the rollout unless it recovers. A new
+    /// order forgets it only if it has something new for it, or skips it.
     fn watch_the_finished(&mut self) {
         let order = self.order;
         let is_through = |member: &&Member| !member.is_pending(order) && !order.fleet.skips(&member.name);
@@ -251,7 +250,8 @@ impl Judge<'_> {
         let needs_download = needs_release && !(is_repair && turn.step == Step::Fetch);
         match (turn.step, member.progress(order).filter(|_| needs_download)) {
             (Step::Fetch, _) if is_called_off => None,
-            // A host that is only starting must get the release first, since the config may have keys that are new in it.
+            // A host that is only starting must get the release first, since the config may have keys that are new in
+            // it.
             (Step::Fetch, _) if needs_release && is_repair && waited < STARTUP => stay("waiting for its kubelet"),
             (Step::Fetch, Some(Progress::Fetching { percent })) if format!("fetched {percent} %") != turn.note => {
                 Some(Turn { since: world.now, note: format!("fetched {percent} %"), ..turn })
@@ -287,7 +287,7 @@ impl Judge<'_> {
                 match (world.undrained.get(name), allowed) {
                     (_, Ok(())) if is_repair => to(Step::Configure).map(repair),
                     (Some(Outcome::Refused(losses)), _) => {
-                        self.stop(format!("{name} is not drained: {}", crate::rules::drain::refusal(losses)));
+                        self.stop(format!("{name} is not drained: {}", drain::refusal(losses)));
                         to(Step::Uncordon)
                     }
                     (Some(Outcome::Waiting(left)), _) => {

@@ -14,6 +14,7 @@ use super::{Answer, Form, Page, html};
 use crate::client::review::Review;
 use crate::client::review::approval::{self, Approval};
 use crate::client::review::assign::Options;
+use crate::client::tickets;
 
 fn field<'a>(form: &'a Form, name: &str) -> &'a str {
     form.get(name).map_or("", |text| text.trim())
@@ -26,7 +27,7 @@ pub async fn sign_in(page: &Page, form: &Form, earlier: Option<&Session>) -> Ans
         ensure!(!token.is_empty() && token.bytes().all(|byte| byte.is_ascii_graphic()), "that is not a token");
         ensure!(page.sessions.borrow_mut().tries.allow(Instant::now()), "there are too many tries; wait a moment");
         let cluster = page.cluster.as_bearer(token)?;
-        let user = crate::client::tickets::whoami(&cluster).await?;
+        let user = tickets::whoami(&cluster).await?;
         page.sessions.borrow_mut().begin(user, cluster, earlier)
     };
     match attempt.await {

@@ -190,7 +190,8 @@ fn assigned(welcome: &Welcome) -> Option<&str> {
     if let Standing::Approved { claim, .. } = &welcome.standing { claim.as_deref() } else { None }
 }
 
-/// etcd loses claims and Machines, or has others. No agent is led to erase its DATA but by the release of its own claim.
+/// etcd loses claims and Machines, or has others. No agent is led to erase its DATA but by the release of its own
+/// claim.
 pub fn restore(kit: &Kit, lab: &Lab) -> Result<()> {
     let site = site_with_provider(kit, lab)?;
     for (name, tells_claim) in [("new", true), ("old", false)] {

@@ -1,4 +1,5 @@
-//! What `billet cluster` must never lose or bring back, with real control-plane managers, etcd and API servers, and no VM.
+//! What `billet cluster` must never lose or bring back, with real control-plane managers, etcd and API servers, and no
+//! VM.
 
 use std::fs;
 use std::process::{Command, Stdio};

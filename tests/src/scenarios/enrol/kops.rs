@@ -146,7 +146,8 @@ fn ipv6_recipe(letter: &str) -> Result<String> {
 }
 
 /// kOps's bare-metal IPv6 layout, by the manual's steps and with no IPv4. Nothing can answer a host before it announces
-/// its /96. One joins through kOps alone and is off for a while. The other has `billet serve` too, and a slow controller.
+/// its /96. One joins through kOps alone and is off for a while. The other has `billet serve` too, and a slow
+/// controller.
 pub fn ipv6(kit: &Kit, lab: &Lab) -> Result<()> {
     const PREFIX: &str = "fd00:10:123:45";
     let mut site = Site::bare(kit, lab, &Plan { pods: "", services: "fd00:10:96::/108", dnsmasq: &[], ..PLAN })?;

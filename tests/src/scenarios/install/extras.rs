@@ -10,7 +10,8 @@ use crate::support::{Host, Kit, Site, pods, refused};
 /// It needs two libraries that the root lacks.
 pub const PACKAGE: &str = "jq";
 
-/// Modules, firmware, files, sysctls, kernel arguments and a package; and hardware that lacks firmware or a driver (PXE-4).
+/// Modules, firmware, files, sysctls, kernel arguments and a package; and hardware that lacks firmware or a driver
+/// (PXE-4).
 pub fn site(kit: &Kit, lab: &Lab) -> Result<()> {
     let site = Site::start(kit, lab)?;
     let mut missing = kit.image_command(&lab.path("refused"));

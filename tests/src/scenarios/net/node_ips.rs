@@ -7,7 +7,8 @@ use serde_json::{Value, json};
 
 use crate::support::{Host, Kit, Site, pods};
 
-/// `billet net explain` on what the real `ip` says of a machine with overlays, a storage network and a floating address.
+/// `billet net explain` on what the real `ip` says of a machine with overlays, a storage network and a floating
+/// address.
 pub fn explain(kit: &Kit, lab: &Lab) -> Result<()> {
     for link in ["eth0", "eth1", "inner"] {
         ip(&format!("link add name {link} up type veth peer name {link}-far"))?;

@@ -18,7 +18,7 @@ use data_encoding::BASE64;
 use nix::unistd::{Whence, lseek};
 use serde_json::{Value, json};
 
-use crate::support::{Host, Kit, Site, pods, refused};
+use crate::support::{Host, Kit, Site, media, pods, refused};
 
 /// What a search of a disk must not find. The probe writes the last.
 const SECRETS: [&str; 3] = ["PRIVATE KEY", "\"seed\"", "a pod's secret"];
@@ -108,10 +108,9 @@ pub fn join(kit: &Kit, lab: &Lab) -> Result<()> {
 pub fn diskless(kit: &Kit, lab: &Lab) -> Result<()> {
     let site = Site::start(kit, lab)?;
     site.secure("require")?;
-    let _server = crate::support::media::serve(kit, lab, &site.sign("1.0.0", "netboot")?, &[])?;
+    let _server = media::serve(kit, lab, &site.sign("1.0.0", "netboot")?, &[])?;
     site.list("1.0.0")?;
-    let machine =
-        site.with_tpm(Machine { controller: &[], ..crate::support::media::machine(lab, 1, Netboot::Pxe4)? })?;
+    let machine = site.with_tpm(Machine { controller: &[], ..media::machine(lab, 1, Netboot::Pxe4)? })?;
     let key = site.endorsement_key(machine.tpm.as_ref().context("no TPM")?)?;
     site.billet(&["install", "--admit-listed"])?;
     site.policy(

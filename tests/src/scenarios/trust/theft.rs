@@ -12,7 +12,7 @@ use billet_qemu::{Lab, output};
 
 use super::{SECRETS, exposed, write_secret};
 use crate::scenarios::update::in_order;
-use crate::support::{Host, Kit, Site, refused};
+use crate::support::{Host, Kit, Site, media, refused};
 
 fn put(machine: &Machine, path: &str, bytes: &[u8]) -> Result<()> {
     let disk = machine.open_disk()?;
@@ -32,8 +32,7 @@ pub fn stolen(kit: &Kit, lab: &Lab) -> Result<()> {
     site.secure("require")?;
     let signed = site.sign("1.0.0", "netboot")?;
     site.list("1.0.0")?;
-    let (server, machine) =
-        (crate::support::media::serve(kit, lab, &signed, &[])?, crate::support::media::machine(lab, 1, Netboot::Pxe4)?);
+    let (server, machine) = (media::serve(kit, lab, &signed, &[])?, media::machine(lab, 1, Netboot::Pxe4)?);
     let machine = site.with_tpm(machine)?;
     let installer = Host::enrol_keys(&site, &machine)?;
     installer.vm.expect("installed on /dev/vda").and_then(|_| installer.vm.expect("billet: rebooting"))?;

@@ -10,7 +10,7 @@ use super::*;
 use crate::crds::fleet::Fleet;
 use crate::crds::rollout::Rollout;
 use crate::rules::drain::Loss;
-use crate::rules::rollout::heartbeat::Renewal;
+use crate::rules::rollout::heartbeat::{Heartbeat, Renewal};
 use crate::rules::rollout::member::{NodeState, no_config};
 use crate::rules::rollout::plan::Plan;
 
