@@ -20,7 +20,8 @@ pub fn check(workspace: &Workspace) -> Result<()> {
     workspace.build_tools()?;
     let (scratch, billet) = (Scratch::new()?, workspace.tool("billet"));
     let path = |name: &str| scratch.path().join(name);
-    let first = image(&mut Command::new(&billet), &musl::agent(workspace)?, &path("first"))?;
+    let first_agent = musl::agent(workspace)?;
+    let first = image(&mut Command::new(&billet), &first_agent, &path("first"))?;
 
     eprintln!("Building again in {}, from nothing but the downloads", scratch.path().display());
     nix::sys::stat::umask(nix::sys::stat::Mode::S_IRWXG | nix::sys::stat::Mode::S_IRWXO);
@@ -43,7 +44,7 @@ pub fn check(workspace: &Workspace) -> Result<()> {
     };
     // Compressing the root and linking the agent each leave a processor idle.
     let (prepared, agent) = std::thread::scope(|scope| {
-        let root = scope.spawn(|| output(again().args(["image", "--prepare"])));
+        let root = scope.spawn(|| output(again().args(["image", "--prepare", "--agent"]).arg(&first_agent)));
         let agent = musl::agent(&copy);
         (root.join().expect("running a program does not panic"), agent)
     });

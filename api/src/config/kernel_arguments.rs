@@ -289,8 +289,8 @@ fn prefix(ip: IpAddr, mask: &str) -> Result<u8, String> {
 /// The prefix length that an address had before there were masks.
 pub fn class_prefix(ip: Ipv4Addr) -> u8 {
     match ip.octets() {
-        [..128, ..] => 8,
-        [..192, ..] => 16,
+        [0..128, ..] => 8,
+        [128..192, ..] => 16,
         _ => 24,
     }
 }

@@ -73,7 +73,8 @@ impl Crate {
 
     fn add(&mut self, source: &Path, file: &Path, module: &[String]) {
         self.modules.insert(module.to_vec());
-        for item in syn::parse_file(&std::fs::read_to_string(file).unwrap()).unwrap().items {
+        let parsed = syn::parse_file(&std::fs::read_to_string(file).unwrap());
+        for item in parsed.unwrap_or_else(|error| panic!("{}: {error}", file.display())).items {
             let mut found = Vec::new();
             match &item {
                 Item::Mod(inner) if inner.attrs.iter().any(is_for_tests) => {}

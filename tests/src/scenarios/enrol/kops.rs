@@ -218,7 +218,8 @@ pub fn ipv6(kit: &Kit, lab: &Lab) -> Result<()> {
         let octets = source.parse::<Ipv6Addr>()?.octets();
         let peer: String =
             octets.chunks(4).flat_map(|word| word.iter().rev()).map(|byte| format!("{byte:02X}")).collect();
-        assert!(site.exec(&server.name, "cat /proc/net/tcp6")?.contains(&peer), "the pod's address was rewritten");
+        site.exec(&client.name, &format!("(sleep 50 | nc {target} {}) > /dev/null 2>&1 &", pods::PORT))?;
+        site.eventually(&server.name, &format!("grep {peer} /proc/net/tcp6")).context("the address was rewritten")?;
     }
     joined.iter().try_for_each(|(host, _)| host.untroubled())
 }
