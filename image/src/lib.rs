@@ -65,6 +65,11 @@ pub struct BuildRequest<'a> {
     pub control_plane: Option<&'a Path>,
 }
 
+/// Compresses the root file system into the cache, which needs no agent.
+pub fn prepare_root(inputs: &mut Inputs, hardware: Hardware) -> Result<()> {
+    Base::get(inputs, hardware).map(drop)
+}
+
 /// Does the slow part of a build, and fetches all that the rest needs.
 pub fn prepare(inputs: &mut Inputs, order: &BuildRequest<'_>) -> Result<()> {
     let mut base = Base::get(inputs, order.hardware)?;

@@ -8,6 +8,7 @@ mod musl;
 mod packages;
 mod released;
 mod reproduce;
+mod roots;
 
 use std::ffi::OsString;
 use std::os::unix::process::CommandExt;
@@ -98,16 +99,15 @@ fn perform(verb: Verb) -> Result<()> {
         Verb::Bench(passed) => lab(&workspace, "bench", &passed),
         Verb::Test => {
             packages::ensure(&[BUILD, LAB, TESTS].concat())?;
-            run(workspace.cargo().args(["test", "--workspace", "--locked"]))?;
+            workspace.build_tools()?;
+            roots::compress_during(&mut roots::command(&workspace, &["all", "virtual"]), || {
+                run(workspace.cargo().args(["test", "--workspace", "--locked"]))?;
+                musl::agent(&workspace)
+            })?;
             lab(&workspace, "qemu-e2e", &Passed { arguments: Vec::new() })
         }
         Verb::Image(passed) => {
-            let mut billet = prepare(&workspace, "billet", BUILD, &passed)?;
-            // That image has the `billet` that builds it.
-            if passed.has(&["--control-plane"]) && !passed.only_prints() {
-                billet = Command::new(musl::billet(&workspace)?);
-                billet.env("BILLET_AGENT", musl::agent(&workspace)?);
-            }
+            let mut billet = image_builder(&workspace, &passed)?;
             billet.arg("image").args(&passed.arguments);
             Err(billet.args(passed.out_unless_given(workspace.target.join("image"))).exec().into())
         }
@@ -142,9 +142,12 @@ fn perform(verb: Verb) -> Result<()> {
 
 /// Becomes the lab program, which thereby gets signals and sets the exit status itself.
 fn lab(workspace: &Workspace, verb: &str, passed: &Passed) -> Result<()> {
+    if !passed.only_prints() {
+        packages::ensure(BUILD)?;
+    }
+    workspace.build_tools()?;
     let mut scenarios = String::new();
     if verb == "qemu-e2e" && !passed.only_prints() {
-        workspace.build_tools()?;
         let mut list = Command::new(workspace.tool("billet-e2e"));
         scenarios = output(list.args([verb, "--plan"]).args(&passed.arguments))?;
     }
@@ -154,10 +157,13 @@ fn lab(workspace: &Workspace, verb: &str, passed: &Passed) -> Result<()> {
         "bench" => BENCH,
         _ => &[],
     };
+    let mut program = Command::new(workspace.tool("billet-e2e"));
     if !passed.only_prints() {
         emulator::ensure()?;
+        packages::ensure(&[LAB, more].concat())?;
+        let agent = roots::compress_during(&mut roots::command(workspace, &["all"]), || musl::agent(workspace))?;
+        program.env("BILLET_AGENT", agent);
     }
-    let mut program = prepare(workspace, "billet-e2e", &[BUILD, LAB, more].concat(), passed)?;
     if runs("main-image") {
         packages::spdx_tools(&workspace.target.join("spdx-tools"))?;
     }
@@ -175,15 +181,17 @@ fn lab(workspace: &Workspace, verb: &str, passed: &Passed) -> Result<()> {
     Err(program.arg(verb).args(&passed.arguments).exec().into())
 }
 
-/// Installs and builds what a tool needs, and returns the command that runs it.
-fn prepare(workspace: &Workspace, tool: &str, needs: &[packages::Package], passed: &Passed) -> Result<Command> {
-    let mut command = Command::new(workspace.tool(tool));
+/// Installs and builds what an image needs, and returns the `billet` that is to build it.
+fn image_builder(workspace: &Workspace, passed: &Passed) -> Result<Command> {
     if passed.only_prints() {
         workspace.build_tools()?;
-    } else {
-        packages::ensure(needs)?;
-        workspace.build_tools()?;
-        command.env("BILLET_AGENT", musl::agent(workspace)?);
+        return Ok(Command::new(workspace.tool("billet")));
     }
-    Ok(command)
+    packages::ensure(BUILD)?;
+    workspace.build_tools()?;
+    // A control-plane image has the `billet` that builds it.
+    let program = if passed.has(&["--control-plane"]) { musl::billet(workspace)? } else { workspace.tool("billet") };
+    let mut billet = Command::new(program);
+    billet.env("BILLET_AGENT", musl::agent(workspace)?);
+    Ok(billet)
 }

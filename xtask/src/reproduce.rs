@@ -8,7 +8,7 @@ use anyhow::{Result, ensure};
 use billet_files::Scratch;
 
 use crate::cargo::{Workspace, output, run};
-use crate::musl;
+use crate::{musl, roots};
 
 /// Returns its checksums.
 fn image(billet: &mut Command, agent: &Path, out: &Path) -> Result<String> {
@@ -20,8 +20,7 @@ pub fn check(workspace: &Workspace) -> Result<()> {
     workspace.build_tools()?;
     let (scratch, billet) = (Scratch::new()?, workspace.tool("billet"));
     let path = |name: &str| scratch.path().join(name);
-    let first_agent = musl::agent(workspace)?;
-    let first = image(&mut Command::new(&billet), &first_agent, &path("first"))?;
+    let first = image(&mut Command::new(&billet), &musl::agent(workspace)?, &path("first"))?;
 
     eprintln!("Building again in {}, from nothing but the downloads", scratch.path().display());
     nix::sys::stat::umask(nix::sys::stat::Mode::S_IRWXG | nix::sys::stat::Mode::S_IRWXO);
@@ -37,19 +36,12 @@ pub fn check(workspace: &Workspace) -> Result<()> {
     for folder in ["downloads", "successors"] {
         std::os::unix::fs::symlink(Path::new(cache.trim_end()).join(folder), path("cache").join(folder))?;
     }
-    let again = || {
-        let mut command = Command::new(&billet);
+    let elsewhere = |mut command: Command| {
         command.current_dir(&copy.root).env("BILLET_CACHE", path("cache")).env("TZ", "FAR-14").env("LC_ALL", "C");
         command
     };
-    // Compressing the root and linking the agent each leave a processor idle.
-    let (prepared, agent) = std::thread::scope(|scope| {
-        let root = scope.spawn(|| output(again().args(["image", "--prepare", "--agent"]).arg(&first_agent)));
-        let agent = musl::agent(&copy);
-        (root.join().expect("running a program does not panic"), agent)
-    });
-    prepared?;
-    let second = image(&mut again(), &agent?, &path("second"))?;
+    let agent = roots::compress_during(&mut elsewhere(roots::command(workspace, &["all"])), || musl::agent(&copy))?;
+    let second = image(&mut elsewhere(Command::new(&billet)), &agent, &path("second"))?;
 
     let differing = first.lines().filter(|line| !second.contains(line)).filter_map(|line| line.rsplit(' ').next());
     ensure!(first == second, "these differ between the two builds: {}", Vec::from_iter(differing).join(", "));

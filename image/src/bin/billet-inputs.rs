@@ -5,18 +5,23 @@ use billet_image::inputs::{Inputs, Options};
 
 fn main() -> Result<()> {
     billet_files::clean_up_on_signals()?;
-    let inputs = Inputs::pinned(&Options::default())?;
+    let mut inputs = Inputs::pinned(&Options::default())?;
     let arguments: Vec<String> = std::env::args().skip(1).collect();
     match arguments.iter().map(String::as_str).collect::<Vec<&str>>()[..] {
         ["lock"] => print!("{}", inputs.refreshed_lock()?),
         ["cache"] => println!("{}", inputs.cache().display()),
+        ["roots", ref driver_sets @ ..] => {
+            for drivers in driver_sets {
+                billet_image::prepare_root(&mut inputs, drivers.parse().map_err(anyhow::Error::msg)?)?;
+            }
+        }
         ["unpack", package, version] => {
             let unpack =
                 |mut inputs: Inputs| inputs.follow(package, version).and_then(|()| inputs.tools(&[package.into()]));
             let cached = unpack(Inputs::pinned(&Options { offline: true, ..Options::default() })?);
             println!("{}", cached.or_else(|_| unpack(inputs))?.path(package).display());
         }
-        _ => bail!("usage: billet-inputs lock | cache | unpack CONDA-PACKAGE VERSION"),
+        _ => bail!("usage: billet-inputs lock | cache | roots DRIVERS... | unpack CONDA-PACKAGE VERSION"),
     }
     Ok(())
 }
