@@ -1,6 +1,7 @@
-//! `cargo xtask qemu-e2e`: chooses scenarios, and runs them one after another.
+//! `cargo xtask qemu-e2e`: chooses scenarios, and runs them. One that has a VM runs alone, and the others
+//! in pairs.
 
-use std::sync::Arc;
+use std::sync::{Arc, RwLock};
 use std::time::Instant;
 
 use anyhow::{Result, ensure};
@@ -69,7 +70,7 @@ impl Selection {
 }
 
 pub fn run(selection: &Selection) -> Result<()> {
-    let chosen = selection.choose()?;
+    let mut chosen = selection.choose()?;
     if selection.list || selection.plan {
         chosen.iter().for_each(|scenario| println!("{}", scenario.name));
         return Ok(());
@@ -78,21 +79,25 @@ pub fn run(selection: &Selection) -> Result<()> {
     let kit = Arc::new(Kit { soaks: selection.soak, ..Kit::prepare()? });
     chosen.iter().try_for_each(|scenario| scenario.fetch(&kit))?;
     println!("Machines run under {}", billet_qemu::vm::accelerator());
+    chosen.sort_by_key(|scenario| scenario.has_vm);
     let trials = chosen.into_iter().map(|scenario| trial(scenario, kit.clone())).collect();
-    let conclusion = libtest_mimic::run(&Arguments { test_threads: Some(1), ..Arguments::default() }, trials);
+    let conclusion = libtest_mimic::run(&Arguments { test_threads: Some(2), ..Arguments::default() }, trials);
     ensure!(!conclusion.has_failed(), "{} scenarios failed", conclusion.num_failed);
     Ok(())
 }
 
 fn trial(scenario: &'static Scenario, kit: Arc<Kit>) -> Trial {
+    static PROCESSORS: RwLock<()> = RwLock::new(());
     Trial::test(scenario.name, move || {
+        let _alone = scenario.has_vm.then(|| PROCESSORS.write());
+        let _shared = (!scenario.has_vm).then(|| PROCESSORS.read());
         let start = Instant::now();
         let result = Lab::run(&kit.labs, scenario.name, |lab| (scenario.story)(&kit, lab));
+        println!("{} took {} s", scenario.name, start.elapsed().as_secs());
         // The runner keeps a failure's cause for the end, which can be hours away.
         if let Err(error) = &result {
             println!("{error:#}");
         }
-        print!("{} s, ", start.elapsed().as_secs());
         result.map_err(|error| format!("{error:#}").into())
     })
 }
