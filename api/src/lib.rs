@@ -11,6 +11,7 @@ pub mod name;
 pub mod net;
 pub mod ops;
 pub mod release;
+pub mod stored;
 pub mod text;
 pub mod trust;
 pub mod version;

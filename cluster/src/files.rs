@@ -4,14 +4,11 @@ use std::fs::{self, File};
 use std::io::{ErrorKind, Write};
 use std::path::Path;
 
-use anyhow::{Context, Result, anyhow, ensure};
-use billet_api::input;
+use anyhow::{Context, Result};
+use billet_api::stored;
 use billet_files::Draft;
 use serde::de::DeserializeOwned;
-use serde_json::Value;
 
-/// Of every file that this crate stores.
-pub const VERSION: u32 = 1;
 pub const SECRET: u32 = 0o600;
 
 fn folder_of(path: &Path) -> &Path {
@@ -52,8 +49,5 @@ pub fn load<T: DeserializeOwned>(path: impl AsRef<Path>) -> Result<Option<T>> {
         Err(error) if error.kind() == ErrorKind::NotFound => return Ok(None),
         result => result.with_context(|| format!("cannot read {name}"))?,
     };
-    let damaged = |_| anyhow!("{name} is damaged; restore it from a copy");
-    let value: Value = serde_json::from_str(&input::decode(&name, &bytes)?).map_err(damaged)?;
-    ensure!(value["version"].as_u64() <= Some(VERSION.into()), "{name}: version: this needs a later release of Billet");
-    serde_json::from_value(value).map(Some).map_err(damaged)
+    Ok(Some(stored::read_secret(&name, &bytes, "it is damaged; restore it from a copy")?))
 }

@@ -6,6 +6,7 @@ use std::net::IpAddr;
 use billet_api::enrol::control_plane::endpoint;
 use billet_api::identity::PublicKey;
 use billet_api::name::HostName;
+use billet_api::stored::VERSION;
 use data_encoding::HEXLOWER;
 use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
@@ -131,6 +132,6 @@ impl EtcdBootstrap {
     pub fn founding(name: &HostName, address: IpAddr) -> anyhow::Result<Self> {
         let (peers, token) =
             (vec![format!("{name}={}", peer_url(address))], digest(&billet_server::client::key::random_seed()?));
-        Ok(Self { version: crate::files::VERSION, peers, token: Some(token) })
+        Ok(Self { version: VERSION, peers, token: Some(token) })
     }
 }

@@ -3,6 +3,7 @@
 use std::path::Path;
 
 use anyhow::Result;
+use billet_api::stored::VERSION;
 use billet_server::operator::revoke::Revocations;
 use serde::{Deserialize, Serialize};
 
@@ -31,7 +32,7 @@ impl Saved {
     }
 
     pub fn save(&self, folder: impl AsRef<Path>) -> Result<()> {
-        files::write(folder.as_ref().join(FILE), serde_json::to_vec(&Self { version: files::VERSION, ..self.clone() })?)
+        files::write(folder.as_ref().join(FILE), serde_json::to_vec(&Self { version: VERSION, ..self.clone() })?)
     }
 }
 

@@ -5,7 +5,8 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, ensure};
 use billet_api::identity::{PublicKey, SecretKey, Seed};
 use billet_api::name::HostName;
-use billet_api::release::signed::{self, Channel, Manifest};
+use billet_api::release::signed::{Channel, Manifest};
+use billet_api::stored;
 use billet_api::version::Version;
 use billet_image::publish::Folder;
 use data_encoding::BASE64;
@@ -100,7 +101,7 @@ struct KeyFile {
 fn read_key(path: &Path) -> Result<SecretKey> {
     let (name, bytes) = io::read(path)?;
     // The parser's own words could quote the secret.
-    let file: KeyFile = signed::versioned(&name, &bytes).map_err(|error| match error.field.is_empty() {
+    let file: KeyFile = stored::read(&name, &bytes).map_err(|error| match error.field.is_empty() {
         true => anyhow::anyhow!("{name}: this is not a file that `billet release key` wrote, or it is damaged"),
         false => error.into(),
     })?;
@@ -112,7 +113,7 @@ fn read_key(path: &Path) -> Result<SecretKey> {
 fn make_key(path: &Path, seed: Seed) -> Result<()> {
     let key = SecretKey::for_release(&seed).public();
     let text =
-        serde_json::to_string_pretty(&KeyFile { version: signed::VERSION, release_seed: BASE64.encode(&seed), key })?;
+        serde_json::to_string_pretty(&KeyFile { version: stored::VERSION, release_seed: BASE64.encode(&seed), key })?;
     Ok(billet_files::create(path, format!("{text}\n").as_bytes(), 0o600)?)
 }
 

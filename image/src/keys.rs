@@ -5,7 +5,7 @@ use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, anyhow, ensure};
-use billet_api::release::signed::versioned;
+use billet_api::stored;
 use billet_api::trust::envelope::Recipient;
 use billet_api::trust::{AUTHENTICATED, Digest, SIGNER_FILE, Signer, VARIABLES};
 use billet_tpm::measure::{GLOBAL, SECURITY_DATABASE};
@@ -47,7 +47,7 @@ pub fn tools(inputs: &mut Inputs) -> Result<Unpacked> {
 }
 
 pub fn read_seed(name: &str, bytes: &[u8]) -> Result<Digest> {
-    Ok(versioned::<SeedFile>(name, bytes)?.seed)
+    Ok(stored::read::<SeedFile>(name, bytes)?.seed)
 }
 
 /// Reads what a tool has written. On a full disk, OpenSSL leaves an empty file and reports success.
@@ -145,7 +145,7 @@ impl Keys {
         let read =
             |name: &str| read_file(&folder.join(name)).map(|bytes| (folder.join(name).display().to_string(), bytes));
         let (name, bytes) = read(SIGNER_FILE).context("this is no folder that `billet trust keys` has made")?;
-        let signer: Signer = versioned(&name, &bytes)?;
+        let signer: Signer = stored::read(&name, &bytes)?;
         let (name, bytes) = read(POLICY_KEY)?;
         let policy = PolicyKey::from_seed(&read_seed(&name, &bytes)?)?;
         ensure!(policy.point() == signer.policy_key, "{name}: seed: this is not the key that {SIGNER_FILE} names");

@@ -12,6 +12,7 @@ use billet_api::release::Release;
 use billet_api::release::signed::{
     self, BLOBS, Blob, CHANNELS, Channel, KEYS_FILE, Keys, Kind, Manifest, Part, RELEASES,
 };
+use billet_api::stored;
 use billet_api::version::{self, Version};
 use billet_disk::chunks;
 use billet_disk::layout::SLOT_SIZE;
@@ -40,7 +41,7 @@ impl Folder {
     pub fn open_or_create(path: &Path, signer: PublicKey) -> Result<Self> {
         if !path.join(KEYS_FILE).exists() && !path.join(RELEASES).exists() {
             fs::create_dir_all(path).with_context(|| format!("cannot create {}", path.display()))?;
-            write_keys(path, &Keys { version: signed::VERSION, signer, successions: Vec::new() })?;
+            write_keys(path, &Keys { version: stored::VERSION, signer, successions: Vec::new() })?;
         }
         Self::open(path)
     }
@@ -90,7 +91,7 @@ impl Folder {
     pub fn add(&self, image: &Path, key: &SecretKey) -> Result<Manifest> {
         self.check_key(key)?;
         let (about, mut blobs) = (image.join("manifest.json"), Vec::new());
-        let built: Value = signed::versioned(&about.display().to_string(), &read_file(&about)?)?;
+        let built: Value = stored::read(&about.display().to_string(), &read_file(&about)?)?;
         let release: Release = serde_json::from_value(built["release"].clone())
             .with_context(|| format!("{}: release", about.display()))?;
         let mut part = |name: &str| -> Result<Part> {

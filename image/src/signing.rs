@@ -7,7 +7,7 @@ use anyhow::{Context, Result, anyhow, ensure};
 use billet_api::identity::record::NAMESPACE;
 use billet_api::net::netboot::{INITRAMFS, IPXE_BIOS, IPXE_UEFI};
 use billet_api::release::Release;
-use billet_api::release::signed::versioned;
+use billet_api::stored;
 use billet_api::trust::policy::{self, Policy, Reference};
 use billet_api::trust::{LOADER_FILE, SIGNER_FILE, SIGNING_FOLDER};
 use serde_json::{Value, json};
@@ -30,7 +30,7 @@ fn notes(files: impl IntoIterator<Item = (String, Vec<u8>)>) -> Result<Vec<u8>> 
 /// Returns the formats that there are. With `enrols`, the images give their keys to firmware in setup mode.
 pub fn sign(inputs: &mut Inputs, image: &Path, keys: Keys, enrols: bool, out: &Path) -> Result<Vec<Format>> {
     let name = image.join("manifest.json").display().to_string();
-    let mut manifest: Value = versioned(&name, &read_file(Path::new(&name))?)?;
+    let mut manifest: Value = stored::read(&name, &read_file(Path::new(&name))?)?;
     ensure!(manifest["signer"].is_null(), "{} is signed already; sign what `billet image` built", image.display());
     ensure!(out.canonicalize().ok() != image.canonicalize().ok(), "--out must be another folder than the image's");
     let release: Release =

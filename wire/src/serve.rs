@@ -10,9 +10,8 @@ use hyper::header::{CONTENT_LENGTH, CONTENT_TYPE, X_CONTENT_TYPE_OPTIONS};
 use hyper::server::conn::http1;
 use hyper::{Method, Request, Response, StatusCode, Uri};
 use hyper_util::rt::TokioIo;
-use tokio::net::TcpListener;
 
-use crate::Document;
+use crate::{Document, accept, listen};
 
 const MAX_CONNECTIONS: usize = 32;
 
@@ -22,12 +21,10 @@ pub async fn serve(
     deadline: Duration,
     find: impl Fn(&Uri) -> Option<Document> + Clone + Send + 'static,
 ) -> io::Result<Infallible> {
-    let listener = TcpListener::bind(address).await;
-    let listener =
-        listener.map_err(|error| io::Error::new(error.kind(), format!("cannot listen on {address}: {error}")))?;
+    let listener = listen(address).await?;
     let mut connections: Vec<tokio::task::JoinHandle<_>> = Vec::new();
     loop {
-        let (stream, _) = listener.accept().await?;
+        let (stream, _) = accept(&listener).await;
         // The oldest makes way, so that idle connections cannot lock a reader out.
         connections.retain(|task| !task.is_finished());
         if connections.len() >= MAX_CONNECTIONS {
@@ -38,7 +35,6 @@ pub async fn serve(
         let connection =
             http1::Builder::new().max_buf_size(8192).keep_alive(false).serve_connection(TokioIo::new(stream), handler);
         connections.push(tokio::spawn(tokio::time::timeout(deadline, connection)));
-        tokio::task::yield_now().await;
     }
 }
 

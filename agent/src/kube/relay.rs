@@ -35,7 +35,7 @@ pub async fn run(component: &Relay) -> Result<Infallible> {
     };
     let (listener, chosen) = (TcpListener::bind(RELAY).await?, Output::new(first));
     tokio::select! {
-        failed = relay(&listener, &chosen) => failed,
+        never = relay(&listener, &chosen) => match never {},
         never = choose(component, &chosen) => match never {},
     }
 }
@@ -52,9 +52,10 @@ fn candidates(component: &Relay) -> Vec<Endpoint> {
 }
 
 /// A connection ends when another server is chosen: a dead one would not end it.
-async fn relay(listener: &TcpListener, chosen: &Output<Endpoint>) -> Result<Infallible> {
+async fn relay(listener: &TcpListener, chosen: &Output<Endpoint>) -> Infallible {
     loop {
-        let ((mut near, _), mut choices) = (listener.accept().await?, chosen.input());
+        let (mut near, _) = billet_wire::accept(listener).await;
+        let mut choices = chosen.input();
         let server = choices.get();
         let copy = async move {
             let mut far = TcpStream::connect((server.host(), server.port)).await?;

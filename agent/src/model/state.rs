@@ -5,15 +5,16 @@ use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex, PoisonError};
 use std::{fs, io};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result};
 use billet_api::config::RemoteConfig;
+use billet_api::input::InputError;
+use billet_api::stored::{self, VERSION};
 use billet_sys::files;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 use super::status;
 
-pub const VERSION: u32 = 1;
 const SITE_CONFIG: &str = "billet.toml";
 /// The control-plane manager writes this one.
 pub const CONTROL_PLANE: &str = "control-plane.json";
@@ -67,19 +68,13 @@ impl State {
     }
 
     pub fn load<T: Stored>(&self) -> Result<Option<T>> {
-        #[derive(Deserialize)]
-        struct Head {
-            version: u32,
-        }
-
         let bytes = match fs::read(self.folder.join(T::FILE)) {
             Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(None),
             result => result.with_context(|| format!("cannot read {} on STATE", T::FILE))?,
         };
-        let damaged = || format!("{} on STATE is damaged", T::FILE);
-        let Head { version } = serde_json::from_slice(&bytes).with_context(damaged)?;
-        ensure!(version == VERSION, "{} on STATE has version {version}, which needs a later release", T::FILE);
-        Ok(Some(serde_json::from_slice::<Versioned<T>>(&bytes).with_context(damaged)?.body))
+        let name = format!("{} on STATE", T::FILE);
+        let damaged = |error: serde_json::Error| InputError::new(&name, "", format!("it is damaged: {error}"));
+        Ok(Some(stored::parse::<Versioned<T>>(&name, &bytes, damaged)?.body))
     }
 
     /// For what is worth remembering but can be done without.

@@ -151,6 +151,17 @@ impl Record {
         })
     }
 
+    /// The same Host for another machine, with a note of the key that it replaces.
+    pub fn with_new_key(self, new: Statement) -> Self {
+        let replaced = self.fingerprint();
+        let mut host = Self { statement: new, ..self };
+        host.annotations.retain(|key, _| !labels::is_under(key, "kubectl.kubernetes.io"));
+        if replaced != host.fingerprint() {
+            host.annotations.insert(REPLACES_ANNOTATION.into(), replaced.to_string());
+        }
+        host
+    }
+
     pub fn fingerprint(&self) -> Fingerprint {
         self.statement.fingerprint
     }

@@ -8,12 +8,11 @@ use serde::{Deserialize, Serialize};
 
 use crate::identity::succession::Succession;
 use crate::identity::{PublicKey, SecretKey};
-use crate::input::{self, InputError};
+use crate::input::InputError;
 use crate::name::HostName;
+use crate::stored::{self, VERSION};
 use crate::version::{Version, Versions};
 
-/// The one format version so far.
-pub const VERSION: u32 = 1;
 pub const KEYS_FILE: &str = "keys.json";
 pub const RELEASES: &str = "releases";
 pub const CHANNELS: &str = "channels";
@@ -119,7 +118,7 @@ impl Blob {
 
 impl Keys {
     pub fn parse(bytes: &[u8]) -> Result<Self, InputError> {
-        versioned(KEYS_FILE, bytes)
+        stored::read(KEYS_FILE, bytes)
     }
 }
 
@@ -138,20 +137,6 @@ impl Channel {
     }
 }
 
-/// Reads JSON that has a `version`, which is looked at before the rest.
-pub fn versioned<T: DeserializeOwned>(file: &str, bytes: &[u8]) -> Result<T, InputError> {
-    #[derive(Deserialize)]
-    struct Head {
-        version: u32,
-    }
-
-    let (text, fail) = (input::decode(file, bytes)?, |error: serde_json::Error| InputError::new(file, "", error));
-    match serde_json::from_str(&text).map_err(fail)? {
-        Head { version: VERSION } => serde_json::from_str(&text).map_err(fail),
-        Head { version } => Err(InputError::new(file, "version", format!("{version} needs a later release of Billet"))),
-    }
-}
-
 pub fn seal<T: Kind>(body: &T, key: &SecretKey) -> String {
     let signed = serde_json::to_string(body).unwrap_or_default();
     let signature = BASE64.encode(&key.sign(&[T::DOMAIN, signed.as_bytes()].concat()));
@@ -163,7 +148,7 @@ pub fn seal<T: Kind>(body: &T, key: &SecretKey) -> String {
 pub fn open<T: Kind>(path: &str, bytes: &[u8], trusted: &[PublicKey]) -> Result<T, InputError> {
     let unsigned = |error: InputError| InputError { cause: format!("it is not signed: {}", error.cause), ..error };
     let Envelope { signed, key, signature, .. } =
-        versioned(path, bytes).map_err(|error| if error.field.is_empty() { unsigned(error) } else { error })?;
+        stored::read(path, bytes).map_err(|error| if error.field.is_empty() { unsigned(error) } else { error })?;
     let signature = BASE64.decode(signature.as_bytes()).ok().and_then(|bytes| bytes.try_into().ok());
     if !trusted.contains(&key) {
         return Err(InputError::new(path, "key", format!("it is signed by {key}, which is not a trusted release key")));

@@ -9,6 +9,7 @@ use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
+use billet_api::stored::VERSION;
 use nix::fcntl::{PosixFadviseAdvice, posix_fadvise};
 use nix::sys::stat::{major, minor};
 use nix::unistd::syncfs;
@@ -38,7 +39,7 @@ pub fn read() -> Result<Option<Dismissal>> {
 }
 
 fn note(is_erased: bool) -> Result<()> {
-    files::write(FILE, serde_json::to_vec(&Dismissal { version: files::VERSION, is_erased })?)
+    files::write(FILE, serde_json::to_vec(&Dismissal { version: VERSION, is_erased })?)
 }
 
 /// For a host that has a config again.

@@ -2,7 +2,7 @@
 
 use std::convert::Infallible;
 use std::io::Write;
-use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
+use std::net::{IpAddr, Ipv6Addr};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -17,9 +17,9 @@ use hyper::server::conn::http1;
 use hyper::service::service_fn;
 use hyper::{Request, Response, StatusCode};
 use hyper_util::rt::TokioIo;
-use tokio::net::{TcpListener, TcpStream};
+use tokio::net::TcpStream;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
-use tokio::time::{sleep, timeout};
+use tokio::time::timeout;
 use tokio_rustls::TlsAcceptor;
 
 use super::{Manager, etcd, read_host_info, stored_config};
@@ -32,17 +32,12 @@ const STRANGER_DEADLINE: Duration = Duration::from_secs(15);
 const OPERATOR_DEADLINE: Duration = Duration::from_secs(7200);
 
 pub async fn serve(manager: Arc<Manager>, key: &SecretKey) -> Result<()> {
-    let listener = match TcpListener::bind((Ipv6Addr::UNSPECIFIED, PORT)).await {
-        Ok(listener) => listener,
-        Err(_) => TcpListener::bind((Ipv4Addr::UNSPECIFIED, PORT)).await?,
-    };
+    let listener = billet_wire::listen((Ipv6Addr::UNSPECIFIED, PORT).into()).await?;
     let (acceptor, room) = (TlsAcceptor::from(Arc::new(tls::server(key)?)), Arc::new(Semaphore::new(MAX_STRANGERS)));
     loop {
         let place = room.clone().acquire_owned().await?;
-        match listener.accept().await {
-            Ok((stream, _)) => drop(tokio::spawn(converse(manager.clone(), acceptor.clone(), stream, place))),
-            Err(_) => sleep(Duration::from_millis(100)).await,
-        }
+        let (stream, _) = billet_wire::accept(&listener).await;
+        tokio::spawn(converse(manager.clone(), acceptor.clone(), stream, place));
     }
 }
 

@@ -21,6 +21,7 @@ use billet_api::enrol::control_plane::{
 };
 use billet_api::enrol::message::{ClusterInfo, Credential, NODES_GROUP, node_user};
 use billet_api::identity::SecretKey;
+use billet_api::stored::VERSION;
 use billet_api::text;
 use billet_server::now;
 use nix::time::{ClockId, clock_settime};
@@ -152,7 +153,7 @@ async fn serve(config: &ControlPlaneConfig, host_info: &HostInfo) -> Result<(Str
             let renew_at = held.as_ref().and_then(|held| held.client.issued.renew_at).unwrap_or(renew_at).min(renew_at);
             let credentials =
                 Credentials { address: config.address, ..held.map_or_else(|| credentials(config, now), Ok)? };
-            let term = Term { version: files::VERSION, basis, begun: now, renew_at, credentials };
+            let term = Term { version: VERSION, basis, begun: now, renew_at, credentials };
             match &bootstrap {
                 Some(bootstrap) => {
                     pods::install(config, kubeadm::run(config, bootstrap, host_info).await?, host_info, &term.stamp())?

@@ -4,6 +4,7 @@ use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 
 use anyhow::Result;
+use billet_api::stored::VERSION;
 use serde::{Deserialize, Serialize};
 
 use crate::files;
@@ -30,7 +31,7 @@ fn identify(folder: &Path) -> Result<(u64, i64, i64)> {
 }
 
 pub fn mark_unused(folder: &Path, is_begun: bool) -> Result<()> {
-    let note = Unused { version: files::VERSION, original: identify(folder)?, is_begun };
+    let note = Unused { version: VERSION, original: identify(folder)?, is_begun };
     files::write(folder.join(UNUSED), serde_json::to_vec(&note)?)
 }
 

@@ -8,6 +8,7 @@ use std::path::Path;
 use anyhow::{Context, Result, ensure};
 use billet_api::identity;
 use billet_api::name::HostName;
+use billet_api::stored::VERSION;
 use billet_server::client::key::random_seed;
 use data_encoding::BASE64;
 use serde::{Deserialize, Serialize};
@@ -57,7 +58,7 @@ impl Secrets {
     /// Never in place of others.
     pub fn create(folder: &Path, name: &HostName) -> Result<()> {
         let secrets = Self {
-            version: files::VERSION,
+            version: VERSION,
             name: name.clone(),
             operator_seed: Seed(random_seed()?),
             server_seed: Seed(random_seed()?),

@@ -2,10 +2,9 @@
 
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, anyhow, bail, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use billet_api::identity::record::{REPLACES_ANNOTATION, Record};
 use billet_api::identity::statement::Statement;
-use billet_api::labels;
 use billet_server::client::review::assign::{Mode, Options};
 use billet_server::client::review::{Entry, Review, approval};
 use clap::builder::NonEmptyStringValueParser;
@@ -50,13 +49,13 @@ pub fn run(cluster: &ClusterArgs, args: Replace) -> Result<()> {
         }
     };
     let mut heir = match (from_file, args.output) {
-        (false, _) => heir_in_cluster(approved(&known, &args.host)?, new)?,
-        (true, None) => heir_in_cluster(named_by_file(&known, &path, &new)?, new)?,
+        (false, _) => approved(&known, &args.host)?.with_new_key(new)?,
+        (true, None) => named_by_file(&known, &path, &new)?.with_new_key(new)?,
         (true, Some(_)) => {
             let (file, old) = read_record(&path, None)?;
             // The new machine's own record in this place would get whatever it asks for.
             ensure!(old.fingerprint() != fingerprint, "{file} has the new key already; give the Host with the old one");
-            heir_of(old, new)
+            old.with_new_key(new)
         }
     };
     let is_twin = |entry: &&Entry| entry.has_fingerprint(fingerprint) && entry.name != heir.name.as_str();
@@ -96,28 +95,4 @@ fn named_by_file<'a>(known: &'a [Entry], path: &Path, new: &Statement) -> Result
     ensure!(is_done || is_same, "{file}: the cluster's Host {} has another key than this file", old.name);
     io::remark("note", &format!("{file} only names the Host; {} keeps what it has in the cluster", old.name));
     Ok(entry)
-}
-
-fn heir_in_cluster(entry: &Entry, new: Statement) -> Result<Record> {
-    if let Some(old) = entry.record.clone() {
-        return Ok(heir_of(old, new));
-    }
-    let old = entry.unverified.clone().context("the Host cannot be read")?;
-    Ok(Record {
-        name: entry.name.parse().map_err(|cause| anyhow!("{cause}"))?,
-        labels: old.labels,
-        instance_group: old.instance_group,
-        pod_cidrs: old.pod_cidrs,
-        ..new.into()
-    })
-}
-
-fn heir_of(old: Record, new: Statement) -> Record {
-    let replaced = old.fingerprint();
-    let mut heir = Record { statement: new, ..old };
-    heir.annotations.retain(|key, _| !labels::is_under(key, "kubectl.kubernetes.io"));
-    if replaced != heir.fingerprint() {
-        heir.annotations.insert(REPLACES_ANNOTATION.into(), replaced.to_string());
-    }
-    heir
 }

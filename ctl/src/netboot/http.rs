@@ -55,18 +55,15 @@ pub async fn serve(socket: Socket, site: Arc<Site>, connections: Arc<Connections
     let listener = TcpListener::from_std(socket.into())?;
     loop {
         let place = connections.all.clone().acquire_owned().await?;
-        let Ok((stream, from)) = listener.accept().await else {
-            tokio::time::sleep(Duration::from_millis(100)).await;
-            continue;
-        };
-        let Some(own_place) = connections.admit(from.ip()) else {
+        let (stream, from) = billet_wire::accept(&listener).await;
+        let Some(own_place) = connections.admit(from) else {
             let event = format!("has {} connections open; further ones are closed", connections.share);
-            site.journal.note(&from.ip().to_canonical().to_string(), &event);
+            site.journal.note(&from.to_string(), &event);
             continue;
         };
         let _ = SockRef::from(&stream).set_tcp_user_timeout(Some(STALL_DEADLINE));
         let site = site.clone();
-        let handler = hyper::service::service_fn(move |request| std::future::ready(answer(&site, &request, from.ip())));
+        let handler = hyper::service::service_fn(move |request| std::future::ready(answer(&site, &request, from)));
         let mut server = http1::Builder::new();
         server.timer(TokioTimer::new()).header_read_timeout(HEAD_DEADLINE).max_buf_size(16 * 1024);
         // Some firmware compares the names of headers letter for letter.

@@ -12,6 +12,7 @@ use billet_server::client::Cluster;
 use billet_server::crds::fleet::{Allowed, Fleet, Manifest};
 use billet_server::crds::rollout::{Phase, Rollout, RolloutSpec};
 use billet_server::operator::reconcile::{self, Snapshot};
+use billet_server::rules::rollout::request::{self, Flags};
 
 use self::target::Source;
 use crate::{ClusterArgs, DEADLINE, answered, io};
@@ -85,25 +86,18 @@ async fn plan(cluster: &Cluster, args: &Args, given: Option<Manifest>) -> Result
         (None, Some(url)) => Source::Web(url.clone()),
         (None, None) => Source::Servers(snapshot.servers()),
     };
-    let Rollout { order: old, state, is_seen } = before.unwrap_or_default();
+    let before = before.unwrap_or_default();
+    let Rollout { order: old, state, is_seen } = &before;
     // A Fleet that came by kubectl has had no check. One that is being rolled out already is let through.
     if let Err(error) = declared.check_strictly("the cluster's Fleet") {
         ensure!(declared == old.fleet, error);
         io::remark("warning", &error.to_string());
     }
-    let mut order = RolloutSpec { fleet: declared, paused: false, ..old.clone() };
+    let mut order = RolloutSpec { fleet: declared, ..old.clone() };
     let keys = target::resolve(&mut order, &source, snapshot.kinds()).await?;
-    order.allow_downgrade = args.allow_downgrade || (old.allow_downgrade && order.target == old.target);
-    // What was allowed for one rollout lasts while that is paused or stopped, and is not carried over to the next.
-    order.allowed = Allowed { force: args.force, delete_empty_dir_data: args.delete_emptydir_data };
-    if (&order.fleet, &order.target) == (&old.fleet, &old.target) {
-        order.allowed = order.allowed.union(old.allowed);
-    }
-    let is_troubled = state.stopped.is_some() || state.late.values().any(|late| late.is_fault);
-    if old.id == 0 || args.retry || is_troubled || order != (RolloutSpec { paused: false, ..old.clone() }) {
-        order.id = billet_server::now().max(old.id + 1);
-        order.retry = if args.retry { order.id } else { order.retry };
-    }
+    let allowed = Allowed { force: args.force, delete_empty_dir_data: args.delete_emptydir_data };
+    let flags = Flags { allow_downgrade: args.allow_downgrade, retry: args.retry, allowed };
+    let order = request::complete(order, &before, flags, billet_server::now());
 
     snapshot.read_pods(cluster, &order).await?;
     let plan = snapshot.plan(&order, keys.as_ref());
@@ -129,7 +123,7 @@ async fn plan(cluster: &Cluster, args: &Args, given: Option<Manifest>) -> Result
         reconcile::declare(cluster, spec).await?;
     }
     reconcile::give(cluster, &order).await?;
-    let is_settled = order == old && is_seen && state.phase == Phase::Done;
+    let is_settled = order == *old && *is_seen && state.phase == Phase::Done;
     if is_settled && has_work {
         // The controller looks only every few seconds at a rollout that it thinks is done.
         tokio::time::sleep(std::time::Duration::from_secs(7)).await;

@@ -2,13 +2,14 @@
 
 use std::path::PathBuf;
 
-use anyhow::{Context, Result, anyhow, ensure};
+use anyhow::{Context, Result, anyhow};
 use billet_api::config::Mirror;
 use billet_api::identity::SecretKey;
 use billet_api::input::MAX_FILE;
 use billet_api::ops::Via;
 use billet_api::release::signed::{self, Channel, KEYS_FILE, Keys, Manifest};
 use billet_server::crds::rollout::RolloutSpec;
+use billet_server::rules::rollout::request;
 use billet_wire::{Client, web};
 
 pub enum Source {
@@ -56,17 +57,8 @@ pub async fn resolve(
     }
     let (keys, mut release) = (Keys::parse(&source.read(KEYS_FILE).await?)?, order.fleet.release.clone());
     if let Some(path) = order.fleet.channel.as_ref().map(signed::channel_path) {
-        let Channel { name, serial, recommended, required } =
-            signed::open(&path, &source.read(&path).await?, &[keys.signer])?;
-        let seen = order.serials.insert(name.to_string(), serial).unwrap_or(0);
-        ensure!(
-            serial >= seen,
-            "{path}: serial: {serial} is older than the {seen} that was seen before; is this an old copy?"
-        );
-        let chosen = release.get_or_insert(recommended);
-        if let Some(required) = required {
-            ensure!(*chosen >= required, "spec.release: the channel {name} requires {required} or later, not {chosen}");
-        }
+        let channel: Channel = signed::open(&path, &source.read(&path).await?, &[keys.signer])?;
+        release = Some(request::follow_channel(order, &path, channel)?);
     }
     let release = release.context("there is no release")?;
     // Each kind of image that a host runs must be there. The two have the same versions.

@@ -8,7 +8,8 @@ use anyhow::{Context, Result, anyhow};
 use billet_api::identity::record::NAMESPACE;
 use billet_api::identity::succession::{MAX_CHAIN, Succession};
 use billet_api::identity::{PublicKey, SecretKey, Seed};
-use billet_api::input::{self, InputError};
+use billet_api::input::InputError;
+use billet_api::stored;
 use data_encoding::BASE64;
 use k8s_openapi::ByteString;
 use k8s_openapi::api::core::v1::Secret;
@@ -139,16 +140,11 @@ impl Keyring {
 
 impl Spare {
     pub fn parse(file: &str, bytes: &[u8]) -> Result<Self, InputError> {
-        let spare: Self = serde_json::from_str(&input::decode(file, bytes)?).map_err(|error| InputError {
-            line: Some(error.line()),
-            // The parser's own words could quote the seed.
-            ..InputError::new(file, "", "this is not a whole file from `billet key spare`")
-        })?;
-        match spare.secret() {
-            _ if spare.version != 1 => Err(InputError::new(file, "version", "this needs a later release of Billet")),
-            None => Err(InputError::new(file, "seed", "it is damaged: it does not give the key beside it")),
-            Some(_) => Ok(spare),
+        let spare: Self = stored::read_secret(file, bytes, "this is not a whole file from `billet key spare`")?;
+        if spare.secret().is_none() {
+            return Err(InputError::new(file, "seed", "it is damaged: it does not give the key beside it"));
         }
+        Ok(spare)
     }
 
     fn secret(&self) -> Option<SecretKey> {
@@ -250,7 +246,7 @@ mod tests {
         assert!(Spare::parse("f", format!("\u{feff}{}", good.replace('\n', "\r\n")).as_bytes()).is_ok());
         for (text, cause) in [
             (good.replace(&spare.seed, &BASE64.encode(&[7; 32])), "f: seed: it is damaged"),
-            (good.replace("\"version\": 1", "\"version\": 2"), "f: version: this needs a later release"),
+            (good.replace("\"version\": 1", "\"version\": 2"), "f: version: 2 needs a later release"),
             (format!("{:?}", spare.seed), "f:1: this is not a whole file"),
         ] {
             let error = Spare::parse("f", text.as_bytes()).err().unwrap().to_string();

@@ -3,7 +3,8 @@
 use anyhow::Result;
 use billet_api::config::Endpoint;
 use billet_api::identity::{PublicKey, SecretKey};
-use billet_api::input::{self, InputError};
+use billet_api::input::InputError;
+use billet_api::stored;
 use data_encoding::BASE64;
 use serde::{Deserialize, Serialize};
 
@@ -41,14 +42,9 @@ impl RescueKey {
     }
 
     pub fn parse(file: &str, bytes: &[u8]) -> Result<(Self, SecretKey), InputError> {
-        let rescue: Self = serde_json::from_str(&input::decode(file, bytes)?).map_err(|error| InputError {
-            line: Some(error.line()),
-            // The parser's own words could quote the seed.
-            ..InputError::new(file, "", "this is not a whole file from `billet key rescue`")
-        })?;
+        let rescue: Self = stored::read_secret(file, bytes, "this is not a whole file from `billet key rescue`")?;
         let seed = BASE64.decode(rescue.seed.trim().as_bytes()).ok().and_then(|seed| seed.try_into().ok());
         match seed.map(|seed| SecretKey::for_operator(&seed)).filter(|secret| secret.public() == rescue.key) {
-            _ if rescue.version != 1 => Err(InputError::new(file, "version", "this needs a later release of Billet")),
             None => Err(InputError::new(file, "seed", "it is damaged: it does not give the key beside it")),
             Some(secret) => Ok((rescue, secret)),
         }

@@ -24,7 +24,7 @@ const DEADLINE: Duration = Duration::from_secs(10);
 pub(super) async fn serve(listener: TcpListener, ready: Arc<OnceLock<Arc<Shared>>>) {
     let limiter = ConnectionLimiter::new(MAX_CONNECTIONS, MAX_CONNECTIONS);
     loop {
-        let (stream, source) = super::accept(&listener).await;
+        let (stream, source) = billet_wire::accept(&listener).await;
         let (mut pass, ready) = (limiter.enter(source), ready.get().cloned());
         let handler = service_fn(move |request| {
             let (status, text) = match (request.uri().path(), &ready) {

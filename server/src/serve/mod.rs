@@ -16,8 +16,9 @@ use std::net::{IpAddr, SocketAddr};
 use std::sync::{Arc, Mutex, OnceLock};
 use std::time::Duration;
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use billet_api::identity::PublicKey;
+use billet_wire::{accept, listen};
 use ipnet::IpNet;
 use tokio::net::{TcpListener, TcpStream};
 use tokio::time::timeout;
@@ -59,29 +60,6 @@ struct Shared {
     service: Service,
     strangers: ConnectionLimiter<IpAddr>,
     members: ConnectionLimiter<PublicKey>,
-}
-
-async fn listen(address: SocketAddr) -> Result<TcpListener> {
-    let listener = match TcpListener::bind(address).await {
-        // A machine with IPv6 switched off.
-        Err(error) if address.ip().is_unspecified() && error.kind() != std::io::ErrorKind::AddrInUse => {
-            TcpListener::bind(("0.0.0.0", address.port())).await
-        }
-        result => result,
-    };
-    listener.with_context(|| format!("cannot listen on {address}"))
-}
-
-async fn accept(listener: &TcpListener) -> (TcpStream, IpAddr) {
-    loop {
-        // Whoever the last one pushed out must close before the next is let in.
-        tokio::task::yield_now().await;
-        match listener.accept().await {
-            Ok((stream, peer)) => return (stream, peer.ip().to_canonical()),
-            Err(error) => tracing::warn!("cannot accept a connection: {error}"),
-        }
-        tokio::time::sleep(Duration::from_millis(100)).await;
-    }
 }
 
 impl Server {

@@ -13,7 +13,7 @@ use billet_sys::files;
 use serde::{Deserialize, Serialize};
 
 use crate::model::key_file::{self, IDENTITY};
-use crate::model::state::{self, CONTROL_PLANE, Stored};
+use crate::model::state::{CONTROL_PLANE, Stored};
 use crate::storage::index::FILE as INDEX_FILE;
 use crate::storage::note::Data;
 
@@ -187,6 +187,6 @@ fn is_damaged(name: &str, bytes: &[u8]) -> bool {
         return false;
     }
     let Ok(json) = serde_json::from_slice::<serde_json::Value>(bytes) else { return true };
-    let is_later = json.get("version").and_then(serde_json::Value::as_u64) > Some(state::VERSION.into());
+    let is_later = json.get("version").and_then(serde_json::Value::as_u64) > Some(billet_api::stored::VERSION.into());
     name == IDENTITY && !is_later && key_file::key_in(bytes).is_none()
 }

@@ -5,9 +5,10 @@ pub mod assign;
 
 use std::net::IpAddr;
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, anyhow, bail};
 use billet_api::identity::Fingerprint;
 use billet_api::identity::record::Record;
+use billet_api::identity::statement::Statement;
 use billet_api::name::HostName;
 use billet_api::net::pod_ranges::check_unchanged;
 use billet_api::ops::Via;
@@ -59,6 +60,21 @@ pub struct Entry {
 impl Entry {
     pub fn has_fingerprint(&self, fingerprint: Fingerprint) -> bool {
         self.record.as_ref().is_some_and(|record| record.fingerprint() == fingerprint)
+    }
+
+    /// Its Host with another machine's key. That gets all that the cluster has granted, and nothing that it asks for.
+    pub fn with_new_key(&self, new: Statement) -> Result<Record> {
+        if let Some(old) = self.record.clone() {
+            return Ok(old.with_new_key(new));
+        }
+        let old = self.unverified.clone().context("the Host cannot be read")?;
+        Ok(Record {
+            name: self.name.parse().map_err(|cause| anyhow!("{cause}"))?,
+            labels: old.labels,
+            instance_group: old.instance_group,
+            pod_cidrs: old.pod_cidrs,
+            ..new.into()
+        })
     }
 }
 

@@ -1,8 +1,9 @@
-//! The decisions that take a fleet to a declared release and config. `controllers/rollout.rs` acts on them.
+//! The decisions that take a fleet to a declared release and config. `controllers::rollout` acts on them.
 
 mod etcd;
 pub(crate) mod heartbeat;
 pub mod member;
 pub mod plan;
+pub mod request;
 pub(crate) mod step;
 pub(crate) mod world;

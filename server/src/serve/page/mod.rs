@@ -89,7 +89,7 @@ impl Page {
             "tokens would cross the network in clear: give --review-cert and --review-key, or a loopback address"
         );
         let tls = tls.map(|(certificate, key)| acceptor(certificate, key)).transpose()?;
-        Ok(Self { listener: super::listen(address).await?, tls, cluster, sessions: RefCell::default() })
+        Ok(Self { listener: billet_wire::listen(address).await?, tls, cluster, sessions: RefCell::default() })
     }
 
     pub fn url(&self) -> Result<String> {
@@ -101,7 +101,7 @@ impl Page {
         let (limiter, mut open) = (ConnectionLimiter::new(MAX_CONNECTIONS, MAX_CONNECTIONS), FuturesUnordered::new());
         loop {
             tokio::select! {
-                (stream, source) = super::accept(&self.listener) => {
+                (stream, source) = billet_wire::accept(&self.listener) => {
                     let mut pass = limiter.enter(source);
                     open.push(async move { pass.guard(tokio::time::timeout(DEADLINE, self.greet(stream))).await });
                 }
