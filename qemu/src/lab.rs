@@ -1,5 +1,6 @@
 //! A lab's namespace and folder, and what happens to them at the end.
 
+use std::cell::RefCell;
 use std::fs::{self, File};
 use std::path::{Path, PathBuf};
 use std::process::Command;
@@ -14,6 +15,7 @@ use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
 use signal_hook::iterator::Signals;
 
 use crate::process::{self, Process};
+use crate::turn::Turn;
 use crate::{firmware, system_command};
 
 /// A file with the line by which a VM's kernel has said that it panics.
@@ -22,6 +24,11 @@ pub(crate) const PANIC_NOTE: &str = "panicked";
 pub(crate) const STALE_CODE_NOTE: &str = "stale-code";
 /// How often a story is started if that keeps happening.
 const ATTEMPTS: usize = 3;
+
+thread_local! {
+    /// That of the lab whose story this thread runs.
+    static OWN_FOLDER: RefCell<Option<PathBuf>> = const { RefCell::new(None) };
+}
 
 /// The folders of the labs that are up.
 fn folders() -> MutexGuard<'static, Vec<PathBuf>> {
@@ -73,6 +80,7 @@ fn gain_network_rights() -> Result<()> {
 
 pub struct Lab {
     folder: PathBuf,
+    pub(crate) turn: Turn,
 }
 
 impl Lab {
@@ -83,7 +91,8 @@ impl Lab {
         fs::create_dir_all(parent)?;
         let mut attempt = 1;
         loop {
-            let lab = Lab { folder: tempfile::Builder::new().prefix(&format!("{name}-")).tempdir_in(parent)?.keep() };
+            let folder = tempfile::Builder::new().prefix(&format!("{name}-")).tempdir_in(parent)?.keep();
+            let lab = Lab { folder, turn: Turn::new() };
             let result = lab.play(&story);
             if attempt == ATTEMPTS || !lab.path(STALE_CODE_NOTE).exists() {
                 return lab.close(result);
@@ -96,8 +105,11 @@ impl Lab {
 
     fn play<T: Send>(&self, story: &(impl Fn(&Lab) -> Result<T> + Sync)) -> Result<T> {
         folders().push(self.folder.clone());
-        let inside =
-            || unshare(CloneFlags::CLONE_NEWNET).context("cannot make a network namespace").and_then(|()| story(self));
+        let inside = || {
+            OWN_FOLDER.set(Some(self.folder.clone()));
+            unshare(CloneFlags::CLONE_NEWNET).context("cannot make a network namespace")?;
+            story(self)
+        };
         let result =
             std::thread::scope(|scope| scope.spawn(inside).join()).unwrap_or_else(|_| Err(anyhow!("a check failed")));
         folders().retain(|folder| *folder != self.folder);
@@ -119,6 +131,11 @@ impl Lab {
             }
         }
         result.map_err(|error| anyhow!("{error:#}\nThe logs are in {}", self.folder.display()))
+    }
+
+    /// How long the story has taken so far.
+    pub fn timing(&self) -> String {
+        self.turn.timing()
     }
 
     /// For a story in which a kernel is meant to panic.
@@ -151,7 +168,7 @@ pub fn wait_for<T>(what: &str, seconds: u64, mut probe: impl FnMut() -> Result<O
         if let Some(value) = probe().with_context(|| format!("while waiting for {what}"))? {
             return Ok(value);
         }
-        if folders().iter().any(|folder| folder.join(STALE_CODE_NOTE).exists()) {
+        if OWN_FOLDER.with_borrow(|own| own.as_ref().is_some_and(|folder| folder.join(STALE_CODE_NOTE).exists())) {
             bail!("the emulator failed while waiting for {what}");
         }
         if start.elapsed().as_secs() >= seconds {

@@ -11,6 +11,7 @@ pub mod pki;
 pub mod power_cut;
 mod process;
 pub mod tpm;
+mod turn;
 pub mod vm;
 
 pub use lab::{Lab, prepare, wait_for};

@@ -206,7 +206,9 @@ impl Machine {
         Ok(File::options().read(true).write(true).open(&self.disk)?)
     }
 
+    /// Waits first for any other lab that has started a machine to end.
     pub fn start(&self, lab: &Lab) -> Result<Vm> {
+        lab.turn.take();
         let name = format!("vm{}", self.number);
         let (cpu, extra) = self.cpu_and_extra();
         let mut qemu = system_command("qemu-system-x86_64", "qemu-system-x86")?;

@@ -1,8 +1,6 @@
-//! `cargo xtask qemu-e2e`: chooses scenarios, and runs them. One that has a VM runs alone, and the others
-//! in pairs.
+//! `cargo xtask qemu-e2e`: chooses scenarios, and runs them. While one has the VMs, the next gets its site ready.
 
-use std::sync::{Arc, RwLock};
-use std::time::Instant;
+use std::sync::Arc;
 
 use anyhow::{Result, ensure};
 use billet_qemu::Lab;
@@ -70,7 +68,7 @@ impl Selection {
 }
 
 pub fn run(selection: &Selection) -> Result<()> {
-    let mut chosen = selection.choose()?;
+    let chosen = selection.choose()?;
     if selection.list || selection.plan {
         chosen.iter().for_each(|scenario| println!("{}", scenario.name));
         return Ok(());
@@ -79,7 +77,6 @@ pub fn run(selection: &Selection) -> Result<()> {
     let kit = Arc::new(Kit { soaks: selection.soak, ..Kit::prepare()? });
     chosen.iter().try_for_each(|scenario| scenario.fetch(&kit))?;
     println!("Machines run under {}", billet_qemu::vm::accelerator());
-    chosen.sort_by_key(|scenario| scenario.has_vm);
     let trials = chosen.into_iter().map(|scenario| trial(scenario, kit.clone())).collect();
     let conclusion = libtest_mimic::run(&Arguments { test_threads: Some(2), ..Arguments::default() }, trials);
     ensure!(!conclusion.has_failed(), "{} scenarios failed", conclusion.num_failed);
@@ -87,13 +84,12 @@ pub fn run(selection: &Selection) -> Result<()> {
 }
 
 fn trial(scenario: &'static Scenario, kit: Arc<Kit>) -> Trial {
-    static PROCESSORS: RwLock<()> = RwLock::new(());
     Trial::test(scenario.name, move || {
-        let _alone = scenario.has_vm.then(|| PROCESSORS.write());
-        let _shared = (!scenario.has_vm).then(|| PROCESSORS.read());
-        let start = Instant::now();
-        let result = Lab::run(&kit.labs, scenario.name, |lab| (scenario.story)(&kit, lab));
-        println!("{} took {} s", scenario.name, start.elapsed().as_secs());
+        let result = Lab::run(&kit.labs, scenario.name, |lab| {
+            let result = (scenario.story)(&kit, lab);
+            println!("{}: {}", scenario.name, lab.timing());
+            result
+        });
         // The runner keeps a failure's cause for the end, which can be hours away.
         if let Err(error) = &result {
             println!("{error:#}");

@@ -22,7 +22,6 @@ pub struct Scenario {
     pub name: &'static str,
     pub story: fn(&Kit, &Lab) -> Result<()>,
     pub tier: Tier,
-    pub has_vm: bool,
 }
 
 /// Which runs include a scenario. Each takes in the tiers before it.
@@ -34,10 +33,6 @@ pub enum Tier {
 }
 
 impl Scenario {
-    const fn without_vm(self) -> Self {
-        Self { has_vm: false, ..self }
-    }
-
     /// Gets what it needs beyond the kit, because its lab cannot reach out.
     pub fn fetch(&self, kit: &Kit) -> Result<()> {
         match self.name {
@@ -61,15 +56,15 @@ impl Scenario {
 }
 
 const fn default(name: &'static str, story: fn(&Kit, &Lab) -> Result<()>) -> Scenario {
-    Scenario { name, story, tier: Tier::Default, has_vm: true }
+    Scenario { name, story, tier: Tier::Default }
 }
 
 const fn long(name: &'static str, story: fn(&Kit, &Lab) -> Result<()>) -> Scenario {
-    Scenario { name, story, tier: Tier::All, has_vm: true }
+    Scenario { name, story, tier: Tier::All }
 }
 
 const fn soak(name: &'static str, story: fn(&Kit, &Lab) -> Result<()>) -> Scenario {
-    Scenario { name, story, tier: Tier::Soak, has_vm: true }
+    Scenario { name, story, tier: Tier::Soak }
 }
 
 pub const SCENARIOS: &[Scenario] = &[
@@ -79,19 +74,19 @@ pub const SCENARIOS: &[Scenario] = &[
     default("main-refuse", main_job::refuse),
     default("main-crash", main_job::crash),
     long("main-stuck", main_job::stuck),
-    default("main-image", tools::image).without_vm(),
+    default("main-image", tools::image),
     default("main-labs", tools::labs),
-    default("main-command-line", command_line::all).without_vm(),
+    default("main-command-line", command_line::all),
     long("main-package", packages::dist),
     long("main-git-install", packages::git),
-    long("enrol-config", enrol::config).without_vm(),
-    default("enrol-review", enrol::review).without_vm(),
-    default("enrol-approvals", enrol::approvals::granted).without_vm(),
-    default("enrol-review-forms", enrol::forms::page).without_vm(),
-    default("enrol-schemas", enrol::schemas::checked).without_vm(),
-    default("enrol-flood", enrol::flood).without_vm(),
-    default("enrol-files", enrol::ranges::files).without_vm(),
-    default("enrol-ranges", enrol::ranges::pools).without_vm(),
+    long("enrol-config", enrol::config),
+    default("enrol-review", enrol::review),
+    default("enrol-approvals", enrol::approvals::granted),
+    default("enrol-review-forms", enrol::forms::page),
+    default("enrol-schemas", enrol::schemas::checked),
+    default("enrol-flood", enrol::flood),
+    default("enrol-files", enrol::ranges::files),
+    default("enrol-ranges", enrol::ranges::pools),
     long("enrol-replicas", enrol::replicas::two),
     long("enrol-keys", enrol::lifetime::keys),
     long("enrol-kops", enrol::kops::bootstrap),
@@ -106,7 +101,7 @@ pub const SCENARIOS: &[Scenario] = &[
     long("enrol-rotate", enrol::lifetime::rotate),
     long("enrol-renew", enrol::lifetime::renew),
     default("net-static", net::fixed),
-    default("net-explain", net::node_ips::explain).without_vm(),
+    default("net-explain", net::node_ips::explain),
     long("net-ipv4", net::ipv4::only),
     long("net-dhcp-outage", net::ipv4::outage),
     long("net-ipv6-slaac", net::ipv6::slaac),
@@ -123,7 +118,7 @@ pub const SCENARIOS: &[Scenario] = &[
     long("net-own-plugin", net::pod_networks::own_plugin),
     long("net-config", net::config::layers),
     long("net-closed", net::closed::site),
-    default("install-server", install::server::files).without_vm(),
+    default("install-server", install::server::files),
     default("install-pxe", install::netboot::pxe),
     long("install-http6", install::netboot::http6),
     long("install-bios", install::netboot::bios),
@@ -158,7 +153,7 @@ pub const SCENARIOS: &[Scenario] = &[
     long("ops-repair", ops::upkeep::repair),
     long("ops-storage", ops::storage::sets),
     default("update-everyday", update::everyday),
-    default("update-drain", update::drain::guarded).without_vm(),
+    default("update-drain", update::drain::guarded),
     default("update-config", update::config::corrected),
     long("update-from-release", update::released::and_back),
     long("update-kubernetes", update::kubernetes::two_workers),
@@ -168,16 +163,16 @@ pub const SCENARIOS: &[Scenario] = &[
     long("update-daemon-set", update::faults::daemon_set),
     long("update-forged", update::forgeries::refused),
     long("update-cuts", update::cuts::update),
-    long("cluster-safeguards", cluster::manager::safeguards).without_vm(),
+    long("cluster-safeguards", cluster::manager::safeguards),
     long("cluster-single", cluster::single),
     long("cluster-cold", cluster::cold),
     long("cluster-restore", cluster::restore),
     soak("cluster-three", cluster::several::three),
     soak("cluster-move", cluster::several::moved),
     long("cluster-upgrade", cluster::several::upgrade),
-    default("cluster-claims", cluster::machines::restore).without_vm(),
+    default("cluster-claims", cluster::machines::restore),
     long("cluster-machines", cluster::machines::claims),
-    default("trust-quotes", trust::quotes::checked).without_vm(),
+    default("trust-quotes", trust::quotes::checked),
     default("trust-join", trust::join),
     long("trust-diskless", trust::diskless),
     long("trust-option-roms", trust::option_roms::enrolment),
