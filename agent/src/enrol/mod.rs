@@ -18,6 +18,7 @@ use std::convert::Infallible;
 use std::time::Duration;
 
 use anyhow::Result;
+use billet_api::config::Enrol;
 use billet_api::identity::statement::Statement;
 use billet_api::ops::Level;
 use billet_sys::{files, now};
@@ -32,6 +33,7 @@ pub use self::session::{CredentialStore, Session};
 use crate::model::config::{ConfigStatus, TRIAL_PACE};
 use crate::model::kube::Hold;
 use crate::model::link::Standing;
+use crate::model::network;
 use crate::model::status::{self, Phase};
 
 /// A server that has news without end gets no more calls than this allows.
@@ -160,29 +162,17 @@ async fn round(
         session.tell(Level::Waiting, format!("no enrol.{key} in the site config yet{}", session.record_hint()));
         return Outcome::new(Round::Current, None);
     }
-    // If this fails, a new connection does better, or fails with the cause that is worth showing.
-    if let Some(kept) = kept.filter(|kept| trust.servers.contains(&kept.server)) {
-        let mut link = None;
-        if let Ok(round) = native::visit(session, statement, kept, &trust, group_config, &mut link).await {
-            kops.stand_by(session);
-            return Outcome::new(round, link);
+    let calls = tokio::select! {
+        calls = call_servers(session, statement, kept, &trust, group_config) => calls,
+        // A call from that address would run into its deadline, and use up the time of a config's trial.
+        () = network::loses_address(&session.network) => {
+            call_servers(session, statement, None, &trust, group_config).await
         }
-    }
-    // A server that knows the host but cannot serve it, as when its cluster is down, can still bring commands.
-    let mut link = None;
-    let mut faults = Vec::new();
-    for server in &trust.servers {
-        let visit = async {
-            let dialled = native::dial(session, server, &trust).await?;
-            native::visit(session, statement, dialled, &trust, group_config, &mut link).await
-        };
-        match visit.await {
-            Ok(round) => {
-                kops.stand_by(session);
-                return Outcome::new(round, link);
-            }
-            Err(error) => faults.push(error.context(server.clone())),
-        }
+    };
+    let Calls { round, link, faults } = calls;
+    if let Some(round) = round {
+        kops.stand_by(session);
+        return Outcome::new(round, link);
     }
     let held = session.credentials.held();
     let is_valid = held.as_ref().map(|held| held.client.issued.not_after > now());
@@ -198,6 +188,43 @@ async fn round(
         Round::Current if !faults.is_empty() => Outcome { round: Round::Failed, link, is_key_unknown },
         round => Outcome { round, link: None, is_key_unknown },
     }
+}
+
+struct Calls {
+    /// `None` if no server has seen the round through.
+    round: Option<Round>,
+    /// A server that knows the host but cannot serve it, as when its cluster is down, can still bring commands.
+    link: Option<Link>,
+    faults: Vec<anyhow::Error>,
+}
+
+async fn call_servers(
+    session: &Session,
+    statement: &Statement,
+    kept: Option<Link>,
+    trust: &Enrol,
+    group_config: &GroupConfig,
+) -> Calls {
+    let mut faults = Vec::new();
+    // If this fails, a new connection does better, or fails with the cause that is worth showing.
+    if let Some(kept) = kept.filter(|kept| trust.servers.contains(&kept.server)) {
+        let mut link = None;
+        if let Ok(round) = native::visit(session, statement, kept, trust, group_config, &mut link).await {
+            return Calls { round: Some(round), link, faults };
+        }
+    }
+    let mut link = None;
+    for server in &trust.servers {
+        let visit = async {
+            let dialled = native::dial(session, server, trust).await?;
+            native::visit(session, statement, dialled, trust, group_config, &mut link).await
+        };
+        match visit.await {
+            Ok(round) => return Calls { round: Some(round), link, faults },
+            Err(error) => faults.push(error.context(server.clone())),
+        }
+    }
+    Calls { round: None, link, faults }
 }
 
 /// `is_valid` is of the client certificate, if there is one.

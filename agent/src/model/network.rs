@@ -11,6 +11,8 @@ use billet_api::ops::NetState;
 use billet_sys::uptime;
 use ipnet::{IpNet, Ipv6Net};
 
+use super::channel::Input;
+
 /// What the rest of the agent needs to know of the network.
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
 pub struct View {
@@ -47,6 +49,20 @@ impl View {
         };
         self.network.addresses.iter().filter(is_live).map(node_ip::Address::ip)
     }
+}
+
+/// Returns once the host has given up one of the addresses that it has now. A lost carrier does not count.
+pub async fn loses_address(views: &Input<View>) {
+    let own = |view: &View| -> Vec<IpAddr> {
+        let addresses = view.network.addresses.iter().filter(|address| address.origin != Origin::Foreign);
+        addresses.map(node_ip::Address::ip).collect()
+    };
+    let before = own(&views.get());
+    let lacks_one = |view: &View| {
+        let now = own(view);
+        before.iter().any(|ip| !now.contains(ip))
+    };
+    views.wait_for(lacks_one).await;
 }
 
 /// What the built-in pod network needs.
