@@ -4,7 +4,8 @@ use std::process::{Command, Stdio};
 /// The exit status, the output and the errors.
 pub fn billet(arguments: &[&str], input: &[u8]) -> (i32, String, String) {
     let mut command = Command::new(env!("CARGO_BIN_EXE_billet"));
-    command.args(arguments).env_clear().env("HOME", "/nonexistent");
+    command.args(arguments).env_clear().env("HOME", "/dev/null/home");
+    command.env("BILLET_CACHE", concat!(env!("CARGO_TARGET_TMPDIR"), "/cache"));
     let mut child = command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap();
     // It may refuse before it reads.
     let _ = child.stdin.take().unwrap().write_all(input);

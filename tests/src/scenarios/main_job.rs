@@ -102,7 +102,7 @@ pub fn out_of_band(kit: &Kit, lab: &Lab) -> Result<()> {
     first.vm.power_off()?;
 
     let record = lab.write("host.yaml", Esp::open(&machine.open_disk()?)?.read(esp::RECORD)?)?;
-    let offline = |arguments: &[&str]| output(site.command(arguments).env("KUBECONFIG", "/nonexistent"));
+    let offline = |arguments: &[&str]| output(site.command(arguments).env("KUBECONFIG", "/dev/null/absent"));
     let verified: Value = serde_json::from_str(&offline(&["host", "verify", &record, "--json"])?)?;
     assert_eq!((&verified["fingerprint"], &verified["facts"]["serial"]), (&json!(first.fingerprint), &json!("LAB-1")));
     let approved = offline(&[

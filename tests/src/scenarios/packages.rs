@@ -34,7 +34,7 @@ pub fn dist(kit: &Kit, lab: &Lab) -> Result<()> {
     output(system_command("chroot", "coreutils")?.arg(lab.path(NAME)).args(["/billet", "--version"]))?;
     let kit = Kit { billet: lab.path(NAME).join("billet"), ..kit.clone() };
     let site = Site::start(&kit, lab)?;
-    main_job(&site, "/nonexistent")?;
+    main_job(&site, "/dev/null/absent")?;
     let image = dist.join(format!("{NAME}-virtual.img.zst"));
     join(&site, 2, &[&image.to_string_lossy(), "--config", &lab.write("site.toml", &site.config)?]).map(drop)
 }

@@ -63,7 +63,7 @@ impl<'a> Site<'a> {
     /// `billet` in the operator's folder, with no kubeconfig.
     pub fn operate(&self, arguments: &[&str]) -> Command {
         let mut command = self.command(arguments);
-        command.current_dir(self.lab.path("")).env("KUBECONFIG", "/nonexistent");
+        command.current_dir(self.lab.path("")).env("KUBECONFIG", "/dev/null/absent");
         command
     }
 

@@ -77,7 +77,7 @@ pub fn config(kit: &Kit, lab: &Lab) -> Result<()> {
     std::fs::copy(admin, lab.path(".kube/config"))?;
     let list = || site.command(&["host", "list"]);
     output(list().env_remove("KUBECONFIG").env("HOME", lab.path("")))?;
-    output(list().env("KUBECONFIG", format!("/nonexistent:{admin}")).args(["--context", "lab"]))?;
+    output(list().env("KUBECONFIG", format!("/dev/null/absent:{admin}")).args(["--context", "lab"]))?;
     refused(list().args(["--context", "elsewhere"]), "elsewhere")?;
     refused(list().args(["--kubeconfig", &site.cluster.kubeconfig_for("nobody", "none", ADDRESS)?]), "forbidden")
 }

@@ -40,7 +40,7 @@ pub fn files(kit: &Kit, lab: &Lab) -> Result<()> {
     let mut hosts = [Simulated::new(&site, "cp-1")?, Simulated::new(&site, "cp-2")?];
     for host in &hosts {
         let options = format!("--role control-plane --taint lab.test/own:NoSchedule --beside {folder} -o yaml");
-        let reviewed = output(host.approval(&site, &options)?.env("KUBECONFIG", "/nonexistent"))?;
+        let reviewed = output(host.approval(&site, &options)?.env("KUBECONFIG", "/dev/null/absent"))?;
         lab.write(&format!("hosts/{}.yaml", host.statement.name), reviewed)?;
     }
     assert_eq!(site.billet(&["host", "check", &folder])?, "the 2 Hosts are valid\n");
