@@ -15,6 +15,7 @@ use crate::model::key_file::KeyFile;
 use crate::model::state::{LastGood, State};
 use crate::net::Leases;
 use crate::storage::Data;
+use crate::storage::install::HandOver;
 use crate::time::SavedTime;
 use crate::update::Ledger;
 
@@ -47,6 +48,12 @@ fn what_an_update_left_in_version_1_opens_whole() {
     assert_eq!((ledger.keys.len(), &*releases), (1, "1.0.0, 1.1.0"));
     assert_eq!(state.load::<Joined>().unwrap().unwrap().kubelet, "1.34.3".parse().ok());
     assert!(state.load::<LastGood>().unwrap().unwrap().provision == RemoteConfig::default());
+}
+
+#[test]
+fn an_install_that_version_1_began_is_known_as_one() {
+    let state = State::at(&Path::new(env!("CARGO_MANIFEST_DIR")).join("../tests/fixtures/v1/install"));
+    assert!(state.load::<HandOver>().unwrap().unwrap().pending);
 }
 
 #[test]

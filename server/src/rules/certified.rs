@@ -33,6 +33,13 @@ mod tests {
     use super::*;
 
     #[test]
+    fn a_name_that_version_1_certified_can_be_revoked() {
+        let stored = include_str!("../../../tests/fixtures/v1/objects/billet-nodes.json");
+        let stored: k8s_openapi::api::core::v1::ConfigMap = serde_json::from_str(stored).unwrap();
+        assert_eq!(revoke(&mut stored.data.unwrap(), "billet-41gznbn0"), Some(1_798_973_029));
+    }
+
+    #[test]
     fn a_name_is_listed_for_as_long_as_any_of_its_certificates_lasts() {
         let (mut entries, issue) = (ByName::new(), |name: &str, until| ByName::from([(name.to_owned(), until)]));
         note(&mut entries, &issue("a", 9000), 0);

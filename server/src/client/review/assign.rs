@@ -243,10 +243,14 @@ mod tests {
     }
 
     #[test]
-    fn an_entry_without_a_key_still_reserves_its_ranges() {
-        let reservation = Reservation::parse("a_x", "1000 10.1.0.0/24 fd00::/64");
-        assert_eq!((reservation.name.as_str(), reservation.ranges.len(), &reservation.key), ("a", 2, &None));
-        assert!(reservation.is_open(None, 2000));
-        assert!(!reservation.is_open(Some(&Ok(host(1, "10.1.0.0/24"))), 2000));
+    fn an_entry_of_version_1_has_no_key_and_still_reserves_its_ranges() {
+        let stored = include_str!("../../../../tests/fixtures/v1/objects/billet-pod-ranges.json");
+        let stored: k8s_openapi::api::core::v1::ConfigMap = serde_json::from_str(stored).unwrap();
+        let (id, value) = stored.data.unwrap().pop_first().unwrap();
+        let reservation = Reservation::parse(&id, &value);
+        let read = (reservation.name.as_str(), reservation.made, reservation.ranges.len(), &reservation.key);
+        assert_eq!(read, ("billet-xsdsrv64", 1_798_714_459, 2, &None));
+        assert!(reservation.is_open(None, reservation.made + 1000));
+        assert!(!reservation.is_open(Some(&Ok(host(1, "10.244.77.0/24"))), reservation.made + 1000));
     }
 }
