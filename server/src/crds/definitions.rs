@@ -52,8 +52,11 @@ fn define(kind: &str, plural: &str, schema: &Value, columns: &[Column]) -> Value
 
 fn host_report() -> Value {
     let mut spec = schema::of::<ReportSpec>();
-    // The report of a machine that was revoked before it ever called has `rejected` alone.
-    spec["required"] = json!([]);
+    // The report of a machine that was revoked before it ever called has `rejected` alone. An empty list would not do:
+    // the API server drops that, and a server-side apply of the same CRD then conflicts.
+    if let Some(keywords) = spec.as_object_mut() {
+        keywords.remove("required");
+    }
     let about = "What a machine last told the enrolment server, named by its fingerprint. It grants nothing.";
     define("HostReport", "hostreports", &object(about, spec), &[])
 }

@@ -79,7 +79,7 @@ pub const SCENARIOS: &[Scenario] = &[
     default("main-command-line", command_line::all),
     long("main-package", packages::dist),
     long("main-git-install", packages::git),
-    long("enrol-config", enrol::config),
+    default("enrol-config", enrol::config),
     default("enrol-review", enrol::review),
     default("enrol-approvals", enrol::approvals::granted),
     default("enrol-review-forms", enrol::forms::page),
