@@ -33,7 +33,7 @@ fn fails(site: &Site, host: &Host, release: &str, cause: &str, starts: usize) ->
 pub fn bad_releases(kit: &Kit, lab: &Lab) -> Result<()> {
     let (site, host) = one_host(kit, lab, "")?;
     let _web = site.web_server()?;
-    site.publish("2.0.0", "image.kernel_arguments = ['rdinit=/nothing', 'panic=1']", &[])?;
+    site.publish("2.0.0", "image.kernel_arguments = ['initcall_blacklist=populate_rootfs', 'panic=1']", &[])?;
     fails(&site, &host, "2.0.0", "it was started 2 times", 3)?;
     host.vm.expect("Kernel panic")?;
     lab.forgive_panics();
