@@ -100,11 +100,8 @@ struct KeyFile {
 
 fn read_key(path: &Path) -> Result<SecretKey> {
     let (name, bytes) = io::read(path)?;
-    // The parser's own words could quote the secret.
-    let file: KeyFile = stored::read(&name, &bytes).map_err(|error| match error.field.is_empty() {
-        true => anyhow::anyhow!("{name}: this is not a file that `billet release key` wrote, or it is damaged"),
-        false => error.into(),
-    })?;
+    let cause = "this is not a file that `billet release key` wrote, or it is damaged";
+    let file: KeyFile = stored::read_secret(&name, &bytes, cause)?;
     let seed = BASE64.decode(file.release_seed.as_bytes()).ok().and_then(|seed| Seed::try_from(seed).ok());
     let key = seed.map(|seed| SecretKey::for_release(&seed)).filter(|key| key.public() == file.key);
     key.with_context(|| format!("{name}: releaseSeed: it does not give the file's key, so the file is damaged"))

@@ -47,7 +47,8 @@ pub fn tools(inputs: &mut Inputs) -> Result<Unpacked> {
 }
 
 pub fn read_seed(name: &str, bytes: &[u8]) -> Result<Digest> {
-    Ok(stored::read::<SeedFile>(name, bytes)?.seed)
+    let cause = "this is not a file that `billet trust keys` wrote, or it is damaged";
+    Ok(stored::read_secret::<SeedFile>(name, bytes, cause)?.seed)
 }
 
 /// Reads what a tool has written. On a full disk, OpenSSL leaves an empty file and reports success.
