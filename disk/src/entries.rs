@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::esp::Esp;
 
-const FOLDER: &str = "loader/entries";
+pub const FOLDER: &str = "loader/entries";
 /// So that one power cut does not condemn a release.
 pub const TRIES: u32 = 2;
 
@@ -29,7 +29,7 @@ pub struct Entry {
     pub side: Side,
     /// None once it has proved itself.
     pub tries_left: Option<u32>,
-    name: String,
+    pub name: String,
 }
 
 impl Side {

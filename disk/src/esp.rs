@@ -50,6 +50,11 @@ impl<'a> Esp<'a> {
         Self::open_at(disk, layout::find_esp(disk).map_err(io::Error::other)?)
     }
 
+    /// Opens the device of an ESP.
+    pub fn open_partition(mut partition: &'a File) -> io::Result<Self> {
+        Self::open_at(partition, 0..partition.seek(SeekFrom::End(0))?)
+    }
+
     fn open_at(disk: &'a File, extent: Range<u64>) -> io::Result<Self> {
         let window = Window { disk, extent, position: 0, notes: Rc::default() };
         Ok(Self { files: FileSystem::new(window.clone(), FsOptions::new().time_provider(&OneDay))?, window })
@@ -57,8 +62,8 @@ impl<'a> Esp<'a> {
 
     /// Opens the device of an ESP for changes that a power cut can stop anywhere, though FAT has no journal: each
     /// sector is synced before the next is touched, so clusters are taken before an entry names them.
-    pub fn in_order(mut partition: &'a File) -> io::Result<Self> {
-        let esp = Self::open_at(partition, 0..partition.seek(SeekFrom::End(0))?)?;
+    pub fn in_order(partition: &'a File) -> io::Result<Self> {
+        let esp = Self::open_partition(partition)?;
         esp.window.notes.borrow_mut().order = WriteOrdering::Sectors;
         Ok(esp)
     }
@@ -93,12 +98,12 @@ impl<'a> Esp<'a> {
         self.files.root_dir().open_file(path)
     }
 
-    pub(crate) fn names(&self, folder: &str) -> io::Result<Vec<String>> {
+    pub fn names(&self, folder: &str) -> io::Result<Vec<String>> {
         let entries = self.files.root_dir().open_dir(folder)?.iter().collect::<io::Result<Vec<_>>>()?;
         Ok(entries.iter().filter(|entry| entry.is_file()).map(|entry| entry.file_name()).collect())
     }
 
-    pub(crate) fn rename(&self, folder: &str, from: &str, to: &str) -> io::Result<()> {
+    pub fn rename(&self, folder: &str, from: &str, to: &str) -> io::Result<()> {
         let folder = self.files.root_dir().open_dir(folder)?;
         folder.rename(from, &folder, to).and_then(|()| self.window.disk.sync_data())
     }

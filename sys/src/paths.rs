@@ -24,8 +24,6 @@ pub const ISO_MOUNT: &str = "/run/billet/iso";
 
 // Written by `storage`.
 
-/// Where the ESP is mounted while it is read, by any component and one at a time.
-pub const ESP_MOUNT: &str = "/run/billet/esp";
 /// Where the mounted STATE is backed up.
 pub const STATE_BACKUP: &str = "/run/billet/state-backup.json";
 /// The files of a STATE that is being made, or the copy of one that is being salvaged.

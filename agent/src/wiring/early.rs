@@ -3,9 +3,9 @@
 use std::sync::Arc;
 
 use billet_sys::boot::{Boot, Start};
+use billet_sys::disk_links;
 use billet_sys::drivers::Drivers;
 use billet_sys::trust::seal::Purpose;
-use billet_sys::{disk_links, esp, modules};
 
 use crate::config::local::{self, Local};
 use crate::enrol::CredentialStore;
@@ -35,7 +35,6 @@ pub fn start(boot: Arc<Boot>) -> Foundation {
     let drivers_loaded = follow_devices();
     std::thread::spawn(kernel_log::follow);
     std::thread::spawn(status::remind);
-    modules::load_ahead(&esp::MODULES);
 
     let key_enrolment = || local::peek(&boot).config().install.secure_boot.unwrap_or_default();
     identity::enrol_keys(&boot, key_enrolment, storage::is_any_disk_sealed);
