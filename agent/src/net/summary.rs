@@ -13,7 +13,7 @@ use super::resolver::Resolver;
 const MAX_ROUTES: usize = 512;
 
 pub fn summarise(observed: &Observed, interfaces: &BTreeMap<u32, Interface>, resolver: &Resolver) -> NetState {
-    let is_shown = |link: &&Link| link.name != "lo" && link.kind.as_deref() != Some("veth");
+    let is_shown = |link: &&Link| link.name != "lo" && (link.is_managed() || link.kind.as_deref() != Some("veth"));
     let name = |index: u32| observed.link(index).filter(is_shown).map(|link| link.name.clone());
     let link = |link: &Link| LinkState {
         name: link.name.clone(),

@@ -18,7 +18,7 @@ use rtnetlink::packet_route::route::{
 use super::{OURS, OURS_ADVERTISED, OURS_LEASED, OURS_PEERS};
 use crate::net::model::{Address, AddressFlags, FOREVER, Link, Owner, Route, Shape};
 
-/// The link, and its permanent address if it may be a port.
+/// The link, and its permanent address if it may be a port. It is one if a device stands behind it.
 pub fn link(message: LinkMessage) -> (Link, Option<Mac>) {
     let flags = message.header.flags;
     let mut link = Link {
@@ -56,8 +56,8 @@ pub fn link(message: LinkMessage) -> (Link, Option<Mac>) {
             _ => {}
         }
     }
-    let is_wired = link.kind.is_none() && message.header.link_layer_type == LinkLayerType::Ether;
-    let permanent = is_wired.then(|| permanent.map_or(link.mac, Mac));
+    let is_ethernet = message.header.link_layer_type == LinkLayerType::Ether;
+    let permanent = is_ethernet.then(|| permanent.map_or(link.mac, Mac));
     (link, permanent)
 }
 
