@@ -15,6 +15,7 @@ use billet_sys::paths::{self, ETC};
 use billet_sys::trust::seal;
 use billet_sys::{console, loops, mapper};
 use nix::mount::MsFlags;
+use nix::sys::reboot::set_cad_enabled;
 use nix::sys::resource::{Resource, setrlimit};
 use nix::unistd;
 
@@ -57,7 +58,7 @@ pub fn enter_root() -> Result<()> {
         modules::load_ahead(&["ext4"]);
     }
     mount_system()?;
-    raise_loopback().context("cannot bring up the loopback link")?;
+    set_cad_enabled(false)?;
     files::write(paths::BOOT, serde_json::to_vec(&boot)?, files::PUBLIC)?;
     Ok(setrlimit(Resource::RLIMIT_NOFILE, 1 << 20, 1 << 20)?)
 }
@@ -97,7 +98,7 @@ fn switch_root() -> Result<()> {
 }
 
 /// containerd listens on it, and starts before the rest of the network.
-fn raise_loopback() -> Result<()> {
+pub fn raise_loopback() -> Result<()> {
     /// `struct ifreq`, with the flags in its union.
     #[repr(C)]
     struct Flags([u8; 16], i16, [u8; 22]);

@@ -19,10 +19,10 @@ use std::sync::Arc;
 use std::thread::{self, sleep};
 use std::time::Duration;
 
-use anyhow::{Result, anyhow};
+use anyhow::{Context, Result, anyhow};
 use billet_sys::{console, logs};
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
-use nix::sys::reboot::{RebootMode, set_cad_enabled};
+use nix::sys::reboot::RebootMode;
 use nix::sys::signal::{SigSet, Signal};
 use nix::sys::signalfd::{SfdFlags, SignalFd};
 use nix::unistd::Pid;
@@ -35,6 +35,11 @@ const MAX_PANICS: usize = 100;
 const KERNEL_DEADLINE: Duration = Duration::from_secs(60);
 
 pub fn run() -> ! {
+    run_after(early::enter_root)
+}
+
+/// All that PID 1 does from the moment that it is in the root, where `enter_root` must take it.
+pub fn run_after(enter_root: fn() -> Result<()>) -> ! {
     guard::install();
     // Blocked before there is any other thread, so that only the descriptor ever sees them.
     let signals = SigSet::from_iter([
@@ -45,15 +50,16 @@ pub fn run() -> ! {
         services::REBOOT,
     ]);
     let _ = signals.thread_block();
-    let mode = match guard::run(move || start(&signals)).unwrap_or_else(|| Err(anyhow!("an internal error"))) {
-        Ok(signals) => supervise(&signals.into()),
-        Err(error) => {
-            console::line(&format!("cannot boot: {error:#}"));
-            console::line("rebooting in 10 s");
-            sleep(Duration::from_secs(10));
-            RebootMode::RB_AUTOBOOT
-        }
-    };
+    let mode =
+        match guard::run(move || start(enter_root, &signals)).unwrap_or_else(|| Err(anyhow!("an internal error"))) {
+            Ok(signals) => supervise(&signals.into()),
+            Err(error) => {
+                console::line(&format!("cannot boot: {error:#}"));
+                console::line("rebooting in 10 s");
+                sleep(Duration::from_secs(10));
+                RebootMode::RB_AUTOBOOT
+            }
+        };
     let is_off = mode == RebootMode::RB_POWER_OFF;
     if is_off {
         watchdog::disarm();
@@ -69,10 +75,10 @@ pub fn run() -> ! {
     }
 }
 
-fn start(signals: &SigSet) -> Result<SignalFd> {
-    early::enter_root()?;
+fn start(enter_root: fn() -> Result<()>, signals: &SigSet) -> Result<SignalFd> {
+    enter_root()?;
+    early::raise_loopback().context("cannot bring up the loopback link")?;
     last_resort::begin()?;
-    set_cad_enabled(false)?;
     Ok(SignalFd::with_flags(signals, SfdFlags::SFD_CLOEXEC | SfdFlags::SFD_NONBLOCK)?)
 }
 

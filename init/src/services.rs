@@ -3,12 +3,12 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use billet_api::ops::ServiceState;
 use billet_sys::paths::{SERVICE_SPECS, SERVICE_STATES, SERVICES_HELD};
 use billet_sys::{files, logs};
 use nix::sys::signal::{Signal, kill};
-use nix::unistd::Pid;
+use nix::unistd::{Pid, getppid};
 use serde::{Deserialize, Serialize};
 
 pub const RESCAN: Signal = Signal::SIGHUP;
@@ -69,5 +69,7 @@ pub fn send_heartbeat() -> Result<()> {
 }
 
 fn tell_init(signal: Signal) -> Result<()> {
-    Ok(kill(Pid::from_raw(1), signal)?)
+    // Run by hand or in a test, this would restart or stop somebody's own machine.
+    ensure!(getppid() == Pid::from_raw(1), "PID 1 has not started this program");
+    Ok(kill(getppid(), signal)?)
 }

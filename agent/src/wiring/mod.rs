@@ -53,7 +53,9 @@ pub fn run() -> Result<()> {
         std::process::exit(101);
     }));
     tracing_subscriber::fmt().with_writer(std::io::stderr).with_target(false).init();
-    std::fs::write("/proc/self/oom_score_adj", "-999")?;
+    if let Err(error) = std::fs::write("/proc/self/oom_score_adj", "-999") {
+        tracing::warn!("cannot keep the kernel from killing the agent when memory runs out: {error}");
+    }
     let foundation = early::start(Arc::new(boot));
     let Err(error) = new_runtime()?.block_on(connect(foundation));
     Err(error)
