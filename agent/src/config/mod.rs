@@ -3,16 +3,18 @@
 pub mod local;
 mod observe;
 mod store;
+#[cfg(test)]
+mod tests;
 mod trial;
 
 use std::cell::RefCell;
 use std::convert::Infallible;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use billet_api::config::{Config, RemoteConfig};
 use billet_api::version::Version;
 use serde::{Deserialize, Serialize};
-use tokio::time::sleep;
+use tokio::time::{Instant, sleep};
 
 use self::local::Local;
 pub use self::observe::Observer;
@@ -187,69 +189,5 @@ fn effective(store: &ConfigStore, enrolment: &Option<Enrolment>) -> EffectiveCon
         logins: store.logins(),
         enrolment: enrolment.clone(),
         are_addresses_on_trial: store.are_addresses_on_trial(),
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use billet_api::config::Layer;
-    use billet_api::trust::Encryption;
-
-    use super::*;
-    use crate::model::channel::requests;
-    use crate::model::credentials::tests::enrolment;
-    use crate::model::volumes::{DataVolume, Volumes};
-    use crate::probe::access::ApiAccess;
-
-    fn observer(configurator: &Configurator) -> Observer {
-        let volumes = Volumes {
-            system_disk: None,
-            locked_disk: None,
-            encryption: Encryption::NoDisk,
-            escrow: None,
-            data: DataVolume::Pending,
-            is_erased: false,
-        };
-        Observer {
-            api: ApiAccess { config: configurator.effective.input(), node_ips: Input::fixed(Vec::new()) },
-            link: Output::default().input(),
-            kube: Output::default().input(),
-            nodes: Input::fixed(None),
-            network: Output::default().input(),
-            volumes: Input::fixed(volumes),
-        }
-    }
-
-    #[tokio::test]
-    async fn what_the_server_sends_is_in_force_at_once_and_outlasts_the_agent() {
-        let folder = tempfile::tempdir().unwrap();
-        let held = Output::default();
-        let start = || {
-            let (to_config, events) = requests();
-            (Configurator::new(Local::default(), None, State::at(folder.path()), held.input(), events), to_config)
-        };
-        let (configurator, to_config) = start();
-        let observer = observer(&configurator);
-        let story = async {
-            let text = "version = 1\nshutdown.grace_seconds = 7".into();
-            let config =
-                RemoteConfig { layers: vec![Layer { origin: "HostConfig a".into(), text }], ..RemoteConfig::default() };
-            let report = configurator.status.get().report.clone();
-            to_config.ask(ConfigEvent::Offered { config, report }).await.unwrap();
-            assert_eq!(configurator.effective.get().config.shutdown.grace_seconds, 7);
-            assert!(configurator.status.get().is_unreported);
-
-            // The ranges come in the same value as the credentials, so containerd's NO_PROXY cannot miss them.
-            let mut given = enrolment(0, &[]);
-            given.cluster.service_cidrs = vec!["10.96.0.0/12".parse().unwrap()];
-            held.set(Some(given.clone()));
-            let effective = observer.api.config.wait_for(|effective| effective.enrolment.is_some()).await;
-            assert_eq!(effective.config.cluster.service_cidrs, given.cluster.service_cidrs);
-        };
-        tokio::select! {
-            never = configurator.run(&observer) => match never {},
-            () = story => {}
-        }
-        assert!(*start().0.effective.get() == *configurator.effective.get());
     }
 }

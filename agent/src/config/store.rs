@@ -1,13 +1,14 @@
 //! Holds the config from each source. A change from the cluster is on trial until the host is seen to work by it, and
 //! is undone otherwise. Nothing here reads a clock or a file.
 
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use billet_api::config::{Config, Layer, RemoteConfig, Source};
 use billet_api::enrol::message::ConfigReport;
 use billet_api::input::InputError;
 use billet_api::version::Version;
 use serde::{Deserialize, Serialize};
+use tokio::time::Instant;
 
 use super::local::Local;
 use super::trial::{Baseline, Check, Observation, Trial, Verdict, moves_addresses};

@@ -3,12 +3,13 @@
 //! One that could cut the host off must reach the server. Then each service that it has restarted must stay healthy.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use billet_api::config::Config;
 use billet_api::config::policy::{self, Risk};
 use billet_api::ops::ServiceState;
 use billet_init::services::Spec;
+use tokio::time::Instant;
 
 use crate::probe::liveness::{CONTAINERD, KUBE_PROXY, KUBELET, STEADY};
 

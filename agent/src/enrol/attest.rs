@@ -8,7 +8,7 @@ use tokio::task::spawn_blocking;
 
 use crate::model::status;
 
-const PART: &str = "attestation";
+const COMPONENT: &str = "attestation";
 
 /// A failure is shown here, and the server draws its own conclusion.
 pub async fn prove(client: &mut Client, statement: &Statement) {
@@ -22,7 +22,7 @@ pub async fn prove(client: &mut Client, statement: &Statement) {
         anyhow::Ok(client.attest(&spawn_blocking(answer).await??).await?)
     };
     match attempt.await {
-        Ok(()) => status::clear(PART),
-        Err(error) => status::problem(PART, format!("{error:#}")),
+        Ok(()) => status::clear(COMPONENT),
+        Err(error) => status::problem(COMPONENT, format!("{error:#}")),
     }
 }

@@ -25,7 +25,7 @@ use crate::model::signer::Signer;
 use crate::model::status::{self, Phase};
 use crate::model::volumes::Volumes;
 
-const PART: &str = "control plane";
+const COMPONENT: &str = "control plane";
 const PACE: Duration = Duration::from_secs(1);
 
 pub struct ControlPlane {
@@ -46,7 +46,7 @@ pub async fn run(plane: &ControlPlane) -> Result<Infallible> {
     }
     let volumes = plane.volumes.wait_for(Volumes::has_data).await;
     anyhow::ensure!(volumes.system_disk.is_some(), "a host with no disk cannot be in a control plane");
-    let mut brief = HostInfo {
+    let mut host_info = HostInfo {
         key: plane.signer.export_for_control_plane(),
         operator_keys: Vec::new(),
         kubernetes: plane.boot.release.kubernetes.clone(),
@@ -60,11 +60,11 @@ pub async fn run(plane: &ControlPlane) -> Result<Infallible> {
     let mut last = Outcome::default();
     loop {
         let view = plane.network.get();
-        brief.operator_keys.clone_from(&plane.config.get().config.cluster.operator_keys);
-        brief.addresses = view.network.addresses.iter().map(|address| address.ip()).collect();
-        brief.node_ips.clone_from(&plane.node_ips.get());
-        brief.resolvers.clone_from(&view.state.dns);
-        files::write(HOST_INFO_FILE, serde_json::to_vec(&brief)?, files::SECRET)?;
+        host_info.operator_keys.clone_from(&plane.config.get().config.cluster.operator_keys);
+        host_info.addresses = view.network.addresses.iter().map(|address| address.ip()).collect();
+        host_info.node_ips.clone_from(&plane.node_ips.get());
+        host_info.resolvers.clone_from(&view.state.dns);
+        files::write(HOST_INFO_FILE, serde_json::to_vec(&host_info)?, files::SECRET)?;
         if let Some(spec) = undeclared.take() {
             services::declare(MANAGER, Some(&spec))?;
         }
@@ -72,7 +72,7 @@ pub async fn run(plane: &ControlPlane) -> Result<Infallible> {
             // Each probe of etcd changes these two, and `follow_etcd` reads them.
             let outcome = Outcome { etcd: None, probed_at: 0, ..outcome };
             if outcome != last {
-                heed(&plane.credentials, &outcome);
+                apply_outcome(&plane.credentials, &outcome);
                 last = outcome;
             }
         }
@@ -98,15 +98,15 @@ fn etcd_health(held: Option<Enrolment>) -> Option<EtcdHealth> {
     Some(outcome.etcd_at(since_boot, &name))
 }
 
-fn heed(credentials: &CredentialStore, outcome: &Outcome) {
+fn apply_outcome(credentials: &CredentialStore, outcome: &Outcome) {
     let held = credentials.held();
     let is_silent = outcome.credentials.is_none() && !outcome.is_dismissed;
     if outcome.is_problem {
-        status::problem(PART, &outcome.state);
+        status::problem(COMPONENT, &outcome.state);
     } else if is_silent && credentials.is_control_plane() {
-        status::problem(PART, "this host has lost the cluster's secrets; `billet cluster init` sends them again");
+        status::problem(COMPONENT, "this host has lost the cluster's secrets; `billet cluster init` sends them again");
     } else {
-        status::fine(PART, &outcome.state);
+        status::fine(COMPONENT, &outcome.state);
     }
     if let Some(enrolment) = next_enrolment(held, outcome) {
         credentials.store(enrolment);

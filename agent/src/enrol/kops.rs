@@ -3,7 +3,7 @@
 //! It refuses a host whose Node is Ready. So what it gives is kept on STATE, and to renew, kubelet is stopped until the
 //! cluster has noticed. Pods run on meanwhile.
 
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use billet_api::config::{Certificates, Enrol, RemoteConfig};
@@ -11,13 +11,13 @@ use billet_api::enrol::message::{ClusterInfo, Credential};
 use billet_api::identity::statement::Statement;
 use billet_api::name::HostName;
 use billet_api::ops::Level;
-use billet_sys::now;
 use billet_wire::LinkError;
 use billet_wire::kops::{Controller, KUBE_PROXY, KUBELET, KUBELET_SERVER, MAX_SKEW};
+use tokio::time::Instant;
 
 use super::pace::Round;
 use super::session::{KOPS, NATIVE, Session};
-use crate::model::clock::ServerTime;
+use crate::model::clock::{ServerTime, now};
 use crate::model::config::ConfigEvent;
 use crate::model::credentials::Enrolment;
 use crate::model::kube::Hold;

@@ -13,6 +13,8 @@ mod long_poll;
 mod native;
 mod pace;
 mod session;
+#[cfg(test)]
+mod tests;
 
 use std::convert::Infallible;
 use std::time::Duration;
@@ -21,15 +23,16 @@ use anyhow::Result;
 use billet_api::config::Enrol;
 use billet_api::identity::statement::Statement;
 use billet_api::ops::Level;
-use billet_sys::{files, now};
+use billet_sys::files;
 use billet_wire::ConnectError;
-use tokio::time::sleep;
+use tokio::time::{Instant, sleep};
 
 use self::group_config::GroupConfig;
 use self::long_poll::LongPoll;
 use self::native::Link;
 use self::pace::{Round, is_worth_keeping, pause};
 pub use self::session::{CredentialStore, Session};
+use crate::model::clock::now;
 use crate::model::config::{ConfigStatus, TRIAL_PACE};
 use crate::model::kube::Hold;
 use crate::model::link::Standing;
@@ -107,7 +110,7 @@ async fn call_in_rounds(session: &Session, group_config: &GroupConfig) -> Result
     loop {
         node_ips.mark_seen();
         reports.mark_seen();
-        let earliest = tokio::time::Instant::now() + LEAST_PAUSE;
+        let earliest = Instant::now() + LEAST_PAUSE;
         let outcome = match (&*statements.latest(), kept.take()) {
             (Some(statement), kept) if session.network.get().is_online() => {
                 round(session, statement, kept, &mut kops, group_config).await

@@ -1,7 +1,6 @@
 //! One call on `billet serve`.
 
 use std::net::IpAddr;
-use std::time::Instant;
 
 use anyhow::Result;
 use billet_api::config::{Endpoint, Enrol};
@@ -11,15 +10,15 @@ use billet_api::labels::Taint;
 use billet_api::name::HostName;
 use billet_api::ops::Level;
 use billet_init::services;
-use billet_sys::now;
 use billet_wire::{Client, LinkError, Request};
+use tokio::time::Instant;
 
 use super::attest;
 use super::claim::{self, Change};
 use super::group_config::GroupConfig;
 use super::pace::Round;
 use super::session::Session;
-use crate::model::clock::ServerTime;
+use crate::model::clock::{ServerTime, now};
 use crate::model::config::ConfigEvent;
 use crate::model::credentials::Enrolment;
 use crate::model::events;

@@ -10,12 +10,11 @@ use billet_api::identity::statement::Statement;
 use billet_api::ops::{Delivery, Level};
 use billet_api::release::update::{Report, Wanted};
 use billet_sys::boot::Boot;
-use billet_sys::now;
 use billet_wire::Client;
 use tokio::sync::mpsc::UnboundedSender;
 
 use crate::model::channel::{Input, Output, Requester};
-use crate::model::clock::{ClockStatus, ServerTime};
+use crate::model::clock::{ClockStatus, ServerTime, now};
 use crate::model::config::{ConfigEvent, ConfigStatus, EffectiveConfig};
 use crate::model::credentials::{self, Enrolment};
 use crate::model::kube::KubeletHolds;

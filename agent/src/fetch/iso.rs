@@ -14,7 +14,7 @@ use billet_sys::files;
 
 use crate::model::{medium, status};
 
-const PART: &str = "iso";
+const COMPONENT: &str = "iso";
 
 pub async fn load(medium: Medium) -> Live {
     let start = Instant::now();
@@ -32,9 +32,9 @@ pub async fn load(medium: Medium) -> Live {
             }
         }
         if !faults.is_empty() {
-            status::problem(PART, format!("{}; trying again", faults.join("; ")));
+            status::problem(COMPONENT, format!("{}; trying again", faults.join("; ")));
         } else if start.elapsed() > Duration::from_secs(10) {
-            status::waiting(PART, "waiting for a drive with the ISO; a stick must hold it as a raw copy");
+            status::waiting(COMPONENT, "waiting for a drive with the ISO; a stick must hold it as a raw copy");
         }
         tokio::time::sleep(Duration::from_millis(if faults.is_empty() { 200 } else { 5000 })).await;
     }

@@ -19,7 +19,7 @@ use crate::model::supervise::supervise;
 use crate::model::{medium, status};
 use crate::net;
 
-const PART: &str = "netboot";
+const COMPONENT: &str = "netboot";
 
 pub async fn load(medium: Medium) -> Live {
     let sources = local::early(std::fs::read(format!("/{CONFIG_FILE}")).ok().as_deref());
@@ -55,7 +55,7 @@ fn pause(barren: u32) -> Duration {
 async fn fetch(medium: Medium, named: &[String], views: &Input<View>) -> Live {
     let fetched = || std::fs::metadata(LIVE_ROOT).map_or(0, |file| file.len());
     let (mut barren, mut furthest) = (0, 0);
-    status::waiting(PART, "waiting for an address");
+    status::waiting(COMPONENT, "waiting for an address");
     loop {
         let view = views.wait_for(View::is_online).await;
         let mut faults = Vec::new();
@@ -78,9 +78,9 @@ async fn fetch(medium: Medium, named: &[String], views: &Input<View>) -> Live {
         }
         match &faults[..] {
             [] if barren < 2 => {}
-            [] => status::waiting(PART, "no DHCP server names an http:// boot file, and netboot.url is not set"),
+            [] => status::waiting(COMPONENT, "no DHCP server names an http:// boot file, and netboot.url is not set"),
             _ => status::problem(
-                PART,
+                COMPONENT,
                 format!("{}; trying again, with {} MB here", faults.join("; "), fetched() / 1_000_000),
             ),
         }

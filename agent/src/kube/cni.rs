@@ -10,9 +10,9 @@ use crate::model::kube::Nodes;
 use crate::model::network::PodRoutes;
 
 pub const BRIDGE: &str = "cni0";
+pub const PLUGINS: &str = "/etc/cni/net.d/10-billet.conflist";
 /// Where the plugin keeps a file for each pod's address, named after it. A reboot ends every pod, and must not leave
 /// its address taken.
-pub const PLUGINS: &str = "/etc/cni/net.d/10-billet.conflist";
 pub const ADDRESSES: &str = "/run/cni/addresses";
 pub const NETWORK: &str = "billet";
 pub const REMOVE_RULES: &str = "add table inet billet\ndelete table inet billet\n";

@@ -1,9 +1,9 @@
 //! Brings back a Node that has gone, as after etcd was restored. kubelet registers only once, so it is restarted.
 
 use std::convert::Infallible;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
-use tokio::time::sleep;
+use tokio::time::{Instant, sleep};
 
 use crate::model::channel::Input;
 use crate::model::config::EffectiveConfig;

@@ -15,7 +15,7 @@ use crate::model::channel::Output;
 use crate::model::status;
 use crate::probe::access::ApiAccess;
 
-const PART: &str = "api server";
+const COMPONENT: &str = "api server";
 /// Twice the one and once the other are well within the 50 s after which the cluster gives a Node up.
 const DEADLINE: Duration = Duration::from_secs(10);
 const PACE: Duration = Duration::from_secs(5);
@@ -78,12 +78,12 @@ async fn choose(component: &Relay, chosen: &Output<Endpoint>) -> Infallible {
             let mut link = None;
             while candidates(component).contains(&server) && is_ready(component, &server, &mut link).await {
                 chosen.set(server.clone());
-                status::fine(PART, format!("using {server}"));
+                status::fine(COMPONENT, format!("using {server}"));
                 sleep(PACE).await;
             }
         }
         if component.api.as_kubelet().is_some() {
-            status::waiting(PART, "waiting for one of cluster.api_servers to be ready");
+            status::waiting(COMPONENT, "waiting for one of cluster.api_servers to be ready");
         }
         sleep(PACE / 2).await;
     }

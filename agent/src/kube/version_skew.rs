@@ -15,7 +15,7 @@ use crate::model::state::{State, Stored};
 use crate::model::status;
 use crate::probe::access::{ApiAccess, server_version};
 
-const PART: &str = "version";
+const COMPONENT: &str = "version";
 const DEADLINE: Duration = Duration::from_secs(5);
 const PAUSE: Duration = Duration::from_secs(10);
 
@@ -44,7 +44,7 @@ impl SkewCheck {
         {
             self.wait_for_fit(own).await;
             self.state.remember(&Joined { kubelet: Some(own.clone()) });
-            status::clear(PART);
+            status::clear(COMPONENT);
         }
         self.publish(VersionSkew::Fits);
         std::future::pending().await
@@ -59,7 +59,7 @@ impl SkewCheck {
             match timeout(DEADLINE, ask).await.ok().flatten().map(|theirs| check_skew(own, &theirs)) {
                 Some(Err(broken @ Broken::TooNew(..))) => {
                     let cause = format!("this host does not join: {broken}");
-                    status::problem(PART, &cause);
+                    status::problem(COMPONENT, &cause);
                     self.publish(VersionSkew::TooNew(cause));
                 }
                 Some(_) => return,

@@ -2,7 +2,17 @@
 
 use std::time::Instant;
 
-use billet_sys::now;
+#[cfg(not(test))]
+pub use billet_sys::now;
+
+/// In a test the date moves on with the runtime's clock, which may be paused.
+#[cfg(test)]
+pub fn now() -> u64 {
+    thread_local! {
+        static START: (u64, tokio::time::Instant) = (billet_sys::now(), tokio::time::Instant::now());
+    }
+    START.with(|(date, start)| date + start.elapsed().as_secs())
+}
 
 /// The time of a server that has proved who it is. The reply says whether the clock was set by it.
 pub struct ServerTime {

@@ -1,12 +1,13 @@
 //! What `config` is told, and what it publishes.
 
 use std::net::IpAddr;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use billet_api::config::{Config, Enrol, RemoteConfig};
 use billet_api::enrol::control_plane::{RELAY, endpoint};
 use billet_api::enrol::message::ConfigReport;
 use billet_api::name::HostName;
+use tokio::time::Instant;
 
 use crate::model::credentials::{self, Enrolment};
 

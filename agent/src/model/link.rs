@@ -1,9 +1,9 @@
 //! How the host stands with the servers that enrol it, as `enrol` publishes that.
 
 use std::net::SocketAddr;
-use std::time::Instant;
 
 use billet_api::identity::record::PORT;
+use tokio::time::Instant;
 
 use crate::model::network::View;
 

@@ -15,7 +15,7 @@ const REMINDER: Duration = Duration::from_secs(60);
 
 /// For the dashboard.
 pub static CHANGED: Notify = Notify::const_new();
-/// For the diagnosis, which need not look often while no part has news.
+/// For the diagnosis, which need not look often while no component has news.
 pub static STIRRED: Notify = Notify::const_new();
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -39,7 +39,7 @@ impl Phase {
     }
 }
 
-struct Part {
+struct Entry {
     level: Level,
     message: String,
     since: Instant,
@@ -48,7 +48,7 @@ struct Part {
 struct Board {
     fingerprint: Option<Fingerprint>,
     phase: Option<Phase>,
-    parts: BTreeMap<String, Part>,
+    parts: BTreeMap<String, Entry>,
 }
 
 fn board() -> MutexGuard<'static, Board> {
@@ -62,7 +62,7 @@ fn announce(line: &str) {
     tracing::info!("{}", billet_api::text::plain(line));
 }
 
-impl Part {
+impl Entry {
     fn describe(&self, name: &str) -> String {
         let mark = if matches!(self.level, Level::Problem | Level::Failed) { "PROBLEM: " } else { "" };
         format!("{name}: {mark}{}", self.message)
@@ -72,52 +72,52 @@ impl Part {
 pub fn set(name: &str, level: Level, message: String) {
     let mut board = board();
     if board.parts.get(name).is_none_or(|part| part.level != level || part.message != message) {
-        let part = Part { level, message, since: Instant::now() };
+        let part = Entry { level, message, since: Instant::now() };
         announce(&part.describe(name));
         STIRRED.notify_one();
         board.parts.insert(name.into(), part);
     }
 }
 
-pub fn fine(part: &str, message: impl Into<String>) {
-    set(part, Level::Fine, message.into());
+pub fn fine(component: &str, message: impl Into<String>) {
+    set(component, Level::Fine, message.into());
 }
 
 /// Something worth knowing that is no fault, or nothing if the message is empty.
-pub fn note(part: &str, message: &str) {
+pub fn note(component: &str, message: &str) {
     if message.is_empty() {
-        forget(part, |_| true);
+        forget(component, |_| true);
     } else {
-        fine(part, message);
+        fine(component, message);
     }
 }
 
-pub fn waiting(part: &str, message: impl Into<String>) {
-    set(part, Level::Waiting, message.into());
+pub fn waiting(component: &str, message: impl Into<String>) {
+    set(component, Level::Waiting, message.into());
 }
 
 /// The message gives the cause and, where there is one, the remedy.
-pub fn problem(part: &str, message: impl Into<String>) {
-    set(part, Level::Problem, message.into());
+pub fn problem(component: &str, message: impl Into<String>) {
+    set(component, Level::Problem, message.into());
 }
 
-pub(super) fn failed(part: &str, message: String) {
-    set(part, Level::Failed, message);
+pub(super) fn failed(component: &str, message: String) {
+    set(component, Level::Failed, message);
 }
 
-pub(super) fn recovered(part: &str) {
-    forget(part, |level| level == Level::Failed);
+pub(super) fn recovered(component: &str) {
+    forget(component, |level| level == Level::Failed);
 }
 
 /// Forgets a wait or a problem.
-pub fn clear(part: &str) {
-    forget(part, |level| level != Level::Fine);
+pub fn clear(component: &str) {
+    forget(component, |level| level != Level::Fine);
 }
 
-fn forget(part: &str, when: fn(Level) -> bool) {
+fn forget(component: &str, when: fn(Level) -> bool) {
     let mut board = board();
-    if board.parts.get(part).is_some_and(|entry| when(entry.level)) {
-        board.parts.remove(part);
+    if board.parts.get(component).is_some_and(|entry| when(entry.level)) {
+        board.parts.remove(component);
         CHANGED.notify_one();
     }
 }
@@ -144,7 +144,7 @@ pub fn phase() -> &'static str {
 }
 
 pub fn parts() -> Vec<ops::Part> {
-    let copy = |(name, part): (&String, &Part)| ops::Part {
+    let copy = |(name, part): (&String, &Entry)| ops::Part {
         name: name.clone(),
         level: part.level,
         message: part.message.clone(),

@@ -24,6 +24,20 @@ pub enum DataVolume {
     Mounted,
 }
 
+/// Those of a host that has found no disk yet.
+impl Default for Volumes {
+    fn default() -> Self {
+        Self {
+            system_disk: None,
+            locked_disk: None,
+            encryption: Encryption::NoDisk,
+            escrow: None,
+            data: DataVolume::Pending,
+            is_erased: false,
+        }
+    }
+}
+
 impl Volumes {
     pub fn has_data(&self) -> bool {
         self.data == DataVolume::Mounted

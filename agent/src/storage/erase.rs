@@ -23,7 +23,7 @@ use super::{data, state_volume};
 use crate::model::state::State;
 use crate::model::status;
 
-const PART: &str = "erase";
+const COMPONENT: &str = "erase";
 const STEP: u64 = 64 << 20;
 /// How long an operator's question is held for the end.
 const HOLD: Duration = Duration::from_secs(15);
@@ -85,11 +85,11 @@ pub fn begin(storage: &Storage, names: &[String]) -> Result<bool> {
     HAS_BEGUN.store(true, Ordering::Relaxed);
     std::thread::Builder::new().spawn(move || match erase(&storage.state, system_disk.as_deref(), others) {
         Err(error) => {
-            status::problem(PART, format!("{error:#}; no pod runs until the next boot"));
+            status::problem(COMPONENT, format!("{error:#}; no pod runs until the next boot"));
             note(Erasure::Failed(format!("{error:#}")));
         }
         Ok(erased) => {
-            status::fine(PART, "done; this host powers off once it is revoked");
+            status::fine(COMPONENT, "done; this host powers off once it is revoked");
             storage.volumes.modify(|volumes| volumes.is_erased = true);
             note(Erasure::Done(erased));
             std::thread::sleep(LINGER);
@@ -150,7 +150,7 @@ fn erase(state: &State, system_disk: Option<&str>, mut erased: Vec<String>) -> R
 }
 
 fn zero(name: &str, mut device: &File, from: u64) -> Result<()> {
-    status::fine(PART, format!("writing zeros over {name}"));
+    status::fine(COMPONENT, format!("writing zeros over {name}"));
     let (size, zeros) = (device.seek(SeekFrom::End(0))?, vec![0; 1 << 20]);
     for start in (from..size).step_by(usize::try_from(STEP)?) {
         note(Erasure::Running(format!("{name}: {} %", start * 100 / size)));

@@ -29,14 +29,7 @@ pub struct Storage {
 impl Storage {
     /// STATE must be mounted, from `system_disk` or in memory.
     pub fn new(state: State, system_disk: Option<String>) -> Self {
-        let volumes = Volumes {
-            system_disk: None,
-            locked_disk: vault::locked(),
-            encryption: Encryption::NoDisk,
-            escrow: None,
-            data: DataVolume::Pending,
-            is_erased: false,
-        };
+        let volumes = Volumes { locked_disk: vault::locked(), ..Volumes::default() };
         let storage = Self { state, volumes: Output::new(volumes) };
         storage.publish(system_disk);
         storage

@@ -41,7 +41,7 @@ use crate::model::{events, status};
 use crate::probe::access::ApiAccess;
 use crate::probe::contact::contact;
 
-const PART: &str = "update";
+const COMPONENT: &str = "update";
 const LOOK: Duration = Duration::from_secs(3);
 /// A release that reaches the control plane within this time shows that the one before it could have, too.
 const COUNTER_TRIAL: Duration = Duration::from_secs(120);
@@ -215,7 +215,7 @@ impl<'a> Updater<'a> {
             last_resort::postpone(trial.deadline - length, trial.deadline)?;
             match verdict {
                 Verdict::Wait(cause) => {
-                    status::waiting(PART, format!("{release} is on trial: {cause}"));
+                    status::waiting(COMPONENT, format!("{release} is on trial: {cause}"));
                     self.report(|report| report.trial = Some(text::brief(&cause, 300)));
                 }
                 Verdict::GoBack(fault) => break fault,
@@ -226,11 +226,11 @@ impl<'a> Updater<'a> {
                         break Fault { cause: format!("{error:#}"), is_silence: false };
                     }
                     ensure!(!self.updates.is_leaving.get(), "a rollback has begun");
-                    status::waiting(PART, format!("{release} is being kept"));
+                    status::waiting(COMPONENT, format!("{release} is being kept"));
                     self.slots.on_esp(move |esp| esp.keep_side(booted)).await?;
                     self.note(|ledger| ledger.keep(booted, &self.running))?;
                     self.report(|report| report.trial = None);
-                    status::fine(PART, format!("{release} has passed its trial, and is kept"));
+                    status::fine(COMPONENT, format!("{release} has passed its trial, and is kept"));
                     events::normal("ReleaseKept", &format!("{} has passed its trial", self.running));
                     return Ok(());
                 }
@@ -238,7 +238,7 @@ impl<'a> Updater<'a> {
             sleep(LOOK).await;
         };
         let cause = format!("{release} has failed its trial: {}", fault.cause);
-        status::problem(PART, format!("{cause}; going back"));
+        status::problem(COMPONENT, format!("{cause}; going back"));
         self.abandon(fault).await?;
         services::shut_down(services::REBOOT, &cause)?;
         pending().await
@@ -282,7 +282,7 @@ impl<'a> Updater<'a> {
                 events::warning("RolledBack", &format!("{release} has failed: {cause}"))
             }
             (None, Some(attempt)) => {
-                status::fine(PART, format!("{} is not held to blame, and gets another trial", attempt.release))
+                status::fine(COMPONENT, format!("{} is not held to blame, and gets another trial", attempt.release))
             }
             (None, None) => {}
         }
@@ -296,7 +296,7 @@ impl<'a> Updater<'a> {
         let ledger: Ledger = self.updates.state.recall();
         let left =
             ledger.failed.first().map(|last| format!(", having gone back from {}: {}", last.release, last.cause));
-        status::fine(PART, format!("running {}{}", self.running.release, left.unwrap_or_default()));
+        status::fine(COMPONENT, format!("running {}{}", self.running.release, left.unwrap_or_default()));
         loop {
             let wanted = wanted_releases.latest();
             let work = async {
@@ -304,7 +304,7 @@ impl<'a> Updater<'a> {
                     Some(wanted) => self.pursue(wanted, &mut slot).await,
                     None => Ok(()),
                 }?;
-                status::clear(PART);
+                status::clear(COMPONENT);
                 self.report(|report| drop(report.work.take_if(|work| work.progress != Progress::Staged)));
                 pending::<Result<()>>().await
             };
@@ -325,7 +325,7 @@ impl<'a> Updater<'a> {
         while !has_failed && *release != self.running.release && !self.updates.is_leaving.get() {
             let Err(error) = self.advance(wanted, slot).await else { break };
             let cause = text::brief(&format!("{error:#}"), 400);
-            status::problem(PART, format!("cannot update to {release}: {cause}"));
+            status::problem(COMPONENT, format!("cannot update to {release}: {cause}"));
             let is_refused = error.is::<stage::Refusal>();
             self.tell(wanted, if is_refused { Progress::Refused { cause } } else { Progress::Stuck { cause } });
             pause = if is_refused { LONGEST_PAUSE } else { (pause * 2).min(LONGEST_PAUSE) };
@@ -347,7 +347,7 @@ impl<'a> Updater<'a> {
             }
         };
         self.tell(wanted, Progress::Staged);
-        status::fine(PART, format!("{release} is in the idle slot"));
+        status::fine(COMPONENT, format!("{release} is in the idle slot"));
         if !wanted.restart {
             return Ok(());
         }
@@ -365,7 +365,7 @@ impl<'a> Updater<'a> {
                     self.updates.is_leaving.set(true);
                     return services::shut_down(services::REBOOT, &format!("it was updated to {release}"));
                 }
-                Err(cause) => status::waiting(PART, format!("{release} is not tried while {cause}")),
+                Err(cause) => status::waiting(COMPONENT, format!("{release} is not tried while {cause}")),
             }
             sleep(LOOK).await;
         }
@@ -380,7 +380,7 @@ impl<'a> Updater<'a> {
         order: Option<String>,
     ) -> Result<()> {
         let idle = self.slots.booted.other();
-        status::waiting(PART, format!("{} is next to be booted", versions.release));
+        status::waiting(COMPONENT, format!("{} is next to be booted", versions.release));
         loader::clear_overrides()?;
         if order.is_none() {
             self.updates.state.save(&LastGood { provision: self.updates.state.recall() })?;

@@ -17,7 +17,7 @@ use billet_sys::trust::{self, secure_boot};
 
 use super::slot::{self, apart};
 use super::source::{self, Source};
-use super::{PART, Updater};
+use super::{COMPONENT, Updater};
 use crate::model::status;
 
 /// Between reports of progress, each of which costs the cluster a write.
@@ -93,7 +93,7 @@ impl Job<'_> {
         let megabytes = |bytes: u64| format!("{}.{}", bytes / 1_000_000, bytes / 100_000 % 10);
         let size = megabytes(manifest.root.whole.size + manifest.uki.whole.size);
         let release = &self.wanted.release;
-        status::waiting(PART, format!("fetching {} of the {size} MB of {release}", megabytes(plan.missing())));
+        status::waiting(COMPONENT, format!("fetching {} of the {size} MB of {release}", megabytes(plan.missing())));
         self.fetch(plan).await?;
         // If the slot fails its check, only a new scan can say what it lacks.
         for Piece { target, chunks, .. } in kept.take().into_iter().flat_map(|plan| plan.pieces) {
@@ -125,7 +125,7 @@ impl Job<'_> {
         }
 
         let idle = slots.booted.other();
-        status::waiting(PART, format!("looking for what the host has of {}", self.wanted.release));
+        status::waiting(COMPONENT, format!("looking for what the host has of {}", self.wanted.release));
         ensure!(!self.updater.updates.is_leaving.get(), "a rollback has begun");
         self.updater.note(|ledger| drop(ledger.sides.remove(&idle)))?;
         slots.on_esp(move |esp| esp.drop_side(idle)).await?;

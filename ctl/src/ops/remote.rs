@@ -1,4 +1,4 @@
-//! The way to a host: leave from the cluster, then a call on the server at which the host waits.
+//! The way to a host: a ticket from the cluster, then a call on the server at which the host waits.
 
 use std::path::PathBuf;
 use std::time::{Duration, Instant};
@@ -111,7 +111,7 @@ impl Remote {
         }
     }
 
-    async fn leave(&self, order: &HostCommand) -> Result<Call> {
+    async fn authorise(&self, order: &HostCommand) -> Result<Call> {
         let (host, order) = (self.host.clone(), order.clone());
         let Some(Known { cluster, user, .. }) = &self.known else { return Ok(Call { host, order, ticket: None }) };
         let ticket = Ticket { host, order, key: self.key.public(), user: user.clone(), created: 0 };
@@ -121,7 +121,7 @@ impl Remote {
 
     /// An order that may have reached the host is given again only if that can do no harm.
     pub async fn open(&self, order: &HostCommand) -> Result<Answer> {
-        let (mut call, begun, mut told) = (self.leave(order).await?, Instant::now(), false);
+        let (mut call, begun, mut told) = (self.authorise(order).await?, Instant::now(), false);
         if self.servers.is_empty() || self.server_keys.is_empty() {
             bail!(Absent(format!("{} has not called `billet serve`", self.host)));
         }
@@ -148,7 +148,7 @@ impl Remote {
                         if may_repeat =>
                     {
                         faults.push(cause);
-                        call = self.leave(order).await?;
+                        call = self.authorise(order).await?;
                     }
                     Err(LinkError::Refused { status: 502 | 504, cause } | LinkError::Unreachable(cause)) => {
                         bail!("{cause}; it may have had the order, so look before you give it again")

@@ -8,7 +8,7 @@ use billet_api::text::{list, span};
 
 use crate::model::link::Standing;
 
-pub const PART: &str = "doctor";
+pub const COMPONENT: &str = "doctor";
 /// Beyond this many seconds, certificates and tokens begin to be refused.
 const CLOCK_TOLERANCE: u64 = 120;
 /// The seconds that a service may take to pass its health check.

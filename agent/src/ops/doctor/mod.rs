@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use billet_api::ops::{Finding, Step, Verdict};
 
-use self::judge::{PART, is_told_elsewhere};
+use self::judge::{COMPONENT, is_told_elsewhere};
 pub use self::observe::Observer;
 use super::overview::Overview;
 use crate::model::channel::Output;
@@ -52,7 +52,7 @@ pub async fn run(doctor: &Doctor<'_>) -> Infallible {
             tell(open);
         } else if told != last {
             told = None;
-            status::clear(PART);
+            status::clear(COMPONENT);
         }
         pause = if open.is_some_and(|finding| !is_routine(finding)) { WATCHFUL } else { AT_EASE };
     }
@@ -65,7 +65,7 @@ fn is_routine(finding: &Finding) -> bool {
 }
 
 fn tell(open: Option<&Finding>) {
-    let Some(finding) = open.filter(|finding| !is_routine(finding)) else { return status::clear(PART) };
+    let Some(finding) = open.filter(|finding| !is_routine(finding)) else { return status::clear(COMPONENT) };
     let line = format!("{}: {}; {}", finding.step.name(), billet_api::text::brief(&finding.detail, 400), finding.fix);
-    if finding.verdict == Verdict::Broken { status::problem(PART, line) } else { status::waiting(PART, line) }
+    if finding.verdict == Verdict::Broken { status::problem(COMPONENT, line) } else { status::waiting(COMPONENT, line) }
 }

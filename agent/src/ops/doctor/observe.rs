@@ -14,7 +14,7 @@ use futures_util::future::join_all;
 use tokio::net::{UdpSocket, lookup_host};
 use tokio::time::timeout;
 
-use super::judge::{Api, ConfigState, Observations, PART, Remote};
+use super::judge::{Api, COMPONENT, ConfigState, Observations, Remote};
 use super::writable;
 use crate::model::channel::Input;
 use crate::model::clock::ClockStatus;
@@ -137,7 +137,7 @@ fn config_state(host: &Observer, config: &Config) -> ConfigState {
 /// The diagnosis is a part too, and the cluster's config has a step of its own.
 fn problems() -> Vec<(String, String)> {
     let mut parts = status::parts();
-    parts.retain(|part| part.level >= Level::Problem && ![PART, REMOTE_CONFIG].contains(&part.name.as_str()));
+    parts.retain(|part| part.level >= Level::Problem && ![COMPONENT, REMOTE_CONFIG].contains(&part.name.as_str()));
     parts.into_iter().map(|part| (part.name, part.message)).collect()
 }
 

@@ -36,7 +36,7 @@ use crate::model::config::EffectiveConfig;
 use crate::model::state::{State, Stored};
 use crate::model::{medium, status};
 
-const PART: &str = "install";
+const COMPONENT: &str = "install";
 /// The disks count as all there once none has come for this long.
 const SETTLING: Duration = Duration::from_secs(3);
 
@@ -178,7 +178,7 @@ async fn act(installer: &Installer, live: &Live, install: &Install) -> Result<bo
     });
     let Ok(drive) = chosen else {
         verdicts.iter().for_each(|(drive, verdict)| status::fine(disks::name(drive), format!("{drive}: {verdict}")));
-        plan.tell(PART);
+        plan.tell(COMPONENT);
         return Ok(false);
     };
     let disk = disks::name(drive).to_owned();
@@ -194,7 +194,7 @@ async fn act(installer: &Installer, live: &Live, install: &Install) -> Result<bo
         wipe::disarm();
     }
     if plan.installs {
-        status::fine(PART, format!("installing on {}", drive.path));
+        status::fine(COMPONENT, format!("installing on {}", drive.path));
         medium::complete(&live.source, &live.medium.disk_uki, INSTALL_UKI).await?;
         let (disk, slot, config) = (disk.clone(), installer.boot.slot.clone(), installer.local.for_esp.clone()?);
         spawn_blocking(move || write::system(&disk, &slot, INSTALL_UKI, &config)).await??;
@@ -207,6 +207,6 @@ async fn act(installer: &Installer, live: &Live, install: &Install) -> Result<bo
         }
         installer.storage.state.save(&HandOver { pending: true })?;
     }
-    plan.tell(PART);
+    plan.tell(COMPONENT);
     Ok(plan.restarts)
 }

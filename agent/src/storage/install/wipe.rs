@@ -7,13 +7,13 @@
 use anyhow::Result;
 use billet_api::config::Install;
 use billet_api::disk::Drive;
+use billet_api::stored;
 use billet_api::trust::Digest;
 use billet_sys::files::{self, EFI_VARIABLES};
 use billet_sys::firmware;
 use serde::{Deserialize, Serialize};
 
 const VARIABLE: &str = "BilletWipe-7c1d0b6e-5a43-4f0e-9b52-d3a8e61f24c9";
-const VERSION: u32 = 1;
 
 #[derive(Serialize, Deserialize)]
 struct Erasable {
@@ -28,14 +28,13 @@ fn id(drive: &Drive) -> String {
 }
 
 fn list(drives: &[Drive]) -> Result<Vec<u8>> {
-    Ok(serde_json::to_vec(&Erasable { version: VERSION, disks: drives.iter().map(id).collect() })?)
+    Ok(serde_json::to_vec(&Erasable { version: stored::VERSION, disks: drives.iter().map(id).collect() })?)
 }
 
 /// A list that is missing or cannot be read permits nothing.
 fn mark(list: Option<&[u8]>, drives: &mut [Drive]) {
-    let erasable = list.and_then(|list| serde_json::from_slice::<Erasable>(list).ok());
-    let ids =
-        erasable.filter(|erasable| erasable.version == VERSION).map(|erasable| erasable.disks).unwrap_or_default();
+    let erasable = list.and_then(|list| stored::read::<Erasable>(VARIABLE, list).ok());
+    let ids = erasable.map(|erasable| erasable.disks).unwrap_or_default();
     for drive in drives {
         drive.added_later = !ids.contains(&id(drive));
     }

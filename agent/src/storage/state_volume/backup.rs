@@ -28,7 +28,7 @@ use super::snapshot::{self, Listing, Snapshot};
 use crate::model::status;
 use crate::storage::vault;
 
-const PART: &str = "STATE backup";
+const COMPONENT: &str = "STATE backup";
 const RESET_MARK: Salt = *b"billet: reset STATE, v1\n";
 const MAGIC: [u8; 24] = *b"billet: STATE backup v1\n";
 pub const SLOTS: [u64; 2] = [1 << 20, 32 << 20];
@@ -170,7 +170,7 @@ impl Backup {
             .and_then(|note| files::write(STATE_BACKUP, note, files::SECRET));
         match noted {
             Ok(()) => refresh(),
-            Err(error) => status::problem(PART, format!("{error:#}")),
+            Err(error) => status::problem(COMPONENT, format!("{error:#}")),
         }
     }
 }
@@ -195,12 +195,14 @@ pub fn refresh() {
     match backup.update(Path::new(files::STATE), progress.written.take()) {
         Ok(written) => {
             *progress = Progress { written: Some(written), failing_since: None };
-            status::clear(PART);
+            status::clear(COMPONENT);
         }
         Err(error) if progress.failing_since.is_none_or(|since| since.elapsed() < PATIENCE) => {
             progress.failing_since.get_or_insert_with(Instant::now);
             tracing::warn!("cannot back up STATE: {error:#}");
         }
-        Err(error) => status::problem(PART, format!("{error:#}; the disk may be failing, and a reboot repairs STATE")),
+        Err(error) => {
+            status::problem(COMPONENT, format!("{error:#}; the disk may be failing, and a reboot repairs STATE"))
+        }
     }
 }

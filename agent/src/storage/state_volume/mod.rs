@@ -33,7 +33,7 @@ use super::vault::{self, Vault};
 use crate::model::state::State;
 use crate::model::{events, status};
 
-const PART: &str = "encryption";
+const COMPONENT: &str = "encryption";
 
 /// Completes the table and writes it. A new STATE starts with the files in `seed`.
 pub fn lay_out(disk: &str, file: &File, mut table: Table, seed: Option<&str>) -> Result<()> {
@@ -94,7 +94,7 @@ pub fn mount(boot: &Boot, disk: &str) -> Result<bool> {
         Ok(opened) => opened,
         Err(error) => {
             let message = format!("STATE is locked, and is left as it is: {error:#}; see `billet trust unlock`");
-            status::problem(PART, message);
+            status::problem(COMPONENT, message);
             return leave_closed(disk);
         }
     };
@@ -107,7 +107,7 @@ pub fn mount(boot: &Boot, disk: &str) -> Result<bool> {
         return leave_closed(disk);
     }
     backup.start();
-    status::fine(PART, "the TPM has opened STATE");
+    status::fine(COMPONENT, "the TPM has opened STATE");
     // A host that runs from memory may yet be told to move to another disk.
     if matches!(boot.start, Start::Disk(_)) { seal::forget_all() } else { Purpose::Identity.forget() }.map(|()| true)
 }
@@ -222,12 +222,12 @@ fn begin_encrypting(boot: &Boot, spare: &str) -> bool {
             false => Ok(false),
         })?;
         if is_settled {
-            status::fine(PART, "encrypting STATE");
+            status::fine(COMPONENT, "encrypting STATE");
             create_encrypted(&vault, spare, Some(STATE))?;
         }
         Ok(is_settled)
     };
-    let tell = |error: &anyhow::Error| status::problem(PART, format!("STATE stays unencrypted: {error:#}"));
+    let tell = |error: &anyhow::Error| status::problem(COMPONENT, format!("STATE stays unencrypted: {error:#}"));
     trust::has_tpm() && trust::signer().is_some() && attempt().inspect_err(tell).unwrap_or(false)
 }
 
