@@ -80,7 +80,7 @@ fn gain_network_rights() -> Result<()> {
 
 pub struct Lab {
     folder: PathBuf,
-    pub(crate) turn: Turn,
+    turn: Turn,
 }
 
 impl Lab {
@@ -131,6 +131,11 @@ impl Lab {
             }
         }
         result.map_err(|error| anyhow!("{error:#}\nThe logs are in {}", self.folder.display()))
+    }
+
+    /// Waits until no other lab runs VMs, and keeps them from it until this one ends.
+    pub fn take_turn(&self) {
+        self.turn.take();
     }
 
     /// How long the story has taken so far.

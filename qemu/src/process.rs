@@ -58,6 +58,11 @@ impl Process {
         self.id
     }
 
+    pub fn signal(&self, signal: Signal) -> Result<()> {
+        self.check()?;
+        Ok(kill(Pid::from_raw(self.id.try_into()?), signal)?)
+    }
+
     pub fn is_running(&self) -> bool {
         children().iter_mut().any(|child| child.id() == self.id && matches!(child.try_wait(), Ok(None)))
     }

@@ -1,6 +1,7 @@
 //! Everything that needs a lab: the VM scenarios, the demo and the benchmark. `cargo xtask` builds and runs this.
 
 mod bench;
+mod container;
 mod demo;
 mod runner;
 mod scenarios;
@@ -37,11 +38,19 @@ enum Verb {
         #[arg(long, value_name = "COUNT", default_value_t = 7, value_parser = clap::value_parser!(u8).range(1..100))]
         rounds: u8,
     },
+    /// Run a flashed disk as a container, for a lab
+    #[command(hide = true)]
+    Container(container::Hardware),
+    /// Be its PID 1
+    #[command(hide = true)]
+    ContainerInit,
 }
 
 fn main() -> ExitCode {
     let result = match Verb::parse() {
         Verb::Run(selection) => runner::run(&selection),
+        Verb::Container(hardware) => container::launch(&hardware),
+        Verb::ContainerInit => container::init(),
         Verb::Demo { exit } => Kit::prepare().and_then(|kit| demo::run(&kit, exit)),
         Verb::Bench { json, only, rounds } => {
             Kit::prepare().and_then(|kit| bench::run(&kit, json.as_deref(), &only, rounds))

@@ -41,6 +41,8 @@ pub struct Kit {
     pub tools: Unpacked,
     /// Whether scenarios cut the power as often as they can, and not only at a sample of places.
     pub soaks: bool,
+    /// Whether a site's machines run as containers.
+    pub has_containers: bool,
 }
 
 impl Kit {
@@ -61,6 +63,7 @@ impl Kit {
             billet: program.with_file_name("billet"),
             agent: agent.into(),
             soaks: false,
+            has_containers: false,
             tools: inputs.tools(&TOOLS.map(|prefix| inputs.named(prefix)).concat())?,
         };
         // This fills the cache, from which each lab then builds its own image in seconds.

@@ -73,8 +73,7 @@ impl<'a> Site<'a> {
         if !folder.exists() {
             output(self.kit.image_command(&folder).arg("--control-plane"))?;
         }
-        let machine = Machine::flashed(self.lab, number, &folder.join("billet.img"))?;
-        Self::put_config(&machine, &self.config).map(|()| machine)
+        self.flashed(number, &folder.join("billet.img"), "")
     }
 
     /// Boots a machine, and puts its Host in the folder as `hNUMBER`.

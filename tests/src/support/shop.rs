@@ -59,9 +59,7 @@ impl Site<'_> {
 
     /// A machine of 512 MiB, flashed with a release that has been built.
     pub fn machine_on(&self, number: u8, release: &str, extra: &str) -> Result<Machine> {
-        let machine = Machine::flashed(self.lab, number, &self.lab.path(release).join("billet.img"))?;
-        Self::put_config(&machine, &format!("{}\n{extra}", self.config))?;
-        Ok(Machine { memory_mib: 512, ..machine })
+        Ok(Machine { memory_mib: 512, ..self.flashed(number, &self.lab.path(release).join("billet.img"), extra)? })
     }
 
     /// BusyBox's, for the lab's folder.

@@ -1,6 +1,6 @@
 //! A site as an operator sets it up: a network, a cluster with Billet installed, its server and a registry.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use anyhow::{Context, Result};
@@ -168,8 +168,17 @@ impl<'a> Site<'a> {
 
     /// A machine flashed with the plain image, with the site's config and then `extra` on its ESP.
     pub fn machine(&self, number: u8, extra: &str) -> Result<Machine> {
-        let machine = Machine::flashed(self.lab, number, &self.image(None)?)?;
+        self.flashed(number, &self.image(None)?, extra)
+    }
+
+    /// The same with another image.
+    pub fn flashed(&self, number: u8, image: &Path, extra: &str) -> Result<Machine> {
+        let mut machine = Machine::flashed(self.lab, number, image)?;
         Self::put_config(&machine, &format!("{}\n{extra}", self.config))?;
+        if self.kit.has_containers {
+            std::fs::copy(self.kit.tools.program("busybox", "busybox")?, self.lab.path("busybox"))?;
+            machine.launcher = Some(std::env::current_exe()?);
+        }
         Ok(machine)
     }
 

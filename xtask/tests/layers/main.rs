@@ -24,7 +24,7 @@ const CRATES: [(&str, &str); 15] = [
     ("server", "api tpm wire"),
     ("cluster", "api files server wire"),
     ("ctl", "api cluster disk files image server wire"),
-    ("tests", "api disk image qemu tpm wire"),
+    ("tests", "api disk image init qemu sys tpm wire"),
     ("xtask", "files"),
 ];
 

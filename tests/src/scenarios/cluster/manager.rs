@@ -11,14 +11,15 @@ use billet_api::release::update::EtcdHealth;
 use billet_qemu::{Lab, output, wait_for};
 use serde_json::Value;
 
-use super::manager_host::{StewardHost, isolate_mounts};
+use super::manager_host::ManagerHost;
+use crate::container::isolate_mounts;
 use crate::scenarios::update::in_order;
 use crate::support::{Kit, Simulated, Site, refused, words};
 
 const CONFIG: &str = "/state/control-plane.json";
 
 /// Ends the hosts' threads even if a check panics.
-struct PowerOff<'a>(&'a [StewardHost]);
+struct PowerOff<'a>(&'a [ManagerHost]);
 
 impl Drop for PowerOff<'_> {
     fn drop(&mut self) {
@@ -29,7 +30,7 @@ impl Drop for PowerOff<'_> {
 pub fn safeguards(kit: &Kit, lab: &Lab) -> Result<()> {
     isolate_mounts()?;
     let mut site = Site::planned(kit, lab, &[1], "")?;
-    let hosts = [StewardHost::start(&site, 1)?, StewardHost::start(&site, 2)?];
+    let hosts = [ManagerHost::start(&site, 1)?, ManagerHost::start(&site, 2)?];
     std::thread::scope(|scope| {
         let _power = PowerOff(&hosts);
         for host in &hosts {
@@ -42,13 +43,13 @@ pub fn safeguards(kit: &Kit, lab: &Lab) -> Result<()> {
     })
 }
 
-fn until_etcd(host: &StewardHost, members: usize, unhealthy: &[&str]) -> Result<()> {
+fn until_etcd(host: &ManagerHost, members: usize, unhealthy: &[&str]) -> Result<()> {
     let expected = EtcdHealth { members, unhealthy: unhealthy.iter().map(ToString::to_string).collect() };
     host.until(&format!("{expected:?}"), |outcome| outcome.etcd.as_ref() == Some(&expected)).map(drop)
 }
 
 /// A copy of the secrets cannot know whether the cluster has run, and the original can.
-fn found(site: &mut Site, host: &StewardHost) -> Result<()> {
+fn found(site: &mut Site, host: &ManagerHost) -> Result<()> {
     output(Command::new("cp").args(words("-a secrets copy")).current_dir(site.lab.path("")))?;
     site.declare(&[1], "secrets = 'copy'")?;
     refused(&mut site.operate(&words("cluster init")), "give --new to begin edge with no data")?;
@@ -59,7 +60,7 @@ fn found(site: &mut Site, host: &StewardHost) -> Result<()> {
     until_etcd(host, 1, &[])
 }
 
-fn restore_twice(site: &Site, host: &StewardHost) -> Result<()> {
+fn restore_twice(site: &Site, host: &ManagerHost) -> Result<()> {
     let [a, b, c] = [Simulated::new(site, "a")?, Simulated::new(site, "b")?, Simulated::new(site, "c")?];
     for worker in [&a, &b, &c] {
         fs::copy(worker.file(site)?, site.lab.path(&format!("hosts/{}.yaml", worker.statement.name)))?;
@@ -107,7 +108,7 @@ fn restore_twice(site: &Site, host: &StewardHost) -> Result<()> {
 }
 
 /// A cluster file from before h2 was added takes it out only once that is agreed to.
-fn shrink(site: &mut Site, [first, second]: &[StewardHost; 2]) -> Result<()> {
+fn shrink(site: &mut Site, [first, second]: &[ManagerHost; 2]) -> Result<()> {
     site.declare(&[1, 2], "")?;
     site.tend(&words("init --timeout=120"))?;
     until_etcd(first, 2, &[])?;
@@ -137,7 +138,7 @@ fn shrink(site: &mut Site, [first, second]: &[StewardHost; 2]) -> Result<()> {
 }
 
 /// Neither a damaged config nor a missing one is a dismissal.
-fn lose_config(site: &Site, host: &StewardHost) -> Result<()> {
+fn lose_config(site: &Site, host: &ManagerHost) -> Result<()> {
     fs::write(host.path(CONFIG), "{")?;
     assert!(!host.until("the damage to be told", |outcome| outcome.state.contains("is damaged"))?.is_dismissed);
     fs::remove_file(host.path(CONFIG))?;

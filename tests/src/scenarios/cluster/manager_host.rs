@@ -17,7 +17,7 @@ use billet_api::enrol::control_plane::{
 use billet_api::identity::record::Record;
 use billet_qemu::network::{self, Neighbour};
 use billet_qemu::{Lab, Process, output, system_command, wait_for};
-use nix::sched::{CloneFlags, setns, unshare};
+use nix::sched::{CloneFlags, setns};
 use serde_json::{Value, json};
 
 use crate::support::own_cluster::address;
@@ -26,7 +26,7 @@ use crate::support::{Kit, Simulated, Site, get, words};
 const PODS: [&str; 6] = ["etcd", "kube-apiserver", "billet", "kube-controller-manager", "kube-scheduler", "coredns"];
 const TOKEN: &str = "of-the-lab";
 
-pub struct StewardHost {
+pub struct ManagerHost {
     name: String,
     root: PathBuf,
     /// The file behind STATE.
@@ -47,13 +47,7 @@ fn mount(options: &str, source: impl AsRef<Path>, target: &Path) -> Result<()> {
     output(system_command("mount", "mount")?.args(words(options)).arg(source.as_ref()).arg(target)).map(drop)
 }
 
-/// Keeps this thread's mounts from the machine, and from whatever removes the lab's folder.
-pub fn isolate_mounts() -> Result<()> {
-    unshare(CloneFlags::CLONE_NEWNS)?;
-    output(system_command("mount", "mount")?.args(["--make-rprivate", "/"])).map(drop)
-}
-
-impl StewardHost {
+impl ManagerHost {
     /// Starts the manager, and puts the reviewed Host in the operator's folder.
     pub fn start(site: &Site, number: u8) -> Result<Self> {
         let (kit, lab) = (site.kit, site.lab);
@@ -86,14 +80,14 @@ impl StewardHost {
             node_ips: Vec::new(),
             resolvers: Vec::new(),
         };
-        let brief_file = root.join(&HOST_INFO_FILE[1..]);
-        fs::create_dir_all(brief_file.with_file_name(""))?;
-        fs::write(brief_file, serde_json::to_vec(&host_info)?)?;
+        let info_file = root.join(&HOST_INFO_FILE[1..]);
+        fs::create_dir_all(info_file.with_file_name(""))?;
+        fs::write(info_file, serde_json::to_vec(&host_info)?)?;
 
         let neighbour = Neighbour::numbered(address(number).octets()[3])?;
         let mut command = system_command("chroot", "coreutils")?;
         command.arg(&root).args([&format!("/{PROGRAMS}/billet"), MANAGER]).env_clear();
-        let manager = lab.spawn(&format!("{name}-steward"), neighbour.enter(command)?)?;
+        let manager = lab.spawn(&format!("{name}-manager"), neighbour.enter(command)?)?;
         let host = Self { name, root, disk, is_etcd_broken: false.into(), is_off: false.into(), manager };
         host.until("the manager to start", |outcome| outcome.state.contains("in none yet"))?;
         Ok(host)

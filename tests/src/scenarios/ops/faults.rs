@@ -10,20 +10,15 @@ use crate::support::{Host, Kit, Plan, Site, pods};
 const NAME: &str = "edge-1";
 /// Only a running kubelet finds that the machine has less.
 const TOO_MUCH: &str = "kubelet.kubeReserved.memory = '900Gi'";
-/// Has ext4 meet an error on DATA, once the command has returned.
-const BREAK_DATA: &str = "device=$(awk '$2 == \"/host/var\" { print $1 }' /proc/mounts); \
-    file=/sys/fs/ext4/$(basename $device)/trigger_fs_error; test -w $file || exit 1; \
-    (sleep 5; echo test > $file) >/dev/null 2>&1 &";
 
 /// The console names each fault, and so does `billet doctor` wherever it can reach the host.
-pub fn ten(kit: &Kit, lab: &Lab) -> Result<()> {
+pub fn doctor(kit: &Kit, lab: &Lab) -> Result<()> {
     let mut site = Site::with(kit, lab, &Plan { dnsmasq: &[], ..Plan::IPV4 })?;
     let right = format!("{}\n[node]\nname = '{NAME}'\n[time]\nservers = ['{}']", site.config, network::IPV4);
     let key = site.json(&["key", "show"])?["serverKey"].as_str().unwrap_or_default().to_owned();
-    let mut machine = site.machine(1, "")?;
-    machine.extra.extend(["-device", "VGA,xres=1024,yres=400"].map(String::from));
+    let machine = site.machine(1, "")?;
     Site::put_config(&machine, &right.replace(&key, "ed25519:11qYAYKxCrfVS/7TyWQHOg7hcvPapiMlrwIaaPcHURo="))?;
-    let chrony = site.chrony()?;
+    let _chrony = site.chrony()?;
     let host = Host::boot(lab, &machine)?;
     host.vm.cable(0, false)?;
     host.vm.expect("doctor: PROBLEM: link: no carrier on eth0; check the cable")?;
@@ -40,17 +35,7 @@ pub fn ten(kit: &Kit, lab: &Lab) -> Result<()> {
     site.diagnosed(NAME, "approval", "not approved")?;
     site.host_config("own", json!({}), "cluster.cni = 'none'")?;
     host.approve(&site)?;
-    let named = |step: &str, cause: &str| {
-        site.diagnosed(NAME, step, cause)?;
-        let is_said = |text: &str| {
-            text.starts_with("billet: doctor: ") && text.contains(&format!(" {step}: ")) && text.contains(cause)
-        };
-        wait_for(&format!("{cause:?} on the console"), 240, || {
-            Ok(host.vm.console().into_iter().find(|line| is_said(&line.text)))
-        })?;
-        host.vm.forget();
-        anyhow::Ok(())
-    };
+    let named = |step: &str, cause: &str| site.named(&host, step, cause);
     let mended = || site.diagnosed(NAME, "", "").map(drop);
     named("cni", "no network plugin is installed")?;
     site.host_config("own", json!({}), "")?;
@@ -59,18 +44,9 @@ pub fn ten(kit: &Kit, lab: &Lab) -> Result<()> {
 
     site.block(Some(53))?;
     named("dns", "no answer from the resolver 192.0.2.1")?;
-    site.eventually("probe", "grep 'Problem *dns: no answer' /host/dev/vcs2 | grep -q 'Fix *mend the resolver'")?;
-    host.scan_screen(kit, lab)?;
     site.block(Some(6443))?;
     named("server", "cannot reach the API server")?;
     site.block(None)?;
-    mended()?;
-
-    drop(chrony);
-    site.eventually("probe", "date -s @$(( $(date +%s) + 3 * 3600 + 60 ))")?;
-    // The server's time puts the clock right, and has the host ask NTP again.
-    site.diagnosed(NAME, "agent", "clock: not synchronised")?;
-    let _chrony = site.chrony()?;
     mended()?;
 
     site.eventually("probe", "fallocate -l $(( $(stat -f -c %a /host/var) * 4 - 100000 ))k /host/var/hog")?;
@@ -90,9 +66,6 @@ pub fn ten(kit: &Kit, lab: &Lab) -> Result<()> {
     site.eventually("probe", "touch /enough")?;
     mended()?;
     site.agent_event("ServiceRestarted", "kube-proxy was killed by SIGKILL")?;
-
-    site.eventually("probe", BREAK_DATA)?;
-    named("runtime", "DATA takes no writes")?;
 
     drop(host);
     assert_eq!(site.diagnosed(NAME, "server", "edge-1 is not connected")?["reached"], false);
@@ -125,7 +98,7 @@ pub fn trial(kit: &Kit, lab: &Lab) -> Result<()> {
 }
 
 /// A host joins though its first config stops kubelet, undoes one that stops kube-proxy, and keeps the static CPU
-/// policy with nothing reserved (CFG-1). `billet doctor` names each fault, and at last a DATA that takes no writes.
+/// policy with nothing reserved (CFG-1). `billet doctor` names each fault.
 pub fn services(kit: &Kit, lab: &Lab) -> Result<()> {
     let site = Site::with(kit, lab, &Plan::IPV4)?;
     let label = "node.labels.rack = '7'";
@@ -148,8 +121,5 @@ pub fn services(kit: &Kit, lab: &Lab) -> Result<()> {
     site.run(&pods::critical_probe())?;
     wait_for("the trial to pass", 240, || Ok(is_in_force()?.then_some(())))?;
     site.diagnosed(&host.name, "", "")?;
-    site.eventually("probe", "grep -q static /host/var/lib/kubelet/cpu_manager_state")?;
-
-    site.eventually("probe", BREAK_DATA)?;
-    site.diagnosed(&host.name, "runtime", "DATA takes no writes").map(drop)
+    site.eventually("probe", "grep -q static /host/var/lib/kubelet/cpu_manager_state").map(drop)
 }

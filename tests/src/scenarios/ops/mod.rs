@@ -12,7 +12,7 @@ use anyhow::{Context, Result};
 use billet_qemu::wait_for;
 use serde_json::Value;
 
-use crate::support::Site;
+use crate::support::{Host, Site};
 
 impl Site<'_> {
     /// What a `billet` command prints for `--json`, whatever its exit status.
@@ -32,6 +32,19 @@ impl Site<'_> {
             Ok(is_said.then(|| last.clone()))
         });
         found.with_context(|| format!("{last:#}"))
+    }
+
+    /// The same for a fault, which the console must name too.
+    fn named(&self, host: &Host, step: &str, cause: &str) -> Result<()> {
+        self.diagnosed(&host.name, step, cause)?;
+        let is_said = |text: &str| {
+            text.starts_with("billet: doctor: ") && text.contains(&format!(" {step}: ")) && text.contains(cause)
+        };
+        wait_for(&format!("{cause:?} on the console"), 240, || {
+            Ok(host.vm.console().into_iter().find(|line| is_said(&line.text)))
+        })?;
+        host.vm.forget();
+        Ok(())
     }
 
     /// Waits for an Event from the agent.

@@ -1,16 +1,35 @@
-//! What a host withstands and mends with nobody watching.
+//! What a host withstands and mends with nobody watching. The cases share one node, and the harmful ones come last.
 
-use anyhow::Result;
+use anyhow::{Context, Result};
+use billet_qemu::network::IPV4;
 use billet_qemu::{Lab, wait_for};
 use serde_json::json;
 
 use crate::support::{Host, Kit, Site, is_ready, pods};
 
-/// Pods with no limit eat all the memory that they can get, again and again.
-pub fn memory(kit: &Kit, lab: &Lab) -> Result<()> {
+type Case = fn(&Site, &Host) -> Result<()>;
+
+pub fn one_node(kit: &Kit, lab: &Lab) -> Result<()> {
     let site = Site::start(kit, lab)?;
-    let host = Host::join(&site, &site.machine(1, "")?)?;
-    let before = host.ready(&site)?;
+    let mut machine = site.machine(1, "")?;
+    let hardware = ["-global", "ICH9-LPC.noreboot=false", "-device", "VGA,xres=1024,yres=400"];
+    machine.extra.extend(hardware.map(String::from));
+    let host = Host::join(&site, &machine)?;
+    host.vm.expect("resets a hung system after 60 s")?;
+    let cases: [(&str, Case); 6] = [
+        ("memory", memory),
+        ("torn state", torn_state),
+        ("screen", screen),
+        ("clock", clock),
+        ("hang", hang),
+        ("disk error", disk_error),
+    ];
+    cases.into_iter().try_for_each(|(name, case)| case(&site, &host).context(name))
+}
+
+/// Pods with no limit eat all the memory that they can get, again and again.
+fn memory(site: &Site, host: &Host) -> Result<()> {
+    let before = host.ready(site)?;
     for name in ["hog-1", "hog-2", "hog-3"] {
         let mut hog = pods::web(name);
         hog["spec"]["containers"][0]["args"] = json!(["while :; do dd if=/dev/zero of=/dev/null bs=2000M; done"]);
@@ -36,15 +55,11 @@ pub fn memory(kit: &Kit, lab: &Lab) -> Result<()> {
     Ok(())
 }
 
-/// State of kubelet and CNI is damaged under a running node, and then its kernel hangs.
-pub fn repair(kit: &Kit, lab: &Lab) -> Result<()> {
-    let site = Site::start(kit, lab)?;
-    let mut machine = site.machine(1, "")?;
-    machine.extra.extend(["-global", "ICH9-LPC.noreboot=false"].map(String::from));
-    let host = Host::join(&site, &machine)?;
-    let node = host.ready(&site)?;
-    site.run(&pods::probe("probe"))?;
-    site.run(&pods::web("old"))?;
+/// State of kubelet and CNI is damaged under the running node.
+fn torn_state(site: &Site, host: &Host) -> Result<()> {
+    site.apply(&pods::web("old"))?;
+    site.run(&pods::critical_probe())?;
+    site.running("old")?;
     let kubelet = site.pids("probe", "/usr/bin/kubelet")?[0];
     let tear = "cd /host; echo kept > var/lib/volume; for file in var/lib/kubelet/cpu_manager_state run/cni/results/* \
                 etc/cni/net.d/*; do echo '{\"torn' > $file; done; sync";
@@ -57,16 +72,51 @@ pub fn repair(kit: &Kit, lab: &Lab) -> Result<()> {
     site.run(&pods::web("new"))?;
     site.agent_event("StateRepaired", "/run/cni/results/")?;
     assert_eq!(site.restarts("probe")?, 0);
+    Ok(())
+}
 
-    host.vm.expect("resets a hung system after 60 s")?;
+/// The dashboard shows a fault with its fix.
+fn screen(site: &Site, host: &Host) -> Result<()> {
+    site.block(Some(53))?;
+    site.named(host, "dns", "no answer from the resolver 192.0.2.1")?;
+    site.eventually("probe", "grep 'Problem *dns: no answer' /host/dev/vcs2 | grep -q 'Fix *mend the resolver'")?;
+    host.scan_screen(site.kit, site.lab)?;
+    site.block(None)?;
+    site.diagnosed(&host.name, "", "").map(drop)
+}
+
+/// The server's time puts a wrong clock right, and has the host ask NTP again.
+fn clock(site: &Site, host: &Host) -> Result<()> {
+    let chrony = site.chrony()?;
+    site.host_config("time", json!({}), &format!("time.servers = ['{IPV4}']"))?;
+    host.vm.expect(&format!("clock: following {IPV4}"))?;
+    drop(chrony);
+    site.eventually("probe", "date -s @$(( $(date +%s) + 3 * 3600 + 60 ))")?;
+    site.diagnosed(&host.name, "agent", "clock: not synchronised")?;
+    let _chrony = site.chrony()?;
+    site.diagnosed(&host.name, "", "").map(drop)
+}
+
+/// The watchdog resets a kernel that hangs. What `torn_state` has left on DATA and in the log is still there.
+fn hang(site: &Site, host: &Host) -> Result<()> {
+    let node = host.ready(site)?;
     host.vm.forget();
     // The kernel then stops for good. Nothing of this is on the console, where it would be taken for a fault.
     let hang = "echo 0 > /proc/sys/kernel/panic; echo 0 > /sys/class/tty/ttyS0/console; sync; sleep 1; echo c > /proc/sysrq-trigger";
     site.eventually("probe", &format!("({hang}) > /dev/null 2>&1 &"))?;
     host.vm.expect("BdsDxe: starting")?;
-    host.ready_after(&site, &node)?;
+    host.ready_after(site, &node)?;
     assert!(site.json(&["status", &host.name])?["lastShutdown"].to_string().contains("was not shut down"));
     assert!(site.billet(&["logs", &host.name, "--previous"])?.contains("a checkpoint is damaged"));
     assert_eq!(site.eventually("probe", "cat /host/var/lib/volume")?, "kept");
     Ok(())
+}
+
+/// ext4 meets an error on DATA, once the command has returned.
+fn disk_error(site: &Site, host: &Host) -> Result<()> {
+    let script = "device=$(awk '$2 == \"/host/var\" { print $1 }' /proc/mounts); \
+        file=/sys/fs/ext4/$(basename $device)/trigger_fs_error; test -w $file || exit 1; \
+        (sleep 5; echo test > $file) >/dev/null 2>&1 &";
+    site.eventually("probe", script)?;
+    site.named(host, "runtime", "DATA takes no writes")
 }

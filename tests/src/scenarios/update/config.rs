@@ -4,11 +4,11 @@ use anyhow::{Result, ensure};
 use billet_qemu::{Lab, wait_for};
 use serde_json::{Value, json};
 
-use super::{boots, in_order};
+use super::in_order;
 use crate::support::{Host, Kit, Site, is_ready};
 
 /// More than the machine has. kubelet gets as far as renewing its Lease before it exits.
-const FATAL: &str = "kubelet.kubeReserved.memory = '64Gi'";
+const FATAL: &str = "kubelet.kubeReserved.memory = '64Ti'";
 
 fn fleet(config: &str) -> Value {
     json!({ "config": format!("version = 1\n{config}") })
@@ -36,9 +36,9 @@ pub fn corrected(kit: &Kit, lab: &Lab) -> Result<()> {
     let fault = ["get", "hostreports", "-n", "kops-system", "--output=jsonpath={.items[0].spec.config.fault}"];
     wait_for("the host to undo the HostConfig", 300, || Ok(site.kubectl(&fault)?.find("kubelet")))?;
     let configz = format!("--raw=/api/v1/nodes/{}/proxy/configz", host.name);
-    let is_old = |settings: &String| settings.contains("\"maxPods\":42") && !settings.contains("64Gi");
+    let is_old = |settings: &String| settings.contains("\"maxPods\":42") && !settings.contains("64Ti");
     wait_for("kubelet to run as before", 180, || Ok(site.kubectl(&["get", &configz]).ok().filter(is_old)))?;
     host.ready(&site)?;
-    assert_eq!(boots(&host), 1);
+    assert_eq!(host.vm.boots(), 1);
     Ok(())
 }

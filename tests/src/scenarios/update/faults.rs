@@ -7,11 +7,14 @@ use billet_api::release::signed::Blob;
 use billet_qemu::{Lab, output, wait_for};
 use serde_json::{Value, json};
 
-use super::{boots, in_order, one_host};
+use super::{in_order, one_host};
 use crate::support::shop::{self, marked};
 use crate::support::{Host, Kit, Site, pods, refused};
 
-const SHORT_TRIAL: &str = "update.trial_seconds = 60";
+/// The setting for a trial that is as short as a host's boot allows.
+fn short_trial(kit: &Kit) -> String {
+    format!("update.trial_seconds = {}", if kit.has_containers { 60 } else { 120 })
+}
 
 fn fleet(release: &str) -> Value {
     json!({ "release": release, "url": shop::url() })
@@ -23,13 +26,13 @@ fn fails(site: &Site, host: &Host, release: &str, cause: &str, starts: usize) ->
     let (is_done, said) = site.roll_out(site.reconcile(&fleet(release), &[])?)?;
     ensure!(!is_done, "{said}");
     in_order(&said, &["the rollout has stopped", &format!("has gone back from {release}"), cause])?;
-    assert_eq!((Host::read_fingerprint(&host.vm)?, boots(host)), (host.fingerprint.clone(), starts));
+    assert_eq!((Host::read_fingerprint(&host.vm)?, host.vm.boots()), (host.fingerprint.clone(), starts));
     assert_eq!(site.settled_on(&host.fingerprint, "1.0.0")?["failed"][0]["release"], release);
     host.ready(site)?;
     refused(&mut site.reconcile(&fleet(release), &["--yes"])?, "--retry tries it again")
 }
 
-/// Each is left for the older one, and is not tried again (UPD-3, UPD-5).
+/// A release that panics and one with a damaged root are left for the older one, and are not tried again (UPD-3).
 pub fn bad_releases(kit: &Kit, lab: &Lab) -> Result<()> {
     let (site, host) = one_host(kit, lab, "")?;
     let _web = site.web_server()?;
@@ -47,18 +50,24 @@ pub fn bad_releases(kit: &Kit, lab: &Lab) -> Result<()> {
     std::fs::write(folder.join("manifest.json"), list.replace(&sound, &Blob::of(&root).sha256))?;
     std::fs::write(folder.join("root.erofs"), root)?;
     output(&mut site.release(&["add", "3.0.0"]))?;
-    fails(&site, &host, "3.0.0", "its root fails verification", 2)?;
+    fails(&site, &host, "3.0.0", "its root fails verification", 2)
+}
 
-    site.publish("4.0.0", &format!("{SHORT_TRIAL}\nimage.kernel_arguments = ['module_blacklist=virtio_net']"), &[])?;
+/// The same for releases that boot, but have no network, fail the site's check, or stop kube-proxy (UPD-5).
+pub fn unfit_releases(kit: &Kit, lab: &Lab) -> Result<()> {
+    let (site, host) = one_host(kit, lab, "")?;
+    let (_web, trial) = (site.web_server()?, short_trial(kit));
+    let no_addresses = "network.links.uplink = { match.name = 'eth0', dhcp4 = false, slaac = false }";
+    site.publish("4.0.0", &format!("{trial}\n{no_addresses}"), &[])?;
     fails(&site, &host, "4.0.0", "has not answered", 2)?;
 
-    site.publish("5.0.0", "update = { trial_seconds = 120, check_pods = ['kube-system/app=storage'] }", &[])?;
+    site.publish("5.0.0", &format!("{trial}\nupdate.check_pods = ['kube-system/app=storage']"), &[])?;
     fails(&site, &host, "5.0.0", "the check kube-system/app=storage fails", 2)?;
     site.agent_event("RolledBack", "5.0.0 has failed")?;
 
     // The host has no such address.
     let unbound = "kube_proxy = { metricsBindAddress = '192.0.2.250:10249', bindAddressHardFail = true }";
-    site.publish("6.0.0", &format!("update.trial_seconds = 120\n{unbound}"), &[])?;
+    site.publish("6.0.0", &format!("{trial}\n{unbound}"), &[])?;
     fails(&site, &host, "6.0.0", "kube-proxy", 2)
 }
 
@@ -78,7 +87,7 @@ pub fn daemon_set(kit: &Kit, lab: &Lab) -> Result<()> {
             "template": { "metadata": { "labels": { "app": "storage" } }, "spec": template["spec"] },
         },
     }))?;
-    site.publish("2.0.0", &format!("update.trial_seconds = 120\n{}", marked("2.0.0")), &[])?;
+    site.publish("2.0.0", &format!("{}\n{}", short_trial(kit), marked("2.0.0")), &[])?;
     site.publish("3.0.0", &marked("3.0.0"), &[])?;
     let is_ready = || Ok((site.get("daemonset", "storage")?["status"]["numberReady"] == 1).then_some(()));
     wait_for("the DaemonSet's pod", 300, is_ready)?;
@@ -104,7 +113,7 @@ pub fn outage(kit: &Kit, lab: &Lab) -> Result<()> {
     host.vm.expect("2.0.0 is not held to blame")?;
     site.block(Some(6443))?;
     host.vm.expect("2.0.0 is not tried while")?;
-    assert_eq!(boots(&host), 1);
+    assert_eq!(host.vm.boots(), 1);
 
     host.vm.forget();
     site.block(None)?;
@@ -115,7 +124,7 @@ pub fn outage(kit: &Kit, lab: &Lab) -> Result<()> {
     site.cluster.restart(lab, &[])?;
     let (is_done, said) = site.roll_out(site.reconcile(&fleet("2.0.0"), &[])?)?;
     ensure!(is_done, "{said}");
-    assert_eq!((&site.settled_on(&host.fingerprint, "2.0.0")?["failed"], boots(&host)), (&json!([]), 1));
+    assert_eq!((&site.settled_on(&host.fingerprint, "2.0.0")?["failed"], host.vm.boots()), (&json!([]), 1));
 
     // Once it is kept, it needs nobody.
     site.server = None;

@@ -10,7 +10,7 @@ use billet_qemu::network::IPV4;
 use billet_qemu::{Lab, output};
 use serde_json::{Value, json};
 
-use super::{boots, in_order, one_host};
+use super::{in_order, one_host};
 use crate::support::Kit;
 use crate::support::shop::marked;
 
@@ -83,7 +83,7 @@ pub fn refused(kit: &Kit, lab: &Lab) -> Result<()> {
         &json!({ "spec": order }).to_string(),
     ])?;
     host.vm.expect("release 0.9.0 is older than 1.0.0")?;
-    assert_eq!((boots(&host), &site.get("node", &host.name)?["spec"]["unschedulable"]), (1, &Value::Null));
+    assert_eq!((host.vm.boots(), &site.get("node", &host.name)?["spec"]["unschedulable"]), (1, &Value::Null));
 
     let (is_done, said) = roll_out()?;
     ensure!(is_done, "{said}");

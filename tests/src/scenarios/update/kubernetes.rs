@@ -7,7 +7,7 @@ use anyhow::{Result, ensure};
 use billet_qemu::{Lab, output, wait_for};
 use serde_json::{Value, json};
 
-use super::{boots, in_order};
+use super::in_order;
 use crate::support::{Host, Kit, Plan, Site, pods, refused};
 
 pub const OLD: &str = "1.33";
@@ -96,7 +96,7 @@ pub fn two_workers(kit: &Kit, lab: &Lab) -> Result<()> {
     println!("  {unanswered} of {asked} requests went unanswered");
     ensure!(asked > 100 && unanswered == 0, "the Deployment stopped answering");
     for host in &hosts {
-        assert!(kubelet(&site, host)?.starts_with("v1.34") && boots(host) == 2);
+        assert!(kubelet(&site, host)?.starts_with("v1.34") && host.vm.boots() == 2);
         assert_eq!(site.get("node", &host.name)?["spec"]["unschedulable"], Value::Null);
     }
 

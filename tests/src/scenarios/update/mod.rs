@@ -26,10 +26,6 @@ fn one_host<'a>(kit: &'a Kit, lab: &'a Lab, extra: &str) -> Result<(Site<'a>, Ho
     Ok((site, host))
 }
 
-fn boots(host: &Host) -> usize {
-    host.vm.console().iter().filter(|line| line.text.contains("BdsDxe: starting")).count()
-}
-
 /// Fails unless `said` has these pieces, in this order.
 pub fn in_order(said: &str, pieces: &[&str]) -> Result<()> {
     let found = pieces.iter().try_fold(said, |rest, piece| Some(rest.split_once(piece)?.1));
@@ -68,7 +64,7 @@ pub fn everyday(kit: &Kit, lab: &Lab) -> Result<()> {
     in_order(&console, &["fetching 0.", "pod: stopped in peace", "release 1.1.0", "has passed its trial"])?;
     ensure!(!console.contains("Failed to rename"), "the boot loader could not count the try:\n{console}");
     let node = site.node_when(&host.name, "to have the config", |node| node["status"]["capacity"]["pods"] == "42")?;
-    assert_eq!((&node["spec"]["unschedulable"], boots(&host)), (&json!(null), 2));
+    assert_eq!((&node["spec"]["unschedulable"], host.vm.boots()), (&json!(null), 2));
     assert_eq!(site.settled_on(&host.fingerprint, "1.1.0")?["previous"], "1.0.0");
 
     let before = site.rollout()?;

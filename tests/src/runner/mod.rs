@@ -1,4 +1,6 @@
-//! `cargo xtask qemu-e2e`: chooses scenarios, and runs them. While one has the VMs, the next gets its site ready.
+//! `cargo xtask qemu-e2e`: chooses scenarios, and runs them.
+
+mod queue;
 
 use std::sync::Arc;
 
@@ -6,7 +8,9 @@ use anyhow::{Result, ensure};
 use billet_qemu::Lab;
 use libtest_mimic::{Arguments, Trial};
 
-use crate::scenarios::{SCENARIOS, Scenario, Tier};
+use self::queue::Queue;
+use crate::container;
+use crate::scenarios::{Level, SCENARIOS, Scenario};
 use crate::support::Kit;
 
 #[derive(clap::Args)]
@@ -20,7 +24,7 @@ pub struct Selection {
     /// Include the long ones
     #[arg(long)]
     all: bool,
-    /// Include all, with every power cut and the control planes of several VMs
+    /// Include all, with every power cut, and with VMs in place of containers
     #[arg(long)]
     soak: bool,
     /// Run only the I-th of N shares, counting from 1
@@ -41,25 +45,19 @@ fn parse_shard(text: &str) -> Result<(usize, usize), &'static str> {
 
 impl Selection {
     fn choose(&self) -> Result<Vec<&'static Scenario>> {
-        let tier = if self.soak || self.list && !self.all {
-            Tier::Soak
-        } else if self.all || !self.names.is_empty() {
-            Tier::All
-        } else {
-            Tier::Default
-        };
+        let takes_long = self.all || self.soak || self.list;
         let has = |name: &str, scenario: &Scenario| {
             if SCENARIOS.iter().any(|other| other.name == name) {
                 return scenario.name == name;
             }
-            scenario.tier <= tier && scenario.name.starts_with(&format!("{name}-"))
+            scenario.name.starts_with(&format!("{name}-"))
         };
         for name in &self.names {
             let is_known = SCENARIOS.iter().any(|scenario| has(name, scenario));
             ensure!(is_known, "there is no scenario {name:?}; --list shows them");
         }
         let chosen = SCENARIOS.iter().filter(|scenario| match &self.names[..] {
-            [] => scenario.tier <= tier,
+            [] => takes_long || !scenario.is_long,
             names => names.iter().any(|name| has(name, scenario)),
         });
         let (index, count) = self.shard;
@@ -74,17 +72,30 @@ pub fn run(selection: &Selection) -> Result<()> {
         return Ok(());
     }
     billet_qemu::vm::prefer_lean_machines();
-    let kit = Arc::new(Kit { soaks: selection.soak, ..Kit::prepare()? });
+    let kit = Kit { soaks: selection.soak, ..Kit::prepare()? };
     chosen.iter().try_for_each(|scenario| scenario.fetch(&kit))?;
-    println!("Machines run under {}", billet_qemu::vm::accelerator());
-    let trials = chosen.into_iter().map(|scenario| trial(scenario, kit.clone())).collect();
-    let conclusion = libtest_mimic::run(&Arguments { test_threads: Some(2), ..Arguments::default() }, trials);
+    println!("VMs run under {}", billet_qemu::vm::accelerator());
+    let has_containers = !selection.soak
+        && container::check_support().inspect_err(|cause| println!("{cause}, so VMs take their place")).is_ok();
+    let has_vms = |scenario: &Scenario| match scenario.level {
+        Level::Processes => false,
+        Level::Containers => !has_containers,
+        Level::Vms => true,
+    };
+    let queue = Arc::new(Queue::new(chosen.iter().map(|scenario| has_vms(scenario))));
+    let trial = |(place, scenario): (usize, &&'static Scenario)| {
+        trial(scenario, Kit { has_containers: !has_vms(scenario), ..kit.clone() }, queue.clone(), place)
+    };
+    // Each has a thread, on which it waits for its place in the queue.
+    let arguments = Arguments { test_threads: Some(chosen.len().max(2)), ..Arguments::default() };
+    let conclusion = libtest_mimic::run(&arguments, chosen.iter().enumerate().map(trial).collect());
     ensure!(!conclusion.has_failed(), "{} scenarios failed", conclusion.num_failed);
     Ok(())
 }
 
-fn trial(scenario: &'static Scenario, kit: Arc<Kit>) -> Trial {
+fn trial(scenario: &'static Scenario, kit: Kit, queue: Arc<Queue>, place: usize) -> Trial {
     Trial::test(scenario.name, move || {
+        let _running = queue.wait(place);
         let result = Lab::run(&kit.labs, scenario.name, |lab| {
             let result = (scenario.story)(&kit, lab);
             println!("{}: {}", scenario.name, lab.timing());
@@ -115,7 +126,7 @@ mod tests {
         assert_eq!(chosen("enrol-kops cluster-three").unwrap(), ["enrol-kops", "cluster-three"]);
         assert_eq!(chosen("install-two").unwrap(), ["install-two-disks", "install-two-paths"]);
         let has_three = |words| chosen(words).unwrap().contains(&"cluster-three");
-        assert_eq!(["", "--all", "cluster", "--soak", "--list"].map(has_three), [false, false, false, true, true]);
+        assert_eq!(["", "--all", "cluster", "--soak", "--list"].map(has_three), [false, true, true, true, true]);
         for wrong in ["main-jo", "--shard 0/2", "--shard 3/2", "--shard 2"] {
             assert!(chosen(wrong).is_err(), "{wrong}");
         }

@@ -1,22 +1,19 @@
-//! A virtual machine on the lab's bridge, with its serial console and its buttons.
+//! A machine on the lab's bridge: its hardware, and how QEMU is to emulate that.
 
-use std::cell::Cell;
+mod container;
+mod running;
+
 use std::fs::{self, File};
-use std::io::{BufRead, BufReader, Write};
-use std::os::linux::net::SocketAddrExt;
-use std::os::unix::net::{SocketAddr, UnixStream};
 use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, Mutex, PoisonError};
-use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, bail};
-use serde_json::{Value, json};
+use anyhow::{Context, Result};
 
-use crate::lab::{PANIC_NOTE, STALE_CODE_NOTE};
+pub use self::container::{CONTAINER_STARTS, POWER_BUTTON, RESET_BUTTON, far_end};
+pub use self::running::{Line, Vm};
 use crate::network::{self, BRIDGE};
 use crate::tpm::Chip;
-use crate::{Lab, Process, firmware, output, system_command, wait_for};
+use crate::{Lab, firmware, output, system_command};
 
 const DISK_SIZE: u64 = 8 << 30;
 
@@ -63,8 +60,12 @@ pub struct Machine {
     /// Whether its firmware is capable of that. It starts in setup mode.
     pub secure_boot: bool,
     pub tpm: Option<Chip>,
+    /// What is added to the kernel's command line, in the way that the image's stub takes from the firmware.
+    pub command_line: String,
     /// Further arguments for QEMU.
     pub extra: Vec<String>,
+    /// The program that runs it as a container, in place of QEMU. Of its hardware it then has the disk and the NICs.
+    pub launcher: Option<PathBuf>,
 }
 
 impl Machine {
@@ -90,7 +91,9 @@ impl Machine {
             nbd_port: None,
             secure_boot: false,
             tpm: None,
+            command_line: String::new(),
             extra: Vec::new(),
+            launcher: None,
         })
     }
 
@@ -98,24 +101,19 @@ impl Machine {
         format!("52:54:00:00:{nic:02x}:{:02x}", self.number)
     }
 
-    /// Adds to the kernel's command line, in the way that the image's stub takes from the firmware.
     pub fn kernel_arguments(&mut self, words: &str) {
-        self.arguments_for("stub", words);
+        self.command_line += &format!(" {words}");
     }
 
-    /// The same by way of systemd-boot, which also starts kernels that have no stub.
+    /// Adds to the command line by way of systemd-boot, which also starts kernels that have no stub. It takes only the
+    /// first such addition.
     pub fn loader_arguments(&mut self, words: &str) {
         self.arguments_for("boot", words);
     }
 
-    /// A reader takes only the first such string, so later words join that.
     fn arguments_for(&mut self, reader: &str, words: &str) {
-        let (key, words) =
-            (format!("type=11,value=io.systemd.{reader}.kernel-cmdline-extra="), words.replace(',', ",,"));
-        match self.extra.iter_mut().find(|string| string.starts_with(&key)) {
-            Some(string) => *string += &format!(" {words}"),
-            None => self.extra.extend(["-smbios".into(), key + &words]),
-        }
+        let string = format!("type=11,value=io.systemd.{reader}.kernel-cmdline-extra={}", words.replace(',', ",,"));
+        self.extra.extend(["-smbios".into(), string]);
     }
 
     /// The model of its CPU, and its further arguments.
@@ -133,6 +131,10 @@ impl Machine {
         } else {
             "qemu64,+rdrand,+ssse3,+sse4.1,+sse4.2,+popcnt,+aes"
         };
+        let command_line = std::mem::take(&mut machine.command_line);
+        if !command_line.is_empty() {
+            machine.arguments_for("stub", command_line.trim());
+        }
         (cpu, machine.extra)
     }
 
@@ -206,10 +208,13 @@ impl Machine {
         Ok(File::options().read(true).write(true).open(&self.disk)?)
     }
 
-    /// Waits first for any other lab that has started a machine to end.
+    /// A VM waits first for any other lab that has started one to end.
     pub fn start(&self, lab: &Lab) -> Result<Vm> {
-        lab.turn.take();
         let name = format!("vm{}", self.number);
+        if let Some(launcher) = &self.launcher {
+            return Vm::spawn(lab, name.clone(), container::command(self, &name, launcher)?, None, true);
+        }
+        lab.take_turn();
         let (cpu, extra) = self.cpu_and_extra();
         let mut qemu = system_command("qemu-system-x86_64", "qemu-system-x86")?;
         qemu.args(["-nodefaults", "-display", "none", "-serial", "stdio", "-machine", "q35", "-smp", "2"]);
@@ -237,137 +242,13 @@ impl Machine {
             };
             qemu.args(["-device", &format!("{model},id=nic{nic},netdev=net{nic},mac={},{boot}", self.mac(nic))]);
         }
-        qemu.args(extra).current_dir(lab.path(""));
+        qemu.args(extra);
         let tpm = self.tpm.as_ref().map(|chip| chip.start(lab, None)).transpose()?;
-
-        let ((reader, writer), started) = (std::io::pipe()?, Instant::now());
-        let process = Process::spawn(qemu, &lab.path(&format!("{name}-qemu.log")), Some(writer.into()))?;
-        let mut log = File::options().create(true).append(true).open(lab.path(&format!("{name}-console.log")))?;
-        let lines: Arc<Mutex<Vec<Line>>> = Arc::default();
-        let (shared, number) = (lines.clone(), self.number);
-        let (panic_note, stale_code_note) = (lab.path(PANIC_NOTE), lab.path(STALE_CODE_NOTE));
-        std::thread::spawn(move || {
-            for bytes in BufReader::new(reader).split(b'\n').map_while(Result::ok) {
-                let line =
-                    Line { at: Instant::now(), text: String::from_utf8_lossy(&bytes).replace(char::is_control, "") };
-                let _ = writeln!(log, "{:7.2} {}", (line.at - started).as_secs_f32(), line.text);
-                if line.text.contains("Oops: int3") && accelerator() == "tcg" {
-                    let _ = fs::write(&stale_code_note, "");
-                }
-                // The machine reboots and its scenario may still pass, so this would go unseen.
-                if line.text.contains("Kernel panic") {
-                    let _ = fs::write(&panic_note, format!("the console of vm{number} says: {}", line.text));
-                }
-                shared.lock().unwrap_or_else(PoisonError::into_inner).push(line);
-            }
-        });
-        Ok(Vm { process, _tpm: tpm, name, lines, mark: Cell::new(0), started })
+        Vm::spawn(lab, name, qemu, tpm, false)
     }
 }
 
 /// A path as a value among QEMU's options.
 fn file(path: &Path) -> String {
     path.display().to_string().replace(',', ",,")
-}
-
-/// A line of the serial console, and when it arrived.
-#[derive(Clone)]
-pub struct Line {
-    pub at: Instant,
-    pub text: String,
-}
-
-/// A running machine. Dropping it cuts its power.
-pub struct Vm {
-    process: Process,
-    _tpm: Option<Process>,
-    name: String,
-    lines: Arc<Mutex<Vec<Line>>>,
-    mark: Cell<usize>,
-    pub started: Instant,
-}
-
-impl Vm {
-    /// The console since the start, or since [`Vm::forget`].
-    pub fn console(&self) -> Vec<Line> {
-        self.lines.lock().unwrap_or_else(PoisonError::into_inner)[self.mark.get()..].into()
-    }
-
-    /// Leaves what the console has shown so far out of later searches.
-    pub fn forget(&self) {
-        self.mark.set(self.mark.get() + self.console().len());
-    }
-
-    /// Whether that has left out a line with just this text.
-    pub fn has_forgotten(&self, text: &str) -> bool {
-        self.lines.lock().unwrap_or_else(PoisonError::into_inner)[..self.mark.get()]
-            .iter()
-            .any(|line| line.text == text)
-    }
-
-    pub fn find(&self, text: &str) -> Option<Line> {
-        self.console().into_iter().find(|line| line.text.contains(text))
-    }
-
-    /// Waits for a line that contains `text`.
-    pub fn expect(&self, text: &str) -> Result<Line> {
-        let found = wait_for(&format!("{text:?} on the console of {}", self.name), 300, || match self.find(text) {
-            None => self.process.check().map(|()| None),
-            found => Ok(found),
-        });
-        found.map_err(|error| {
-            let console = self.console();
-            let tail = console[console.len().saturating_sub(12)..].iter().map(|line| format!("\n    {}", line.text));
-            anyhow::anyhow!("{error:#}; its last lines:{}", tail.collect::<String>())
-        })
-    }
-
-    /// The reset button: nothing is flushed.
-    pub fn reset(&self) -> Result<()> {
-        self.qmp("system_reset", json!({}))?;
-        self.forget();
-        Ok(())
-    }
-
-    /// Plugs a NIC's cable in, or pulls it.
-    pub fn cable(&self, nic: usize, plugged_in: bool) -> Result<()> {
-        self.qmp("set_link", json!({ "name": format!("nic{nic}"), "up": plugged_in }))
-    }
-
-    /// Presses the power button, and waits for the machine to switch itself off.
-    pub fn power_off(&self) -> Result<()> {
-        self.qmp("system_powerdown", json!({}))?;
-        self.until_off()
-    }
-
-    pub fn until_off(&self) -> Result<()> {
-        wait_for(&format!("{} to power off", self.name), 240, || Ok((!self.process.is_running()).then_some(())))
-    }
-
-    /// Fails if the machine has switched itself off, or could not start.
-    pub fn check(&self) -> Result<()> {
-        self.process.check()
-    }
-
-    pub fn qmp(&self, command: &str, arguments: Value) -> Result<()> {
-        let address = SocketAddr::from_abstract_name(&self.name)?;
-        let mut socket =
-            wait_for("QEMU's monitor", 60, || self.process.check().map(|()| UnixStream::connect_addr(&address).ok()))?;
-        socket.set_read_timeout(Some(Duration::from_secs(60)))?;
-        let mut lines = BufReader::new(socket.try_clone()?).lines();
-        for request in [json!({ "execute": "qmp_capabilities" }), json!({ "execute": command, "arguments": arguments })]
-        {
-            socket.write_all(format!("{request}\n").as_bytes())?;
-            // The greeting and events come between the answers.
-            loop {
-                let answer: Value = serde_json::from_str(&lines.next().context("QEMU closed its monitor")??)?;
-                if let Some(error) = answer.get("error") {
-                    bail!("QEMU refused {command}: {}", error["desc"]);
-                } else if answer.get("return").is_some() {
-                    break;
-                }
-            }
-        }
-        Ok(())
-    }
 }
