@@ -25,7 +25,7 @@ use billet_api::identity::statement::Statement;
 use billet_api::ops::Level;
 use billet_sys::files;
 use billet_wire::ConnectError;
-use tokio::time::{Instant, sleep};
+use tokio::time::{Instant, sleep, timeout};
 
 use self::group_config::GroupConfig;
 use self::long_poll::LongPoll;
@@ -41,6 +41,8 @@ use crate::model::status::{self, Phase};
 
 /// A server that has news without end gets no more calls than this allows.
 const LEAST_PAUSE: Duration = Duration::from_millis(250);
+/// How long a call is put off for a statement that has the ports as they now are.
+const SIGNING_PATIENCE: Duration = Duration::from_secs(5);
 
 struct Outcome {
     round: Round,
@@ -108,6 +110,11 @@ async fn call_in_rounds(session: &Session, group_config: &GroupConfig) -> Result
         status::enter(Phase::Enrolled);
     }
     loop {
+        // A host may be approved on the first record that the server sees, so that must list its ports.
+        let is_current = |statement: &Option<Statement>| {
+            statement.as_ref().is_some_and(|statement| statement.facts.nics == session.network.get().nics)
+        };
+        let _ = timeout(SIGNING_PATIENCE, statements.wait_for(is_current)).await;
         node_ips.mark_seen();
         reports.mark_seen();
         let earliest = Instant::now() + LEAST_PAUSE;

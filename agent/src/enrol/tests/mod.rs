@@ -10,7 +10,7 @@ use std::time::Duration;
 use billet_api::config::Config;
 use billet_api::enrol::message::Usage;
 use billet_api::identity::HostKey;
-use billet_api::identity::statement::Facts;
+use billet_api::identity::statement::{Facts, Nic};
 use billet_api::ip::Role;
 use billet_api::net::node_ip::{Address, Origin};
 use billet_sys::boot::{Boot, Start};
@@ -39,7 +39,7 @@ struct Host {
 }
 
 fn online() -> View {
-    let mut view = View::default();
+    let mut view = View { nics: vec![Nic { name: "eth0".into(), ..Nic::default() }], ..View::default() };
     view.network.addresses.push(Address {
         net: "192.0.2.5/24".parse().unwrap(),
         link: "eth0".into(),
@@ -67,9 +67,11 @@ async fn play(state: State, server: Server, story: impl AsyncFnOnce(&Host)) {
     let config = Config { enrol: server.listen().await, ..Config::default() };
     let ((to_config, config_events), (to_clock, times)) = (requests(), requests());
     let node_ips = Output::new(vec![IpAddr::from([192, 0, 2, 5])]);
+    let sign = |nics| Some(signer.sign(&"a".parse().unwrap(), &Facts { nics, ..Facts::default() }).unwrap());
+    let (statement, with_ports) = (Output::new(sign(Vec::new())), sign(online().nics));
     let session = Session {
         boot: Arc::new(boot),
-        statement: Input::fixed(Some(signer.sign(&"a".parse().unwrap(), &Facts::default()).unwrap())),
+        statement: statement.input(),
         signer,
         config: Input::fixed(EffectiveConfig { config, ..EffectiveConfig::default() }),
         config_status: Output::default().input(),
@@ -90,6 +92,9 @@ async fn play(state: State, server: Server, story: impl AsyncFnOnce(&Host)) {
     };
     let host = Host { session, node_ips, server };
     let tick = async {
+        // As in a boot, the network is up before the statement says so.
+        sleep(TICK).await;
+        statement.set(with_ports);
         loop {
             sleep(TICK).await;
         }

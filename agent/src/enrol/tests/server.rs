@@ -76,7 +76,10 @@ impl Server {
     async fn answer(self, request: Request<Incoming>) -> Result<Response<String>> {
         let route = request.uri().path().to_owned();
         let body = request.into_body().collect().await?.to_bytes();
-        self.announcements.modify(|count| *count += u64::from(route == message::ANNOUNCE));
+        if route == message::ANNOUNCE {
+            assert!(str::from_utf8(&body)?.contains("eth0"), "the record lacks the port that the host calls from");
+            self.announcements.modify(|count| *count += 1);
+        }
         let answer = match &*route {
             _ if *self.is_failing.get() => {
                 return Ok(Response::builder().status(503).body(json!({ "cause": "it is down" }).to_string())?);
