@@ -17,8 +17,8 @@ use crate::model::status;
 const TERMINAL: i32 = 2;
 /// News comes in bursts, and drawing on a framebuffer is slow.
 const PAUSE: Duration = Duration::from_secs(1);
-/// The kernel writes its errors over the screen, so all of it is drawn again now and then.
-const REFRESH: Duration = Duration::from_secs(300);
+/// The kernel writes its errors over the screen, as it must for a panic to be seen. This often, that is looked for.
+const INSPECTION: Duration = Duration::from_secs(30);
 const INDENT: usize = 13;
 const PLAIN: &str = "0";
 const BOLD: &str = "1";
@@ -30,19 +30,24 @@ nix::ioctl_read_bad!(read_size, nix::libc::TIOCGWINSZ, [u16; 4]);
 
 pub async fn run(overview: &Overview, mut findings: Input<Vec<Finding>>) -> Infallible {
     let Some(mut terminal) = console::open(&format!("/dev/tty{TERMINAL}")) else { return std::future::pending().await };
-    let mut shown = Vec::new();
+    let contents = || std::fs::read(format!("/dev/vcs{TERMINAL}")).ok();
+    let (mut shown, mut as_drawn) = (Vec::new(), None);
     let code = console::draw_qr_code(&overview.fingerprint.to_string());
     tokio::time::sleep(PAUSE).await;
     console::show(TERMINAL);
     loop {
+        if contents() != as_drawn {
+            shown.clear();
+        }
         let rows = draw(&overview.status(), &findings.latest(), &code, size(&terminal));
         let changed = rows.iter().enumerate().filter(|(at, row)| shown.get(*at) != Some(*row));
         let text: String = changed.map(|(at, row)| format!("\x1b[?25l\x1b[{}H\x1b[K{row}", at + 1)).collect();
         shown = if terminal.write_all(text.as_bytes()).is_ok() { rows } else { Vec::new() };
+        as_drawn = contents();
         tokio::select! {
             () = status::CHANGED.notified() => tokio::time::sleep(PAUSE).await,
             () = findings.changed() => {}
-            () = tokio::time::sleep(REFRESH) => shown.clear(),
+            () = tokio::time::sleep(INSPECTION) => {}
         }
     }
 }
