@@ -1,6 +1,5 @@
 //! A lab's namespace and folder, and what happens to them at the end.
 
-use std::cell::RefCell;
 use std::fs::{self, File};
 use std::path::{Path, PathBuf};
 use std::process::Command;
@@ -18,17 +17,8 @@ use crate::process::{self, Process};
 use crate::turn::Turn;
 use crate::{firmware, system_command};
 
-/// A file with the line by which a VM's kernel has said that it panics.
+/// A file with the first line by which a VM's kernel has told of an oops or a panic.
 pub(crate) const PANIC_NOTE: &str = "panicked";
-/// A file that says that an emulated CPU has run a breakpoint which another had already patched out of the kernel.
-pub(crate) const STALE_CODE_NOTE: &str = "stale-code";
-/// How often a story is started if that keeps happening.
-const ATTEMPTS: usize = 3;
-
-thread_local! {
-    /// That of the lab whose story this thread runs.
-    static OWN_FOLDER: RefCell<Option<PathBuf>> = const { RefCell::new(None) };
-}
 
 /// The folders of the labs that are up.
 fn folders() -> MutexGuard<'static, Vec<PathBuf>> {
@@ -85,28 +75,18 @@ pub struct Lab {
 
 impl Lab {
     /// Runs `story` in a new lab whose folder is below `parent`. A kernel panic fails it, even if the machine
-    /// comes back. Only the logs are kept, and only of a failure. After `Oops: int3` under emulation, which is QEMU's
-    /// fault, the story starts over in another lab.
-    pub fn run<T: Send>(parent: &Path, name: &str, story: impl Fn(&Lab) -> Result<T> + Sync) -> Result<T> {
+    /// comes back. Only the logs are kept, and only of a failure.
+    pub fn run<T: Send>(parent: &Path, name: &str, story: impl FnOnce(&Lab) -> Result<T> + Send) -> Result<T> {
         fs::create_dir_all(parent)?;
-        let mut attempt = 1;
-        loop {
-            let folder = tempfile::Builder::new().prefix(&format!("{name}-")).tempdir_in(parent)?.keep();
-            let lab = Lab { folder, turn: Turn::new() };
-            let result = lab.play(&story);
-            if attempt == ATTEMPTS || !lab.path(STALE_CODE_NOTE).exists() {
-                return lab.close(result);
-            }
-            eprintln!("{name}: the emulator ran code that the kernel had already patched; starting over");
-            fs::remove_dir_all(&lab.folder)?;
-            attempt += 1;
-        }
+        let folder = tempfile::Builder::new().prefix(&format!("{name}-")).tempdir_in(parent)?.keep();
+        let lab = Lab { folder, turn: Turn::new() };
+        let result = lab.play(story);
+        lab.close(result)
     }
 
-    fn play<T: Send>(&self, story: &(impl Fn(&Lab) -> Result<T> + Sync)) -> Result<T> {
+    fn play<T: Send>(&self, story: impl FnOnce(&Lab) -> Result<T> + Send) -> Result<T> {
         folders().push(self.folder.clone());
         let inside = || {
-            OWN_FOLDER.set(Some(self.folder.clone()));
             unshare(CloneFlags::CLONE_NEWNET).context("cannot make a network namespace")?;
             story(self)
         };
@@ -172,9 +152,6 @@ pub fn wait_for<T>(what: &str, seconds: u64, mut probe: impl FnMut() -> Result<O
         let asked = Instant::now();
         if let Some(value) = probe().with_context(|| format!("while waiting for {what}"))? {
             return Ok(value);
-        }
-        if OWN_FOLDER.with_borrow(|own| own.as_ref().is_some_and(|folder| folder.join(STALE_CODE_NOTE).exists())) {
-            bail!("the emulator failed while waiting for {what}");
         }
         if start.elapsed().as_secs() >= seconds {
             bail!("waited {seconds} s for {what}");

@@ -18,11 +18,18 @@ use crate::{Lab, firmware, output, system_command};
 const DISK_SIZE: u64 = 8 << 30;
 
 static IS_LEAN: AtomicBool = AtomicBool::new(false);
+static EMULATES_TWO_CPUS: AtomicBool = AtomicBool::new(false);
 
 /// Has this program's machines give up what costs the most under emulation: vector and AES instructions, fine timers,
 /// and the kernel's hardening. Those with Secure Boot or a TPM keep it all.
 pub fn prefer_lean_machines() {
     IS_LEAN.store(true, Ordering::Relaxed);
+}
+
+/// Has this program's machines keep their second CPU under emulation. Without this they have one, because with two QEMU
+/// now and then loses a CPU's timer, or runs code that the other has already patched, which ends in `Oops: int3`.
+pub fn emulate_two_cpus() {
+    EMULATES_TWO_CPUS.store(true, Ordering::Relaxed);
 }
 
 /// KVM only where the processor itself shows virtualisation: `/dev/kvm` can exist without it.
@@ -139,7 +146,7 @@ impl Machine {
     }
 
     /// For a lab with more busy machines than there are cores, where Kubernetes would miss its own deadlines and start
-    /// over for good. Under emulation the machine has one CPU, and its clock runs at a third of the true pace.
+    /// over for good. Under emulation its clock runs at a third of the true pace.
     pub fn in_slow_motion(mut self) -> Result<Self> {
         if accelerator() == "tcg" {
             // The guest counts time by this machine's TSC, which makes a tick for every two BogoMIPS.
@@ -147,7 +154,7 @@ impl Machine {
             let rate = about.lines().find_map(|line| line.strip_prefix("bogomips")?.rsplit(' ').next());
             let khz = rate.context("/proc/cpuinfo has no bogomips")?.parse::<f64>()? * 500.0;
             self.kernel_arguments(&format!("tsc=reliable tsc_early_khz={:.0}", 3.0 * khz));
-            self.extra.extend(["-smp", "1", "-action", "watchdog=none"].map(String::from));
+            self.extra.extend(["-action", "watchdog=none"].map(String::from));
         }
         Ok(self)
     }
@@ -217,7 +224,9 @@ impl Machine {
         lab.take_turn();
         let (cpu, extra) = self.cpu_and_extra();
         let mut qemu = system_command("qemu-system-x86_64", "qemu-system-x86")?;
-        qemu.args(["-nodefaults", "-display", "none", "-serial", "stdio", "-machine", "q35", "-smp", "2"]);
+        qemu.args(["-nodefaults", "-display", "none", "-serial", "stdio", "-machine", "q35"]);
+        let has_two_cpus = accelerator() == "kvm" || EMULATES_TWO_CPUS.load(Ordering::Relaxed);
+        qemu.args(["-smp", if has_two_cpus { "2" } else { "1" }]);
         qemu.args(["-accel", accelerator(), "-cpu", cpu, "-m", &self.memory_mib.to_string()]);
         let fixed = [
             ("-smbios", format!("type=1,serial=LAB-{}", self.number)),

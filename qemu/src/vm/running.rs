@@ -12,9 +12,8 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, bail, ensure};
 use serde_json::{Value, json};
 
-use super::accelerator;
 use super::container::{CONTAINER_STARTS, POWER_BUTTON, RESET_BUTTON};
-use crate::lab::{PANIC_NOTE, STALE_CODE_NOTE};
+use crate::lab::PANIC_NOTE;
 use crate::{Lab, Process, network, wait_for};
 
 /// A line of the serial console, and when it arrived.
@@ -50,17 +49,14 @@ impl Vm {
         let mut log = File::options().create(true).append(true).open(lab.path(&format!("{name}-console.log")))?;
         let lines: Arc<Mutex<Vec<Line>>> = Arc::default();
         let (shared, shown_name) = (lines.clone(), name.clone());
-        let (panic_note, stale_code_note) = (lab.path(PANIC_NOTE), lab.path(STALE_CODE_NOTE));
+        let panic_note = lab.path(PANIC_NOTE);
         std::thread::spawn(move || {
             for bytes in BufReader::new(reader).split(b'\n').map_while(Result::ok) {
                 let line =
                     Line { at: Instant::now(), text: String::from_utf8_lossy(&bytes).replace(char::is_control, "") };
                 let _ = writeln!(log, "{:7.2} {}", (line.at - started).as_secs_f32(), line.text);
-                if line.text.contains("Oops: int3") && accelerator() == "tcg" {
-                    let _ = fs::write(&stale_code_note, "");
-                }
                 // The machine reboots and its scenario may still pass, so this would go unseen.
-                if line.text.contains("Kernel panic") {
+                if ["Oops: ", "Kernel panic"].iter().any(|sign| line.text.contains(sign)) && !panic_note.exists() {
                     let _ = fs::write(&panic_note, format!("the console of {shown_name} says: {}", line.text));
                 }
                 shared.lock().unwrap_or_else(PoisonError::into_inner).push(line);

@@ -73,10 +73,16 @@ pub fn run(kit: &Kit, json: Option<&Path>, only: &[Part], rounds: u8) -> Result<
     let tree = scratch.path().join(stock::NAME);
     is_chosen(Part::Boots).then(|| stock::bootstrap(&tree)).transpose()?;
 
+    vm::emulate_two_cpus();
     let mut run = |part: Part, title: &str, story: &(dyn Fn(&Lab) -> Result<Vec<Measure>> + Sync)| {
         if is_chosen(part) {
             eprintln!("{title}");
-            measures.extend(Lab::run(&kit.labs, "bench", story)?);
+            let mut result = Lab::run(&kit.labs, "bench", story);
+            if result.as_ref().is_err_and(|error| error.to_string().contains("Oops: int3")) {
+                eprintln!("The emulator ran code that the kernel had already patched; starting this part over");
+                result = Lab::run(&kit.labs, "bench", story);
+            }
+            measures.extend(result?);
         }
         anyhow::Ok(())
     };

@@ -13,6 +13,9 @@ use crate::container;
 use crate::scenarios::{Level, SCENARIOS, Scenario};
 use crate::support::Kit;
 
+/// The VMs decide how long a run takes, so the scenarios beside them get less of the processors.
+const BESIDE_VMS_NICENESS: i32 = 6;
+
 #[derive(clap::Args)]
 pub struct Selection {
     /// Print the names instead
@@ -96,6 +99,10 @@ pub fn run(selection: &Selection) -> Result<()> {
 fn trial(scenario: &'static Scenario, kit: Kit, queue: Arc<Queue>, place: usize) -> Trial {
     Trial::test(scenario.name, move || {
         let _running = queue.wait(place);
+        if kit.has_containers {
+            // SAFETY: the call takes a number, and no memory. On Linux it is for this thread and what that starts.
+            unsafe { nix::libc::nice(BESIDE_VMS_NICENESS) };
+        }
         let result = Lab::run(&kit.labs, scenario.name, |lab| {
             let result = (scenario.story)(&kit, lab);
             println!("{}: {}", scenario.name, lab.timing());

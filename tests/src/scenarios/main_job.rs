@@ -193,9 +193,13 @@ pub fn refuse(kit: &Kit, lab: &Lab) -> Result<()> {
     let log = site.server.as_ref().context("no server")?.log();
     assert_eq!((log.matches("issued edge-1 a client").count(), log.matches("issued rogue").count()), (1, 0));
     rogue.ask(&Request::serving(own, &["192.0.2.77".parse()?])?)?;
+    Ok(())
+}
 
-    // One changed byte in the root. It is in padding that erofs itself never looks at.
-    let tampered = site.machine(3, "")?;
+/// One changed byte in the root. It is in padding that erofs itself never looks at.
+pub fn tampered(kit: &Kit, lab: &Lab) -> Result<()> {
+    let site = Site::start(kit, lab)?;
+    let tampered = site.machine(1, "")?;
     tampered.open_disk()?.write_all_at(b"X", Part::RootA.start() + 512)?;
     let vm = tampered.start(lab)?;
     vm.expect("data block 0 is corrupted")?;

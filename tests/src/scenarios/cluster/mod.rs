@@ -68,12 +68,12 @@ pub fn single(kit: &Kit, lab: &Lab) -> Result<()> {
     let before = system_pods(&site)?;
     let said = site.tend(&["init"])?;
     assert_eq!((said.lines().count(), before.lines().count(), system_pods(&site)?), (1, 6, before), "{said}");
-    // With no kubeconfig the secrets stand in, and with one they do not.
-    assert!(output(&mut site.operate(&["status", "h1"]))?.contains("serving edge"));
     // The site config alone has given a host that takes updates, and its manager has probed etcd.
     site.reported(&host.fingerprint, "a release key and a healthy etcd", |report| {
         report["unable"].is_null() && report["etcd"]["members"] == 1 && report["etcd"]["unhealthy"] == json!([])
     })?;
+    // With no kubeconfig the secrets stand in, and with one they do not.
+    assert!(output(&mut site.operate(&["status", "h1"]))?.contains("serving edge"));
     refused(&mut site.operate(&["host", "list", "--kubeconfig", "absent"]), "absent")?;
     refused(&mut site.operate(&["host", "revoke", "h1"]), "control plane")?;
     site.declare(&[1], "workloads = false")?;

@@ -22,7 +22,7 @@ fn groups(services: &str, dns: &str) -> Value {
         "KubernetesVersion": "1.34.3",
         "Hooks": [null, null],
         "Networking": { "serviceClusterIPRange": services },
-        "SysctlParameters": ["vm.max_map_count = 123456"],
+        "SysctlParameters": ["net.ipv4.tcp_keepalive_time = 1234"],
         "KubeletConfig": {
             "anonymousAuth": false,
             "cgroupDriver": "systemd",
@@ -96,7 +96,7 @@ pub fn bootstrap(kit: &Kit, lab: &Lab) -> Result<()> {
     site.serves("probe", "web", 80)?;
     let resolver = site.exec("web", "cat /etc/resolv.conf")?;
     assert!(resolver.contains("10.96.0.10") && resolver.contains("svc.kops.test"), "{resolver}");
-    assert_eq!(site.exec("probe", "cat /proc/sys/vm/max_map_count")?, "123456");
+    assert_eq!(site.exec("probe", "cat /proc/sys/net/ipv4/tcp_keepalive_time")?, "1234");
     assert!(site.exec("probe", "cat /host/etc/hosts")?.contains(&format!("{IPV4} api.internal.{KOPS_CLUSTER}")));
     assert!(get(&format!("http://{}:10299/metrics", Host::ips(&node)[0]))?.contains("kubeproxy_sync"));
 

@@ -60,7 +60,7 @@ pub fn keys(kit: &Kit, lab: &Lab) -> Result<()> {
     assert!(awake.listen(|| site.billet(&words("key rotate")))?.is_err(), "a rotation ends every connection");
     let spare = lab.path("spare.json").display().to_string();
     site.billet(&["key", "spare", &spare])?;
-    refused(&mut site.command(&["key", "spare", &spare]), "File exists")?;
+    refused(&mut site.command(&["key", "spare", &spare]), "it is there already")?;
     assert_eq!(lab.path("spare.json").metadata()?.permissions().mode() & 0o777, 0o600);
     let secret = site.kubectl(&words("get secret -n kops-system billet-server-key -o yaml"))?;
     let seed: Value = serde_json::from_slice(&std::fs::read(&spare)?)?;

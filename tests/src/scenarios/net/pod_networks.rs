@@ -64,16 +64,15 @@ pub fn two_nodes(kit: &Kit, lab: &Lab) -> Result<()> {
 }
 
 /// The Node is made anew with other ranges, as after etcd was restored, and a pod outlives the old one.
-pub fn new_ranges(kit: &Kit, lab: &Lab) -> Result<()> {
-    let site = Site::start(kit, lab)?;
-    let host = Host::join(&site, &site.machine(1, "")?)?;
+pub fn new_ranges(site: &Site, host: &Host) -> Result<()> {
+    site.apply(&pods::critical_probe())?;
     let old = pod_ips(&site.run(&pods::web("web"))?)?;
-    site.run(&pods::probe("probe"))?;
+    site.running("probe")?;
 
     let (before, ranges) = (site.get("node", &host.name)?, ["10.244.9.0/24", "fd00:10:244:9::/64"]);
     let metadata = json!({ "name": host.name, "labels": before["metadata"]["labels"] });
     let node = json!({ "apiVersion": "v1", "kind": "Node", "metadata": metadata, "spec": { "podCIDRs": ranges } });
-    site.kubectl(&["replace", "--force", "-f", &lab.write("node.json", node.to_string())?])?;
+    site.kubectl(&["replace", "--force", "-f", &site.lab.write("node.json", node.to_string())?])?;
     let moved = || Ok(pod_ips(&site.get("pod", "web")?).ok().filter(|ips| *ips != old));
     let new = wait_for("the pod's new addresses", 180, moved)?;
     assert_eq!(new.map(|ip| ip.to_string()), ["10.244.9.2", "fd00:10:244:9::2"]);

@@ -5,6 +5,7 @@ use billet_qemu::network::IPV4;
 use billet_qemu::{Lab, wait_for};
 use serde_json::json;
 
+use crate::scenarios::net::pod_networks::new_ranges;
 use crate::support::{Host, Kit, Site, is_ready, pods};
 
 type Case = fn(&Site, &Host) -> Result<()>;
@@ -16,8 +17,9 @@ pub fn one_node(kit: &Kit, lab: &Lab) -> Result<()> {
     machine.extra.extend(hardware.map(String::from));
     let host = Host::join(&site, &machine)?;
     host.vm.expect("resets a hung system after 60 s")?;
-    let cases: [(&str, Case); 6] = [
+    let cases: [(&str, Case); 7] = [
         ("memory", memory),
+        ("new ranges", new_ranges),
         ("torn state", torn_state),
         ("screen", screen),
         ("clock", clock),
@@ -57,9 +59,8 @@ fn memory(site: &Site, host: &Host) -> Result<()> {
 
 /// State of kubelet and CNI is damaged under the running node.
 fn torn_state(site: &Site, host: &Host) -> Result<()> {
-    site.apply(&pods::web("old"))?;
+    site.run(&pods::web("web"))?;
     site.run(&pods::critical_probe())?;
-    site.running("old")?;
     let kubelet = site.pids("probe", "/usr/bin/kubelet")?[0];
     let tear = "cd /host; echo kept > var/lib/volume; for file in var/lib/kubelet/cpu_manager_state run/cni/results/* \
                 etc/cni/net.d/*; do echo '{\"torn' > $file; done; sync";
@@ -68,14 +69,14 @@ fn torn_state(site: &Site, host: &Host) -> Result<()> {
     host.vm.expect("-eth0 is damaged, and is removed")?;
     site.eventually("probe", "grep -q cniVersion /host/etc/cni/net.d/10-billet.conflist")?;
     site.diagnosed(&host.name, "", "")?;
-    site.kubectl(&["delete", "pod", "old", "--timeout=120s"])?;
+    site.kubectl(&["delete", "pod", "web", "--timeout=120s"])?;
     site.run(&pods::web("new"))?;
     site.agent_event("StateRepaired", "/run/cni/results/")?;
     assert_eq!(site.restarts("probe")?, 0);
     Ok(())
 }
 
-/// The dashboard shows a fault with its fix.
+/// The dashboard shows a fault with its fix, though the kernel has written over it in `memory`.
 fn screen(site: &Site, host: &Host) -> Result<()> {
     site.block(Some(53))?;
     site.named(host, "dns", "no answer from the resolver 192.0.2.1")?;
