@@ -43,10 +43,14 @@ kubelet.enforceNodeAllocatable = []
 kubelet.failSwapOn = false
 kube_proxy.conntrack.maxPerCore = 0
 ";
-/// Has runc pass over a pod's limits and its OOM score, for the same reasons.
+/// Has runc pass over a pod's limits and its OOM score, for the same reasons, and put the pod where kubelet would.
 const RUNC: &str = r#"#!/usr/lib/container/busybox sh
 for word; do
-    [ "$last" = --bundle ] && sed -i 's/"resources":/"_resources":/; s/"oomScoreAdj":/"_oomScoreAdj":/' "$word/config.json"
+    if [ "$last" = --bundle ]; then
+        pod=$(sed 's/.*"io.kubernetes.cri.sandbox-uid":"\([^"]*\)".*/\1/' "$word/config.json")
+        sed -i -e 's/"resources":/"_resources":/; s/"oomScoreAdj":/"_oomScoreAdj":/' \
+            -e "s|\"cgroupsPath\":\"/k8s.io/|\"cgroupsPath\":\"/kubepods/pod$pod/|" "$word/config.json"
+    fi
     last=$word
 done
 exec /usr/lib/container/runc "$@"
@@ -99,6 +103,10 @@ impl Root {
         for (part, folder) in [(Part::State, files::STATE), (Part::Data, files::DATA)] {
             mount(disk.device(part)?, &root.at(folder), "ext4", MsFlags::empty(), "nobarrier,noinit_itable")?;
         }
+        // A host sets this to overwrite all of STATE's free space. The file goes when STATE is unmounted.
+        let state = disk.device(Part::State)?.strip_prefix("/dev")?;
+        let reserve = Path::new("/sys/fs/ext4").join(state).join("reserved_clusters");
+        std::os::unix::fs::chown(reserve, Some(FIRST_ID), Some(FIRST_ID))?;
         Ok(root)
     }
 
@@ -142,9 +150,14 @@ impl Root {
     }
 
     fn make_devices(&self, disk: &Disk) -> Result<()> {
-        for part in [Part::Esp, Part::RootA, Part::RootB] {
-            let (path, number) = (format!("/dev/{DISK}{}", part.number()), disk.device(part)?.metadata()?.rdev());
-            mknod(&self.at(&path), SFlag::S_IFBLK, Mode::S_IRUSR | Mode::S_IWUSR, number)?;
+        for part in [Part::Esp, Part::RootA, Part::RootB, Part::State] {
+            let device = disk.device(part)?;
+            // STATE is found by its mount, and so under the kernel's own name.
+            let path = match part {
+                Part::State => device.display().to_string(),
+                _ => format!("/dev/{DISK}{}", part.number()),
+            };
+            mknod(&self.at(&path), SFlag::S_IFBLK, Mode::S_IRUSR | Mode::S_IWUSR, device.metadata()?.rdev())?;
         }
         for (link, target) in [("/dev/fd", "/proc/self/fd"), ("/dev/ptmx", "pts/ptmx"), ("/dev/ttyS0", "/proc/1/fd/1")]
         {

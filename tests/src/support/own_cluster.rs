@@ -101,11 +101,10 @@ impl<'a> Site<'a> {
     }
 
     /// From a blank disk to a Ready control plane of one host.
-    pub fn found(&self, number: u8) -> Result<(Host, Machine)> {
-        let machine = self.control_plane_machine(number)?;
-        let host = self.review_manager(&machine)?;
+    pub fn found(&self, machine: &Machine) -> Result<Host> {
+        let host = self.review_manager(machine)?;
         self.tend(&["init"])?;
         host.ready(self)?;
-        Ok((host, machine))
+        Ok(host)
     }
 }

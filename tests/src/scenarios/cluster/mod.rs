@@ -9,7 +9,7 @@ use anyhow::{Result, ensure};
 use billet_qemu::{Lab, output, wait_for};
 use serde_json::{Value, json};
 
-use crate::support::own_cluster::address;
+use crate::support::own_cluster::{PATIENT, address};
 use crate::support::pods::{self, PORT};
 use crate::support::{Host, Kit, Simulated, Site, refused};
 
@@ -86,8 +86,11 @@ pub fn single(kit: &Kit, lab: &Lab) -> Result<()> {
 
 /// After a power cut and 400 days, with no DHCP server, router or operator. Then DATA is reset, but for etcd.
 pub fn cold(kit: &Kit, lab: &Lab) -> Result<()> {
-    let mut site = Site::planned(kit, lab, &[1], "")?;
-    let (host, mut machine) = site.found(1)?;
+    let mut site = Site::planned(kit, lab, &[1], PATIENT)?;
+    let mut machine = site.control_plane_machine(1)?;
+    // One emulated CPU cannot keep up with a control plane.
+    machine.extra.extend(["-smp", "2"].map(String::from));
+    let host = site.found(&machine)?;
     publish(&site, "web")?;
     site.run(&pods::probe("probe"))?;
     site.exec("probe", "echo kept > /host/var/mark && sync")?;
@@ -134,7 +137,7 @@ fn back(site: &Site, host: &Host, earlier: &Value) -> Result<Value> {
 /// The one host is lost for good, and a snapshot brings the cluster back on another.
 pub fn restore(kit: &Kit, lab: &Lab) -> Result<()> {
     let mut site = Site::planned(kit, lab, &[1], "")?;
-    let old = site.found(1)?;
+    let old = site.found(&site.control_plane_machine(1)?)?;
     site.kubectl(&["create", "secret", "generic", "before", "--from-literal=word=kept"])?;
     site.tend(&["snapshot", "edge.db"])?;
     refused(&mut site.operate(&["cluster", "snapshot", "edge.db"]), "is there already")?;

@@ -100,7 +100,7 @@ fn clock(site: &Site, host: &Host) -> Result<()> {
 
 /// The watchdog resets a kernel that hangs. What `torn_state` has left on DATA and in the log is still there.
 fn hang(site: &Site, host: &Host) -> Result<()> {
-    let node = host.ready(site)?;
+    let node = site.get("node", &host.name)?;
     host.vm.forget();
     // The kernel then stops for good. Nothing of this is on the console, where it would be taken for a fault.
     let hang = "echo 0 > /proc/sys/kernel/panic; echo 0 > /sys/class/tty/ttyS0/console; sync; sleep 1; echo c > /proc/sysrq-trigger";

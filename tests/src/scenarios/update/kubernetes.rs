@@ -47,6 +47,8 @@ pub fn two_workers(kit: &Kit, lab: &Lab) -> Result<()> {
     let (mut template, labels) = (pods::web("web"), json!({ "matchLabels": { "app": "web" } }));
     template["spec"]["containers"][0]["readinessProbe"] =
         json!({ "tcpSocket": { "port": pods::PORT }, "timeoutSeconds": 10 });
+    // An evicted pod gets SIGTERM while kube-proxy is still taking it out of its Service, on any system.
+    template["spec"]["containers"][0]["lifecycle"] = json!({ "preStop": { "sleep": { "seconds": 5 } } });
     let (metadata, template) =
         (json!({ "name": "web" }), json!({ "metadata": template["metadata"], "spec": template["spec"] }));
     let deployment = json!({ "replicas": 2, "selector": labels, "template": template });
