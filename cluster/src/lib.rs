@@ -1,7 +1,7 @@
 //! Control planes on Billet hosts.
 //!
 //! The [`operator`] holds the cluster's secrets and a [`ClusterFile`]. Each control-plane host runs a [`manager`],
-//! which takes the operator's orders, and from then on starts the control plane at every boot without help.
+//! which takes the operator's requests, and from then on starts the control plane at every boot without help.
 
 mod file;
 mod files;

@@ -20,7 +20,7 @@ pub const PEER_PORT: u16 = 2380;
 /// [`ControlPlaneRequest::Revocations`].
 pub const REVISION: u32 = 1;
 /// Takes an [`ControlPlaneRequest`], and gives JSON.
-pub const ORDER: &str = "/v1/order";
+pub const REQUEST: &str = "/v1/order";
 /// Gives a snapshot of etcd.
 pub const SNAPSHOT: &str = "/v1/snapshot";
 /// Takes one, and makes a store of it for [`ControlPlaneRequest::Adopt`].

@@ -68,7 +68,7 @@ pub fn run(args: Args) -> Result<()> {
     let billet = std::env::current_exe()?;
     let agent = args.agent.map_or_else(|| crate::agent::find(&billet, inputs.cache(), args.offline), Ok)?;
     let agent = std::fs::read(&agent).with_context(|| format!("cannot read the agent {}", agent.display()))?;
-    let order = BuildRequest {
+    let request = BuildRequest {
         agent: &agent,
         name: args.release.as_ref(),
         config: config.as_ref(),
@@ -78,9 +78,9 @@ pub fn run(args: Args) -> Result<()> {
         control_plane: args.control_plane.then_some(&billet),
     };
     if args.prepare {
-        return billet_image::prepare(&mut inputs, &order);
+        return billet_image::prepare(&mut inputs, &request);
     }
-    billet_image::build(&mut inputs, &order, &args.out)?;
+    billet_image::build(&mut inputs, &request, &args.out)?;
     for name in args.format.iter().map(|format| format.name()).chain(["billet.efi", "root.erofs", "billet-agent"]) {
         let path = args.out.join(name);
         let size = if path.is_dir() { String::new() } else { format!("{:.1} MB", path.metadata()?.len() as f64 / 1e6) };

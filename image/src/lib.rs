@@ -71,18 +71,18 @@ pub fn prepare_root(inputs: &mut Inputs, hardware: Hardware) -> Result<()> {
 }
 
 /// Does the slow part of a build, and fetches all that the rest needs.
-pub fn prepare(inputs: &mut Inputs, order: &BuildRequest<'_>) -> Result<()> {
-    let mut base = Base::get(inputs, order.hardware)?;
-    extras::build(inputs, &mut base, order.config, &[])?;
-    order.control_plane.map(|_| control_plane::tools(inputs)).transpose()?;
+pub fn prepare(inputs: &mut Inputs, request: &BuildRequest<'_>) -> Result<()> {
+    let mut base = Base::get(inputs, request.hardware)?;
+    extras::build(inputs, &mut base, request.config, &[])?;
+    request.control_plane.map(|_| control_plane::tools(inputs)).transpose()?;
     sbom::prepare(inputs, &base.about.shipped)?;
     keys::tools(inputs)?;
     iso::tools(inputs).map(drop)
 }
 
 /// Builds the artefacts into `out`. Equal inputs give equal bytes.
-pub fn build(inputs: &mut Inputs, order: &BuildRequest<'_>, out: &Path) -> Result<()> {
-    let BuildRequest { agent, name, config, images, formats, hardware, control_plane } = *order;
+pub fn build(inputs: &mut Inputs, request: &BuildRequest<'_>, out: &Path) -> Result<()> {
+    let BuildRequest { agent, name, config, images, formats, hardware, control_plane } = *request;
     ensure!(elf::is_static(agent)?, "the agent must be a static program; build it for the musl target");
     let mut base = Base::get(inputs, hardware)?;
     let (mut programs, mut built) = (Vec::new(), Vec::new());

@@ -130,7 +130,7 @@ impl Client {
     }
 
     /// Returns when the server has news since [`Self::announce`], or has held the question long enough. If the news
-    /// is an order, this connection is the one for its answer.
+    /// is a command, this connection is the one for its answer.
     pub async fn wait(&mut self) -> Result<Option<Delivery>, LinkError> {
         let deadline = Duration::from_secs(message::HOLD) + CONNECT_DEADLINE;
         Ok(serde_json::from_slice(&self.send(message::WAIT, b"null".into(), deadline).await?).map_err(Failure::from)?)

@@ -1,4 +1,4 @@
-//! Waits at `billet serve` for news and for operators' orders.
+//! Waits at `billet serve` for news and for operators' commands.
 
 use std::collections::VecDeque;
 use std::time::Duration;
@@ -10,8 +10,8 @@ use tokio::time::sleep;
 use super::native::Link;
 use super::session::Session;
 
-/// The latest two waits. One that is given up stays open, because an order may be on its way along it. The server
-/// sends orders only along the newest, so any before these two has long been out of use.
+/// The latest two waits. One that is given up stays open, because a command may be on its way along it. The server
+/// sends commands only along the newest, so any before these two has long been out of use.
 #[derive(Default)]
 pub struct LongPoll(VecDeque<AbortHandle>);
 

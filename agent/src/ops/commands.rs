@@ -44,10 +44,10 @@ pub async fn run(host: &Commands<'_>, mut deliveries: Deliveries) -> Infallible 
     }
 }
 
-async fn serve(host: &Commands<'_>, Delivery { order, by }: Delivery, client: Client, others: usize) {
-    let cause = format!("{} ordered {order}", billet_api::text::brief(&by, 200));
-    let answer = answer(host, &order, &cause, others).await.map_err(|error| format!("{error:#}"));
-    let ending = match order {
+async fn serve(host: &Commands<'_>, Delivery { command, by }: Delivery, client: Client, others: usize) {
+    let cause = format!("{} ordered {command}", billet_api::text::brief(&by, 200));
+    let answer = answer(host, &command, &cause, others).await.map_err(|error| format!("{error:#}"));
+    let ending = match command {
         HostCommand::Reboot | HostCommand::Rollback | HostCommand::Reset { .. } | HostCommand::Unlock { .. }
             if answer.is_ok() =>
         {
@@ -58,7 +58,7 @@ async fn serve(host: &Commands<'_>, Delivery { order, by }: Delivery, client: Cl
     };
     let Some(how) = ending else { return drop(client.answer(answer).await) };
     record(&cause);
-    // The operator is told first, but an order that has come is carried out whether or not that succeeds.
+    // The operator is told first, but a command that has come is carried out whether or not that succeeds.
     let _ = tokio::time::timeout(std::time::Duration::from_secs(5), client.answer(answer)).await;
     if let Err(error) = services::shut_down(how, &cause) {
         status::problem("operator", format!("{error:#}"));
@@ -70,10 +70,10 @@ fn record(cause: &str) {
     events::normal("OperatorOrder", cause);
 }
 
-async fn answer(host: &Commands<'_>, order: &HostCommand, cause: &str, others: usize) -> Result<Stream> {
+async fn answer(host: &Commands<'_>, command: &HostCommand, cause: &str, others: usize) -> Result<Stream> {
     let volumes = host.storage.volumes.get();
     let is_locked = volumes.locked_disk.is_some();
-    let json = match order {
+    let json = match command {
         HostCommand::Status | HostCommand::Reboot | HostCommand::Poweroff => {
             serde_json::to_vec(&host.overview.status())?
         }
@@ -129,7 +129,7 @@ async fn answer(host: &Commands<'_>, order: &HostCommand, cause: &str, others: u
             }
             serde_json::to_vec(&erase::progress().await)?
         }
-        HostCommand::Unknown => bail!("this host's release does not know that order"),
+        HostCommand::Unknown => bail!("this host's release does not know that command"),
     };
     Ok(json.into())
 }

@@ -44,7 +44,8 @@ pub struct Attempt {
     /// Why the release gave up, if it got far enough to say.
     pub fault: Option<Fault>,
     /// Who ordered it, if it is a rollback.
-    pub order: Option<String>,
+    #[serde(rename = "order")]
+    pub rollback_cause: Option<String>,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
@@ -83,7 +84,13 @@ impl Ledger {
         Finding::Returned(attempt.fault.clone().or(is_spent.then_some(Fault { cause, is_silence: false })))
     }
 
-    pub fn begin(&mut self, release: &Version, was_ready: bool, baseline: Option<Baseline>, order: Option<String>) {
+    pub fn begin(
+        &mut self,
+        release: &Version,
+        was_ready: bool,
+        baseline: Option<Baseline>,
+        rollback_cause: Option<String>,
+    ) {
         let earlier = self.attempt.take().filter(|old| (&old.release, old.retry) == (release, self.retry));
         let (release, starts) = (release.clone(), earlier.map_or(1, |earlier| earlier.starts + 1));
         self.attempt = Some(Attempt {
@@ -94,7 +101,7 @@ impl Ledger {
             was_ready,
             baseline,
             fault: None,
-            order,
+            rollback_cause,
         });
     }
 
@@ -104,7 +111,7 @@ impl Ledger {
         let Some(attempt) = self.attempt.take_if(|attempt| attempt.release == running.release) else { return };
         self.failed.retain(|failure| failure.release != running.release);
         // So that the rollout does not bring back what a person has just taken away.
-        if let Some((cause, left)) = attempt.order.zip(self.sides.get(&booted.other())) {
+        if let Some((cause, left)) = attempt.rollback_cause.zip(self.sides.get(&booted.other())) {
             self.fail(Failure { release: left.release.clone(), retry: attempt.retry, cause });
         }
     }

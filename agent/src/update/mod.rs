@@ -136,7 +136,7 @@ async fn manage_releases(updates: &Updates) -> Result<Infallible> {
 }
 
 /// Carries out `billet rollback`, all but the reboot. Returns the release that comes next.
-pub async fn roll_back(updates: &Updates, order: &str) -> Result<Version> {
+pub async fn roll_back(updates: &Updates, rollback_cause: &str) -> Result<Version> {
     let updater = Updater::new(updates)?;
     let (idle, all) = (updater.slots.booted.other(), updater.slots.on_esp(|esp| esp.entries()).await?);
     let ledger: Ledger = updates.state.recall();
@@ -147,14 +147,15 @@ pub async fn roll_back(updates: &Updates, order: &str) -> Result<Version> {
     // No download may begin on the slot that is about to be booted.
     updates.is_leaving.set(true);
     let arranged = match ledger.examine(&all, idle.other(), &updater.running.release) {
-        Finding::OnTrial => updater.abandon(Fault { cause: order.into(), is_silence: false }).await,
+        Finding::OnTrial => updater.abandon(Fault { cause: rollback_cause.into(), is_silence: false }).await,
         _ => {
             let contact = contact(&updates.api, &updates.link).await.ok();
             let servers = Vec::from_iter(contact.as_ref().map(|contact| contact.api_server.clone()));
             let skew = previous.check_fit(&servers, updates.api.config.get().control_plane().is_some());
             let baseline = if contact.is_some() { probe::baseline(&updates.api).await } else { None };
             let was_ready = contact.is_some_and(|contact| contact.unready.is_none());
-            async { updater.arm(skew.map(|()| previous)?, was_ready, baseline, Some(order.into())).await }.await
+            async { updater.arm(skew.map(|()| previous)?, was_ready, baseline, Some(rollback_cause.into())).await }
+                .await
         }
     };
     arranged.inspect_err(|_| updates.is_leaving.set(false)).map(|()| previous.release.clone())
@@ -377,15 +378,15 @@ impl<'a> Updater<'a> {
         versions: &Versions,
         was_ready: bool,
         baseline: Option<Baseline>,
-        order: Option<String>,
+        rollback_cause: Option<String>,
     ) -> Result<()> {
         let idle = self.slots.booted.other();
         status::waiting(COMPONENT, format!("{} is next to be booted", versions.release));
         loader::clear_overrides()?;
-        if order.is_none() {
+        if rollback_cause.is_none() {
             self.updates.state.save(&LastGood { provision: self.updates.state.recall() })?;
         }
-        self.note(|ledger| ledger.begin(&versions.release, was_ready, baseline, order))?;
+        self.note(|ledger| ledger.begin(&versions.release, was_ready, baseline, rollback_cause))?;
         self.slots.on_esp(move |esp| esp.try_side(idle)).await
     }
 }

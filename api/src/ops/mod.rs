@@ -120,14 +120,16 @@ impl fmt::Display for HostCommand {
 pub struct Call {
     /// A name or a fingerprint.
     pub host: String,
-    pub order: HostCommand,
+    #[serde(rename = "order")]
+    pub command: HostCommand,
     /// The name of the HostQuery or HostAction that allows it. A rescue key needs none.
     pub ticket: Option<String>,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Delivery {
-    pub order: HostCommand,
+    #[serde(rename = "order")]
+    pub command: HostCommand,
     /// Who asked, for the host's log.
     pub by: String,
 }

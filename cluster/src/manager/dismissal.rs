@@ -128,7 +128,7 @@ mod tests {
     use crate::protocol::ControlPlaneConfig;
 
     #[test]
-    fn either_end_of_a_charters_keys_is_found_on_a_disk() {
+    fn either_end_of_the_clusters_keys_is_found_on_a_disk() {
         let config: ControlPlaneConfig =
             files::load("../tests/fixtures/v1/cluster/control-plane.json").unwrap().unwrap();
         let stored = serde_json::to_vec(&config).unwrap();

@@ -95,7 +95,7 @@ async fn probe(config: &ControlPlaneConfig, members: &mut Vec<Member>) -> Result
     Ok(summary(config.name.as_str(), &probes.join_all().await))
 }
 
-/// It takes no lock, so a long order does not hold it up.
+/// It takes no lock, so a long request does not hold it up.
 pub async fn keep(manager: &Manager) -> Infallible {
     let mut members = Vec::new();
     loop {

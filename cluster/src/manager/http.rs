@@ -24,7 +24,7 @@ use tokio_rustls::TlsAcceptor;
 
 use super::{Manager, etcd, read_host_info, stored_config};
 use crate::files;
-use crate::protocol::{ControlPlaneRequest, MAX_SNAPSHOT, ORDER, PORT, RESTORE, SNAPSHOT};
+use crate::protocol::{ControlPlaneRequest, MAX_SNAPSHOT, PORT, REQUEST, RESTORE, SNAPSHOT};
 
 /// Connections that have not proved the operator's key: how many, and for how long.
 const MAX_STRANGERS: usize = 64;
@@ -61,7 +61,7 @@ async fn converse(manager: Arc<Manager>, acceptor: TlsAcceptor, stream: TcpStrea
     let handler = service_fn(move |request| {
         let manager = manager.clone();
         async move {
-            // An order is carried to its end, even if the operator goes away.
+            // A request is carried to its end, even if the operator goes away.
             let work = async { admit(key).map(|()| tokio::spawn(route(manager, key, called, request)))?.await? };
             Ok::<_, Infallible>(work.await.map_or_else(refusal, Response::new))
         }
@@ -82,14 +82,15 @@ fn refusal(error: anyhow::Error) -> Response<Stream> {
 async fn route(manager: Arc<Manager>, key: PublicKey, called: IpAddr, request: Request<Incoming>) -> Result<Stream> {
     let (head, mut body) = request.into_parts();
     match head.uri.path() {
-        ORDER => {
+        REQUEST => {
             let bytes = Limited::new(body, 2 * MAX_FILE).collect().await.map_err(|error| anyhow!(error))?.to_bytes();
-            let order = serde_json::from_slice(&bytes).ok().context("this order needs a later release on the host")?;
+            let request =
+                serde_json::from_slice(&bytes).ok().context("this request needs a later release on the host")?;
             ensure!(
-                !matches!(&order, ControlPlaneRequest::Configure(new) if new.operator != key),
+                !matches!(&request, ControlPlaneRequest::Configure(new) if new.operator != key),
                 "the control-plane config names another key"
             );
-            Ok(serde_json::to_vec(&manager.obey(order, called).await?)?.into())
+            Ok(serde_json::to_vec(&manager.carry_out(request, called).await?)?.into())
         }
         SNAPSHOT => {
             let _alone = manager.lock.lock().await;

@@ -256,9 +256,9 @@ impl Manager {
         self.converge().await.and(erased)
     }
 
-    async fn obey(&self, order: ControlPlaneRequest, called: IpAddr) -> Result<Value> {
+    async fn carry_out(&self, request: ControlPlaneRequest, called: IpAddr) -> Result<Value> {
         let _alone = self.lock.lock().await;
-        match order {
+        match request {
             ControlPlaneRequest::Status => return Ok(json!(status(called).await?)),
             ControlPlaneRequest::Members => return Ok(json!(etcd::members().await?)),
             ControlPlaneRequest::Clock(time) => {

@@ -78,7 +78,7 @@ impl Session<'_> {
         self.tell(&format!("sending the snapshot to {}", first.record.name));
         first.transfer(RESTORE, snapshot::stream(file), TRANSFER).await?;
         if hosts[0].1.revision > 0 {
-            first.order(&ControlPlaneRequest::Hold).await?;
+            first.send(&ControlPlaneRequest::Hold).await?;
         }
         // Hosts may have been revoked during the prompt and the transfer.
         saved.save(&self.operator.folder)?;
@@ -88,9 +88,9 @@ impl Session<'_> {
         origin::mark_founded(&self.operator.folder)?;
         for (remote, _) in self.remotes.iter().zip(&hosts).skip(1).filter(|(_, (_, status))| status.has_bootstrap) {
             self.tell(&format!("{} sets its etcd data aside", remote.record.name));
-            remote.order(&ControlPlaneRequest::StopEtcd).await?;
+            remote.send(&ControlPlaneRequest::StopEtcd).await?;
         }
-        first.order(&ControlPlaneRequest::Adopt).await?;
+        first.send(&ControlPlaneRequest::Adopt).await?;
         self.init().await
     }
 }

@@ -168,7 +168,7 @@ impl<'a> Session<'a> {
             return Ok(());
         }
         self.tell(&format!("{}: setting its clock, which says {}", remote.record.name, text::timestamp(status.time)));
-        remote.order(&ControlPlaneRequest::Clock(now())).await
+        remote.send(&ControlPlaneRequest::Clock(now())).await
     }
 
     /// Gives the host the right time and its config, unless it has them.
@@ -188,7 +188,7 @@ impl<'a> Session<'a> {
             return Ok(());
         }
         self.tell(&format!("{name} has proved its key, and gets the cluster's secrets and settings"));
-        remote.order(&ControlPlaneRequest::Configure(config.into())).await
+        remote.send(&ControlPlaneRequest::Configure(config.into())).await
     }
 
     /// The cluster, if it answers.
@@ -325,13 +325,13 @@ impl<'a> Session<'a> {
             Step::Found => {
                 let first = about(0, "begins a new etcd cluster");
                 first
-                    .order(&ControlPlaneRequest::StartEtcd(EtcdBootstrap::founding(&first.record.name, first.address)?))
+                    .send(&ControlPlaneRequest::StartEtcd(EtcdBootstrap::founding(&first.record.name, first.address)?))
                     .await
             }
             Step::Remove(ids) => {
                 let mut result = Ok(());
                 for id in ids {
-                    result = asked.order(&ControlPlaneRequest::Remove(id)).await;
+                    result = asked.send(&ControlPlaneRequest::Remove(id)).await;
                     if result.is_ok() {
                         self.tell(&format!("the etcd member {id:x} is removed: no host in the file has its data"));
                         break;
@@ -340,23 +340,23 @@ impl<'a> Session<'a> {
                 result
             }
             Step::StopEtcd(index) => {
-                about(index, "sets aside the data of a former member").order(&ControlPlaneRequest::StopEtcd).await
+                about(index, "sets aside the data of a former member").send(&ControlPlaneRequest::StopEtcd).await
             }
             Step::Move(id, index) => {
-                asked.order(&ControlPlaneRequest::Move(id, about(index, "has a new address").address)).await
+                asked.send(&ControlPlaneRequest::Move(id, about(index, "has a new address").address)).await
             }
             Step::Add(index) => {
                 let new = about(index, "joins etcd as a learner");
-                asked.order(&ControlPlaneRequest::AddLearner(new.record.name.clone(), new.address)).await
+                asked.send(&ControlPlaneRequest::AddLearner(new.record.name.clone(), new.address)).await
             }
             Step::Join(index, peers) => {
                 about(index, "is starting etcd")
-                    .order(&ControlPlaneRequest::StartEtcd(EtcdBootstrap { version: VERSION, peers, token: None }))
+                    .send(&ControlPlaneRequest::StartEtcd(EtcdBootstrap { version: VERSION, peers, token: None }))
                     .await
             }
             Step::Promote(id, index) => {
                 about(index, "gets its vote in etcd, once it has caught up");
-                asked.order(&ControlPlaneRequest::Promote(id)).await
+                asked.send(&ControlPlaneRequest::Promote(id)).await
             }
             Step::Wait(what) => {
                 self.tell(&format!("waiting for {what}"));

@@ -11,10 +11,10 @@ use billet_wire::web::Download;
 use billet_wire::{Client, ConnectError, LinkError, Stream};
 use serde::de::DeserializeOwned;
 
-use crate::protocol::{ControlPlaneRequest, ORDER, PORT};
+use crate::protocol::{ControlPlaneRequest, PORT, REQUEST};
 
 /// Longer than a manager takes to stop its pods and to run kubeadm.
-const ORDER_DEADLINE: Duration = Duration::from_secs(400);
+const REQUEST_DEADLINE: Duration = Duration::from_secs(400);
 /// Room for the revocations of some 100,000 hosts.
 const MAX_ANSWER: usize = 8 << 20;
 
@@ -43,12 +43,13 @@ impl Remote<'_> {
         }
     }
 
-    pub async fn ask<T: DeserializeOwned>(&self, order: &ControlPlaneRequest) -> Result<T> {
-        let (mut answer, _connection) = self.transfer(ORDER, serde_json::to_vec(order)?.into(), ORDER_DEADLINE).await?;
+    pub async fn ask<T: DeserializeOwned>(&self, request: &ControlPlaneRequest) -> Result<T> {
+        let (mut answer, _connection) =
+            self.transfer(REQUEST, serde_json::to_vec(request)?.into(), REQUEST_DEADLINE).await?;
         serde_json::from_slice(&answer.take(MAX_ANSWER).await?).with_context(|| self.record.name.to_string())
     }
 
-    pub async fn order(&self, order: &ControlPlaneRequest) -> Result<()> {
-        self.ask(order).await
+    pub async fn send(&self, request: &ControlPlaneRequest) -> Result<()> {
+        self.ask(request).await
     }
 }

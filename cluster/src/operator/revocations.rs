@@ -89,7 +89,7 @@ impl Session<'_> {
         };
         self.until("the API server to take the revocations", apply).await?;
         for (remote, _) in self.remotes.iter().zip(self.status().await?).filter(|(_, (_, status))| status.is_held) {
-            remote.order(&ControlPlaneRequest::Release).await?;
+            remote.send(&ControlPlaneRequest::Release).await?;
         }
         saved.is_pending = false;
         saved.save(&self.operator.folder)

@@ -30,8 +30,8 @@ pub struct Args {
 }
 
 /// Gives `each` the lines of an answer, as text that cannot act on a terminal, for as long as it returns true.
-pub async fn read(remote: &Remote, order: &HostCommand, mut each: impl FnMut(&str) -> bool) -> Result<()> {
-    let mut answer = remote.open(order).await?;
+pub async fn read(remote: &Remote, command: &HostCommand, mut each: impl FnMut(&str) -> bool) -> Result<()> {
+    let mut answer = remote.open(command).await?;
     while let Some(bytes) = answer.line().await? {
         let line = String::from_utf8_lossy(&bytes);
         let pieces: Vec<String> = line.trim_end_matches(['\r', '\n']).split('\t').map(text::plain).collect();

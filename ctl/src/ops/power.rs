@@ -23,10 +23,10 @@ pub struct Reset {
     target: Target,
 }
 
-pub fn switch(cluster: &ClusterArgs, target: Target, order: &HostCommand) -> Result<()> {
+pub fn switch(cluster: &ClusterArgs, target: Target, command: &HostCommand) -> Result<()> {
     with_host(cluster, target, async |remote| {
-        remote.ask::<Status>(order).await?;
-        let next = if *order == HostCommand::Reboot { "reboot" } else { "power off" };
+        remote.ask::<Status>(command).await?;
+        let next = if *command == HostCommand::Reboot { "reboot" } else { "power off" };
         say!("{} is stopping its pods, and will {next}", text::plain(&remote.host));
         Ok(())
     })
@@ -65,6 +65,6 @@ pub fn reset(cluster: &ClusterArgs, Reset { target, identity, etcd, yes }: Reset
     })
 }
 
-pub fn unlock(cluster: &ClusterArgs, target: Target, order: &HostCommand) -> Result<()> {
-    with_host(cluster, target, async |remote| remote.ask::<Status>(order).await.map(drop))
+pub fn unlock(cluster: &ClusterArgs, target: Target, command: &HostCommand) -> Result<()> {
+    with_host(cluster, target, async |remote| remote.ask::<Status>(command).await.map(drop))
 }

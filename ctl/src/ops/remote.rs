@@ -59,7 +59,7 @@ pub struct Known {
     user: String,
 }
 
-/// The host could not be given the order.
+/// The host could not be given the command.
 #[derive(Debug)]
 pub struct Absent(pub String);
 
@@ -111,21 +111,21 @@ impl Remote {
         }
     }
 
-    async fn authorise(&self, order: &HostCommand) -> Result<Call> {
-        let (host, order) = (self.host.clone(), order.clone());
-        let Some(Known { cluster, user, .. }) = &self.known else { return Ok(Call { host, order, ticket: None }) };
-        let ticket = Ticket { host, order, key: self.key.public(), user: user.clone(), created: 0 };
+    async fn authorise(&self, command: &HostCommand) -> Result<Call> {
+        let (host, command) = (self.host.clone(), command.clone());
+        let Some(Known { cluster, user, .. }) = &self.known else { return Ok(Call { host, command, ticket: None }) };
+        let ticket = Ticket { host, command, key: self.key.public(), user: user.clone(), created: 0 };
         let name = answered(crate::DEADLINE, tickets::create(cluster, &ticket)).await?;
-        Ok(Call { host: ticket.host, order: ticket.order, ticket: Some(name) })
+        Ok(Call { host: ticket.host, command: ticket.command, ticket: Some(name) })
     }
 
-    /// An order that may have reached the host is given again only if that can do no harm.
-    pub async fn open(&self, order: &HostCommand) -> Result<Answer> {
-        let (mut call, begun, mut told) = (self.authorise(order).await?, Instant::now(), false);
+    /// A command that may have reached the host is given again only if that can do no harm.
+    pub async fn open(&self, command: &HostCommand) -> Result<Answer> {
+        let (mut call, begun, mut told) = (self.authorise(command).await?, Instant::now(), false);
         if self.servers.is_empty() || self.server_keys.is_empty() {
             bail!(Absent(format!("{} has not called `billet serve`", self.host)));
         }
-        let may_repeat = !order.changes() || matches!(order, HostCommand::Erase { .. });
+        let may_repeat = !command.changes() || matches!(command, HostCommand::Erase { .. });
         loop {
             let (mut faults, mut is_served) = (Vec::new(), false);
             for server in &self.servers {
@@ -148,10 +148,10 @@ impl Remote {
                         if may_repeat =>
                     {
                         faults.push(cause);
-                        call = self.authorise(order).await?;
+                        call = self.authorise(command).await?;
                     }
                     Err(LinkError::Refused { status: 502 | 504, cause } | LinkError::Unreachable(cause)) => {
-                        bail!("{cause}; it may have had the order, so look before you give it again")
+                        bail!("{cause}; it may have had the command, so look before you give it again")
                     }
                     Err(LinkError::Refused { cause, .. }) => bail!("{cause}"),
                 }
@@ -165,8 +165,8 @@ impl Remote {
         }
     }
 
-    pub async fn ask<T: DeserializeOwned>(&self, order: &HostCommand) -> Result<T> {
-        let line = self.open(order).await?.line().await?.unwrap_or_default();
+    pub async fn ask<T: DeserializeOwned>(&self, command: &HostCommand) -> Result<T> {
+        let line = self.open(command).await?.line().await?.unwrap_or_default();
         serde_json::from_slice(&line).context("the host's answer cannot be read")
     }
 }

@@ -63,19 +63,19 @@ async fn gather(remote: &Remote) -> Result<Vec<(String, String)>> {
     files.extend(
         remote.known.as_ref().map(|known| ("host.json".into(), io::pretty_json(&show::entry_json(&known.entry)))),
     );
-    let mut orders = vec![("metrics.txt".into(), HostCommand::Metrics)];
+    let mut commands = vec![("metrics.txt".into(), HostCommand::Metrics)];
     for (folder, previous) in [("logs", false), ("logs/previous", true)] {
         let query = |name: &str| LogQuery { source: name.into(), previous, ..LogQuery::default() };
         let names = LOGS.iter().filter(|_| !previous || !status.last_shutdown.is_empty());
-        orders.extend(names.map(|name| (format!("{folder}/{name}.log"), HostCommand::Logs(query(name)))));
+        commands.extend(names.map(|name| (format!("{folder}/{name}.log"), HostCommand::Logs(query(name)))));
     }
-    for (name, order) in orders {
+    for (name, command) in commands {
         let mut contents = String::new();
         let keep = |line: &str| {
             contents.extend([line, "\n"]);
             contents.len() < MAX_LOG
         };
-        if let Err(error) = logs::read(remote, &order, keep).await {
+        if let Err(error) = logs::read(remote, &command, keep).await {
             io::remark("warning", &format!("{name} is not whole: {error:#}"));
         }
         files.push((name, contents));

@@ -1,4 +1,4 @@
-//! `billet reconcile`: plans a rollout, orders it, and watches `billet serve` carry it out.
+//! `billet reconcile`: plans a rollout, starts it, and watches `billet serve` carry it out.
 
 mod show;
 mod target;
@@ -43,7 +43,7 @@ pub struct Args {
     /// Start no further host; those that are out of service finish
     #[arg(long, conflicts_with_all = ["yes", "file", "releases", "allow_downgrade", "retry", "json"])]
     pause: bool,
-    /// Return once the order is given
+    /// Return once the rollout is started
     #[arg(long)]
     no_wait: bool,
     /// Print the plan as JSON
@@ -68,13 +68,13 @@ pub fn run(cluster: &ClusterArgs, args: Args) -> Result<()> {
 }
 
 async fn pause(cluster: &Cluster) -> Result<()> {
-    let Rollout { order, .. } = reconcile::rollout(cluster).await?.context("there is no rollout to pause")?;
-    reconcile::give(cluster, &RolloutSpec { paused: true, ..order }).await
+    let Rollout { spec, .. } = reconcile::rollout(cluster).await?.context("there is no rollout to pause")?;
+    reconcile::give(cluster, &RolloutSpec { paused: true, ..spec }).await
 }
 
 /// Returns whether there is a rollout to watch.
 async fn plan(cluster: &Cluster, args: &Args, given: Option<Manifest>) -> Result<bool> {
-    let (declared, spec) = match given {
+    let (declared, fleet_spec) = match given {
         Some(Manifest { fleet, spec, .. }) => (fleet, Some(spec)),
         None => {
             (reconcile::declared(cluster).await?.context("the cluster has no Fleet yet; give one with --file")?, None)
@@ -87,24 +87,24 @@ async fn plan(cluster: &Cluster, args: &Args, given: Option<Manifest>) -> Result
         (None, None) => Source::Servers(snapshot.servers()),
     };
     let before = before.unwrap_or_default();
-    let Rollout { order: old, state, is_seen } = &before;
+    let Rollout { spec: old, state, is_seen } = &before;
     // A Fleet that came by kubectl has had no check. One that is being rolled out already is let through.
     if let Err(error) = declared.check_strictly("the cluster's Fleet") {
         ensure!(declared == old.fleet, error);
         io::remark("warning", &error.to_string());
     }
-    let mut order = RolloutSpec { fleet: declared, ..old.clone() };
-    let keys = target::resolve(&mut order, &source, snapshot.kinds()).await?;
+    let mut spec = RolloutSpec { fleet: declared, ..old.clone() };
+    let keys = target::resolve(&mut spec, &source, snapshot.kinds()).await?;
     let allowed = Allowed { force: args.force, delete_empty_dir_data: args.delete_emptydir_data };
     let flags = Flags { allow_downgrade: args.allow_downgrade, retry: args.retry, allowed };
-    let order = request::complete(order, &before, flags, billet_server::now());
+    let spec = request::complete(spec, &before, flags, billet_server::now());
 
-    snapshot.read_pods(cluster, &order).await?;
-    let plan = snapshot.plan(&order, keys.as_ref());
+    snapshot.read_pods(cluster, &spec).await?;
+    let plan = snapshot.plan(&spec, keys.as_ref());
     if args.json {
         io::json(&plan);
     } else if plan.refusal.is_none() || plan.is_blocked_by_pods {
-        show::plan(&plan, &order.fleet);
+        show::plan(&plan, &spec.fleet);
     }
     plan.warnings.iter().for_each(|warning| io::remark("warning", warning));
     if let Some(cause) = &plan.refusal {
@@ -119,11 +119,11 @@ async fn plan(cluster: &Cluster, args: &Args, given: Option<Manifest>) -> Result
         }
         return Ok(false);
     }
-    if let Some(spec) = spec {
+    if let Some(spec) = fleet_spec {
         reconcile::declare(cluster, spec).await?;
     }
-    reconcile::give(cluster, &order).await?;
-    let is_settled = order == *old && *is_seen && state.phase == Phase::Done;
+    reconcile::give(cluster, &spec).await?;
+    let is_settled = spec == *old && *is_seen && state.phase == Phase::Done;
     if is_settled && has_work {
         // The controller looks only every few seconds at a rollout that it thinks is done.
         tokio::time::sleep(std::time::Duration::from_secs(7)).await;

@@ -74,12 +74,12 @@ pub async fn watch(cluster: &Cluster, is_quiet: bool, is_pausing: bool) -> Resul
                 "no `billet serve` has taken up the rollout".into()
             }
             Ok(rollout) => {
-                let Rollout { order, state, .. } = rollout?;
+                let Rollout { spec, state, .. } = rollout?;
                 for line in state.news_since(&shown) {
                     if is_quiet { io::remark("note", &line) } else { say!("{line}") }
                 }
                 if ![Phase::Rolling, Phase::Pruning].contains(&state.phase) {
-                    return conclude(cluster, &order, &state, is_quiet, is_pausing).await;
+                    return conclude(cluster, &spec, &state, is_quiet, is_pausing).await;
                 }
                 (shown, heard, told) = (state, Instant::now(), false);
                 String::new()
@@ -96,7 +96,7 @@ pub async fn watch(cluster: &Cluster, is_quiet: bool, is_pausing: bool) -> Resul
 
 async fn conclude(
     cluster: &Cluster,
-    order: &RolloutSpec,
+    spec: &RolloutSpec,
     state: &State,
     is_quiet: bool,
     is_pausing: bool,
@@ -116,7 +116,7 @@ async fn conclude(
     ensure!(faults.is_empty(), "these hosts could not be updated, and keep trying: {faults}");
     // The controller counts only the hosts that it can do something for.
     let snapshot = answered(DEADLINE, Snapshot::read(cluster)).await.context("the outcome cannot be confirmed")?;
-    check_nobody_is_behind(&snapshot.plan(order, None), Some(state))?;
+    check_nobody_is_behind(&snapshot.plan(spec, None), Some(state))?;
     if !is_quiet {
         say!("Done");
     }

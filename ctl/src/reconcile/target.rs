@@ -45,20 +45,20 @@ impl Source {
     }
 }
 
-/// Sets the order's target, and notes the channel's serial number. Whether hosts trust the keys is for the plan.
+/// Sets the spec's target, and notes the channel's serial number. Whether hosts trust the keys is for the plan.
 pub async fn resolve(
-    order: &mut RolloutSpec,
+    spec: &mut RolloutSpec,
     source: &Source,
     [workers, control_plane]: [bool; 2],
 ) -> Result<Option<Keys>> {
-    if order.fleet.release.is_none() && order.fleet.channel.is_none() {
-        order.target = None;
+    if spec.fleet.release.is_none() && spec.fleet.channel.is_none() {
+        spec.target = None;
         return Ok(None);
     }
-    let (keys, mut release) = (Keys::parse(&source.read(KEYS_FILE).await?)?, order.fleet.release.clone());
-    if let Some(path) = order.fleet.channel.as_ref().map(signed::channel_path) {
+    let (keys, mut release) = (Keys::parse(&source.read(KEYS_FILE).await?)?, spec.fleet.release.clone());
+    if let Some(path) = spec.fleet.channel.as_ref().map(signed::channel_path) {
         let channel: Channel = signed::open(&path, &source.read(&path).await?, &[keys.signer])?;
-        release = Some(request::follow_channel(order, &path, channel)?);
+        release = Some(request::follow_channel(spec, &path, channel)?);
     }
     let release = release.context("there is no release")?;
     // Each kind of image that a host runs must be there. The two have the same versions.
@@ -66,7 +66,7 @@ pub async fn resolve(
         let path = signed::release_path(&release, kind);
         let missing = || format!("is there a {} image of {release}?", if kind { "control-plane" } else { "worker's" });
         let bytes = source.read(&path).await.with_context(missing)?;
-        order.target = Some(signed::open::<Manifest>(&path, &bytes, &[keys.signer])?.versions);
+        spec.target = Some(signed::open::<Manifest>(&path, &bytes, &[keys.signer])?.versions);
     }
     Ok(Some(keys))
 }

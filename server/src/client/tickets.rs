@@ -11,7 +11,7 @@ use crate::crds::ticket::{Kind, Ticket};
 
 /// Returns the name of the new object.
 pub async fn create(cluster: &Cluster, ticket: &Ticket) -> Result<String> {
-    let kind = Kind::of(&ticket.order);
+    let kind = Kind::of(&ticket.command);
     let object = DynamicObject::new(&format!("{:016x}", getrandom::u64()?), &kind.resource());
     let created = cluster.tickets(kind).create(&PostParams::default(), &object.data(json!({ "spec": ticket }))).await;
     let what = if kind == Kind::Action { "get a ticket to change the host" } else { "get a ticket to read the host" };

@@ -12,9 +12,9 @@ use super::fleet::{Allowed, Fleet};
 
 #[derive(Debug, Clone, Default, PartialEq)]
 pub struct Rollout {
-    pub order: RolloutSpec,
+    pub spec: RolloutSpec,
     pub state: State,
-    /// Whether the state is the controller's answer to this very order.
+    /// Whether the state is the controller's answer to this very spec.
     pub is_seen: bool,
 }
 
@@ -29,7 +29,7 @@ pub struct RolloutSpec {
     /// The last serial number that was seen of each channel.
     pub serials: BTreeMap<String, u64>,
     pub allow_downgrade: bool,
-    /// The id of the last order that had `--retry`.
+    /// The id of the last spec that had `--retry`.
     pub retry: u64,
     pub paused: bool,
     /// What the command has allowed drains to destroy, beyond what the Fleet does.
@@ -113,9 +113,9 @@ pub enum Step {
 impl Rollout {
     pub fn read(object: &DynamicObject) -> Result<Self, String> {
         let fail = |error: serde_json::Error| format!("the Rollout cannot be read: {error}");
-        let order = RolloutSpec::deserialize(&object.data["spec"]).map_err(fail)?;
+        let spec = RolloutSpec::deserialize(&object.data["spec"]).map_err(fail)?;
         let state = Option::<State>::deserialize(&object.data["status"]).map_err(fail)?.unwrap_or_default();
-        Ok(Self { is_seen: Some(state.observed_generation) == object.metadata.generation, order, state })
+        Ok(Self { is_seen: Some(state.observed_generation) == object.metadata.generation, spec, state })
     }
 
     /// The hosts that may have to be told something else than `before`, unless that is all of them.
@@ -124,28 +124,28 @@ impl Rollout {
         let step =
             |state: &State, name: &String| (state.turns.get(name).map(|turn| turn.step), state.late.contains_key(name));
         let names = [new, old].into_iter().flat_map(|state| state.turns.keys().chain(state.late.keys()));
-        let is_alike = (&self.order, new.id, &new.stopped) == (&before.order, old.id, &old.stopped);
+        let is_alike = (&self.spec, new.id, &new.stopped) == (&before.spec, old.id, &old.stopped);
         is_alike.then(|| names.filter(move |name| step(new, name) != step(old, name)))
     }
 
     /// What a host is told.
     pub fn wanted(&self, host: &str, group: &str, now: u64) -> Option<Wanted> {
-        let (Self { order, state, .. }, (_, group)) = (self, self.order.fleet.group(group));
+        let (Self { spec, state, .. }, (_, group)) = (self, self.spec.fleet.group(group));
         let is_late = state.late.contains_key(host) && group.window.as_ref().is_none_or(|window| window.is_open(now));
-        let is_moving = !order.paused && state.stopped.is_none() && state.id == order.id && !order.fleet.skips(host);
+        let is_moving = !spec.paused && state.stopped.is_none() && state.id == spec.id && !spec.fleet.skips(host);
         let restart = match state.turns.get(host).filter(|turn| turn.with_release).map(|turn| turn.step) {
             Some(Step::Fetch | Step::Drain) => false,
             Some(Step::Update) => true,
             _ if is_moving && (is_late || group.download_ahead) => false,
             _ => return None,
         };
-        let (release, url) = (order.target.as_ref()?.release.clone(), order.fleet.url.clone());
+        let (release, url) = (spec.target.as_ref()?.release.clone(), spec.fleet.url.clone());
         Some(Wanted {
-            rollout: order.id,
+            rollout: spec.id,
             release,
             url,
-            allow_downgrade: order.allow_downgrade,
-            retry: order.retry,
+            allow_downgrade: spec.allow_downgrade,
+            retry: spec.retry,
             restart,
         })
     }
@@ -197,8 +197,7 @@ mod tests {
     fn a_rollout_of_version_1_opens_whole() {
         let stored: Value =
             serde_json::from_str(include_str!("../../../tests/fixtures/v1/update/rollout.json")).unwrap();
-        let Rollout { order, state, is_seen } =
-            Rollout::read(&serde_json::from_value(stored.clone()).unwrap()).unwrap();
-        assert_eq!((&json!(order), &json!(state), is_seen), (&stored["spec"], &stored["status"], true));
+        let Rollout { spec, state, is_seen } = Rollout::read(&serde_json::from_value(stored.clone()).unwrap()).unwrap();
+        assert_eq!((&json!(spec), &json!(state), is_seen), (&stored["spec"], &stored["status"], true));
     }
 }

@@ -33,7 +33,8 @@ pub struct Ticket {
     #[schemars(length(max = 253))]
     pub host: String,
     /// The one command that it allows.
-    pub order: HostCommand,
+    #[serde(rename = "order")]
+    pub command: HostCommand,
     #[schemars(length(max = 128))]
     pub key: PublicKey,
     /// An admission policy requires this to be whoever creates it.
@@ -44,8 +45,8 @@ pub struct Ticket {
 }
 
 impl Kind {
-    pub fn of(order: &HostCommand) -> Self {
-        if order.changes() { Self::Action } else { Self::Query }
+    pub fn of(command: &HostCommand) -> Self {
+        if command.changes() { Self::Action } else { Self::Query }
     }
 
     pub fn name(self) -> &'static str {

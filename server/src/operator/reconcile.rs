@@ -71,22 +71,22 @@ impl Snapshot {
         Objects { hosts: &self.hosts, nodes: &self.nodes, reports: &self.reports, configs: &self.configs }
     }
 
-    fn members(&self, order: &RolloutSpec) -> Vec<Member> {
-        self.objects().members(order, now(), |_, report| report.fault.is_some())
+    fn members(&self, spec: &RolloutSpec) -> Vec<Member> {
+        self.objects().members(spec, now(), |_, report| report.fault.is_some())
     }
 
-    /// Finds out what drains would destroy, if the order takes any.
-    pub async fn read_pods(&mut self, cluster: &Cluster, order: &RolloutSpec) -> Result<()> {
-        if self.members(order).iter().any(|member| member.needs_drain(order)) {
+    /// Finds out what drains would destroy, if the spec takes any.
+    pub async fn read_pods(&mut self, cluster: &Cluster, spec: &RolloutSpec) -> Result<()> {
+        if self.members(spec).iter().any(|member| member.needs_drain(spec)) {
             let what = "a plan shows what drains would destroy; `billet install` gives billet-releaser the right";
             self.losses = drain::all_losses(cluster).await.context(what)?;
         }
         Ok(())
     }
 
-    pub fn plan(&self, order: &RolloutSpec, keys: Option<&Keys>) -> Plan {
+    pub fn plan(&self, spec: &RolloutSpec, keys: Option<&Keys>) -> Plan {
         let prune = self.objects().prunable();
-        Plan::new(order, &self.members(order), keys, self.api_servers.clone(), prune, &self.losses)
+        Plan::new(spec, &self.members(spec), keys, self.api_servers.clone(), prune, &self.losses)
     }
 }
 
@@ -105,8 +105,8 @@ pub async fn declare(cluster: &Cluster, spec: Value) -> Result<()> {
     put(cluster, cluster.fleets(), KIND, spec).await
 }
 
-pub async fn give(cluster: &Cluster, order: &RolloutSpec) -> Result<()> {
-    put(cluster, cluster.rollouts(), "Rollout", json!(order)).await
+pub async fn give(cluster: &Cluster, spec: &RolloutSpec) -> Result<()> {
+    put(cluster, cluster.rollouts(), "Rollout", json!(spec)).await
 }
 
 /// Replaces the whole `spec`, unless it is the same.

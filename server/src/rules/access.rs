@@ -1,4 +1,4 @@
-//! Who may give which order, and to which machine it goes.
+//! Who may give which command, and to which machine it goes.
 
 use billet_api::identity::statement::Statement;
 use billet_api::identity::{Fingerprint, PublicKey};
@@ -7,10 +7,10 @@ use billet_api::ops::Call;
 use crate::crds::objects::{ByName, Host, Report};
 use crate::crds::ticket::{LIFETIME, Rescuer, Ticket};
 
-/// Returns the operator's name. `ticket` must be of the kind that the call's order needs.
+/// Returns the operator's name. `ticket` must be of the kind that the call's command needs.
 pub fn by_ticket(call: &Call, caller: PublicKey, ticket: Option<&Ticket>, now: u64) -> Result<String, String> {
-    match ticket.filter(|ticket| (ticket.key, &ticket.host, &ticket.order) == (caller, &call.host, &call.order)) {
-        None => Err("the cluster has not allowed this order; is this its server?".into()),
+    match ticket.filter(|ticket| (ticket.key, &ticket.host, &ticket.command) == (caller, &call.host, &call.command)) {
+        None => Err("the cluster has not allowed this command; is this its server?".into()),
         Some(ticket) if now.abs_diff(ticket.created) > LIFETIME => Err(format!(
             "the ticket for this command is not of the last {LIFETIME} s; do the server's and the cluster's clocks agree?"
         )),
@@ -21,7 +21,7 @@ pub fn by_ticket(call: &Call, caller: PublicKey, ticket: Option<&Ticket>, now: u
 pub fn by_rescue_key(call: &Call, caller: PublicKey, rescuers: &[Rescuer]) -> Result<String, String> {
     match rescuers.iter().find(|rescuer| rescuer.key == caller) {
         None => Err("the server knows no such rescue key".into()),
-        Some(rescuer) if rescuer.read_only && call.order.changes() => Err("this rescue key may only read".into()),
+        Some(rescuer) if rescuer.read_only && call.command.changes() => Err("this rescue key may only read".into()),
         Some(rescuer) => Ok(format!("{} (by rescue key)", rescuer.name)),
     }
 }
@@ -63,14 +63,14 @@ mod tests {
         SecretKey::for_operator(&[n; 32]).public()
     }
 
-    fn call(host: &str, order: HostCommand) -> Call {
-        Call { host: host.into(), order, ticket: None }
+    fn call(host: &str, command: HostCommand) -> Call {
+        Call { host: host.into(), command, ticket: None }
     }
 
     #[test]
-    fn a_ticket_is_for_one_key_one_host_one_order_and_a_short_time() {
+    fn a_ticket_is_for_one_key_one_host_one_command_and_a_short_time() {
         let ticket =
-            Ticket { host: "a".into(), order: HostCommand::Reboot, key: key(1), user: "u".into(), created: 1000 };
+            Ticket { host: "a".into(), command: HostCommand::Reboot, key: key(1), user: "u".into(), created: 1000 };
         for (call, caller, now, allowed) in [
             (call("a", HostCommand::Reboot), key(1), 1010, true),
             (call("a", HostCommand::Reboot), key(2), 1010, false),
@@ -86,12 +86,12 @@ mod tests {
     fn a_rescue_key_for_reading_changes_nothing() {
         let all = [(1, true), (2, false)].map(|(n, read_only)| Rescuer { name: "r".into(), key: key(n), read_only });
         let may =
-            |order: HostCommand| [1, 2, 3].map(|n| by_rescue_key(&call("a", order.clone()), key(n), &all).is_ok());
+            |command: HostCommand| [1, 2, 3].map(|n| by_rescue_key(&call("a", command.clone()), key(n), &all).is_ok());
         assert_eq!([may(HostCommand::Status), may(HostCommand::Reboot)], [[true, true, false], [false, true, false]]);
     }
 
     #[test]
-    fn a_stranger_cannot_draw_an_approved_hosts_orders_by_proposing_its_name() {
+    fn a_stranger_cannot_draw_an_approved_hosts_commands_by_proposing_its_name() {
         let all = [(1, "a"), (2, "a"), (3, "b"), (4, "b"), (5, "c")].map(|(n, name)| statement(n, name));
         let report = |statement: &Statement| {
             let (statement, source) = (statement.clone(), [0; 4].into());

@@ -125,7 +125,7 @@ fn whole(bytes: Vec<u8>) -> Body {
 }
 
 async fn reply(caller: &Caller) -> Result<Reply, Refused> {
-    let unasked = || Refused(StatusCode::CONFLICT, "no order was given on this connection".into());
+    let unasked = || Refused(StatusCode::CONFLICT, "no command was given on this connection".into());
     caller.reply.lock().await.take().ok_or_else(unasked)
 }
 

@@ -27,9 +27,9 @@ impl CommandRouter {
         self.waiting.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    /// Returns when `until` is over or an order has come. An order that comes just then is not lost.
+    /// Returns when `until` is over or a command has come. A command that comes just then is not lost.
     pub async fn wait(&self, host: PublicKey, until: impl Future) -> Option<(Delivery, Reply)> {
-        let (line, mut orders) = oneshot::channel();
+        let (line, mut commands) = oneshot::channel();
         {
             let mut waiting = self.lock();
             if waiting.len() == waiting.capacity() {
@@ -40,7 +40,7 @@ impl CommandRouter {
         self.arrival.notify_waiters();
         tokio::select! {
             biased;
-            Ok(order) = &mut orders => Some(order),
+            Ok(command) = &mut commands => Some(command),
             _ = until => None,
         }
     }

@@ -62,7 +62,7 @@ async fn tick_for_ever(mut runner: Runner<'_>) {
 
 impl Runner<'_> {
     /// Asks nobody.
-    fn observe(&self, Rollout { order, state, .. }: &Rollout) -> (Vec<Member>, Vec<String>, World) {
+    fn observe(&self, Rollout { spec, state, .. }: &Rollout) -> (Vec<Member>, Vec<String>, World) {
         let View { hosts, nodes, reports, configs, .. } = self.view;
         let objects =
             Objects { hosts: &hosts.lock(), nodes: &nodes.lock(), reports: &reports.lock(), configs: &configs.lock() };
@@ -77,7 +77,7 @@ impl Runner<'_> {
             etcd_pods: Err(String::new()),
             has_prunable: !prunable.is_empty(),
         };
-        (objects.members(order, now(), |name, _| state.turns.contains_key(name)), prunable, world)
+        (objects.members(spec, now(), |name, _| state.turns.contains_key(name)), prunable, world)
     }
 
     async fn tick(&mut self) -> Result<()> {
@@ -86,7 +86,7 @@ impl Runner<'_> {
         let (members, _, world) = self.observe(&known);
         self.leases.follow(step::watched(&known.state, &members));
         let is_at_rest = known.state.turns.is_empty() && ![Phase::Rolling, Phase::Pruning].contains(&known.state.phase);
-        if known.is_seen && is_at_rest && step::next(&known.order, &known.state, &members, &world) == known.state {
+        if known.is_seen && is_at_rest && step::next(&known.spec, &known.state, &members, &world) == known.state {
             return Ok(());
         }
 
@@ -96,17 +96,17 @@ impl Runner<'_> {
         };
         let rollout = Rollout::read(&object).map_err(|cause| anyhow!(cause))?;
         let api_servers = discover::ready_api_versions(self.cluster).await.map_err(|error| format!("{error:#}"));
-        let failing_checks = self.failing_checks(&rollout.order).await;
+        let failing_checks = self.failing_checks(&rollout.spec).await;
         let has_control_plane = members.iter().any(|member| member.is_control_plane);
         let etcd_pods = if has_control_plane { self.etcd_pods().await } else { Ok(BTreeMap::new()) };
         let (members, prunable, world) = self.observe(&rollout);
         let world = World { api_servers, failing_checks, etcd_pods, ..world };
-        let state = step::next(&rollout.order, &rollout.state, &members, &world);
+        let state = step::next(&rollout.spec, &rollout.state, &members, &world);
         let state = State { observed_generation: object.metadata.generation.unwrap_or(0), ..state };
         if state != rollout.state {
             object.data["status"] = json!(state);
             match api.replace_status(NAME, &PostParams::default(), &object).await {
-                // The order has changed, or another replica leads.
+                // The spec has changed, or another replica leads.
                 Err(kube::Error::Api(status)) if status.code == 409 => return Ok(()),
                 result => result.map_err(self.cluster.failed("write the Rollout's status"))?,
             };
@@ -115,7 +115,7 @@ impl Runner<'_> {
 
         self.undrained.clear();
         for (member, turn) in members.iter().filter_map(|member| Some((member, state.turns.get(&member.name)?))) {
-            self.act(&rollout.order, member, turn).await?;
+            self.act(&rollout.spec, member, turn).await?;
         }
         for name in prunable.iter().filter(|_| state.phase == Phase::Pruning) {
             match self.cluster.host_configs().delete(name, &DeleteParams::default()).await {
@@ -139,7 +139,7 @@ impl Runner<'_> {
         Ok(pods.into_iter().filter_map(readiness).collect())
     }
 
-    async fn failing_checks(&self, order: &RolloutSpec) -> BTreeMap<String, String> {
+    async fn failing_checks(&self, spec: &RolloutSpec) -> BTreeMap<String, String> {
         let ask = async |check: &Check| {
             let request = hyper::Request::get(&check.path).body(Vec::new()).map_err(|error| error.to_string())?;
             match timeout(CHECK_DEADLINE, self.cluster.client.request_text(request)).await {
@@ -149,22 +149,22 @@ impl Runner<'_> {
                 _ => Err("it does not answer".into()),
             }
         };
-        let checks = order.fleet.groups.iter().filter_map(|group| Some((&group.name, group.check.as_ref()?)));
+        let checks = spec.fleet.groups.iter().filter_map(|group| Some((&group.name, group.check.as_ref()?)));
         let asked = checks
             .map(async |(name, check)| Some((name.clone(), format!("{}: {}", check.path, ask(check).await.err()?))));
         futures_util::future::join_all(asked).await.into_iter().flatten().collect()
     }
 
     /// Doing any of this twice does no harm.
-    async fn act(&mut self, order: &RolloutSpec, member: &Member, turn: &Turn) -> Result<()> {
+    async fn act(&mut self, spec: &RolloutSpec, member: &Member, turn: &Turn) -> Result<()> {
         let (cluster, name) = (self.cluster, &member.name);
         match turn.step {
             Step::Drain => {
                 if member.node.is_some() && !member.is_cordoned() {
                     cluster.nodes().cordon(name).await.map_err(cluster.failed("cordon a Node"))?;
                 }
-                let outcome = if member.node.is_some() && member.settings(order).drain {
-                    let evicted = drain::evict(cluster, name, member.allowed(order), turn.was_ready).await;
+                let outcome = if member.node.is_some() && member.settings(spec).drain {
+                    let evicted = drain::evict(cluster, name, member.allowed(spec), turn.was_ready).await;
                     evicted.unwrap_or_else(|error| Outcome::Waiting(format!("{error:#}")))
                 } else {
                     Outcome::Drained

@@ -1,4 +1,4 @@
-//! Where each host stands, and what it lacks of an order.
+//! Where each host stands, and what it lacks of a spec.
 
 use std::collections::BTreeMap;
 
@@ -36,7 +36,7 @@ pub struct Member {
     /// Whether it calls the server although its Node is silent.
     pub is_calling: bool,
     pub update: Option<update::Report>,
-    /// What the controller last gave it, and what the order has for it.
+    /// What the controller last gave it, and what the spec has for it.
     pub config: String,
     pub declared_config: String,
     /// Whether it runs by all its HostConfigs as they are now. If not, with what it says of that.
@@ -73,14 +73,14 @@ pub fn no_config() -> String {
 
 impl Objects<'_> {
     /// In the order of their turns. [`Member::is_in_force`] costs a hash, and is worked out only for the `watched`.
-    pub fn members(&self, order: &RolloutSpec, now: u64, watched: impl Fn(&str, &ConfigReport) -> bool) -> Vec<Member> {
+    pub fn members(&self, spec: &RolloutSpec, now: u64, watched: impl Fn(&str, &ConfigReport) -> bool) -> Vec<Member> {
         let (mut members, mut declared) = (Vec::new(), BTreeMap::new());
         for (name, host) in self.hosts.iter().filter_map(|(name, host)| Some((name, host.as_ref().ok()?))) {
             let node = self.nodes.get(name).filter(|node| node.owner == Some(host.fingerprint()));
             let report = self.reports.get(&host.fingerprint().label()).and_then(Option::as_ref);
             let (group, said) =
                 (host.instance_group.clone().unwrap_or_default(), report.and_then(|r| r.config.as_ref()));
-            let ((place, settings), own) = (order.fleet.group(&group), self.configs.get(&config_name(name)));
+            let ((place, settings), own) = (spec.fleet.group(&group), self.configs.get(&config_name(name)));
             let sent = match said {
                 Some(said) if watched(name, said) => remote_config::assemble(self.configs, &ByName::new(), host).ok(),
                 _ => None,
@@ -104,7 +104,7 @@ impl Objects<'_> {
                     .is_some_and(|(node, r)| node.is_only_kubelet_down(r.last_seen, CALLS, now)),
                 update: report.and_then(|report| report.update.clone()),
                 config: own.and_then(|own| own.as_ref().ok()).map_or_else(no_config, |own| own.text.clone()),
-                declared_config: declared.entry(place).or_insert_with(|| order.fleet.config_for(settings)).clone(),
+                declared_config: declared.entry(place).or_insert_with(|| spec.fleet.config_for(settings)).clone(),
                 is_in_force: said.is_some_and(|said| digest.as_ref() == Some(&said.in_force)),
                 config_fault: said.and_then(|said| said.fault.clone()),
                 has_rejected: digest.is_some() && said.is_some_and(|said| said.rejected == digest),
@@ -112,7 +112,7 @@ impl Objects<'_> {
             });
         }
         members.sort_by_cached_key(|member| {
-            (!member.is_control_plane, order.fleet.group(&member.group).0, member.group.clone())
+            (!member.is_control_plane, spec.fleet.group(&member.group).0, member.group.clone())
         });
         members
     }
@@ -129,31 +129,31 @@ impl Objects<'_> {
 }
 
 impl Member {
-    pub fn settings<'a>(&self, order: &'a RolloutSpec) -> &'a Group {
-        order.fleet.group(&self.group).1
+    pub fn settings<'a>(&self, spec: &'a RolloutSpec) -> &'a Group {
+        spec.fleet.group(&self.group).1
     }
 
-    /// Why it keeps a release other than the order's, if it does.
-    pub fn exemption(&self, order: &RolloutSpec) -> Option<String> {
+    /// Why it keeps a release other than the spec's, if it does.
+    pub fn exemption(&self, spec: &RolloutSpec) -> Option<String> {
         match &self.update {
-            _ if order.fleet.skips(&self.name) => Some("the Fleet skips it".into()),
+            _ if spec.fleet.skips(&self.name) => Some("the Fleet skips it".into()),
             _ if self.is_free => Some("it is free in its pool, and catches up once it is claimed".into()),
             None => Some("it has not called `billet serve`".into()),
-            Some(report) => report.unable.clone().filter(|_| self.differs(order)),
+            Some(report) => report.unable.clone().filter(|_| self.differs(spec)),
         }
     }
 
-    /// Why the order will not get it to where the Fleet wants it, if that is plain already.
-    pub fn shortfall(&self, order: &RolloutSpec) -> Option<String> {
-        if order.fleet.skips(&self.name) || self.is_free {
+    /// Why the spec will not get it to where the Fleet wants it, if that is plain already.
+    pub fn shortfall(&self, spec: &RolloutSpec) -> Option<String> {
+        if spec.fleet.skips(&self.name) || self.is_free {
             return None;
         }
         let has_config = self.declared_config != no_config();
         match &self.update {
             // It is approved ahead of its delivery, or the Fleet has nothing for it.
-            None if self.node.is_none() || (order.target.is_none() && !has_config) => None,
-            _ if let Some(cause) = self.exemption(order) => Some(cause),
-            _ if self.is_pending(order) => None,
+            None if self.node.is_none() || (spec.target.is_none() && !has_config) => None,
+            _ if let Some(cause) = self.exemption(spec) => Some(cause),
+            _ if self.is_pending(spec) => None,
             _ if self.is_calling => Some("it is on, but its kubelet is down".into()),
             _ if !has_config || self.is_in_force => None,
             _ => self.config_fault.as_ref().map(|fault| format!("it has not taken its config: {fault}")),
@@ -161,40 +161,40 @@ impl Member {
     }
 
     /// What its drain may destroy.
-    pub fn allowed(&self, order: &RolloutSpec) -> Allowed {
-        order.allowed.union(self.settings(order).allowed())
+    pub fn allowed(&self, spec: &RolloutSpec) -> Allowed {
+        spec.allowed.union(self.settings(spec).allowed())
     }
 
     /// Whether a turn would evict its pods. Without kubelet none can leave, so a config that may mend it comes first.
-    pub fn needs_drain(&self, order: &RolloutSpec) -> bool {
-        let is_disruptive = self.needs_release(order) || (self.needs_config(order) && self.is_ready());
-        is_disruptive && self.settings(order).drain && self.node.is_some() && !self.is_off()
+    pub fn needs_drain(&self, spec: &RolloutSpec) -> bool {
+        let is_disruptive = self.needs_release(spec) || (self.needs_config(spec) && self.is_ready());
+        is_disruptive && self.settings(spec).drain && self.node.is_some() && !self.is_off()
     }
 
-    fn differs(&self, order: &RolloutSpec) -> bool {
-        self.update.iter().zip(&order.target).any(|(report, target)| report.running.release != target.release)
+    fn differs(&self, spec: &RolloutSpec) -> bool {
+        self.update.iter().zip(&spec.target).any(|(report, target)| report.running.release != target.release)
     }
 
-    pub fn needs_release(&self, order: &RolloutSpec) -> bool {
-        self.differs(order) && self.exemption(order).is_none()
+    pub fn needs_release(&self, spec: &RolloutSpec) -> bool {
+        self.differs(spec) && self.exemption(spec).is_none()
     }
 
-    pub fn needs_config(&self, order: &RolloutSpec) -> bool {
-        self.config != self.declared_config && self.update.is_some() && !self.is_free && !order.fleet.skips(&self.name)
+    pub fn needs_config(&self, spec: &RolloutSpec) -> bool {
+        self.config != self.declared_config && self.update.is_some() && !self.is_free && !spec.fleet.skips(&self.name)
     }
 
-    pub fn is_pending(&self, order: &RolloutSpec) -> bool {
-        self.needs_release(order) || self.needs_config(order)
+    pub fn is_pending(&self, spec: &RolloutSpec) -> bool {
+        self.needs_release(spec) || self.needs_config(spec)
     }
 
-    pub fn progress(&self, order: &RolloutSpec) -> Option<&Progress> {
-        self.update.as_ref()?.progress(order.id)
+    pub fn progress(&self, spec: &RolloutSpec) -> Option<&Progress> {
+        self.update.as_ref()?.progress(spec.id)
     }
 
-    /// Why it has gone back from the order's release, if it has.
-    pub fn failure(&self, order: &RolloutSpec) -> Option<&Failure> {
-        let failed = &self.update.as_ref().filter(|_| self.needs_release(order))?.failed;
-        Failure::find(failed, &order.target.as_ref()?.release, order.retry)
+    /// Why it has gone back from the spec's release, if it has.
+    pub fn failure(&self, spec: &RolloutSpec) -> Option<&Failure> {
+        let failed = &self.update.as_ref().filter(|_| self.needs_release(spec))?.failed;
+        Failure::find(failed, &spec.target.as_ref()?.release, spec.retry)
     }
 
     pub fn trial(&self) -> Option<&String> {

@@ -32,7 +32,7 @@ pub fn follow_channel(spec: &mut RolloutSpec, path: &str, channel: Channel) -> R
 
 /// Completes a spec that has its Fleet and target, and is otherwise the cluster's.
 pub fn complete(mut spec: RolloutSpec, before: &Rollout, flags: Flags, now: u64) -> RolloutSpec {
-    let Rollout { order: old, state, .. } = before;
+    let Rollout { spec: old, state, .. } = before;
     spec.paused = false;
     spec.allow_downgrade = flags.allow_downgrade || (old.allow_downgrade && spec.target == old.target);
     // What was allowed for one rollout lasts while that is paused or stopped, and is not carried over to the next.
@@ -57,20 +57,20 @@ mod tests {
 
     fn paused() -> Rollout {
         Rollout {
-            order: RolloutSpec { id: 50, paused: true, allowed: FORCE, ..Default::default() },
+            spec: RolloutSpec { id: 50, paused: true, allowed: FORCE, ..Default::default() },
             ..Default::default()
         }
     }
 
     #[test]
     fn a_paused_rollout_goes_on_with_its_id_and_what_it_was_allowed() {
-        let spec = complete(paused().order, &paused(), Flags::default(), 100);
+        let spec = complete(paused().spec, &paused(), Flags::default(), 100);
         assert_eq!((spec.id, spec.paused, spec.allowed), (50, false, FORCE));
     }
 
     #[test]
     fn another_fleet_is_a_new_rollout_and_is_allowed_nothing() {
-        let mut spec = paused().order;
+        let mut spec = paused().spec;
         spec.fleet.release = "2.0.0".parse().ok();
         let spec = complete(spec, &paused(), Flags::default(), 100);
         assert_eq!((spec.id, spec.allowed), (100, Allowed::default()));
@@ -80,8 +80,8 @@ mod tests {
     fn a_stop_and_a_retry_take_a_later_id_even_by_a_slow_clock() {
         let mut stopped = paused();
         stopped.state.stopped = Some("a host has failed".into());
-        let resumed = complete(paused().order, &stopped, Flags::default(), 10);
-        let retried = complete(paused().order, &paused(), Flags { retry: true, ..Flags::default() }, 10);
+        let resumed = complete(paused().spec, &stopped, Flags::default(), 10);
+        let retried = complete(paused().spec, &paused(), Flags { retry: true, ..Flags::default() }, 10);
         assert_eq!([resumed, retried].map(|spec| (spec.id, spec.retry)), [(51, 0), (51, 51)]);
     }
 

@@ -35,7 +35,7 @@ const MAX_FINISHED: usize = 1000;
 const RECENT: usize = 10;
 
 struct Judge<'a> {
-    order: &'a RolloutSpec,
+    spec: &'a RolloutSpec,
     members: &'a [Member],
     world: &'a World,
     state: State,
@@ -54,15 +54,15 @@ pub fn watched(state: &State, members: &[Member]) -> BTreeSet<String> {
     state.turns.keys().chain(control_plane).chain(state.finished.iter().rev().take(RECENT)).cloned().collect()
 }
 
-pub fn next(order: &RolloutSpec, before: &State, members: &[Member], world: &World) -> State {
+pub fn next(spec: &RolloutSpec, before: &State, members: &[Member], world: &World) -> State {
     let mut state = before.clone();
-    if state.id != order.id {
-        state = State { id: order.id, turns: state.turns, finished: state.finished, ..State::default() };
+    if state.id != spec.id {
+        state = State { id: spec.id, turns: state.turns, finished: state.finished, ..State::default() };
         state.turns.values_mut().for_each(|turn| turn.since = world.now);
     }
-    let unmatched = order.fleet.unmatched(members.iter().map(|member| &*member.group));
-    let mut judge = Judge { order, members, world, state, broken: None, unmatched };
-    if let Some((member, failure)) = members.iter().find_map(|member| Some((member, member.failure(order)?))) {
+    let unmatched = spec.fleet.unmatched(members.iter().map(|member| &*member.group));
+    let mut judge = Judge { spec, members, world, state, broken: None, unmatched };
+    if let Some((member, failure)) = members.iter().find_map(|member| Some((member, member.failure(spec)?))) {
         judge.stop(format!("{} has gone back from {}: {}", member.name, failure.release, failure.cause));
     }
     judge.watch_the_finished();
@@ -86,17 +86,17 @@ impl Judge<'_> {
     }
 
     fn is_held(&self) -> bool {
-        self.order.paused || self.state.stopped.is_some()
+        self.spec.paused || self.state.stopped.is_some()
     }
 
     fn is_open(&self, member: &Member) -> bool {
-        member.settings(self.order).window.as_ref().is_none_or(|window| window.is_open(self.world.now))
+        member.settings(self.spec).window.as_ref().is_none_or(|window| window.is_open(self.world.now))
     }
 
     /// Whether the API servers are ready, and with `with_release` new enough.
     fn api_servers_allow(&self, member: &Member, with_release: bool) -> Result<(), String> {
         let versions = self.world.api_servers.as_ref().map_err(|cause| format!("the API servers: {cause}"))?;
-        let target = self.order.target.iter().filter(|_| with_release);
+        let target = self.spec.target.iter().filter(|_| with_release);
         target
             .into_iter()
             .try_for_each(|target| target.check_fit(versions, member.runs_api_server))
@@ -110,10 +110,10 @@ impl Judge<'_> {
     }
 
     /// A host that is through and breaks holds all others at once, and stops the rollout unless it recovers. A new
-    /// order forgets it only if it has something new for it, or skips it.
+    /// spec forgets it only if it has something new for it, or skips it.
     fn watch_the_finished(&mut self) {
-        let order = self.order;
-        let is_through = |member: &&Member| !member.is_pending(order) && !order.fleet.skips(&member.name);
+        let spec = self.spec;
+        let is_through = |member: &&Member| !member.is_pending(spec) && !spec.fleet.skips(&member.name);
         let through: BTreeMap<&String, &Member> =
             self.members.iter().filter(is_through).map(|member| (&member.name, member)).collect();
         let finished = &mut self.state.finished;
@@ -156,12 +156,12 @@ impl Judge<'_> {
 
     /// Whether the host's kubelet is down, and there is a config that may mend it.
     fn is_repair(&self, member: &Member) -> bool {
-        member.needs_config(self.order) && member.node.is_some() && self.is_kubelet_down(member)
+        member.needs_config(self.spec) && member.node.is_some() && self.is_kubelet_down(member)
     }
 
     /// What keeps a host from being taken out of service now.
     fn limiter(&self, member: &Member, with_release: bool) -> Result<(), String> {
-        let settings = member.settings(self.order);
+        let settings = member.settings(self.spec);
         if let Some(name) = self.unmatched.first().filter(|_| settings.is_fallback()) {
             return Err(format!("a host in the group {name}, which may be meant for {}", member.name));
         } else if let Some(window) = settings.window.as_ref().filter(|_| !self.is_open(member)) {
@@ -197,13 +197,13 @@ impl Judge<'_> {
 
     /// The step [`Step::AwaitReady`]. The host stays cordoned, and keeps its turn, for as long as it lacks the proof.
     fn await_proof(&mut self, member: &Member, turn: Turn) -> Turn {
-        let (order, world, name) = (self.order, self.world, &member.name);
+        let (spec, world, name) = (self.spec, self.world, &member.name);
         let to = |step: Step| Turn { step, since: world.now, note: String::new(), ..turn.clone() };
-        if order.fleet.skips(name) {
+        if spec.fleet.skips(name) {
             return to(Step::Uncordon);
         }
         let Err(missing) = self.proof(member, &turn) else {
-            if !member.is_pending(order) {
+            if !member.is_pending(spec) {
                 *self.state.done.entry(member.group.clone()).or_default() += 1;
                 self.state.finished.push(name.clone());
             }
@@ -217,7 +217,7 @@ impl Judge<'_> {
         let seen_since = world.heartbeats.get(name).map_or(world.now, |heartbeat| heartbeat.watched_since);
         if world.now > turn.since.max(world.watching_since).max(seen_since) + PROOF {
             let is_to_blame = turn.was_ready && member.config != turn.config_before;
-            if may_go_on && !is_to_blame && member.needs_release(order) {
+            if may_go_on && !is_to_blame && member.needs_release(spec) {
                 // Its next turn brings a release, which may mend it.
                 return to(Step::Uncordon);
             }
@@ -231,15 +231,13 @@ impl Judge<'_> {
 
     /// None when the turn is over.
     fn advance(&mut self, member: &Member, turn: Turn) -> Option<Turn> {
-        let (order, world, name) = (self.order, self.world, &member.name);
+        let (spec, world, name) = (self.spec, self.world, &member.name);
         let waited = world.now.saturating_sub(turn.since.max(world.watching_since));
         let to = |step: Step| Some(Turn { step, since: world.now, note: String::new(), ..turn.clone() });
         let stay = |note: &str| Some(Turn { note: text::brief(note, 400), ..turn.clone() });
-        let needs_release = turn.with_release && member.needs_release(order);
-        let is_called_off = self.is_held()
-            || !self.is_open(member)
-            || member.is_off()
-            || !(needs_release || member.needs_config(order));
+        let needs_release = turn.with_release && member.needs_release(spec);
+        let is_called_off =
+            self.is_held() || !self.is_open(member) || member.is_off() || !(needs_release || member.needs_config(spec));
         let is_repair = self.is_repair(member);
         let is_kubelet_down = self.is_kubelet_down(member);
         let repair = |turn: Turn| Turn { with_release: false, was_ready: false, ..turn };
@@ -248,7 +246,7 @@ impl Judge<'_> {
         };
         // A repair does not wait for a download.
         let needs_download = needs_release && !(is_repair && turn.step == Step::Fetch);
-        match (turn.step, member.progress(order).filter(|_| needs_download)) {
+        match (turn.step, member.progress(spec).filter(|_| needs_download)) {
             (Step::Fetch, _) if is_called_off => None,
             // A host that is only starting must get the release first, since the config may have keys that are new in
             // it.
@@ -304,10 +302,10 @@ impl Judge<'_> {
                 give_up(cause, true);
                 to(Step::AwaitReady)
             }
-            (Step::Update, _) if member.failure(order).is_some() => to(Step::AwaitReady),
+            (Step::Update, _) if member.failure(spec).is_some() => to(Step::AwaitReady),
             (Step::Update, progress) => match (member.trial(), progress) {
                 (Some(cause), _) => stay(&format!("on trial: {cause}")),
-                (None, _) if !needs_release && (!member.needs_config(order) || self.state.stopped.is_some()) => {
+                (None, _) if !needs_release && (!member.needs_config(spec) || self.state.stopped.is_some()) => {
                     to(Step::AwaitReady)
                 }
                 (None, _) if !needs_release => match self.control_plane_allows(member) {
@@ -321,8 +319,8 @@ impl Judge<'_> {
                     stay(if let Some(Progress::Stuck { cause }) = progress { cause } else { "" })
                 }
             },
-            (Step::Configure, _) if !member.needs_config(order) && member.is_in_force => to(Step::AwaitReady),
-            (Step::Configure, _) if waited > CONFIG || (member.has_rejected && !member.needs_config(order)) => {
+            (Step::Configure, _) if !member.needs_config(spec) && member.is_in_force => to(Step::AwaitReady),
+            (Step::Configure, _) if waited > CONFIG || (member.has_rejected && !member.needs_config(spec)) => {
                 match &member.config_fault {
                     Some(fault) => self.stop(format!("{name} has not taken its new config: {fault}")),
                     None if turn.was_ready => self.stop(format!("{name} has not answered since it got its new config")),
@@ -337,7 +335,7 @@ impl Judge<'_> {
             (Step::Unconfigure, _) if member.is_in_force || waited > ANSWER => to(Step::AwaitReady),
             (Step::AwaitReady, _) => Some(self.await_proof(member, turn)),
             (Step::Uncordon, _) if turn.was_cordoned || !member.is_cordoned() => {
-                let pause = if self.is_held() { 0 } else { member.settings(order).pause_seconds };
+                let pause = if self.is_held() { 0 } else { member.settings(spec).pause_seconds };
                 (world.now < turn.since + pause).then_some(turn)
             }
             _ => Some(turn),
@@ -347,8 +345,8 @@ impl Judge<'_> {
     /// A late host stays so until it is through, but is away only until it has its release.
     fn note_the_late(&mut self) {
         let mut before = std::mem::take(&mut self.state.late);
-        for member in self.members.iter().filter(|member| member.is_pending(self.order)) {
-            let now = match (member.progress(self.order), before.remove(&member.name)) {
+        for member in self.members.iter().filter(|member| member.is_pending(self.spec)) {
+            let now = match (member.progress(self.spec), before.remove(&member.name)) {
                 _ if member.is_off() && !self.state.turns.contains_key(&member.name) => {
                     Some(away("it is off, or out of reach"))
                 }
@@ -362,9 +360,9 @@ impl Judge<'_> {
     }
 
     fn is_away(&self, member: &Member) -> bool {
-        let is_repair = member.is_calling && member.needs_config(self.order);
-        let is_back = match member.needs_release(self.order) && !is_repair {
-            true => member.progress(self.order) == Some(&Progress::Staged),
+        let is_repair = member.is_calling && member.needs_config(self.spec);
+        let is_back = match member.needs_release(self.spec) && !is_repair {
+            true => member.progress(self.spec) == Some(&Progress::Staged),
             false => member.node.is_some(),
         };
         member.is_off() || (self.state.late.contains_key(&member.name) && !is_back)
@@ -373,7 +371,7 @@ impl Judge<'_> {
     /// Groups take their turns in order, the control plane as one. The error says what the next host waits for.
     fn start_turns(&mut self) -> Result<(), String> {
         self.finished_allow()?;
-        let (order, members) = (self.order, self.members);
+        let (spec, members) = (self.spec, self.members);
         for stage in members
             .chunk_by(|a, b| a.is_control_plane == b.is_control_plane && (a.is_control_plane || a.group == b.group))
         {
@@ -381,25 +379,25 @@ impl Judge<'_> {
             let is_due = |member: &&Member| {
                 // A late host must not hold up later groups until its own window opens again.
                 let is_put_off = self.state.late.contains_key(&member.name) && !self.is_open(member);
-                member.is_pending(order)
+                member.is_pending(spec)
                     && !self.state.turns.contains_key(&member.name)
                     && !self.is_away(member)
                     && !is_put_off
             };
             let mut due: Vec<&Member> = stage.iter().filter(is_due).collect();
-            due.sort_by_key(|member| (member.progress(order) != Some(&Progress::Staged), member.is_ready()));
+            due.sort_by_key(|member| (member.progress(spec) != Some(&Progress::Staged), member.is_ready()));
             let mut held = None;
             for member in &due {
                 let (settings, done) =
-                    (member.settings(order), self.state.done.get(&member.group).copied().unwrap_or(0));
+                    (member.settings(spec), self.state.done.get(&member.group).copied().unwrap_or(0));
                 if out >= if member.is_control_plane || done < settings.canary { 1 } else { settings.max_unavailable } {
                     break;
                 }
                 // The control plane's config may be what brings the API servers that its release needs.
                 let config_first = member.is_control_plane
-                    && member.needs_config(order)
+                    && member.needs_config(spec)
                     && self.api_servers_allow(member, true).is_err();
-                let with_release = member.needs_release(order) && !config_first;
+                let with_release = member.needs_release(spec) && !config_first;
                 match self.limiter(member, with_release) {
                     Err(cause) => held = held.or(Some(cause)),
                     Ok(()) => {
@@ -417,7 +415,7 @@ impl Judge<'_> {
     }
 
     fn finish(mut self) -> State {
-        self.state.left = self.members.iter().filter(|member| member.is_pending(self.order)).count();
+        self.state.left = self.members.iter().filter(|member| member.is_pending(self.spec)).count();
         let State { turns, stopped, waiting, .. } = &self.state;
         let is_tidy = turns.values().all(|turn| {
             turn.step == Step::Update || (turn.step == Step::AwaitReady && self.world.now > turn.since + PROOF)
@@ -425,7 +423,7 @@ impl Judge<'_> {
         self.state.phase = match () {
             () if stopped.is_some() && is_tidy => Phase::Stopped,
             () if !turns.is_empty() || waiting.is_some() => Phase::Rolling,
-            () if self.order.paused => Phase::Paused,
+            () if self.spec.paused => Phase::Paused,
             () if self.world.has_prunable => Phase::Pruning,
             () => Phase::Done,
         };

@@ -56,7 +56,7 @@ pub struct Caller {
     pub attestation: Mutex<Progress>,
     /// Changed if there is anything that its last announcement did not tell it.
     pub news: tokio::sync::Mutex<Receiver<()>>,
-    /// Where the answer to the order that it was last given goes.
+    /// Where the answer to the command that it was last given goes.
     pub reply: tokio::sync::Mutex<Option<Reply>>,
 }
 

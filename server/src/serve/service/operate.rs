@@ -1,4 +1,4 @@
-//! Takes an operator's order to a host, and the answer back.
+//! Takes an operator's command to a host, and the answer back.
 
 use std::time::Duration;
 
@@ -18,7 +18,7 @@ use crate::serve::router::Body;
 
 /// How long a ticket may take to come through the watch.
 const LAG: Duration = Duration::from_secs(3);
-/// A host is away for a moment after each order, and whenever it calls anew.
+/// A host is away for a moment after each command, and whenever it calls anew.
 const PATIENCE: Duration = Duration::from_secs(4);
 const SPEND_DEADLINE: Duration = Duration::from_secs(5);
 const ANSWER_DEADLINE: Duration = Duration::from_secs(30);
@@ -36,7 +36,7 @@ impl Service {
         let Some(name) = &call.ticket else {
             return access::by_rescue_key(call, caller.key, &self.view.rescuers.borrow());
         };
-        let find = || self.tickets(Kind::of(&call.order)).lock().get(name).cloned().flatten();
+        let find = || self.tickets(Kind::of(&call.command)).lock().get(name).cloned().flatten();
         let arrival = async {
             while find().is_none() {
                 sleep(LAG / 100).await;
@@ -49,7 +49,7 @@ impl Service {
     /// Only one replica can delete a ticket, and only once.
     async fn spend_ticket(&self, call: &Call) -> Result<(), Refused> {
         let Some(name) = &call.ticket else { return Ok(()) };
-        let api = self.cluster.tickets(Kind::of(&call.order));
+        let api = self.cluster.tickets(Kind::of(&call.command));
         match timeout(SPEND_DEADLINE, api.delete(name, &DeleteParams::default())).await {
             Ok(Err(kube::Error::Api(status))) if status.code == 404 => {
                 Err(Refused(StatusCode::FORBIDDEN, "the ticket for this command has been used".into()))
@@ -69,14 +69,14 @@ impl Service {
         self.spend_ticket(&call).await?;
 
         let (reply, answer) = oneshot::channel();
-        let delivery = Delivery { order: call.order.clone(), by: by.clone() };
+        let delivery = Delivery { command: call.command.clone(), by: by.clone() };
         let line = self.router.find(host, 2 * PATIENCE).await;
         line.and_then(|line| line.send((delivery, reply)).ok()).ok_or_else(|| not_here(&call.host))?;
-        if call.order.changes() || matches!(call.order, HostCommand::Logs(_)) {
-            let what = if let HostCommand::Logs(query) = &call.order {
+        if call.command.changes() || matches!(call.command, HostCommand::Logs(_)) {
+            let what = if let HostCommand::Logs(query) = &call.command {
                 format!("the log {}", query.source)
             } else {
-                call.order.to_string()
+                call.command.to_string()
             };
             tracing::info!(
                 "{}",

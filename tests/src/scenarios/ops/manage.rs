@@ -1,4 +1,4 @@
-//! Asking hosts, and giving them orders.
+//! Asking hosts, and giving them commands.
 
 use std::io::Read;
 
@@ -118,7 +118,7 @@ fn readings(site: &Site, node: &Value) -> Result<()> {
     site.agent_event("CertificateIssued", "a new client certificate")
 }
 
-/// The host gains an address, and so calls the server anew, while an order for it is held up in the network.
+/// The host gains an address, and so calls the server anew, while a command for it is held up in the network.
 pub fn in_flight(kit: &Kit, lab: &Lab) -> Result<()> {
     let mut site = Site::with(kit, lab, &Plan { dnsmasq: Plan::IPV4.dnsmasq, ..Plan::DUAL })?;
     site.serve(&["--health=127.0.0.1:7444"])?;
@@ -133,7 +133,7 @@ pub fn in_flight(kit: &Kit, lab: &Lab) -> Result<()> {
          iifname lab0 tcp dport 7443 tcp flags syn counter name calls; }\n}",
     )?;
     let _operator = lab.spawn("operator", site.command(&["poweroff", &host.fingerprint]))?;
-    wait_for("the order to leave", 30, || {
+    wait_for("the command to leave", 30, || {
         Ok(site.server.as_ref().and_then(|it| it.log().find("ordered a power-off")))
     })?;
     let _radvd = site.radvd("")?;

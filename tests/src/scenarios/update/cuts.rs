@@ -35,12 +35,12 @@ pub fn update(kit: &Kit, lab: &Lab) -> Result<()> {
     let host = Host::join(&site, &machine)?;
     site.settled_on(&host.fingerprint, "1.0.0")?;
     host.vm.power_off()?;
-    let order = |release: &str| {
+    let reconcile = |release: &str| {
         let fleet =
             json!({ "release": release, "url": shop::url(), "groups": [{ "name": "*", "downloadAhead": true }] });
         site.reconcile(&fleet, &["--retry", "--allow-downgrade"])
     };
-    output(order("2.0.0")?.args(["--yes", "--no-wait"]))?;
+    output(reconcile("2.0.0")?.args(["--yes", "--no-wait"]))?;
 
     let seed = std::env::var("BILLET_SEED").map_or(Ok(1), |seed| seed.parse()).context("BILLET_SEED")?;
     let mut random = fastrand::Rng::with_seed(seed);
@@ -64,11 +64,11 @@ pub fn update(kit: &Kit, lab: &Lab) -> Result<()> {
                     disk.cut_at(random.u32(1..=flushes));
                 } else if !is_armed && text.contains(&format!("having gone back from {target}")) {
                     // Two cuts in one trial spend its tries.
-                    output(order(target)?.args(["--yes", "--no-wait"]))?;
+                    output(reconcile(target)?.args(["--yes", "--no-wait"]))?;
                 } else if !is_armed && text.contains(&format!("update: running {target}")) {
                     target = if target == "2.0.0" { "1.0.0" } else { "2.0.0" };
                     site.settled_on(&host.fingerprint, if target == "2.0.0" { "1.0.0" } else { "2.0.0" })?;
-                    output(order(target)?.args(["--yes", "--no-wait"]))?;
+                    output(reconcile(target)?.args(["--yes", "--no-wait"]))?;
                 }
             }
             vm.check().map(|()| disk.has_stopped().then_some(()))
@@ -84,7 +84,7 @@ pub fn update(kit: &Kit, lab: &Lab) -> Result<()> {
     assert_eq!(last.fingerprint, host.fingerprint);
     last.vm.expect("update: running")?;
     last.ready(&site)?;
-    let (is_done, said) = site.roll_out(order(target)?)?;
+    let (is_done, said) = site.roll_out(reconcile(target)?)?;
     ensure!(is_done, "{said}");
     site.settled_on(&last.fingerprint, target).map(drop)
 }

@@ -69,9 +69,9 @@ pub fn refused(kit: &Kit, lab: &Lab) -> Result<()> {
         fs::copy(honest.join(path), served.join(path))?;
     }
 
-    // An order for an older release, which `billet reconcile` would not have given.
-    let mut order = site.rollout()?["spec"].take();
-    (order["id"], order["target"]["release"]) = (json!(order["id"].as_u64().context("no id")? + 1), json!("0.9.0"));
+    // A spec for an older release, which `billet reconcile` would not have given.
+    let mut spec = site.rollout()?["spec"].take();
+    (spec["id"], spec["target"]["release"]) = (json!(spec["id"].as_u64().context("no id")? + 1), json!("0.9.0"));
     site.kubectl(&[
         "patch",
         "rollout",
@@ -80,7 +80,7 @@ pub fn refused(kit: &Kit, lab: &Lab) -> Result<()> {
         "kops-system",
         "--type=merge",
         "-p",
-        &json!({ "spec": order }).to_string(),
+        &json!({ "spec": spec }).to_string(),
     ])?;
     host.vm.expect("release 0.9.0 is older than 1.0.0")?;
     assert_eq!((host.vm.boots(), &site.get("node", &host.name)?["spec"]["unschedulable"]), (1, &Value::Null));

@@ -21,7 +21,7 @@ const FATAL: &str = "version = 1\nkubelet.maxPods = 13";
 const SOUND: &str = "version = 1\nkubelet.maxPods = 9";
 
 struct Sim {
-    order: RolloutSpec,
+    spec: RolloutSpec,
     state: State,
     members: Vec<Member>,
     world: World,
@@ -49,8 +49,8 @@ fn versions(release: &str, kubernetes: &str) -> Versions {
 }
 
 /// A host's group is the first letter of its name, and `c` is the control plane.
-fn sim(hosts: &str, spec: Value) -> Sim {
-    let fleet = Fleet::from_spec("", &spec).unwrap();
+fn sim(hosts: &str, fleet: Value) -> Sim {
+    let fleet = Fleet::from_spec("", &fleet).unwrap();
     let member = |name: &str| Member {
         name: name.into(),
         group: name[..1].into(),
@@ -83,7 +83,7 @@ fn sim(hosts: &str, spec: Value) -> Sim {
     };
     Sim {
         members: hosts.split(' ').map(member).collect(),
-        order: RolloutSpec { id: 1, fleet, target: Some(versions("2.0", "1.34")), ..RolloutSpec::default() },
+        spec: RolloutSpec { id: 1, fleet, target: Some(versions("2.0", "1.34")), ..RolloutSpec::default() },
         state: State::default(),
         world,
         fragile: vec![],
@@ -139,12 +139,12 @@ impl Sim {
         self.beat();
         // It goes by way of JSON, as it does between two replicas.
         let before: State = serde_json::from_value(json!(self.state)).unwrap();
-        self.state = next(&self.order, &before, &self.members, &self.world);
+        self.state = next(&self.spec, &before, &self.members, &self.world);
         self.world.undrained.clear();
-        let rollout = Rollout { order: self.order.clone(), state: self.state.clone(), is_seen: true };
+        let rollout = Rollout { spec: self.spec.clone(), state: self.state.clone(), is_seen: true };
         for member in &mut self.members {
             let is_off = member.is_off();
-            let may_evict = member.allowed(&self.order).covers(&bare_pod());
+            let may_evict = member.allowed(&self.spec).covers(&bare_pod());
             let is_dead = is_fatal(&member.config) && member.is_in_force;
             let (name, turn, node) =
                 (member.name.as_str(), self.state.turns.get(&member.name), member.node.as_mut().unwrap());
@@ -177,7 +177,7 @@ impl Sim {
             if report.trial.take().is_some() && self.fragile.contains(&name) {
                 report.failed = vec![Failure {
                     release: report.running.release.clone(),
-                    retry: self.order.retry,
+                    retry: self.spec.retry,
                     cause: "ill".into(),
                 }];
                 (report.running, report.work) = (versions("1.0", "1.33"), None);
@@ -196,7 +196,7 @@ impl Sim {
                 report.work = Some(Work { rollout: wanted.rollout, progress });
                 if wanted.restart {
                     assert!(node.is_cordoned, "{name} restarts while it serves");
-                    (report.running, report.trial) = (self.order.target.clone().unwrap(), Some(String::new()));
+                    (report.running, report.trial) = (self.spec.target.clone().unwrap(), Some(String::new()));
                 }
             }
         }
@@ -222,7 +222,7 @@ impl Sim {
     fn declare(&mut self, config: &str) {
         let fleet = Fleet::from_spec("", &json!({ "config": config })).unwrap();
         self.members.iter_mut().for_each(|member| member.declared_config = fleet.config_for(fleet.group("").1));
-        self.order = RolloutSpec { id: self.order.id + 1, fleet, ..RolloutSpec::default() };
+        self.spec = RolloutSpec { id: self.spec.id + 1, fleet, ..RolloutSpec::default() };
     }
 
     /// Has a control-plane host say which of etcd's members are down.
@@ -233,7 +233,7 @@ impl Sim {
 
     fn plan(&self) -> Plan {
         let losses = self.unmanaged.iter().map(|name| ((*name).into(), vec![bare_pod()])).collect();
-        Plan::new(&self.order, &self.members, None, self.world.api_servers.clone().unwrap(), vec![], &losses)
+        Plan::new(&self.spec, &self.members, None, self.world.api_servers.clone().unwrap(), vec![], &losses)
     }
 
     fn stopped(&self) -> &str {
@@ -256,7 +256,7 @@ fn the_control_plane_goes_first_then_a_canary_then_several_and_pruning_is_last()
     }
     assert_eq!((sim.run(90), sim.most_out, sim.state.phase), ("c1 c2 a1 a2 a3 a4 b1".into(), 2, Phase::Pruning));
     sim.world.has_prunable = false;
-    sim.order.id += 1;
+    sim.spec.id += 1;
     assert_eq!(sim.run(20), "");
     sim.assert_rests(Phase::Done, 0);
 }
@@ -267,7 +267,7 @@ fn kubelets_wait_for_every_api_server_which_the_control_planes_config_may_bring(
     sim.world.api_servers = Ok(["1.33.4", "1.34.3"].map(|version| version.parse().unwrap()).into());
     assert_eq!(sim.run(40), "c1 c2");
     assert!(sim.state.waiting.as_ref().unwrap().contains("newer minor version"));
-    assert!(sim.members.iter().all(|member| member.needs_release(&sim.order)));
+    assert!(sim.members.iter().all(|member| member.needs_release(&sim.spec)));
     sim.world.api_servers = Ok(vec!["1.34.3".parse().unwrap()]);
     assert_eq!(sim.run(60), "c1 c2 a1");
 }
@@ -301,9 +301,9 @@ fn the_first_rollback_stops_it_until_a_retry() {
     assert_eq!(sim.run(60), "a1 a2");
     sim.assert_rests(Phase::Stopped, 2);
     sim.fragile.clear();
-    sim.order.id += 1;
+    sim.spec.id += 1;
     assert_eq!((sim.run(30), sim.state.stopped.as_deref()), ("".into(), Some("a2 has gone back from 2.0.0: ill")));
-    (sim.order.id, sim.order.retry) = (3, 3);
+    (sim.spec.id, sim.spec.retry) = (3, 3);
     assert_eq!(sim.run(60), "a2 a3");
 }
 
@@ -320,11 +320,11 @@ fn a_pause_gives_back_a_host_that_is_draining_and_a_persons_cordon_stays() {
     let mut sim = sim("a1 a2", json!({}));
     sim.blocked.push("a1");
     assert_eq!((sim.run(500), sim.state.turns["a1"].note.as_str()), ("a1".into(), "a pod"));
-    sim.order.paused = true;
+    sim.spec.paused = true;
     assert_eq!(sim.run(10), "");
     sim.assert_rests(Phase::Paused, 2);
     sim.members[1].node.as_mut().unwrap().is_cordoned = true;
-    (sim.order.paused, sim.blocked) = (false, vec![]);
+    (sim.spec.paused, sim.blocked) = (false, vec![]);
     assert_eq!((sim.run(60), sim.state.phase, sim.members[1].is_cordoned()), ("a1".into(), Phase::Done, true));
 }
 
@@ -333,7 +333,7 @@ fn a_window_and_a_check_hold_hosts_but_not_their_downloads() {
     let window = json!({ "days": ["Sat"], "start": "14:00", "end": "16:00", "timeZone": "Europe/Oslo" });
     let mut sim = sim("a1 a2 b1", json!({ "groups": [{ "name": "a", "window": window, "downloadAhead": true }] }));
     assert_eq!(sim.run(350), "");
-    let staged: Vec<bool> = sim.members.iter().map(|m| m.progress(&sim.order) == Some(&Progress::Staged)).collect();
+    let staged: Vec<bool> = sim.members.iter().map(|m| m.progress(&sim.spec) == Some(&Progress::Staged)).collect();
     assert_eq!(staged, [true, true, false]);
     while sim.taken.is_empty() {
         sim.tick();
@@ -374,12 +374,12 @@ fn a_corrected_fleet_reaches_hosts_whose_kubelets_are_all_down() {
     for restarts_renew in [false, true] {
         let mut sim = sim("c1 c2 c3 a1 a2", json!({ "config": SOUND }));
         sim.restarts_renew = restarts_renew;
-        sim.order.paused = true;
+        sim.spec.paused = true;
         for member in &mut sim.members {
             (member.config, member.is_in_force, member.checks_services) = (FATAL.into(), true, false);
         }
         sim.run(10);
-        sim.order.paused = false;
+        sim.spec.paused = false;
         sim.run(400);
         sim.assert_rests(Phase::Done, 0);
         assert!(sim.members.iter().all(|member| member.is_ready() && !is_fatal(&member.config)));
@@ -409,9 +409,9 @@ fn a_host_that_breaks_after_its_turn_holds_the_next_and_stops_it_until_it_is_ski
         assert_eq!(sim.run(30), "");
         assert!(sim.stopped().starts_with("a1 has stopped working since its turn"), "{:?}", sim.state);
         sim.assert_rests(Phase::Stopped, 2);
-        sim.order.id += 1;
+        sim.spec.id += 1;
     }
-    sim.order.fleet.skip.push("a1".parse().unwrap());
+    sim.spec.fleet.skip.push("a1".parse().unwrap());
     assert_eq!(sim.run(40), "a2 a3");
     sim.assert_rests(Phase::Done, 0);
 }
@@ -424,7 +424,7 @@ fn it_is_not_done_while_the_last_host_lacks_proof_nor_blames_it_for_an_unreadabl
     }
     sim.world.now += 2 * PROOF;
     sim.world.heartbeats.get_mut("a1").unwrap().observe(Err("no right".into()), sim.world.now);
-    let state = next(&sim.order, &sim.state, &sim.members, &sim.world);
+    let state = next(&sim.spec, &sim.state, &sim.members, &sim.world);
     assert_eq!((state.phase, state.stopped, &*state.turns["a1"].note), (Phase::Rolling, None, "no right"));
 }
 
@@ -484,7 +484,7 @@ fn a_pod_that_would_be_lost_refuses_the_plan_and_stops_a_rollout_until_it_is_all
     sim.run(40);
     assert_eq!(sim.stopped(), "b1 is not drained: it takes --force to evict default/bare (no controller)");
     sim.assert_rests(Phase::Stopped, 1);
-    (sim.order.id, sim.order.allowed.force) = (2, true);
+    (sim.spec.id, sim.spec.allowed.force) = (2, true);
     assert_eq!(sim.plan().refusal, None);
     sim.run(40);
     sim.assert_rests(Phase::Done, 0);
@@ -541,15 +541,15 @@ proptest! {
         for (event, host, ticks) in events {
             match event {
                 0 | 1 => sim.switch(&format!("a{}", host + 1), event == 1),
-                2 => sim.order.paused = !sim.order.paused,
-                3 => sim.order.id += 1,
+                2 => sim.spec.paused = !sim.spec.paused,
+                3 => sim.spec.id += 1,
                 _ => {}
             }
             sim.run(ticks);
         }
         (1..=6).for_each(|host| sim.switch(&format!("a{host}"), true));
         // A host that went off after its turn has stopped the rollout.
-        (sim.order.paused, sim.order.id) = (false, sim.order.id + 1);
+        (sim.spec.paused, sim.spec.id) = (false, sim.spec.id + 1);
         sim.run(200);
         sim.assert_rests(Phase::Done, 0);
         prop_assert!(sim.most_out <= limit);
