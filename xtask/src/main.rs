@@ -175,8 +175,10 @@ fn lab(workspace: &Workspace, verb: &str, passed: &Passed) -> Result<()> {
     }
     if runs("main-git-install") {
         let (mut cargo, url) = (workspace.cargo(), format!("file://{}", workspace.root.display()));
-        cargo.args(["install", "--locked", "--git", &url, "billet", "--root"]);
-        run(cargo.arg(workspace.target.join("installed")))?;
+        // Optimising would take minutes, and the package's `billet` is optimised already.
+        cargo.args(["install", "--locked", "--debug", "--git", &url, "billet"]);
+        let installed = workspace.target.join("installed");
+        run(cargo.arg("--target-dir").arg(installed.join("build")).arg("--root").arg(installed))?;
     }
     Err(program.arg(verb).args(&passed.arguments).exec().into())
 }
