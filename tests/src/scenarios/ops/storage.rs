@@ -82,7 +82,7 @@ pub fn sets(kit: &Kit, lab: &Lab) -> Result<()> {
     host.vm.qmp("blockdev-add", json!({ "driver": "raw", "node-name": "plugged", "file": file }))?;
     host.vm.qmp(
         "device_add",
-        json!({ "driver": "scsi-hd", "id": "late", "drive": "plugged", "wwn": "0x5000c50015ea71ac" }),
+        json!({ "driver": "scsi-hd", "id": "late", "drive": "plugged", "wwn": 0x5000_c500_15ea_71ac_u64 }),
     )?;
     assert_eq!(site.eventually("probe", "head -c 3 /host/dev/disk/by-id/wwn-0x5000c50015ea71ac")?, "PPP");
     host.vm.qmp("device_del", json!({ "id": "late" }))?;

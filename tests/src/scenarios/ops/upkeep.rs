@@ -18,9 +18,10 @@ pub fn one_node(kit: &Kit, lab: &Lab) -> Result<()> {
     let host = Host::join(&site, &machine)?;
     host.vm.expect("resets a hung system after 60 s")?;
     let cases: [(&str, Case); 7] = [
-        ("memory", memory),
         ("new ranges", new_ranges),
         ("torn state", torn_state),
+        // kubelet may then report memory pressure, and for five minutes take no ordinary pod.
+        ("memory", memory),
         ("screen", screen),
         ("clock", clock),
         ("hang", hang),
@@ -31,7 +32,8 @@ pub fn one_node(kit: &Kit, lab: &Lab) -> Result<()> {
 
 /// Pods with no limit eat all the memory that they can get, again and again.
 fn memory(site: &Site, host: &Host) -> Result<()> {
-    let before = host.ready(site)?;
+    let before = site.get("node", &host.name)?;
+    host.vm.forget();
     for name in ["hog-1", "hog-2", "hog-3"] {
         let mut hog = pods::web(name);
         hog["spec"]["containers"][0]["args"] = json!(["while :; do dd if=/dev/zero of=/dev/null bs=2000M; done"]);
