@@ -159,8 +159,9 @@ impl Root {
             };
             mknod(&self.at(&path), SFlag::S_IFBLK, Mode::S_IRUSR | Mode::S_IWUSR, device.metadata()?.rdev())?;
         }
-        for (link, target) in [("/dev/fd", "/proc/self/fd"), ("/dev/ptmx", "pts/ptmx"), ("/dev/ttyS0", "/proc/1/fd/1")]
-        {
+        // The port's link is relative, so that it also leads to the host's PID 1 from a pod that mounts the root.
+        let links = [("/dev/fd", "/proc/self/fd"), ("/dev/ptmx", "pts/ptmx"), ("/dev/ttyS0", "../proc/1/fd/1")];
+        for (link, target) in links {
             symlink(target, self.at(link))?;
         }
         Ok(())

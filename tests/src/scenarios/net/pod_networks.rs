@@ -64,7 +64,9 @@ pub fn two_nodes(kit: &Kit, lab: &Lab) -> Result<()> {
 }
 
 /// The Node is made anew with other ranges, as after etcd was restored, and a pod outlives the old one.
-pub fn new_ranges(site: &Site, host: &Host) -> Result<()> {
+pub fn new_ranges(kit: &Kit, lab: &Lab) -> Result<()> {
+    let site = Site::start(kit, lab)?;
+    let host = Host::join(&site, &site.machine(1, "")?)?;
     site.apply(&pods::critical_probe())?;
     let old = pod_ips(&site.run(&pods::web("web"))?)?;
     site.running("probe")?;

@@ -5,7 +5,6 @@ use billet_qemu::network::IPV4;
 use billet_qemu::{Lab, wait_for};
 use serde_json::json;
 
-use crate::scenarios::net::pod_networks::new_ranges;
 use crate::support::{Host, Kit, Site, is_ready, pods};
 
 type Case = fn(&Site, &Host) -> Result<()>;
@@ -17,8 +16,7 @@ pub fn one_node(kit: &Kit, lab: &Lab) -> Result<()> {
     machine.extra.extend(hardware.map(String::from));
     let host = Host::join(&site, &machine)?;
     host.vm.expect("resets a hung system after 60 s")?;
-    let cases: [(&str, Case); 7] = [
-        ("new ranges", new_ranges),
+    let cases: [(&str, Case); 6] = [
         ("torn state", torn_state),
         // kubelet may then report memory pressure, and for five minutes take no ordinary pod.
         ("memory", memory),
