@@ -113,7 +113,10 @@ pub fn split(kit: &Kit, lab: &Lab) -> Result<()> {
     let other = Simulated::new(&site, "other")?;
     output(&mut other.approval(&site, "--pod-cidr 10.244.200.0/24")?)?;
     site.apply(&other.node())?;
-    site.warning("other", "the pod ranges of the Node other are set to 10.244.1.0/24")?;
+    // The allocator may skip a range, when it has tried to give the first Node two.
+    let node = site.node_when("other", "to get a range", |node| node["spec"]["podCIDR"].is_string())?;
+    let range = node["spec"]["podCIDR"].as_str().unwrap_or_default();
+    site.warning("other", &format!("the pod ranges of the Node other are set to {range}, and cannot change"))?;
     let mut manager = pods::web("manager");
     manager["metadata"] =
         json!({ "name": "manager", "namespace": "kube-system", "labels": { "component": "kube-controller-manager" } });
