@@ -1,5 +1,5 @@
-//! `billet-agent`: PID 1, the children that unseal, fetch a root and do the node's work, and three small tools,
-//! in one static binary.
+//! `billet-agent`: PID 1, the children that unseal, fetch a root, do the node's work and stop its pods, and three small
+//! tools, in one static binary.
 
 #![warn(clippy::expect_used, clippy::indexing_slicing, clippy::panic, clippy::unwrap_used)]
 
@@ -37,6 +37,7 @@ fn main() -> ExitCode {
         (_, ["fetch"]) => fetch::run(),
         (_, ["seal"]) => seal::run(),
         (_, ["node"]) => wiring::run(),
+        (_, ["stop-pods"]) => kube::shutdown::run(),
         (_, ["--version" | "-V"]) => {
             println!("billet-agent {}", env!("CARGO_PKG_VERSION"));
             Ok(())

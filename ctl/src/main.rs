@@ -30,7 +30,6 @@ use std::process::ExitCode;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
-use billet_api::ops::HostCommand;
 use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
 
 use self::connect::ClusterArgs;
@@ -113,9 +112,9 @@ enum Command {
     /// Save a host's state and logs in one archive, without its secrets
     Support(ops::support::Args),
     /// Stop a host's pods, and reboot it
-    Reboot(ops::Target),
+    Reboot(ops::shutdown::Args),
     /// Stop a host's pods, and power it off. Billet cannot power it on again
-    Poweroff(ops::Target),
+    Poweroff(ops::shutdown::Args),
     /// Reboot a host with an empty DATA, or with a new identity too
     Reset(ops::power::Reset),
     /// Explain the choice of the disk to install to
@@ -188,8 +187,8 @@ fn run(Cli { cluster, command }: Cli) -> Result<()> {
         Command::Logs(args) => ops::logs::run(&cluster, args),
         Command::Metrics(args) => ops::logs::metrics(&cluster, args),
         Command::Support(args) => ops::support::run(&cluster, args),
-        Command::Reboot(target) => ops::power::switch(&cluster, target, &HostCommand::Reboot),
-        Command::Poweroff(target) => ops::power::switch(&cluster, target, &HostCommand::Poweroff),
+        Command::Reboot(args) => ops::shutdown::reboot(&cluster, args),
+        Command::Poweroff(args) => ops::shutdown::power_off(&cluster, args),
         Command::Reset(args) => ops::power::reset(&cluster, args),
         Command::Completions { shell } => {
             let mut script = Vec::new();

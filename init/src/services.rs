@@ -36,16 +36,16 @@ pub fn declared() -> BTreeMap<String, Spec> {
     let read = |file: String| {
         Some((file.strip_suffix(".json")?.into(), files::read_json(format!("{SERVICE_SPECS}/{file}")).ok()?))
     };
-    files::names(SERVICE_SPECS)
-        .into_iter()
-        .filter(|_| !std::path::Path::new(SERVICES_HELD).exists())
-        .filter_map(read)
-        .collect()
+    let mut all: BTreeMap<String, Spec> = files::names(SERVICE_SPECS).into_iter().filter_map(read).collect();
+    if let Ok(spared) = files::read_json::<Vec<String>>(SERVICES_HELD) {
+        all.retain(|name, _| spared.contains(name));
+    }
+    all
 }
 
-/// Stops them all for the rest of this boot.
-pub fn hold() -> Result<()> {
-    files::write(SERVICES_HELD, "", files::PUBLIC)?;
+/// Stops all but the `spared` ones for the rest of this boot.
+pub fn hold(spared: &[&str]) -> Result<()> {
+    files::write(SERVICES_HELD, serde_json::to_vec(spared)?, files::PUBLIC)?;
     tell_init(RESCAN)
 }
 

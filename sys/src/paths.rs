@@ -48,7 +48,7 @@ pub const INSTALL_UKI: &str = "/run/billet/install/disk.efi";
 pub const LOGS_TURNED: &str = "/run/billet/logs-turned";
 /// Why the last boot ended.
 pub const LAST_SHUTDOWN: &str = "/run/billet/last-shutdown";
-/// While this is there, PID 1 runs no service.
+/// While this is there, PID 1 runs only the services that it lists.
 pub const SERVICES_HELD: &str = "/run/billet/services-held";
 
 // Written by `identity`.
@@ -65,7 +65,7 @@ pub const ROUTERS: &str = "/run/billet/routers";
 
 /// A file for each service that PID 1 is to run. That of the control-plane manager is from `enrol`.
 pub const SERVICE_SPECS: &str = "/run/billet/services";
-/// The pods' priorities and grace periods.
+/// The pods' priorities, grace periods and sidecars.
 pub const SHUTDOWN_PODS: &str = "/run/billet/pods.json";
 /// The rules that are loaded.
 pub const MASQUERADE_RULES: &str = "/run/billet/masquerade.nft";

@@ -1,4 +1,5 @@
-//! The little that a host needs of the Kubernetes API: a list, a watch, which is a line per event, and a new object.
+//! The little that a host needs of the Kubernetes API: a list, a watch, which is a line per event, a new object and a
+//! patch.
 
 use std::time::Duration;
 
@@ -45,7 +46,17 @@ impl ApiServer {
     }
 
     pub async fn create(&mut self, path: &str, json: Vec<u8>) -> Result<(), LinkError> {
-        let mut answer = self.send(hyper::Request::post(path).header(CONTENT_TYPE, "application/json"), json).await?;
+        self.write(hyper::Request::post(path).header(CONTENT_TYPE, "application/json"), json).await
+    }
+
+    /// A strategic merge patch.
+    pub async fn patch(&mut self, path: &str, json: Vec<u8>) -> Result<(), LinkError> {
+        let request = hyper::Request::patch(path).header(CONTENT_TYPE, "application/strategic-merge-patch+json");
+        self.write(request, json).await
+    }
+
+    async fn write(&mut self, request: Builder, json: Vec<u8>) -> Result<(), LinkError> {
+        let mut answer = self.send(request, json).await?;
         // An answer that is left unread would close the connection.
         while answer.next(CONNECT_DEADLINE).await?.is_some() {}
         Ok(())

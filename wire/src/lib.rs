@@ -7,6 +7,7 @@ mod authority;
 mod client;
 mod csr;
 mod document;
+pub mod hook;
 pub mod kops;
 mod link;
 mod listen;

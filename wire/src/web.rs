@@ -8,8 +8,10 @@ use hyper::body::Incoming;
 use hyper::client::conn::http1;
 use hyper::header::{HOST, LOCATION, RANGE};
 use hyper::http::request::Builder;
+use hyper::http::uri::Authority;
 use hyper::{Request, Response, StatusCode, Uri};
 use hyper_util::rt::TokioIo;
+use rustls::ClientConfig;
 use tokio::net::TcpStream;
 use tokio_rustls::TlsConnector;
 
@@ -67,6 +69,16 @@ async fn ask(uri: &Uri, span: Span, authorities: Option<&Certificates>) -> Resul
         (Some(place), Some("https"), Some(authorities)) => (place, Some(authority::client(authorities, None)?)),
         _ => return Err(format!("it leads to {uri}, which is not http://").into()),
     };
+    let request = request(uri.path_and_query().map_or("/", |path| path.as_str()), span).header(HOST, place.as_str());
+    send(place, tls, request).await
+}
+
+/// Sends a request with no body, on a connection of its own.
+pub(crate) async fn send(
+    place: &Authority,
+    tls: Option<ClientConfig>,
+    request: Builder,
+) -> Result<Response<Incoming>, Failure> {
     let host = place.host().trim_matches(['[', ']']).to_owned();
     let port = place.port_u16().unwrap_or(if tls.is_some() { 443 } else { 80 });
     let stream = TcpStream::connect((host.clone(), port)).await?;
@@ -76,7 +88,6 @@ async fn ask(uri: &Uri, span: Span, authorities: Option<&Certificates>) -> Resul
     };
     let (mut sender, connection) = http1::handshake(TokioIo::new(stream)).await?;
     tokio::spawn(connection);
-    let request = request(uri.path_and_query().map_or("/", |path| path.as_str()), span).header(HOST, place.as_str());
     Ok(sender.send_request(request.body(Stream::from(Vec::new()))?).await?)
 }
 

@@ -16,7 +16,7 @@ use crate::probe::liveness::CONTAINERD_SOCKET;
 
 pub const PROGRAM: &str = "/usr/bin/kubelet";
 const SETTINGS: &str = "/etc/kubernetes/kubelet.json";
-const KUBECONFIG: &str = "/etc/kubernetes/kubelet.conf";
+pub const KUBECONFIG: &str = "/etc/kubernetes/kubelet.conf";
 const CLIENT_CA: &str = "/etc/kubernetes/pki/client-ca.crt";
 const STATIC_PODS: &str = "/etc/kubernetes/manifests";
 /// Tells the site config's manifests from any that something else puts there.

@@ -17,7 +17,7 @@ pub mod rejoin;
 pub mod relay;
 mod repair;
 mod service;
-pub mod shutdown_pods;
+pub mod shutdown;
 pub mod sysctls;
 pub mod version_skew;
 mod watch;

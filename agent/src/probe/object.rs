@@ -55,6 +55,14 @@ pub struct Spec {
     pub taints: Vec<Item>,
     pub priority: i32,
     pub termination_grace_period_seconds: Option<i64>,
+    pub init_containers: Vec<InitContainer>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct InitContainer {
+    pub name: String,
+    pub restart_policy: String,
 }
 
 #[derive(Default, Deserialize)]
@@ -64,6 +72,8 @@ pub struct Status {
     pub conditions: Vec<Item>,
     pub node_info: NodeInfo,
     pub container_statuses: Vec<Container>,
+    #[serde(rename = "hostIP")]
+    pub host_ip: String,
 }
 
 #[derive(Default, Deserialize)]

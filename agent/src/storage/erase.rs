@@ -116,12 +116,11 @@ impl Waiter for Idle {}
 
 /// The key goes last, so that a host whose erasure is cut short can still be told to finish it.
 fn erase(state: &State, system_disk: Option<&str>, mut erased: Vec<String>) -> Result<Vec<String>> {
-    services::hold()?;
-    ensure!(
-        Idle.until_stopped(&["kubelet", "containerd"], Duration::from_secs(30)),
-        "kubelet or containerd does not stop"
-    );
+    services::hold(&["containerd", "iscsid", "kube-proxy"])?;
+    ensure!(Idle.until_stopped(&["kubelet"], Duration::from_secs(30)), "kubelet does not stop");
     workloads::stop(&mut Idle);
+    services::hold(&[])?;
+    ensure!(Idle.until_stopped(&["containerd"], Duration::from_secs(30)), "containerd does not stop");
     workloads::kill_group("system/containerd");
     for path in &erased {
         zero(path, &busy::take(path).with_context(|| format!("cannot have {path} to itself; it may be mounted"))?, 0)?;

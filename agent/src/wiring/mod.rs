@@ -294,7 +294,7 @@ async fn connect(foundation: Foundation) -> Result<Infallible> {
         Box::pin(supervise("pods", async || pod_network.run().await)),
         Box::pin(kube::cloud::run(config.clone(), nodes.input(), api.node_ips.clone())),
         Box::pin(rejoin.run()),
-        Box::pin(supervise("shutdown", async || kube::shutdown_pods::run(&api).await)),
+        Box::pin(supervise("shutdown", async || kube::shutdown::notes::run(&api).await)),
         Box::pin(ops::commands::run(&commands, host_commands)),
         Box::pin(doctor::run(&doctor)),
         Box::pin(ops::dashboard::run(&overview, doctor.findings.input())),

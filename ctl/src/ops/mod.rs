@@ -5,6 +5,7 @@ pub mod logs;
 pub mod power;
 mod remote;
 pub mod retire;
+pub mod shutdown;
 pub mod status;
 pub mod support;
 

@@ -1,4 +1,4 @@
-//! `billet reboot`, `billet poweroff`, `billet rollback` and `billet reset`
+//! `billet rollback`, `billet reset` and `billet trust unlock`
 
 use anyhow::Result;
 use billet_api::ops::{HostCommand, Status};
@@ -21,15 +21,6 @@ pub struct Reset {
     yes: bool,
     #[command(flatten)]
     target: Target,
-}
-
-pub fn switch(cluster: &ClusterArgs, target: Target, command: &HostCommand) -> Result<()> {
-    with_host(cluster, target, async |remote| {
-        remote.ask::<Status>(command).await?;
-        let next = if *command == HostCommand::Reboot { "reboot" } else { "power off" };
-        say!("{} is stopping its pods, and will {next}", text::plain(&remote.host));
-        Ok(())
-    })
 }
 
 pub fn roll_back(cluster: &ClusterArgs, target: Target) -> Result<()> {

@@ -1,7 +1,9 @@
-//! Stops the pods and lets go of their volumes, with no help from kubelet, containerd or the API server.
+//! Stops the pods and lets go of their volumes. The runtime is asked first, and what it leaves running gets signals.
 
 mod schedule;
 
+use std::cell::RefCell;
+use std::process::Command;
 use std::time::{Duration, Instant};
 use std::{fs, thread};
 
@@ -64,16 +66,48 @@ pub fn kill_group(group: &str) {
 /// kubelet must have stopped.
 pub fn stop(waiter: &mut impl Waiter) {
     let plan: ShutdownPods = files::read_json(SHUTDOWN_PODS).unwrap_or_default();
+    let begun = Instant::now();
+    if !running_pods().is_empty() {
+        stop_through_runtime(waiter, Duration::from_secs(plan.budget_seconds.into()));
+    }
+    stop_by_signals(waiter, &plan, begun);
+    kill_group("kubepods");
+    waiter.until("pods to end", KILL_DEADLINE, || !is_populated("kubepods"));
+    waiter.apart("volumes to be released", UNMOUNT_DEADLINE, unmount_volumes);
+}
+
+/// The cgroups of the pods in which a container runs.
+fn running_pods() -> Vec<String> {
     let mut groups = Vec::new();
     for class in ["kubepods", "kubepods/burstable", "kubepods/besteffort"] {
         let pods = files::names(format!("{CGROUPS}/{class}")).into_iter().filter(|name| name.starts_with("pod"));
         groups.extend(pods.map(|name| format!("{class}/{name}")).filter(|group| !leaders(group).is_empty()));
     }
+    groups
+}
+
+/// A child does it, so that PID 1 holds no network code and can end it at the deadline.
+fn stop_through_runtime(waiter: &mut impl Waiter, budget: Duration) {
+    match Command::new(files::AGENT).arg("stop-pods").spawn().map(RefCell::new) {
+        Ok(child) => {
+            // An error means that the supervisor has reaped it.
+            let has_ended = || !matches!(child.borrow_mut().try_wait(), Ok(None));
+            if !waiter.until("pods to stop", budget, has_ended) {
+                let _ = child.borrow_mut().kill();
+            }
+        }
+        Err(error) => logs::announce(&format!("cannot ask containerd to stop the pods: {error}")),
+    }
+}
+
+/// Takes what is left of the budget since it has `begun`.
+fn stop_by_signals(waiter: &mut impl Waiter, plan: &ShutdownPods, begun: Instant) {
+    let groups = running_pods();
     let pods: Vec<Pod> = groups.iter().map(|group| plan.find(group.rsplit("/pod").next().unwrap_or(""))).collect();
-    let (begun, mut last) = (Instant::now(), None);
+    let mut last = None;
     while let Some((priority, allowance)) = plan.next_turn(&pods, last, begun.elapsed()) {
         let turn = || groups.iter().zip(&pods).filter(|(_, pod)| pod.priority == priority);
-        logs::announce(&format!("stopping {} pods of priority {priority}", turn().count()));
+        logs::announce(&format!("sending SIGTERM to {} pods of priority {priority}", turn().count()));
         turn().flat_map(|(group, _)| leaders(group)).for_each(|pid| _ = kill(pid, Signal::SIGTERM));
         let signalled = Instant::now();
         waiter.until(&format!("pods of priority {priority}"), allowance + Duration::from_secs(1), || {
@@ -85,9 +119,6 @@ pub fn stop(waiter: &mut impl Waiter) {
         });
         last = Some(priority);
     }
-    kill_group("kubepods");
-    waiter.until("pods to end", KILL_DEADLINE, || !is_populated("kubepods"));
-    waiter.apart("volumes to be released", UNMOUNT_DEADLINE, unmount_volumes);
 }
 
 /// Ends each sandbox that is off the host's network. kubelet then stops its containers, and starts the pod anew.

@@ -14,11 +14,16 @@ pub struct Pod {
     pub uid: String,
     pub priority: i32,
     pub grace_seconds: u32,
+    /// The names of its sidecar containers, in the order in which they start.
+    pub sidecars: Vec<String>,
+    /// Where it is reached if it is on the host's network.
+    pub host_ip: String,
 }
 
 impl Pod {
     pub fn new(uid: &str, priority: i32, grace_seconds: Option<u32>) -> Self {
-        Self { uid: uid.into(), priority, grace_seconds: grace_seconds.unwrap_or(DEFAULT_GRACE) }
+        let grace_seconds = grace_seconds.unwrap_or(DEFAULT_GRACE);
+        Self { uid: uid.into(), priority, grace_seconds, sidecars: Vec::new(), host_ip: String::new() }
     }
 
     pub fn grace(&self) -> Duration {

@@ -7,6 +7,7 @@ pub mod drain;
 pub mod key;
 pub mod kubeconfig;
 pub(crate) mod mirror;
+pub mod node;
 pub(crate) mod notifier;
 pub(crate) mod register;
 pub mod rescue;

@@ -148,6 +148,7 @@ pub const SCENARIOS: &[Scenario] = &[
     long("ops-doctor", Containers, ops::faults::doctor),
     long("ops-trial", Containers, ops::faults::trial),
     long("ops-services", Containers, ops::faults::services),
+    default("ops-graceful", Containers, ops::graceful::reboot),
     long("ops-shutdown", Containers, ops::endings::in_order),
     long("ops-reset", Vms, ops::endings::reset),
     long("ops-retire", Vms, ops::endings::retire),

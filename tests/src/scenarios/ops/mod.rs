@@ -2,6 +2,7 @@
 
 pub mod endings;
 pub mod faults;
+pub mod graceful;
 pub mod machine;
 pub mod manage;
 pub mod review;

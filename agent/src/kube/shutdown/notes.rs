@@ -8,14 +8,20 @@ use billet_init::workloads::{Pod, ShutdownPods};
 use billet_sys::files;
 use billet_sys::paths::SHUTDOWN_PODS;
 
-use super::watch::Watch;
+use crate::kube::watch::Watch;
 use crate::model::channel::Output;
 use crate::probe::access::{Access, ApiAccess};
 use crate::probe::object::Object;
 
 fn pod(pod: &Object) -> Pod {
     let grace = pod.spec.termination_grace_period_seconds.map(|seconds| u32::try_from(seconds).unwrap_or(u32::MAX));
-    Pod::new(pod.metadata.annotations.mirrored.as_ref().unwrap_or(&pod.metadata.uid), pod.spec.priority, grace)
+    let uid = pod.metadata.annotations.mirrored.as_ref().unwrap_or(&pod.metadata.uid);
+    let sidecars = pod.spec.init_containers.iter().filter(|container| container.restart_policy == "Always");
+    Pod {
+        sidecars: sidecars.map(|container| container.name.clone()).collect(),
+        host_ip: pod.status.host_ip.clone(),
+        ..Pod::new(uid, pod.spec.priority, grace)
+    }
 }
 
 fn source(api: &ApiAccess) -> Option<(Access, String)> {
