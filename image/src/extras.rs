@@ -7,7 +7,7 @@ use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
-use billet_api::config::{Image, ImageFile, RootPath};
+use billet_api::config::{Image, ImageFile, RootPath, Set};
 
 use crate::base::Base;
 use crate::firmware::{self, Firmware};
@@ -22,7 +22,9 @@ const MAX_FILE: u64 = 256 << 20;
 /// What is left out of packages.
 const UNREAD: [&str; 5] = ["doc", "info", "lintian", "locale", "man"];
 /// The root's tables, which a site may have its own of. So it may of firmware.
-const REPLACEABLE: [&str; 4] = ["etc/group", "etc/nsswitch.conf", "etc/passwd", "etc/protocols"];
+const REPLACEABLE: [&str; 5] = ["etc/group", "etc/localtime", "etc/nsswitch.conf", "etc/passwd", "etc/protocols"];
+/// The reference plugins that the root lacks.
+const CNI_PLUGINS: &str = "bandwidth dhcp dummy firewall host-device ipvlan macvlan ptp sbr static tap tuning vlan vrf";
 
 /// The erofs image, if the site adds anything. Its modules also go into the base's initramfs archives.
 /// `programs` are further paths, with their sources.
@@ -34,6 +36,13 @@ pub fn build(
 ) -> Result<Option<Vec<u8>>> {
     let wanted = &config.map(|config| config.source.config().image.expanded()).unwrap_or_default();
     let folder = config.map_or(Path::new(""), |config| &config.folder);
+    let mut programs = programs.to_vec();
+    if wanted.sets.contains(&Set::Cni) {
+        let plugins = inputs.tools(&["cni-plugins".into()])?;
+        for name in CNI_PLUGINS.split(' ') {
+            programs.push((format!("opt/cni/bin/{name}"), plugins.program("cni-plugins", name)?));
+        }
+    }
     if wanted.modules.len() + wanted.packages.len() + wanted.files.len() + programs.len() == 0 {
         return Ok(None);
     }
@@ -96,7 +105,7 @@ pub fn build(
     let is_shipped = |name: &String| name.starts_with("site-") || unpacked.has_any(name, &paths);
     base.about.shipped.extend(names.into_iter().filter(is_shipped));
     base.about.executables.extend(tree.executables()?);
-    // Nothing here is cached, and the control plane's programs would take minutes at the root's level.
+    // Nothing here is cached, and the Go programs would take minutes at the root's level.
     root::compress(&tree, &unpacked, inputs.epoch(), if programs.is_empty() { root::LEVEL } else { 3 }).map(Some)
 }
 

@@ -118,6 +118,14 @@ fn mount_system() -> Result<()> {
     mount("devpts", "/dev/pts", "devpts", MsFlags::MS_NOSUID | MsFlags::MS_NOEXEC, "gid=5,mode=620,ptmxmode=666")?;
     mount("cgroup2", "/sys/fs/cgroup", "cgroup2", HARDENED, "nsdelegate,memory_recursiveprot")?;
     mount("bpf", "/sys/fs/bpf", "bpf", HARDENED, "mode=700")?;
+    for (kind, folder) in [("securityfs", "/sys/kernel/security"), ("tracefs", "/sys/kernel/tracing")] {
+        // Only add-ons need them, and a kernel argument can turn either off.
+        if !files::is_mount_point(folder) {
+            let _ = mount(kind, folder, kind, HARDENED, "");
+        }
+    }
+    // As systemd sets it. The kernel's 32768 is less than a full node has threads.
+    files::sysctl("kernel/pid_max", "4194304")?;
     std::os::unix::fs::symlink("/proc/self/fd", "/dev/fd")?;
 
     // /etc is writable, and starts afresh at each boot.

@@ -19,12 +19,17 @@ pub fn converge() {
         let partitions = partitions.map(|entry| (format!("-part{}", attribute(&format!("{entry}/partition"))), entry));
         let targets: Vec<(String, String)> = [(String::new(), name.into())].into_iter().chain(partitions).collect();
         for link in drive.ids.iter().map(|id| format!("by-id/{id}")).chain(iscsi_path(name)) {
-            wanted.extend(
-                targets.iter().map(|(end, device)| (format!("{FOLDER}/{link}{end}"), format!("../../{device}"))),
-            );
+            wanted.extend(targets.iter().map(|(end, device)| (format!("{link}{end}"), device.clone())));
         }
     }
-    for folder in ["by-id", "by-path"].map(|kind| format!("{FOLDER}/{kind}")) {
+    replace(&["by-id", "by-path"], &wanted);
+}
+
+/// Gives these folders the `wanted` links, and no others. Each is a path below `/dev/disk` and a device's name.
+pub(crate) fn replace(kinds: &[&str], wanted: &[(String, String)]) {
+    let wanted: Vec<(String, String)> =
+        wanted.iter().map(|(link, device)| (format!("{FOLDER}/{link}"), format!("../../{device}"))).collect();
+    for folder in kinds.iter().map(|kind| format!("{FOLDER}/{kind}")) {
         let _ = fs::create_dir_all(&folder);
         for link in files::names(&folder).iter().map(|name| format!("{folder}/{name}")) {
             let target = fs::read_link(&link).unwrap_or_default();

@@ -2,14 +2,13 @@
 
 use std::collections::HashSet;
 use std::convert::Infallible;
-use std::os::fd::AsRawFd;
 
 use anyhow::Result;
 use billet_api::identity::statement::Device;
 use nix::errno::Errno;
-use nix::sys::socket::{self, AddressFamily, MsgFlags, NetlinkAddr, SockFlag, SockProtocol, SockType};
 
 use crate::modules::Index;
+use crate::uevents::Uevents;
 use crate::{console, files};
 
 /// The modaliases that have been dealt with.
@@ -24,6 +23,8 @@ impl Drivers {
                 self.offer(index, &files::attribute(format!("/sys/bus/{bus}/devices/{device}/modalias")));
             }
         }
+        // The processors' features, by which KVM is found.
+        self.offer(index, &files::attribute("/sys/devices/system/cpu/modalias"));
     }
 
     fn offer(&mut self, index: &Index, alias: &str) {
@@ -37,34 +38,20 @@ impl Drivers {
         }
     }
 
-    /// Covers the devices that are there, then those that come. `changed` is called after each event about input or a
-    /// disk.
+    /// Covers the devices that are there, then those that come. `changed` is called after each event about a disk, input
+    /// or a node that pods may open.
     pub fn follow(mut self, mut changed: impl FnMut()) -> Result<Infallible> {
-        let protocol = SockProtocol::NetlinkKObjectUEvent;
-        let events = socket::socket(AddressFamily::Netlink, SockType::Datagram, SockFlag::SOCK_CLOEXEC, protocol)?;
-        socket::bind(events.as_raw_fd(), &NetlinkAddr::new(0, 1))?;
+        let events = Uevents::subscribe()?;
         let index = Index::open()?;
-        self.scan(&index);
-        changed();
-        let mut buffer = vec![0; 8192];
         loop {
-            match socket::recv(events.as_raw_fd(), &mut buffer, MsgFlags::empty()) {
-                Ok(length) => {
-                    let event = String::from_utf8_lossy(buffer.get(..length).unwrap_or_default());
-                    if let Some(alias) = event.split('\0').find_map(|field| field.strip_prefix("MODALIAS=")) {
-                        self.offer(&index, alias);
-                    }
-                    if event.contains("\0SUBSYSTEM=input\0") || event.contains("\0SUBSYSTEM=block\0") {
-                        changed();
-                    }
-                }
-                // Events were lost.
-                Err(Errno::ENOBUFS) => {
-                    self.scan(&index);
+            self.scan(&index);
+            changed();
+            // Until events are lost.
+            while let Some(event) = events.receive()? {
+                self.offer(&index, event.field("MODALIAS"));
+                if ["block", "drm", "input", "misc"].contains(&event.field("SUBSYSTEM")) {
                     changed();
                 }
-                Err(Errno::EINTR) => {}
-                Err(error) => return Err(error.into()),
             }
         }
     }

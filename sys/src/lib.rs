@@ -5,6 +5,7 @@
 pub mod boot;
 pub mod busy;
 pub mod console;
+pub mod device_nodes;
 pub mod disk_links;
 pub mod disks;
 pub mod drivers;
@@ -17,6 +18,8 @@ pub mod mapper;
 pub mod modules;
 pub mod paths;
 pub mod trust;
+pub mod udev;
+mod uevents;
 
 use std::time::{Duration, UNIX_EPOCH};
 

@@ -66,6 +66,11 @@ fn options(module: &str, command_line: &str) -> String {
     own.map(|(_, option)| option).collect::<Vec<&str>>().join(" ")
 }
 
+/// That of the running kernel.
+pub(crate) fn folder() -> String {
+    format!("/usr/lib/modules/{}", files::attribute("/proc/sys/kernel/osrelease"))
+}
+
 /// Loads these on another processor. Whoever needs one still requires it, and so waits for it or learns what is wrong.
 pub fn load_ahead(names: &'static [&'static str]) {
     let load = move || Index::open().map(|index| names.iter().for_each(|name| drop(index.load(name))));
@@ -74,7 +79,7 @@ pub fn load_ahead(names: &'static [&'static str]) {
 
 impl Index {
     pub fn open() -> Result<Self> {
-        let folder = format!("/usr/lib/modules/{}", files::attribute("/proc/sys/kernel/osrelease"));
+        let folder = folder();
         let read =
             |name: &str| fs::read_to_string(format!("{folder}/{name}")).with_context(|| format!("{folder}/{name}"));
         Ok(Self {

@@ -34,6 +34,15 @@ pub fn plugins(ranges: &[IpNet], mtu: Option<u32>) -> Value {
     })
 }
 
+/// Adds the plugins that others have chained onto the `old` list, as Istio does.
+pub fn keep_chained(new: &mut Value, old: &Value) {
+    let Some(own) = new.get_mut("plugins").and_then(Value::as_array_mut) else { return };
+    let all = old.get("plugins").and_then(Value::as_array).into_iter().flatten();
+    let is_foreign = |plugin: &&Value| own.iter().all(|one| one.get("type") != plugin.get("type"));
+    let foreign: Vec<Value> = all.filter(is_foreign).cloned().collect();
+    own.extend(foreign);
+}
+
 /// Whether a file of the plugin's stands for an address that is in none of the ranges.
 pub fn is_stray(file: &str, ranges: &[IpNet]) -> bool {
     file.parse().is_ok_and(|ip: IpAddr| !ranges.iter().any(|range| range.contains(&ip)))
@@ -121,6 +130,21 @@ mod tests {
             ]
             .map(node),
         )
+    }
+
+    #[test]
+    fn a_chained_plugin_outlasts_new_ranges_and_is_there_once() {
+        let list = |range: &str| plugins(&[range.parse().unwrap()], None);
+        let istio = json!({ "type": "istio-cni", "ambient_enabled": true });
+        let (mut old, mut expected) = (list("10.244.0.0/24"), list("10.244.9.0/24"));
+        for list in [&mut old, &mut expected] {
+            list["plugins"].as_array_mut().unwrap().push(istio.clone());
+        }
+        for old in [old, expected.clone()] {
+            let mut new = list("10.244.9.0/24");
+            keep_chained(&mut new, &old);
+            assert_eq!(new, expected);
+        }
     }
 
     #[test]

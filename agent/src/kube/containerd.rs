@@ -47,7 +47,10 @@ fn service(config: &Config, logins: &RemoteConfig, store: &Store) -> Result<Serv
             "disable_apparmor": true,
             // Otherwise a power cut can leave an image that is recorded as whole, with empty files in it.
             "image_pull_with_sync_fs": true,
-            "registry": { "config_path": registries::FOLDER, "configs": registries::logins(logins) },
+            "registry": {
+                "config_path": format!("{}:{}", registries::FOLDER, registries::OTHERS),
+                "configs": registries::logins(logins),
+            },
             "cni": { "bin_dir": "/opt/cni/bin", "conf_dir": "/etc/cni/net.d" },
         } },
     });

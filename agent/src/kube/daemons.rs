@@ -17,7 +17,7 @@ use sha2::{Digest, Sha256};
 use tokio::net::UnixStream;
 
 use super::service::Inputs;
-use super::{containerd, hosts_file, images, iscsi, kubelet, proxy, repair};
+use super::{block_devices, containerd, hosts_file, images, iscsi, kubelet, proxy, repair};
 use crate::model::channel::{Input, Output};
 use crate::model::config::EffectiveConfig;
 use crate::model::kube::{Applied, KubeStatus, Kubelet, KubeletHolds, VersionSkew};
@@ -148,6 +148,7 @@ async fn start(inputs: &Inputs<'_>) -> Result<()> {
         files::sysctl(name, inputs.config.sysctls.0.get(name).map_or(value, String::as_str))?;
     }
     let (kubelet, proxy) = (kubelet::service(inputs)?, proxy::service(inputs)?);
+    block_devices::start();
     kubelet::prepare(inputs)?;
     kubelet::drop_outdated_checkpoints(&kubelet)?;
     kubelet.declare("kubelet")?;

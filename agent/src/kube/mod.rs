@@ -1,5 +1,6 @@
 //! Makes the host a Kubernetes node: containerd, kubelet and kube-proxy, the node IPs and the pod network.
 
+mod block_devices;
 pub mod cloud;
 mod cni;
 mod containerd;
@@ -8,6 +9,7 @@ pub mod hosts_file;
 pub mod images;
 mod iscsi;
 mod kubelet;
+pub mod modules;
 pub mod node_ips;
 pub mod nodes;
 pub mod pods;

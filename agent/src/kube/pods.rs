@@ -12,6 +12,7 @@ use billet_init::workloads;
 use billet_sys::files;
 use billet_sys::paths::MASQUERADE_RULES;
 use ipnet::IpNet;
+use serde_json::Value;
 
 use super::cni::{self, PLUGINS};
 use super::repair;
@@ -73,7 +74,7 @@ async fn converge(component: &PodNetwork) -> Result<Infallible> {
                     component.set_obstacle(obstacle);
                 }
                 Some(ranges) => {
-                    files::write(PLUGINS, format!("{:#}", cni::plugins(ranges, mtu)), files::PUBLIC)?;
+                    write_plugins(ranges, mtu)?;
                     renumber(ranges)?;
                     status::fine("pod network", text::list(ranges));
                     component.set_obstacle("");
@@ -90,6 +91,14 @@ async fn converge(component: &PodNetwork) -> Result<Infallible> {
             () = repair::CNI_REPAIRED.notified() => {}
         }
     }
+}
+
+/// A list that another has only formatted anew is left alone, or the two would take turns for good.
+fn write_plugins(ranges: &[IpNet], mtu: Option<u32>) -> Result<()> {
+    let old: Value = files::read_json(PLUGINS).unwrap_or_default();
+    let mut new = cni::plugins(ranges, mtu);
+    cni::keep_chained(&mut new, &old);
+    if new == old { Ok(()) } else { files::write(PLUGINS, format!("{new:#}"), files::PUBLIC) }
 }
 
 /// A Node that is made anew may get other ranges, and nothing would reach the pods that have outlived the old one.

@@ -8,7 +8,10 @@ use serde_json::{Value, json};
 
 use super::images::{ADDRESS, PAUSE_REGISTRY};
 
-pub const FOLDER: &str = "/etc/containerd/certs.d";
+/// The agent's own, which containerd looks in first.
+pub const FOLDER: &str = "/etc/containerd/billet.d";
+/// The usual folder is left to add-ons. Spegel, for one, moves away all that it finds there.
+pub const OTHERS: &str = "/etc/containerd/certs.d";
 
 /// The files below [`FOLDER`]. `preloaded` are the registries that the agent should be asked for first.
 pub fn files(config: &Config, preloaded: &BTreeSet<&str>) -> Result<Vec<(String, String)>> {

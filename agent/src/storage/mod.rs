@@ -7,6 +7,7 @@ pub mod erase;
 mod images;
 mod index;
 pub mod install;
+mod kept;
 mod note;
 mod publish;
 mod repair;

@@ -14,7 +14,7 @@ use nix::mount::MsFlags;
 
 use super::note::Data;
 use super::vault::{self, Vault};
-use super::{data, upkeep};
+use super::{data, kept, upkeep};
 use crate::model::channel::{Output, Requests};
 use crate::model::state::State;
 use crate::model::supervise::retry;
@@ -89,9 +89,7 @@ fn prepare_data(disk: Option<&str>, state: &State) -> Result<()> {
     }
     upkeep::make_room();
     upkeep::begin_boot()?;
-    ["/run/cni", "/var/log", "/var/lib/billet/opt/upper", "/var/lib/billet/opt/work"]
-        .iter()
-        .try_for_each(fs::create_dir_all)?;
+    ["/run/cni", "/var/lib", "/var/log"].iter().try_for_each(fs::create_dir_all)?;
     // CNI's notes are about pods, none of which outlives a boot, and one torn by a power cut blocks its pod for good.
     for (link, target) in [("/var/run", "/run"), ("/var/lib/cni", "/run/cni")] {
         if fs::symlink_metadata(link).is_err() {
@@ -102,11 +100,5 @@ fn prepare_data(disk: Option<&str>, state: &State) -> Result<()> {
     if !files::is_mount_point("/var/log/billet") {
         files::mount(paths::LOGS, "/var/log/billet", "", MsFlags::MS_BIND, "")?;
     }
-    // Other network plugins install themselves beside ours. With no index, the root below may change between boots.
-    if !files::is_mount_point("/opt") {
-        let layers =
-            "lowerdir=/opt,upperdir=/var/lib/billet/opt/upper,workdir=/var/lib/billet/opt/work,index=off,xino=off";
-        files::mount("overlay", "/opt", "overlay", MsFlags::MS_NODEV, layers)?;
-    }
-    Ok(())
+    kept::mount()
 }

@@ -3,9 +3,9 @@
 use std::sync::Arc;
 
 use billet_sys::boot::{Boot, Start};
-use billet_sys::disk_links;
 use billet_sys::drivers::Drivers;
 use billet_sys::trust::seal::Purpose;
+use billet_sys::{device_nodes, disk_links};
 
 use crate::config::local::{self, Local};
 use crate::enrol::CredentialStore;
@@ -66,6 +66,7 @@ fn follow_devices() -> Input<bool> {
     let mut buttons = Buttons::default();
     let mut after_scan = move || {
         buttons.rescan();
+        device_nodes::converge();
         disk_links::converge();
         // Any sooner, it would hold up the network's drivers.
         if !*drivers_loaded.get() {

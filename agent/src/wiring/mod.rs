@@ -283,6 +283,7 @@ async fn connect(foundation: Foundation) -> Result<Infallible> {
         Box::pin(supervise("control plane", async || control_plane::run(&control_plane).await)),
         Box::pin(supervise("enrolment", async || enrol::run(&session).await)),
         Box::pin(supervise("update", async || update::run(&updates).await)),
+        Box::pin(supervise("modules", async || kube::modules::run(config.clone()).await)),
         Box::pin(supervise("sysctls", async || kube::sysctls::run(config.clone()).await)),
         Box::pin(supervise("hosts", async || kube::hosts_file::run(config.clone(), &api.node_ips).await)),
         Box::pin(supervise("images", async || kube::images::serve(&boot).await)),

@@ -1,4 +1,4 @@
-//! What a site adds to the system: `[image]` when it is built, and `[sysctls]` when it runs.
+//! What a site adds to the system: `[image]` when it is built, and `[kernel]` and `[sysctls]` when it runs.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
@@ -13,12 +13,15 @@ use crate::text::serde_as_text;
 const MAX_ENTRIES: usize = 256;
 /// The kernel's limit is 2048 bytes, and the image has words of its own.
 const MAX_ARGUMENTS: usize = 1500;
+/// A host runs none of the daemons that LVM would otherwise wait for.
+const LVM_SETTINGS: &str = "activation {\n\tmonitoring = 0\n\tudev_rules = 0\n\tudev_sync = 0\n}\n\
+                            global {\n\tuse_lvmpolld = 0\n}\n";
 
 #[derive(Debug, Clone, Default, PartialEq, Eq, serde::Deserialize)]
 #[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
 #[serde(default, deny_unknown_fields, expecting = "a table")]
 pub struct Image {
-    /// Ready-made additions for storage drivers.
+    /// Ready-made additions for storage drivers, network plugins and virtual machines.
     pub sets: Vec<Set>,
     pub modules: Vec<String>,
     /// Debian packages in which to look for the firmware that modules ask for.
@@ -37,6 +40,9 @@ pub enum Set {
     Nfs,
     Iscsi,
     Ceph,
+    Lvm,
+    Kvm,
+    Cni,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, serde::Deserialize)]
@@ -97,19 +103,33 @@ impl fmt::Display for RootPath {
 serde_as_text!(RootPath);
 
 impl Image {
-    /// With the modules and packages that its sets stand for.
+    /// With the modules, packages and files that its sets stand for.
     pub fn expanded(&self) -> Self {
         let mut all = self.clone();
         for set in &self.sets {
             let (modules, packages): (&[&str], &[&str]) = match set {
                 Set::Nfs => (&["nfs", "nfsv3", "nfsv4"], &[]),
                 Set::Iscsi => (&["iscsi_tcp"], &["open-iscsi", "libopeniscsiusr"]),
-                Set::Ceph => (&["ceph", "rbd"], &[]),
+                Set::Ceph => (&["ceph", "nbd", "rbd"], &[]),
+                Set::Lvm => (&["dm-snapshot", "dm-thin-pool", "xfs"], &["dmsetup", "lvm2", "thin-provisioning-tools"]),
+                Set::Kvm => {
+                    (&["kvm-amd", "kvm-intel", "vfio-pci", "vfio_iommu_type1", "vhost_net", "vhost_vsock"], &[])
+                }
+                Set::Cni => (&["cls_u32", "ifb", "macvtap", "sch_htb", "vrf"], &[]),
             };
             for (list, names) in [(&mut all.modules, modules), (&mut all.packages, packages)] {
                 list.retain(|own| !names.contains(&own.as_str()));
                 list.extend(names.iter().map(ToString::to_string));
             }
+        }
+        if self.sets.contains(&Set::Kvm) {
+            // kvm-amd needs this driver, whose firmware only serves encrypted guests.
+            all.without_firmware.push("ccp".into());
+        }
+        if self.sets.contains(&Set::Lvm) {
+            let (path, text) = (RootPath("etc/lvm/lvmlocal.conf".into()), Some(LVM_SETTINGS.into()));
+            // The site's own file of this name comes later, and so wins.
+            all.files.insert(0, ImageFile { path, source: None, text, executable: false });
         }
         all
     }
@@ -123,13 +143,7 @@ impl Image {
             // Nothing that an iPXE script would act on.
             ("kernel_arguments", &self.kernel_arguments, "_-+=.,:/@[]!*%"),
         ] {
-            within_limit(&format!("image.{key}"), words.len(), MAX_ENTRIES)?;
-            for (index, word) in words.iter().enumerate() {
-                let plain = word.chars().all(|c| c.is_ascii_alphanumeric() || signs.contains(c));
-                require(plain && !word.is_empty() && !word.starts_with('-'), format!("image.{key}[{index}]"), || {
-                    format!("{word:?} is not one word of letters, digits and {signs}")
-                })?;
-            }
+            check_words(&format!("image.{key}"), words, signs)?;
         }
         require(self.kernel_arguments.join(" ").len() <= MAX_ARGUMENTS, "image.kernel_arguments", || {
             format!("together they are longer than the limit of {MAX_ARGUMENTS} characters")
@@ -142,6 +156,31 @@ impl Image {
             require(paths.insert(&file.path), format!("{field}.path"), || format!("{} is given twice", file.path))?;
         }
         Ok(())
+    }
+}
+
+fn check_words(field: &str, words: &[String], signs: &str) -> Result<(), Fault> {
+    within_limit(field, words.len(), MAX_ENTRIES)?;
+    for (index, word) in words.iter().enumerate() {
+        let plain = word.chars().all(|c| c.is_ascii_alphanumeric() || signs.contains(c));
+        require(plain && !word.is_empty() && !word.starts_with('-'), format!("{field}[{index}]"), || {
+            format!("{word:?} is not one word of letters, digits and {signs}")
+        })?;
+    }
+    Ok(())
+}
+
+#[derive(Debug, Clone, Default, PartialEq, Eq, serde::Deserialize)]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
+#[serde(default, deny_unknown_fields, expecting = "a table")]
+pub struct Kernel {
+    /// Modules to load at each boot. The image must have them.
+    pub modules: Vec<String>,
+}
+
+impl Kernel {
+    pub(super) fn check(&self) -> Result<(), Fault> {
+        check_words("kernel.modules", &self.modules, "_-")
     }
 }
 

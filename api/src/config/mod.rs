@@ -30,7 +30,7 @@ use serde::{Deserialize, Serialize};
 
 pub use self::addresses::{cluster_range, families};
 pub use self::components::{ComponentFault, check_feature_gate, feature_gates};
-pub use self::extras::{Image, ImageFile, RootPath, Set, Sysctls};
+pub use self::extras::{Image, ImageFile, Kernel, RootPath, Set, Sysctls};
 pub use self::host_config::HostConfig;
 pub use self::install::{BY_ID, DiskSelector, Install, InstallMode, Netboot};
 pub use self::kubernetes::{Fields, Kops, overlay};
@@ -91,6 +91,8 @@ pub struct Config {
     pub netboot: Netboot,
     /// What `billet image` adds to the root.
     pub image: Image,
+    /// Modules to load though nothing has asked for them.
+    pub kernel: Kernel,
     /// Kernel settings, such as `vm.max_map_count`.
     pub sysctls: Sysctls,
     /// How long pods may hold up a reboot or a power-off.

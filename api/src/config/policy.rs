@@ -102,6 +102,7 @@ sections! {
     proxy: Policy { restarts: &[Service::Containerd], ..PLAIN },
     trust: Policy { restarts: &[Service::Containerd], ..PLAIN },
     registries: PLAIN,
+    kernel: Policy { risk: Risk::CutsOff, ..PLAIN },
     // The agent starts no kubelet if it cannot set the kernel up for it.
     sysctls: Policy { risk: Risk::CutsOff, restarts: &[Service::Kubelet], ..PLAIN },
     shutdown: PLAIN,

@@ -11,7 +11,7 @@ use crate::version::Version;
 /// Files and folders that would do nothing in an image, and what to do instead.
 const UNREAD: [(&str, &str); 18] = [
     ("etc/cni/net.d/10-billet.conflist", "the agent writes it; set cluster.cni = \"none\" and use another name"),
-    ("etc/containerd/certs.d", "the agent writes that folder, from [registries]"),
+    ("etc/containerd/billet.d", "the agent writes that folder, from [registries]"),
     ("etc/containerd/config.toml", "the agent writes it"),
     ("etc/fstab", "nothing on a host reads it"),
     ("etc/hostname", "nothing on a host reads it; use node.name"),
@@ -21,7 +21,7 @@ const UNREAD: [(&str, &str); 18] = [
     ("etc/kubernetes/kubelet.json", "the agent writes it; use [kubelet]"),
     ("etc/machine-id", "the agent writes it"),
     ("etc/modprobe.d", "nothing on a host reads it; put MODULE.OPTION=VALUE in image.kernel_arguments"),
-    ("etc/modules-load.d", "nothing on a host reads it; a module of image.modules is loaded when it is needed"),
+    ("etc/modules-load.d", "nothing on a host reads it; use kernel.modules"),
     ("etc/resolv.conf", "the agent writes it; use network.dns"),
     ("etc/sysctl.conf", "nothing on a host reads it; use [sysctls]"),
     ("etc/sysctl.d", "nothing on a host reads it; use [sysctls]"),

@@ -129,14 +129,12 @@ impl Machine {
         let mut machine = self.clone();
         let cpu = if accelerator() == "kvm" {
             "host"
-        } else if self.secure_boot || self.tpm.is_some() {
-            // The kernel's AES driver takes the last of these for granted.
-            "qemu64,+rdrand,+ssse3,+sse4.1,+sse4.2,+popcnt,+aes,+pclmulqdq"
-        } else if IS_LEAN.load(Ordering::Relaxed) {
+        } else if IS_LEAN.load(Ordering::Relaxed) && !self.secure_boot && self.tpm.is_none() {
             machine.kernel_arguments("highres=off mitigations=off init_on_alloc=0 norandmaps");
             "qemu64,+rdrand"
         } else {
-            "qemu64,+rdrand,+ssse3,+sse4.1,+sse4.2,+popcnt,+aes"
+            // The kernel's AES driver takes the last of these for granted.
+            "qemu64,+rdrand,+ssse3,+sse4.1,+sse4.2,+popcnt,+aes,+pclmulqdq"
         };
         let command_line = std::mem::take(&mut machine.command_line);
         if !command_line.is_empty() {

@@ -46,6 +46,7 @@ impl Scenario {
             "main-git-install" => packages::fetch_for_git(kit),
             "install-extras" => kit.fetch_package(install::extras::PACKAGE),
             "ops-storage" => kit.packages(&ops::storage::PACKAGES).map(drop),
+            "ops-contract" => kit.packages(&ops::contract::PACKAGES).map(drop),
             "update-from-release" => kit.released().fetch_for(&[]),
             "update-kubernetes" | "update-skew" => {
                 kit.fetch_for(&["--kubernetes", OLD]).and_then(|()| kit.servers(OLD, false)).map(drop)
@@ -154,6 +155,7 @@ pub const SCENARIOS: &[Scenario] = &[
     long("ops-retire", Vms, ops::endings::retire),
     long("ops-upkeep", Vms, ops::upkeep::one_node),
     long("ops-storage", Vms, ops::storage::sets),
+    long("ops-contract", Vms, ops::contract::one_node),
     default("update-everyday", Vms, update::everyday),
     default("update-drain", Processes, update::drain::guarded),
     default("update-config", Containers, update::config::corrected),

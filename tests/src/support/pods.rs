@@ -69,7 +69,7 @@ impl Site<'_> {
         ready.with_context(|| self.events(name))
     }
 
-    fn events(&self, pod: &str) -> String {
+    pub fn events(&self, pod: &str) -> String {
         self.kubectl(&["events", "--for", &format!("pod/{pod}")]).unwrap_or_default()
     }
 

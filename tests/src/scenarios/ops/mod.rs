@@ -1,5 +1,6 @@
 //! Running hosts from afar, and what they do by themselves.
 
+pub mod contract;
 pub mod endings;
 pub mod faults;
 pub mod graceful;
