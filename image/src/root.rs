@@ -103,6 +103,7 @@ impl Recipe {
 pub fn fill(recipe: &Recipe, kernel: &Kernel, firmware: &Firmware, inputs: &Unpacked, tree: &Tree) -> Result<()> {
     add_listed(recipe, inputs, tree)?;
     add_libraries(inputs, tree, &[])?;
+    check_runtime(inputs)?;
     add_generated(inputs, tree)?;
     let [.., modules] = recipe.modules.lists(&[]);
     kernel.install(&modules, Form::Plain, firmware, inputs, tree)
@@ -163,6 +164,17 @@ pub fn add_libraries(inputs: &Unpacked, tree: &Tree, below: &[String]) -> Result
                 tree.file(&target, &read_file(&source)?, if library.starts_with("ld-") { 0o755 } else { 0o644 })?;
                 pending.push(target);
             }
+        }
+    }
+    Ok(())
+}
+
+/// These are from a later suite of Debian than the C library, and their successors may need a newer one.
+fn check_runtime(inputs: &Unpacked) -> Result<()> {
+    for name in ["containerd", "runc"] {
+        if !elf::is_static(&read_file(&inputs.program(name, name)?)?)? {
+            let advice = || format!("{name} does not run on the image's C library; give another with --input");
+            inputs.run(name, name, &["--version"]).with_context(advice)?;
         }
     }
     Ok(())

@@ -1,10 +1,10 @@
 //! containerd's settings.
 
 use anyhow::Result;
-use billet_api::config::{Config, RemoteConfig};
+use billet_api::config::{Config, RemoteConfig, overlay};
 use billet_init::services;
 use billet_sys::files;
-use serde_json::json;
+use serde_json::{Value, json};
 
 use super::images::Store;
 use super::registries;
@@ -32,33 +32,52 @@ pub fn declare(config: &Config, logins: &RemoteConfig, store: &Store) -> Result<
     service.declare(CONTAINERD)
 }
 
-fn service(config: &Config, logins: &RemoteConfig, store: &Store) -> Result<Service> {
+fn settings(config: &Config, logins: &RemoteConfig, pause: &str) -> Value {
     let unused =
-        ["aufs", "blockfile", "btrfs", "devmapper", "zfs"].map(|name| format!("io.containerd.snapshotter.v1.{name}"));
-    let settings = json!({
-        "version": 2,
+        ["blockfile", "btrfs", "devmapper", "erofs", "zfs"].map(|name| format!("io.containerd.snapshotter.v1.{name}"));
+    let plugins = config.containerd.settings.get("plugins");
+    // A snapshotter that the site has settings for is not unused.
+    let unused = unused.into_iter().filter(|name| plugins.and_then(|all| all.get(name)).is_none());
+    // kubelet takes its cgroup driver from here.
+    let mut runtimes =
+        json!({ "runc": { "runtime_type": "io.containerd.runc.v2", "options": { "SystemdCgroup": false } } });
+    overlay(&mut runtimes, &json!(config.containerd.runtimes));
+    let mut settings = json!({
+        "version": 3,
         "oom_score": -999,
         // Otherwise it runs on, useless and unnoticed, when its database does not open.
         "required_plugins": ["io.containerd.grpc.v1.cri"],
-        "disabled_plugins": unused.into_iter().chain(["io.containerd.internal.v1.opt".into()]).collect::<Vec<String>>(),
-        "plugins": { "io.containerd.grpc.v1.cri": {
-            "sandbox_image": store.pause,
-            // The image has no apparmor_parser to load profiles with.
-            "disable_apparmor": true,
-            // Otherwise a power cut can leave an image that is recorded as whole, with empty files in it.
-            "image_pull_with_sync_fs": true,
-            "registry": {
-                "config_path": format!("{}:{}", registries::FOLDER, registries::OTHERS),
-                "configs": registries::logins(logins),
+        "disabled_plugins": unused.chain(["io.containerd.internal.v1.opt".into()]).collect::<Vec<String>>(),
+        "plugins": {
+            "io.containerd.cri.v1.images": {
+                "pinned_images": { "sandbox": pause },
+                // The transfer service takes neither the logins, nor two folders of mirrors, nor the next key.
+                "use_local_image_pull": true,
+                // Otherwise a power cut can leave an image that is recorded as whole, with empty files in it.
+                "image_pull_with_sync_fs": true,
+                "registry": {
+                    "config_path": format!("{}:{}", registries::FOLDER, registries::OTHERS),
+                    "configs": registries::logins(logins),
+                },
             },
-            "cni": { "bin_dir": "/opt/cni/bin", "conf_dir": "/etc/cni/net.d" },
-        } },
+            "io.containerd.cri.v1.runtime": {
+                // So that a pod which is not root can open the devices and raw volumes that it is given.
+                "device_ownership_from_security_context": true,
+                "containerd": { "runtimes": runtimes },
+                "cni": { "bin_dirs": ["/opt/cni/bin"], "conf_dir": "/etc/cni/net.d" },
+            },
+        },
     });
+    overlay(&mut settings, &config.containerd.settings.clone().into());
+    settings
+}
+
+fn service(config: &Config, logins: &RemoteConfig, store: &Store) -> Result<Service> {
     Ok(Service {
         command: ["/usr/bin/containerd", "--config", SETTINGS].map(String::from).into(),
         environment: registries::proxy_environment(config, logins.proxy_login.as_ref()),
         settings: vec![
-            (SETTINGS.into(), toml::to_string(&settings)?),
+            (SETTINGS.into(), toml::to_string(&settings(config, logins, &store.pause))?),
             (AUTHORITIES.into(), config.trust.ca.as_ref().map(ToString::to_string).unwrap_or_default()),
         ],
         reloaded: registries::files(config, &store.registries())?,

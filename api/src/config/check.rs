@@ -32,6 +32,7 @@ impl Config {
         self.update.check()?;
         self.install.check()?;
         self.netboot.check()?;
+        self.containerd.check()?;
         self.kernel.check()?;
         self.image.check()
     }

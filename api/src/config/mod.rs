@@ -4,6 +4,7 @@ mod addresses;
 mod check;
 mod check_network;
 mod components;
+mod containerd;
 mod extras;
 mod fault;
 pub mod host_config;
@@ -30,6 +31,7 @@ use serde::{Deserialize, Serialize};
 
 pub use self::addresses::{cluster_range, families};
 pub use self::components::{ComponentFault, check_feature_gate, feature_gates};
+pub use self::containerd::{Containerd, Runtime};
 pub use self::extras::{Image, ImageFile, Kernel, RootPath, Set, Sysctls};
 pub use self::host_config::HostConfig;
 pub use self::install::{BY_ID, DiskSelector, Install, InstallMode, Netboot};
@@ -71,6 +73,8 @@ pub struct Config {
     pub kubelet: Fields,
     /// Fields of a KubeProxyConfiguration.
     pub kube_proxy: Fields,
+    /// Runtime handlers, and containerd's own settings.
+    pub containerd: Containerd,
     /// Manifests of pods that kubelet runs by itself, in YAML or JSON, by name. An empty one takes the pod away.
     pub static_pods: BTreeMap<HostName, String>,
     /// Ports, bonds, VLANs, bridges and resolvers.

@@ -95,6 +95,7 @@ sections! {
     kops: Policy { risk: Risk::CutsOff, restarts: NODE_SERVICES, ..PLAIN },
     kubelet: Policy { restarts: &[Service::Kubelet], ..PLAIN },
     kube_proxy: Policy { risk: Risk::CutsOff, restarts: &[Service::KubeProxy], ..PLAIN },
+    containerd: Policy { restarts: &[Service::Containerd], ..PLAIN },
     static_pods: Policy { risk: Risk::CutsOff, ..PLAIN },
     network: Policy { unsigned: Keys::All, risk: Risk::MovesAddresses, restarts: NODE_SERVICES, ..PLAIN },
     pods: Policy { risk: Risk::CutsOff, ..PLAIN },

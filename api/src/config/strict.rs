@@ -12,7 +12,7 @@ use crate::version::Version;
 const UNREAD: [(&str, &str); 18] = [
     ("etc/cni/net.d/10-billet.conflist", "the agent writes it; set cluster.cni = \"none\" and use another name"),
     ("etc/containerd/billet.d", "the agent writes that folder, from [registries]"),
-    ("etc/containerd/config.toml", "the agent writes it"),
+    ("etc/containerd/config.toml", "the agent writes it; use [containerd]"),
     ("etc/fstab", "nothing on a host reads it"),
     ("etc/hostname", "nothing on a host reads it; use node.name"),
     ("etc/hosts", "the agent writes it; use network.hosts"),

@@ -72,6 +72,7 @@ impl Index {
         })?;
         Ok(Pin {
             archive: Archive::CondaForge,
+            suite: None,
             package: package.into(),
             version: record.version.clone(),
             path: path.clone(),

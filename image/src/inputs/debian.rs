@@ -60,11 +60,14 @@ impl Archives {
 
     /// What has taken the place of a pin. A signed but stale index cannot pass off an older version as that.
     pub fn successor(&mut self, downloader: &Downloader, pin: &Pin) -> Result<Pin> {
+        if let Some(suite) = pin.suite.as_ref().filter(|suite| **suite != self.suite) {
+            return Self::new(suite).successor(downloader, pin);
+        }
         let newest =
             self.newest(downloader, if pin.package.starts_with("linux-image-") { KERNEL } else { &pin.package })?;
         let older = newest.version.parse::<Version>().ok() < pin.version.parse().ok();
         ensure!(!older, "the mirror has only the older {}; it may be out of date", newest.version);
-        Ok(newest)
+        Ok(Pin { suite: pin.suite.clone(), ..newest })
     }
 
     /// The packages of libraries that a package depends on directly.
@@ -95,6 +98,7 @@ impl Archives {
         }
         Ok(Pin {
             archive: *archive,
+            suite: None,
             package: package.into(),
             version: field("Version")?,
             path: field("Filename")?,

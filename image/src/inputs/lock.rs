@@ -24,6 +24,7 @@ pub struct Lock {
 struct Wanted {
     debian_suite: String,
     debian: BTreeMap<String, String>,
+    debian_other: BTreeMap<String, BTreeMap<String, String>>,
     conda: BTreeMap<String, String>,
 }
 
@@ -44,6 +45,12 @@ impl Lock {
         let mut inputs = BTreeMap::new();
         for (name, package) in wanted.debian {
             inputs.insert(name, debian.newest(downloader, &package)?);
+        }
+        for (suite, packages) in wanted.debian_other {
+            let mut other = debian::Archives::new(&suite);
+            for (name, package) in packages {
+                inputs.insert(name, Pin { suite: Some(suite.clone()), ..other.newest(downloader, &package)? });
+            }
         }
         for (package, version) in wanted.conda {
             inputs.insert(package.clone(), conda.newest(&package, &version)?);
@@ -73,6 +80,7 @@ impl Replacement {
     pub(super) fn pin(&self, old: &Pin) -> Pin {
         Pin {
             archive: Archive::User,
+            suite: None,
             package: old.package.clone(),
             version: format!("custom-{}", &self.sha256[..12]),
             path: String::new(),
@@ -103,7 +111,8 @@ mod tests {
     #[test]
     fn the_lock_file_pins_exactly_what_is_wanted() {
         let (wanted, lock) = (Wanted::builtin().unwrap(), Lock::builtin().unwrap());
-        let mut names: Vec<&String> = wanted.debian.keys().chain(wanted.conda.keys()).collect();
+        let others = wanted.debian_other.values().flat_map(BTreeMap::keys);
+        let mut names: Vec<&String> = wanted.debian.keys().chain(others).chain(wanted.conda.keys()).collect();
         names.sort();
         assert_eq!(lock.inputs.keys().collect::<Vec<_>>(), names, "run `cargo xtask lock`");
         assert!(wanted.conda.iter().all(|(name, version)| conda::is_within(&lock.inputs[name].version, version)));

@@ -5,6 +5,9 @@ use serde::{Deserialize, Serialize};
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Pin {
     pub archive: Archive,
+    /// Debian's, if it is not that of the lock file.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub suite: Option<String>,
     pub package: String,
     pub version: String,
     /// Relative to the top of the archive, whose address comes from the machine that builds.

@@ -1,6 +1,7 @@
 //! What add-ons and workloads expect of a host. The cases share one node, whose image has the sets that they need.
 
 mod add_ons;
+mod runtime;
 mod volumes;
 
 use std::fs::File;
@@ -33,7 +34,9 @@ pub fn one_node(kit: &Kit, lab: &Lab) -> Result<()> {
     }
     let host = Host::join(&site, &machine)?;
     site.run(&pods::probe("probe"))?;
-    let cases: [(&str, Case); 4] = [
+    let cases: [(&str, Case); 6] = [
+        ("runtime", runtime::features),
+        ("handlers", runtime::handlers),
         ("add-ons", add_ons::contracts),
         ("mirrors", add_ons::mirrors),
         ("local volumes", volumes::local),
