@@ -11,8 +11,8 @@ use serde_json::json;
 
 use crate::support::{Host, Kit, Site, pods};
 
-/// A plain and an encrypted host keep their keys and DATA through an update, a rollback and the update again. Then
-/// each has the superblocks torn that the release wrote.
+/// A plain and an encrypted host keep their keys, DATA and images through an update, a rollback and the update again.
+/// Then each has the superblocks torn that the release wrote.
 pub fn and_back(kit: &Kit, lab: &Lab) -> Result<()> {
     let released = kit.released();
     let mut site = Site::start(&released, lab)?;
@@ -40,6 +40,8 @@ pub fn and_back(kit: &Kit, lab: &Lab) -> Result<()> {
         site.run(&probe)?;
     }
     mark(&site, &hosts, "", "released")?;
+    // From here on, each containerd must start the pods from the image that the first has pulled.
+    site.block(Some(5000))?;
 
     site.kit = kit;
     site.billet(&["install"])?;
