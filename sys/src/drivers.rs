@@ -38,8 +38,8 @@ impl Drivers {
         }
     }
 
-    /// Covers the devices that are there, then those that come. `changed` is called after each event about a disk, input
-    /// or a node that pods may open.
+    /// Covers the devices that are there, then those that come. `changed` is called after each event about a disk,
+    /// input or a node that pods may open.
     pub fn follow(mut self, mut changed: impl FnMut()) -> Result<Infallible> {
         let events = Uevents::subscribe()?;
         let index = Index::open()?;

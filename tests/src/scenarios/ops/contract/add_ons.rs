@@ -41,7 +41,8 @@ const ADD_ONS: &[AddOn] = &[
          /sys/fs/bpf D, /run/xtables.lock FC, /lib/modules, /proc, /sys/kernel/security, /etc/cni/net.d, \
          /var/log/calico/cni, /var/lib/cni/networks, /var/lib/kubelet D <->, /var/lib/kubelet/plugins_registry D, \
          /var/run, /etc/calico, /usr/libexec/kubernetes/kubelet-plugins/volume/exec/nodeagent~uds DC",
-        "cp /bin/busybox /at/*nodeagent~uds; test -e /at/_sys_kernel_security/lsm; host modprobe -a ipt_rpfilter xt_bpf",
+        "cp /bin/busybox /at/*nodeagent~uds; test -e /at/_sys_kernel_security/lsm; \
+         host modprobe -a ipt_rpfilter xt_bpf",
     ),
     confined(
         "flannel",
@@ -64,7 +65,8 @@ const ADD_ONS: &[AddOn] = &[
         "printf '%s\\n' '*nat' '-A OUTPUT -p tcp -m owner --uid-owner 1337 -j REDIRECT --to-ports 15001' COMMIT \
          '*mangle' '-A PREROUTING -p tcp -j TPROXY --on-port 15006 --tproxy-mark 1' \
          '-A OUTPUT -m connmark --mark 1 -j CONNMARK --restore-mark' COMMIT '*raw' '-A OUTPUT -j CT --zone 1' COMMIT | \
-         unshare -n sh -c 'nsenter -t 1 -m /usr/sbin/iptables-nft-restore && nsenter -t 1 -m /usr/sbin/iptables-save' | \
+         unshare -n sh -c 'nsenter -t 1 -m /usr/sbin/iptables-nft-restore && \
+         nsenter -t 1 -m /usr/sbin/iptables-save' | \
          grep 'uid-owner 1337 -j REDIRECT'",
     ),
     privileged("tailscale", "/dev/net/tun C", "true <> /at/_dev_net_tun; test -e /sys/module/tun"),
@@ -72,7 +74,8 @@ const ADD_ONS: &[AddOn] = &[
         "longhorn",
         "/boot ro, /dev, /proc, /etc, /var/lib/longhorn <->, /, /sys, /lib/modules",
         "grep CONFIG_ISCSI_TCP=m /at/_boot/config-$(uname -r); cp /bin/busybox /at/_var_lib_longhorn; \
-         /at/_var_lib_longhorn/busybox true; nsenter -t $(pidof iscsid | cut -d' ' -f1) -m -n /usr/bin/iscsiadm --version; \
+         /at/_var_lib_longhorn/busybox true; \
+         nsenter -t $(pidof iscsid | cut -d' ' -f1) -m -n /usr/bin/iscsiadm --version; \
          host env A=b /usr/bin/fstrim --dry-run --verbose /var | grep /var",
     ),
     privileged(

@@ -28,7 +28,12 @@ pub fn features(site: &Site, host: &Host) -> Result<()> {
     let read_only = json!({ "name": "logs", "mountPath": "/log", "readOnly": true, "recursiveReadOnly": "Enabled" });
     let named = json!({ "appArmorProfile": { "type": "Localhost", "localhostProfile": "no-notes" } });
     let user = json!({ "runAsUser": 1000, "runAsGroup": 2000 });
-    let strict = json!({ "runAsUser": 1000, "runAsGroup": 2000, "supplementalGroups": [3000], "supplementalGroupsPolicy": "Strict" });
+    let strict = json!({
+        "runAsUser": 1000,
+        "runAsGroup": 2000,
+        "supplementalGroups": [3000],
+        "supplementalGroupsPolicy": "Strict",
+    });
     let none = || json!({});
     let jobs = [
         job_with(
