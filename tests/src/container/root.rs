@@ -138,7 +138,9 @@ impl Root {
             put(&modules.join(index), "")?;
         }
         let layers = format!("lowerdir={}:{}:{}", own.display(), site.display(), base.display());
-        mount("overlay", &self.path(), "overlay", MsFlags::MS_RDONLY, &layers)
+        // With no upper layer it is read-only all the same. The flag would be locked in the container, and runc clears
+        // it for a pod that mounts the root.
+        mount("overlay", &self.path(), "overlay", MsFlags::empty(), &layers)
     }
 
     fn mount_volatile(&self) -> Result<()> {
