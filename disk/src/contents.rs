@@ -5,6 +5,7 @@ use std::io::{self, Seek, SeekFrom};
 use std::os::unix::fs::FileExt;
 
 use crate::layout::{MARGIN, Part, Table};
+use crate::volumes::Entry;
 
 /// The label of `billet.iso`.
 pub const ISO_LABEL: &str = "BILLET";
@@ -18,6 +19,8 @@ pub enum Found {
     Host {
         bootable: bool,
     },
+    /// All of its partitions, of which at least one is a declared volume's.
+    Volumes(Vec<Entry>),
     /// With its label.
     Iso(String),
     /// With a few words on what it is.
@@ -58,6 +61,10 @@ pub fn examine(mut disk: &File) -> io::Result<Found> {
     let is_clear = is_empty(&front[if slots.is_empty() { 0 } else { 512 }..]);
     // Whatever was written over a whole disk may have left the backup of an older table in place.
     let table = Table::read(disk).ok().filter(|_| is_clear || has(512, b"EFI PART") || has(4096, b"EFI PART"));
+    let entries = table.as_ref().map(Table::entries).unwrap_or_default();
+    if in_mbr == 0 && entries.iter().any(|entry| entry.volume.is_some()) {
+        return Ok(Found::Volumes(entries));
+    }
     Ok(match (in_mbr.max(table.as_ref().map_or(0, Table::partitions)), table) {
         (1.., Some(table)) if in_mbr == 0 && table.stranger().is_none() => match table.guid(Part::State) {
             Some(_) => Found::Host { bootable: has_boot_sector(disk)? },

@@ -85,7 +85,7 @@ impl Part {
 }
 
 /// Converts between the order in which a GUID is written as text and the one in which GPT stores it.
-fn swap_guid(guid: &mut Guid) {
+pub(crate) fn swap_guid(guid: &mut Guid) {
     guid[..4].reverse();
     guid[4..6].reverse();
     guid[6..8].reverse();
@@ -108,7 +108,7 @@ pub fn find_esp(disk: &File) -> Result<Range<u64>, LayoutError> {
 }
 
 /// Marks random bytes as a version 4 GUID.
-fn as_guid(mut bytes: [u8; 16]) -> Guid {
+pub(crate) fn as_guid(mut bytes: [u8; 16]) -> Guid {
     bytes[7] = bytes[7] & 0x0f | 0x40;
     bytes[8] = bytes[8] & 0x3f | 0x80;
     bytes
@@ -129,8 +129,8 @@ pub enum LayoutError {
 /// A partition table in memory. Nothing reaches the disk before [`Table::write`].
 #[derive(Debug)]
 pub struct Table {
-    gpt: GPT,
-    disk_size: u64,
+    pub(crate) gpt: GPT,
+    pub(crate) disk_size: u64,
 }
 
 impl Table {
@@ -176,7 +176,7 @@ impl Table {
         used.find(|number| !Part::ALL.into_iter().any(|part| is_ours(*number, part)))
     }
 
-    fn bytes_of(&self, entry: &GPTPartitionEntry) -> Option<Range<u64>> {
+    pub(crate) fn bytes_of(&self, entry: &GPTPartitionEntry) -> Option<Range<u64>> {
         let sector = self.gpt.sector_size;
         Some(entry.starting_lba.checked_mul(sector)?..entry.ending_lba.checked_add(1)?.checked_mul(sector)?)
     }

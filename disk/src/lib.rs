@@ -9,3 +9,4 @@ pub mod layout;
 pub mod luks;
 mod seek;
 pub mod verity;
+pub mod volumes;

@@ -67,3 +67,16 @@ fn a_file_is_cut_into_the_chunks_of_the_released_index() {
     assert!(parsed.iter().all(|chunk| chunk.is(&file[chunk.offset.try_into().unwrap()..][..chunk.length])));
     assert_eq!(chunks::index(&file[..]).unwrap(), released);
 }
+
+#[test]
+fn the_first_table_of_volumes_names_them_and_is_the_one_that_is_written() {
+    let stored = std::fs::read("../tests/fixtures/v2/declared/table").unwrap();
+    let [old, new] = [(); 2].map(|()| tempfile::tempfile().unwrap());
+    [&old, &new].iter().for_each(|disk| disk.set_len(102 << 20).unwrap());
+    old.write_all_at(&stored, 0).unwrap();
+    let mut table = Table::empty(&new, 512, [1; 16]).unwrap();
+    table.add_volume("db", 40 << 20, [2; 16]).unwrap();
+    table.add_volume("logs", 60 << 20, [3; 16]).unwrap();
+    table.finish_volume(1);
+    assert_eq!(Table::read(&old).unwrap().entries(), table.entries());
+}

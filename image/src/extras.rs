@@ -23,8 +23,9 @@ const MAX_FILE: u64 = 256 << 20;
 const UNREAD: [&str; 5] = ["doc", "info", "lintian", "locale", "man"];
 /// The root's tables, which a site may have its own of. So it may of firmware.
 const REPLACEABLE: [&str; 5] = ["etc/group", "etc/localtime", "etc/nsswitch.conf", "etc/passwd", "etc/protocols"];
-/// The reference plugins that the root lacks.
-const CNI_PLUGINS: &str = "bandwidth dhcp dummy firewall host-device ipvlan macvlan ptp sbr static tap tuning vlan vrf";
+/// The few programs that a set takes of a large package.
+const SET_PROGRAMS: [(Set, &str, &[&str]); 2] =
+    [(Set::Raid, "mdadm", &["mdadm"]), (Set::Xfs, "xfsprogs", &["mkfs.xfs", "xfs_growfs", "xfs_repair"])];
 
 /// The erofs image, if the site adds anything. Its modules also go into the base's initramfs archives.
 /// `programs` are further paths, with their sources.
@@ -34,15 +35,9 @@ pub fn build(
     config: Option<&SiteConfig>,
     programs: &[(String, PathBuf)],
 ) -> Result<Option<Vec<u8>>> {
-    let wanted = &config.map(|config| config.source.config().image.expanded()).unwrap_or_default();
+    let wanted = &config.map(|config| config.source.config().expanded_image()).unwrap_or_default();
     let folder = config.map_or(Path::new(""), |config| &config.folder);
-    let mut programs = programs.to_vec();
-    if wanted.sets.contains(&Set::Cni) {
-        let plugins = inputs.tools(&["cni-plugins".into()])?;
-        for name in CNI_PLUGINS.split(' ') {
-            programs.push((format!("opt/cni/bin/{name}"), plugins.program("cni-plugins", name)?));
-        }
-    }
+    let programs = [programs, &programs_of_sets(inputs, wanted)?].concat();
     if wanted.modules.len() + wanted.packages.len() + wanted.files.len() + programs.len() == 0 {
         return Ok(None);
     }
@@ -107,6 +102,27 @@ pub fn build(
     base.about.executables.extend(tree.executables()?);
     // Nothing here is cached, and the Go programs would take minutes at the root's level.
     root::compress(&tree, &unpacked, inputs.epoch(), if programs.is_empty() { root::LEVEL } else { 3 }).map(Some)
+}
+
+/// Paths in the root, with their sources.
+fn programs_of_sets(inputs: &mut Inputs, wanted: &Image) -> Result<Vec<(String, PathBuf)>> {
+    let mut programs = Vec::new();
+    if wanted.sets.contains(&Set::Cni) {
+        let plugins = inputs.tools(&["cni-plugins".into()])?;
+        for name in Set::CNI_PLUGINS.split(' ') {
+            programs.push((format!("opt/cni/bin/{name}"), plugins.program("cni-plugins", name)?));
+        }
+    }
+    for (set, package, names) in SET_PROGRAMS {
+        if wanted.sets.contains(&set) && !wanted.packages.iter().any(|whole| whole == package) {
+            let added = inputs.add_debian(package).with_context(|| format!("image.sets: {}", set.name()))?;
+            let unpacked = inputs.tools(&added[..1])?;
+            for name in names {
+                programs.push((format!("usr/bin/{name}"), unpacked.program(&added[0], name)?));
+            }
+        }
+    }
+    Ok(programs)
 }
 
 /// Refuses entries of `image.firmware` and `image.without_firmware` that made no difference to the `installed` paths.

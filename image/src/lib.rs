@@ -5,7 +5,7 @@ mod base;
 mod cache;
 pub mod container;
 mod control_plane;
-mod elf;
+pub mod elf;
 mod extras;
 mod firmware;
 mod initramfs;

@@ -4,7 +4,7 @@ use std::thread;
 use std::time::Duration;
 
 use billet_api::enrol::control_plane::MANAGER;
-use billet_sys::{files, logs};
+use billet_sys::{files, logs, volumes};
 use nix::mount::MsFlags;
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
@@ -34,6 +34,7 @@ pub fn run(supervisor: &mut Supervisor) {
     let _ = kill(Pid::from_raw(-1), Signal::SIGKILL);
     supervisor.until("processes to end", GRACE, || !["kubepods", "system"].into_iter().any(workloads::is_populated));
 
+    supervisor.apart("the volumes", DISK_DEADLINE, volumes::close_all);
     // The machine's own disk comes first, because a lost network mount blocks `sync` for good.
     supervisor.apart("the disks", DISK_DEADLINE, close_disks);
     supervisor.apart("other file systems", SYNC_DEADLINE, nix::unistd::sync);

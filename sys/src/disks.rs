@@ -3,6 +3,7 @@
 use std::fs::{self, File};
 use std::ops::Range;
 use std::os::fd::AsRawFd;
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
 use billet_api::disk::{Drive, links};
@@ -34,6 +35,18 @@ nix::ioctl_none!(read_partitions, 0x12, 95);
 pub fn list() -> Vec<Drive> {
     let is_disk = |name: &String| !name.starts_with("sr") && !name.starts_with("fd") && !name.contains("boot");
     files::names("/sys/block").into_iter().filter(is_disk).filter_map(|name| describe(&name)).collect()
+}
+
+/// The disks count as all there once none has come for three seconds.
+pub fn wait_until_settled() {
+    const QUIET: Duration = Duration::from_secs(3);
+    let (start, mut seen, mut since) = (Instant::now(), list(), Instant::now());
+    while since.elapsed() < QUIET && start.elapsed() < 10 * QUIET {
+        std::thread::sleep(QUIET / 12);
+        if std::mem::replace(&mut seen, list()) != seen {
+            since = Instant::now();
+        }
+    }
 }
 
 fn describe(name: &str) -> Option<Drive> {
@@ -99,8 +112,12 @@ pub fn sector_size(disk: &str) -> Result<u16> {
 
 /// Such as `/dev/nvme0n1p4`, if the kernel knows the partition.
 pub fn partition_device(disk: &str, part: Part) -> Option<String> {
-    let device =
-        format!("/dev/{disk}{}{}", if disk.ends_with(|c: char| c.is_ascii_digit()) { "p" } else { "" }, part.number());
+    numbered_device(disk, part.number())
+}
+
+/// The same for any partition.
+pub fn numbered_device(disk: &str, number: u32) -> Option<String> {
+    let device = format!("/dev/{disk}{}{number}", if disk.ends_with(|c: char| c.is_ascii_digit()) { "p" } else { "" });
     fs::exists(&device).ok()?.then_some(device)
 }
 
@@ -110,12 +127,11 @@ pub fn device(disk: &str, part: Part) -> Result<String> {
 }
 
 /// Adds or grows one partition. The whole table cannot be read again while any is in use.
-pub fn tell_kernel(file: &File, disk: &str, part: Part, extent: Range<u64>) -> nix::Result<()> {
+pub fn tell_kernel(file: &File, disk: &str, number: u32, extent: Range<u64>) -> nix::Result<()> {
     const ADD: i32 = 1;
     const RESIZE: i32 = 3;
-    let partition =
-        Partition { start: extent.start, length: extent.end - extent.start, number: part.number(), names: [0; 128] };
-    let operation = if partition_device(disk, part).is_some() { RESIZE } else { ADD };
+    let partition = Partition { start: extent.start, length: extent.end - extent.start, number, names: [0; 128] };
+    let operation = if numbered_device(disk, number).is_some() { RESIZE } else { ADD };
     let change = PartitionChange { operation, flags: 0, length: 152, partition: &partition };
     // SAFETY: both structures have the kernel's layout, and live until the call returns.
     unsafe { change_partition(file.as_raw_fd(), &change) }.map(drop)
@@ -125,4 +141,9 @@ pub fn tell_kernel(file: &File, disk: &str, part: Part, extent: Range<u64>) -> n
 pub fn rescan(file: &File) -> nix::Result<()> {
     // SAFETY: the call takes no argument.
     unsafe { read_partitions(file.as_raw_fd()) }.map(drop)
+}
+
+/// The kernel's names for the devices that are built on this one, such as an array or a mapping.
+pub fn holders(device: &str) -> Vec<String> {
+    files::names(format!("/sys/class/block/{}/holders", device.trim_start_matches("/dev/")))
 }

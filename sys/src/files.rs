@@ -78,6 +78,12 @@ pub fn mount(source: &str, target: &str, kind: &str, flags: MsFlags, options: &s
         .with_context(|| format!("cannot mount {source} on {target}"))
 }
 
+/// For a new bind mount. Otherwise each mount that is made below it would show at its source too.
+pub fn stop_mirroring(target: &str) -> Result<()> {
+    mount("", target, "", MsFlags::MS_PRIVATE, "")?;
+    mount("", target, "", MsFlags::MS_SHARED, "")
+}
+
 pub fn is_mount_point(path: &str) -> bool {
     let device = |path: &str| fs::metadata(path).map(|metadata| metadata.dev()).ok();
     device(path).is_some_and(|own| Some(own) != device(&format!("{path}/..")))

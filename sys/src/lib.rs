@@ -20,6 +20,7 @@ pub mod paths;
 pub mod trust;
 pub mod udev;
 mod uevents;
+pub mod volumes;
 
 use std::time::{Duration, UNIX_EPOCH};
 

@@ -6,6 +6,8 @@ use std::os::fd::AsRawFd;
 use anyhow::{Context, Result, ensure};
 use nix::sys::stat::minor;
 
+use crate::files;
+
 const READ_ONLY: u32 = 1;
 /// Has the kernel wipe its copies of the request.
 const SECURE_DATA: u32 = 1 << 15;
@@ -101,4 +103,14 @@ pub fn open(name: &str, kind: &str, size: u64, parameters: &str) -> Result<Strin
 pub fn remove(name: &str) {
     // SAFETY: as above.
     let _ = control().map(|control| unsafe { delete(control.as_raw_fd(), &mut request(name, "", 0, "")) });
+}
+
+/// The device with this name.
+pub fn find(name: &str) -> Option<String> {
+    files::names("/sys/block").into_iter().find(|device| name_of(device) == name).map(|device| format!("/dev/{device}"))
+}
+
+/// Takes the kernel's name for a device, such as `dm-3`. The result is empty for any other kind.
+pub fn name_of(device: &str) -> String {
+    files::attribute(format!("/sys/block/{device}/dm/name"))
 }

@@ -30,6 +30,8 @@ pub const STATE_BACKUP: &str = "/run/billet/state-backup.json";
 pub const STATE_SCRATCH: &str = "/run/billet/state-scratch";
 /// DATA is mounted here first. So a DATA at its own place is ready, wherever a child has died.
 pub const DATA_STAGING: &str = "/run/billet/data";
+/// The writable side of `/volumes`.
+pub const VOLUMES: &str = "/run/billet/volumes";
 /// The disk's secret, while an encrypted STATE is open.
 pub const OPEN_VAULT: &str = "/run/billet/vault/open.json";
 /// The disk whose STATE did not open.
@@ -77,6 +79,8 @@ pub const CHECKPOINTS_CLEARED: &str = "/run/billet/checkpoints-cleared";
 pub const KUBELET_CLIENT: &str = "/run/billet/pki/client.pem";
 /// The same for kubelet's serving certificate.
 pub const KUBELET_SERVING: &str = "/run/billet/pki/serving.pem";
+/// The serving certificate that the running kubelet has loaded.
+pub const KUBELET_SERVING_LOADED: &str = "/run/billet/pki/serving-loaded.json";
 /// kube-proxy's token, or its certificate and key.
 pub const PROXY_CREDENTIAL: &str = "/run/billet/pki/kube-proxy";
 

@@ -1,5 +1,6 @@
 //! What `storage` publishes, and what `enrol` asks of it.
 
+use billet_api::ops::VolumeState;
 use billet_api::trust::Encryption;
 use billet_api::trust::envelope::Envelope;
 
@@ -13,6 +14,8 @@ pub struct Volumes {
     /// The secret of an encrypted disk, under the operator's recovery key.
     pub escrow: Option<Envelope>,
     pub data: DataVolume,
+    /// Those of the site config, once each has been tried.
+    pub declared: Option<Vec<VolumeState>>,
     /// Whether `billet host retire` has overwritten them.
     pub is_erased: bool,
 }
@@ -33,6 +36,7 @@ impl Default for Volumes {
             encryption: Encryption::NoDisk,
             escrow: None,
             data: DataVolume::Pending,
+            declared: None,
             is_erased: false,
         }
     }

@@ -16,6 +16,7 @@ use crate::model::config::EffectiveConfig;
 use crate::model::kube::KubeStatus;
 use crate::model::network::View;
 use crate::model::status;
+use crate::model::volumes::Volumes;
 use crate::storage;
 
 pub struct Overview {
@@ -25,6 +26,7 @@ pub struct Overview {
     pub statement: Input<Option<Statement>>,
     pub network: Input<View>,
     pub node_ips: Input<Vec<IpAddr>>,
+    pub volumes: Input<Volumes>,
     pub kube: Input<KubeStatus>,
     pub update_report: Input<Option<Report>>,
 }
@@ -49,6 +51,7 @@ impl Overview {
             addresses: self.network.get().reachable().collect(),
             node_ips: self.node_ips.get().to_vec(),
             data: storage::space(),
+            volumes: storage::declared::states(&self.volumes.get()),
             services: services::states(),
             parts: status::parts(),
             update: Option::clone(&self.update_report.get()),

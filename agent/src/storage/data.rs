@@ -191,7 +191,7 @@ fn open(partition: &str, note: Option<&Data>) -> Result<String> {
         (None, None) => Ok(partition.into()),
         (Some(_), None) => bail!("it is encrypted, and STATE is not"),
         (Some(header), Some(vault)) => {
-            let device = vault.map(Part::Data, &header, partition)?;
+            let device = vault.map(Part::Data.label(), &header, partition)?;
             vault::repair_header(&header, partition);
             Ok(device)
         }
@@ -211,9 +211,9 @@ fn make_new(partition: &str, state: &State) -> Result<String> {
     state.save(&Data { formatted, to_empty: true, with_etcd: true, encrypted })?;
     let device = match vault {
         Some(vault) => {
-            let mut header = vault.header(Part::Data)?;
+            let mut header = vault.header(Part::Data.label())?;
             header.write(&file)?;
-            vault.map(Part::Data, &header, partition)?
+            vault.map(Part::Data.label(), &header, partition)?
         }
         None => {
             Header::erase(&file)?;

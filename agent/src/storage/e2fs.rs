@@ -18,8 +18,8 @@ fn run(program: &str, arguments: &[&str]) -> Result<Output> {
     command.args(arguments).output().with_context(|| format!("cannot run {program}, which is in e2fsprogs"))
 }
 
-fn mke2fs(device: &str, part: Part, more: &[&str]) -> Result<()> {
-    let layout = ["-q", "-F", "-t", "ext4", "-O", FEATURES, "-b", "4096", "-I", "256", "-m", "1", "-L", part.label()];
+fn mke2fs(device: &str, label: &str, more: &[&str]) -> Result<()> {
+    let layout = ["-q", "-F", "-t", "ext4", "-O", FEATURES, "-b", "4096", "-I", "256", "-m", "1", "-L", label];
     // Journal checksums make it safe not to zero the journal, which would be most of the time.
     let output = run("mke2fs", &[&layout, more, &["-E", "nodiscard,lazy_journal_init=1", device]].concat())?;
     ensure!(output.status.success(), "cannot format {device}: {}", String::from_utf8_lossy(&output.stderr).trim());
@@ -29,16 +29,21 @@ fn mke2fs(device: &str, part: Part, more: &[&str]) -> Result<()> {
 /// The new file system starts with the files in `seed`.
 pub fn format(device: &str, part: Part, seed: Option<&str>) -> Result<()> {
     match seed {
-        Some(folder) => mke2fs(device, part, &["-d", folder]),
-        None => mke2fs(device, part, &[]),
+        Some(folder) => mke2fs(device, part.label(), &["-d", folder]),
+        None => mke2fs(device, part.label(), &[]),
     }
+}
+
+/// A label that is too long is cut short.
+pub fn format_volume(device: &str, name: &str) -> Result<()> {
+    mke2fs(device, name, &[])
 }
 
 /// An empty STATE with the UUID of another, and so with its checksums.
 pub fn format_twin(file: &str, uuid: &[u8; 16]) -> Result<()> {
     let hex = |bytes: &[u8]| data_encoding::HEXLOWER.encode(bytes);
     let text = [&uuid[..4], &uuid[4..6], &uuid[6..8], &uuid[8..10], &uuid[10..]].map(hex).join("-");
-    mke2fs(file, Part::State, &["-U", &text])
+    mke2fs(file, Part::State.label(), &["-U", &text])
 }
 
 fn e2fsck(arguments: &[&str]) -> Result<()> {
@@ -51,6 +56,11 @@ fn e2fsck(arguments: &[&str]) -> Result<()> {
 
 pub fn replay_journal(device: &str) -> Result<()> {
     e2fsck(&["-y", "-E", "journal_only", device])
+}
+
+/// Mends only what can be mended without loss, and returns at once if the file system is clean.
+pub fn preen(device: &str) -> Result<()> {
+    e2fsck(&["-p", device])
 }
 
 /// Says yes to everything, so the caller must know first what that costs.

@@ -19,7 +19,7 @@ use billet_init::workloads::{self, Waiter};
 use billet_sys::{busy, disks, files};
 
 use super::publish::Storage;
-use super::{data, state_volume};
+use super::{data, declared, state_volume};
 use crate::model::state::State;
 use crate::model::status;
 
@@ -122,6 +122,7 @@ fn erase(state: &State, system_disk: Option<&str>, mut erased: Vec<String>) -> R
     services::hold(&[])?;
     ensure!(Idle.until_stopped(&["containerd"], Duration::from_secs(30)), "containerd does not stop");
     workloads::kill_group("system/containerd");
+    declared::release(&erased);
     for path in &erased {
         zero(path, &busy::take(path).with_context(|| format!("cannot have {path} to itself; it may be mounted"))?, 0)?;
     }

@@ -3,22 +3,18 @@
 use std::fs;
 
 use anyhow::Result;
+use billet_api::config::KEPT_FOLDERS;
 use billet_sys::files;
 use nix::mount::MsFlags;
 
-const FOLDERS: [&str; 8] =
-    ["/home", "/media", "/mnt", "/opt", "/root", "/srv", "/usr/libexec/kubernetes", "/usr/local"];
-
 pub fn mount() -> Result<()> {
-    for folder in FOLDERS.into_iter().filter(|folder| !files::is_mount_point(folder)) {
+    for folder in KEPT_FOLDERS.into_iter().filter(|folder| !files::is_mount_point(folder)) {
         let (upper, work) = (format!("/var/lib/billet{folder}/upper"), format!("/var/lib/billet{folder}/work"));
         [&upper, &work].into_iter().try_for_each(fs::create_dir_all)?;
         // A database or a nested runtime needs a real file system, so an overlay is only for where the image has files.
         if files::names(folder).is_empty() {
             files::mount(&upper, folder, "", MsFlags::MS_BIND, "")?;
-            // Otherwise each mount that is made below it would show on DATA too.
-            files::mount("", folder, "", MsFlags::MS_PRIVATE, "")?;
-            files::mount("", folder, "", MsFlags::MS_SHARED, "")?;
+            files::stop_mirroring(folder)?;
         } else {
             // With no index, the root below may change between boots.
             let layers = format!("lowerdir={folder},upperdir={upper},workdir={work},index=off,xino=off");

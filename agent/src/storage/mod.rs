@@ -1,6 +1,7 @@
-//! The host's disk: its layout, STATE and DATA, their encryption and repair, installing and erasing.
+//! The host's disks: the layout, STATE, DATA and declared volumes, their encryption and repair, installing and erasing.
 
 mod data;
+pub mod declared;
 mod e2fs;
 pub mod erase;
 #[cfg(test)]
@@ -12,6 +13,7 @@ mod note;
 mod publish;
 mod repair;
 mod state_volume;
+mod survey;
 #[cfg(test)]
 mod tests;
 mod upkeep;

@@ -8,7 +8,7 @@ use billet_api::ops::Space;
 use billet_sys::paths::LAST_SHUTDOWN;
 use billet_sys::{files, logs};
 use nix::fcntl::{FallocateFlags, fallocate};
-use nix::sys::statfs::{EXT4_SUPER_MAGIC, TMPFS_MAGIC, statfs};
+use nix::sys::statfs::{EXT4_SUPER_MAGIC, FsType, TMPFS_MAGIC, statfs};
 
 use super::{data, state_volume};
 use crate::model::{events, status};
@@ -16,6 +16,7 @@ use crate::model::{events, status};
 /// Space that is held back, so that kubelet can still start on a full DATA, and evict what filled it.
 const RESERVE: &str = "/var/lib/billet/reserve";
 const RESERVE_SIZE: u64 = 128 << 20;
+const XFS: FsType = FsType(0x5846_5342);
 const INTERVAL: Duration = Duration::from_secs(10);
 
 /// Once in each boot, when DATA is mounted.
@@ -38,8 +39,13 @@ pub fn last_shutdown() -> String {
 
 /// Of DATA, once it is mounted.
 pub fn space() -> Option<Space> {
+    space_of(files::DATA)
+}
+
+/// `None` unless one of the host's own kinds of file system is mounted there.
+pub fn space_of(folder: &str) -> Option<Space> {
     let data =
-        statfs(files::DATA).ok().filter(|data| [EXT4_SUPER_MAGIC, TMPFS_MAGIC].contains(&data.filesystem_type()))?;
+        statfs(folder).ok().filter(|data| [EXT4_SUPER_MAGIC, TMPFS_MAGIC, XFS].contains(&data.filesystem_type()))?;
     let block = u64::try_from(data.block_size()).ok()?;
     Some(Space { free_bytes: data.blocks_available() * block, total_bytes: data.blocks() * block })
 }

@@ -1,5 +1,5 @@
-//! Encrypted STATE and DATA. One random secret gives the keys of both. It is kept in STATE's LUKS header, under a key
-//! from the TPM, and in the host's record, under the operator's recovery key.
+//! Encrypted STATE, DATA and declared volumes. One random secret gives all their keys. It is kept in STATE's LUKS
+//! header, under a key from the TPM, and in the host's record, under the operator's recovery key.
 
 use std::fs::File;
 
@@ -58,6 +58,11 @@ fn mapped_name(device: &str) -> String {
     device.replace("/dev/", "billet-")
 }
 
+/// The device with its plain bytes, if it is open.
+pub fn mapping(device: &str) -> Option<String> {
+    mapper::find(&mapped_name(device))
+}
+
 pub fn close(device: &str) {
     mapper::remove(&mapped_name(device));
 }
@@ -111,23 +116,23 @@ impl Vault {
         Self::from_token(header.token(), &Purpose::of_state(is_inherited(header)).key()?)
     }
 
-    fn key(&self, part: Part, uuid: &str) -> luks::Key {
-        let halves = [1, 2].map(|half| self.disk.secret.derive(&format!("{} {uuid} {half}", part.label())).0);
+    fn key(&self, label: &str, uuid: &str) -> luks::Key {
+        let halves = [1, 2].map(|half| self.disk.secret.derive(&format!("{label} {uuid} {half}")).0);
         std::array::from_fn(|index| halves.as_flattened().get(index).copied().unwrap_or_default())
     }
 
     /// A header for a new volume, not yet written.
-    pub fn header(&self, part: Part) -> Result<Header> {
-        let mut header = Header::new(part.label(), files::random()?, |uuid| self.key(part, uuid));
-        if part == Part::State {
+    pub fn header(&self, label: &str) -> Result<Header> {
+        let mut header = Header::new(label, files::random()?, |uuid| self.key(label, uuid));
+        if label == Part::State.label() {
             header.set_token(self.token(&Purpose::of_state(self.disk.inherited).key()?)?);
         }
         Ok(header)
     }
 
     /// Returns the device that has the volume's plain bytes.
-    pub fn map(&self, part: Part, header: &Header, device: &str) -> Result<String> {
-        let key = self.key(part, &header.uuid);
+    pub fn map(&self, label: &str, header: &Header, device: &str) -> Result<String> {
+        let key = self.key(label, &header.uuid);
         ensure!(header.is_for(&key), "{device} is encrypted with another host's key");
         let modules = Index::open()?;
         // Where the processor lacks AES, the kernel asks for what stands in.
@@ -146,7 +151,7 @@ impl Vault {
     /// Seals a STATE to the machine as it is now, if this is its secret. Nothing else on it changes.
     pub fn reseal(disk: DiskSecret, device: &str) -> Result<()> {
         let (vault, mut header) = (Self::of(disk)?, header(device)?.context("STATE is not encrypted")?);
-        ensure!(header.is_for(&vault.key(Part::State, &header.uuid)), "that is not the secret of this disk");
+        ensure!(header.is_for(&vault.key(Part::State.label(), &header.uuid)), "that is not the secret of this disk");
         header.set_token(vault.token(&Purpose::of_state(vault.disk.inherited).key()?)?);
         Ok(header.write(&writable(device)?)?)
     }
@@ -187,7 +192,7 @@ mod tests {
         let header = header(file).unwrap().unwrap();
         let key = Purpose::of_state(is_inherited(&header)).derive(&Digest([3; 32]));
         let vault = Vault::from_token(header.token(), &key).unwrap();
-        assert!(header.is_for(&vault.key(Part::State, &header.uuid)));
+        assert!(header.is_for(&vault.key(Part::State.label(), &header.uuid)));
         assert!(vault.escrow.open(&Digest([2; 32])) == Some(vault.disk));
         for (purpose, name) in [(Purpose::Identity, "identity"), (Purpose::Clean, "clean")] {
             assert_eq!(purpose.derive(&key), key.derive(name));
@@ -204,7 +209,8 @@ mod tests {
         token["version"] = 2.into();
         assert!(Vault::from_token(&token, &Digest([3; 32])).err().unwrap().to_string().contains("later release"));
 
-        let keys = [(Part::State, "a"), (Part::Data, "a"), (Part::Data, "b")].map(|(part, uuid)| vault.key(part, uuid));
+        let keys = [(Part::State, "a"), (Part::Data, "a"), (Part::Data, "b")]
+            .map(|(part, uuid)| vault.key(part.label(), uuid));
         assert_eq!(keys.iter().flat_map(|key| key.chunks(32)).collect::<std::collections::HashSet<_>>().len(), 6);
     }
 }

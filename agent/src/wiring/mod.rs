@@ -41,6 +41,7 @@ use crate::ops::doctor::{self, Doctor};
 use crate::ops::overview::Overview;
 use crate::ops::{self, metrics};
 use crate::probe::access::ApiAccess;
+use crate::storage::declared;
 use crate::storage::install::{self, Installer};
 use crate::time::{self, Timekeeper};
 use crate::update::{self, Updates};
@@ -241,6 +242,7 @@ async fn connect(foundation: Foundation) -> Result<Infallible> {
         statement: publisher.statement.input(),
         network: view.clone(),
         node_ips: api.node_ips.clone(),
+        volumes: volumes.clone(),
         kube: kube_status.input(),
         update_report: updates.report.input(),
     };
@@ -274,6 +276,7 @@ async fn connect(foundation: Foundation) -> Result<Infallible> {
         Box::pin(configurator.run(&config_observer)),
         Box::pin(save_leases),
         Box::pin(storage.serve(&data_resets)),
+        Box::pin(supervise("volumes", async || declared::run(&storage, config.clone()).await)),
         Box::pin(supervise("install", async || install::run(&installer).await)),
         Box::pin(time::run(&timekeeper)),
         Box::pin(supervise("record", async || record::sign(&publisher).await)),

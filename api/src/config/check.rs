@@ -31,6 +31,7 @@ impl Config {
         require(self.shutdown.grace_seconds <= 3600, "shutdown.grace_seconds", || "the limit is 3600".into())?;
         self.update.check()?;
         self.install.check()?;
+        super::volumes::check(&self.volumes)?;
         self.netboot.check()?;
         self.containerd.check()?;
         self.kernel.check()?;

@@ -43,6 +43,19 @@ pub enum Set {
     Lvm,
     Kvm,
     Cni,
+    Xfs,
+    Raid,
+}
+
+impl Set {
+    /// The reference plugins that the root lacks.
+    pub const CNI_PLUGINS: &str =
+        "bandwidth dhcp dummy firewall host-device ipvlan macvlan ptp sbr static tap tuning vlan vrf";
+
+    /// As a config writes it.
+    pub fn name(self) -> String {
+        format!("{self:?}").to_lowercase()
+    }
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, serde::Deserialize)]
@@ -104,7 +117,7 @@ serde_as_text!(RootPath);
 
 impl Image {
     /// With the modules, packages and files that its sets stand for.
-    pub fn expanded(&self) -> Self {
+    pub(super) fn expanded(&self) -> Self {
         let mut all = self.clone();
         for set in &self.sets {
             let (modules, packages): (&[&str], &[&str]) = match set {
@@ -116,6 +129,8 @@ impl Image {
                     (&["kvm-amd", "kvm-intel", "vfio-pci", "vfio_iommu_type1", "vhost_net", "vhost_vsock"], &[])
                 }
                 Set::Cni => (&["cls_u32", "ifb", "macvtap", "sch_htb", "vrf"], &[]),
+                Set::Xfs => (&["xfs"], &[]),
+                Set::Raid => (&["raid0", "raid1", "raid10", "raid456"], &[]),
             };
             for (list, names) in [(&mut all.modules, modules), (&mut all.packages, packages)] {
                 list.retain(|own| !names.contains(&own.as_str()));

@@ -63,29 +63,13 @@ impl Install {
     }
 
     pub(super) fn check(&self) -> Result<(), Fault> {
-        let Some(disk) = &self.disk else { return Ok(()) };
-        for (key, pattern) in disk.patterns() {
-            require(!pattern.trim().is_empty(), format!("install.disk.{key}"), || "the pattern is empty".into())?;
-            require(pattern.len() <= 256, format!("install.disk.{key}"), || "the limit is 256 characters".into())?;
-        }
-        let in_order = disk.min_size.zip(disk.max_size).is_none_or(|(min, max)| min <= max);
-        require(in_order, "install.disk.min_size", || "is larger than max_size".into())
+        self.disk.as_ref().map_or(Ok(()), |disk| disk.check("install.disk"))
     }
 
     /// Refuses a selector that no disk can match. Only the operator's tools do: a host that has been given one must
     /// not lose the rest of its config.
     pub fn check_selector(&self) -> Result<(), Fault> {
-        let Some(disk) = &self.disk else { return Ok(()) };
-        if let Some(pattern) = &disk.transport {
-            let pattern = WildMatch::new(&pattern.trim().to_lowercase());
-            require(TRANSPORTS.iter().any(|name| pattern.matches(name)), "install.disk.transport", || {
-                format!("expected one of {}", crate::text::list(TRANSPORTS))
-            })?;
-        }
-        let Some(path) = disk.path.as_deref().map(str::trim) else { return Ok(()) };
-        let name = path.strip_prefix(BY_ID).unwrap_or_else(|| path.trim_start_matches("/dev/"));
-        require(!name.contains('/'), "install.disk.path", || format!("expected /dev/NAME or {BY_ID}NAME"))?;
-        require(!is_partition(name), "install.disk.path", || "this is a partition; give its whole disk".into())
+        self.disk.as_ref().map_or(Ok(()), |disk| disk.check_can_match("install.disk"))
     }
 }
 
@@ -103,6 +87,29 @@ impl DiskSelector {
         let Self { serial, wwn, model, path, transport, .. } = self;
         let all = [("serial", serial), ("wwn", wwn), ("model", model), ("path", path), ("transport", transport)];
         all.into_iter().filter_map(|(key, pattern)| Some((key, pattern.as_deref()?)))
+    }
+
+    /// `at` is the selector's own field.
+    pub(super) fn check(&self, at: &str) -> Result<(), Fault> {
+        for (key, pattern) in self.patterns() {
+            require(!pattern.trim().is_empty(), format!("{at}.{key}"), || "the pattern is empty".into())?;
+            require(pattern.len() <= 256, format!("{at}.{key}"), || "the limit is 256 characters".into())?;
+        }
+        let in_order = self.min_size.zip(self.max_size).is_none_or(|(min, max)| min <= max);
+        require(in_order, format!("{at}.min_size"), || "is larger than max_size".into())
+    }
+
+    pub(super) fn check_can_match(&self, at: &str) -> Result<(), Fault> {
+        if let Some(pattern) = &self.transport {
+            let pattern = WildMatch::new(&pattern.trim().to_lowercase());
+            require(TRANSPORTS.iter().any(|name| pattern.matches(name)), format!("{at}.transport"), || {
+                format!("expected one of {}", crate::text::list(TRANSPORTS))
+            })?;
+        }
+        let Some(path) = self.path.as_deref().map(str::trim) else { return Ok(()) };
+        let name = path.strip_prefix(BY_ID).unwrap_or_else(|| path.trim_start_matches("/dev/"));
+        require(!name.contains('/'), format!("{at}.path"), || format!("expected /dev/NAME or {BY_ID}NAME"))?;
+        require(!is_partition(name), format!("{at}.path"), || "this is a partition; give its whole disk".into())
     }
 }
 

@@ -22,6 +22,7 @@ mod strict;
 mod table;
 mod update;
 mod value;
+mod volumes;
 
 use std::collections::BTreeMap;
 use std::net::IpAddr;
@@ -46,6 +47,7 @@ pub use self::source::{Setting, Source, read_toml};
 pub use self::update::Update;
 use self::value::cidrs;
 pub use self::value::{Bypass, Certificates, Endpoint, Mac, Mirror, Peer, Registry, Size, Subnet};
+pub use self::volumes::{Format, KEPT_FOLDERS, VOLUMES_FOLDER, Volume, Volumes};
 use crate::identity::PublicKey;
 use crate::labels::Taint;
 use crate::name::{DnsName, HostName};
@@ -91,6 +93,8 @@ pub struct Config {
     pub registries: BTreeMap<Registry, RegistrySettings>,
     /// What a host that starts from the network or the ISO does with its disks.
     pub install: Install,
+    /// Disks, partitions, arrays and groups for pods, by name.
+    pub volumes: Volumes,
     /// Where a netbooted host fetches its root.
     pub netboot: Netboot,
     /// What `billet image` adds to the root.

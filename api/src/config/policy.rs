@@ -124,6 +124,7 @@ sections! {
         }],
         ..PLAIN
     },
+    volumes: PLAIN,
     netboot: Policy { unsigned: Keys::All, ..PLAIN },
     image: Policy {
         local_only: &[LocalKey {

@@ -34,7 +34,7 @@ impl Drive {
     }
 
     /// The first key of the selector that the disk does not match.
-    fn mismatch(&self, selector: &DiskSelector) -> Option<&'static str> {
+    pub(super) fn mismatch(&self, selector: &DiskSelector) -> Option<&'static str> {
         let small = selector.min_size.filter(|min| self.size < min.0).map(|_| "min_size");
         let large = selector.max_size.filter(|max| self.size > max.0).map(|_| "max_size");
         selector.patterns().find(|(key, pattern)| !self.matches(key, pattern)).map(|(key, _)| key).or(small).or(large)
@@ -52,7 +52,7 @@ impl Drive {
     }
 
     /// The kernel also calls a disk in a hot-swap bay removable.
-    fn is_portable(&self) -> bool {
+    pub(super) fn is_portable(&self) -> bool {
         match self.transport.as_str() {
             "usb" => true,
             "sata" | "sas" | "nvme" | "fc" | "iscsi" => false,

@@ -2,6 +2,7 @@
 
 use serde_json::Value;
 
+use super::volumes::{self, Partition};
 use super::{Contents, Drive, LAYOUT, is_disk, links};
 use crate::input::{self, InputError, MAX_DUMP};
 use crate::text;
@@ -46,6 +47,7 @@ pub fn drives(file: &str, bytes: &[u8]) -> Result<Vec<Drive>, InputError> {
             // What this Linux runs from, or an ISO in a partition, means nothing to the host.
             boot_medium: word(device, "fstype") == "iso9660",
             contents: contents(device, &parts),
+            partitions: volume_partitions(&parts),
             ..Drive::default()
         };
         let namespace = name.rsplit('n').next().unwrap_or_default();
@@ -91,6 +93,17 @@ fn transport<'a>(device: &'a Value, name: &str) -> &'a str {
 fn is_ours(partition: &Value) -> bool {
     let own = LAYOUT.iter().find(|(label, _)| *label == word(partition, "partlabel"));
     own.is_some_and(|(_, mib)| number(partition, "start").is_none_or(|start| start == mib * 2048))
+}
+
+fn volume_partitions(parts: &[&Value]) -> Vec<Partition> {
+    let read = |part: &&Value| Partition {
+        volume: word(part, "partlabel").strip_prefix(volumes::PREFIX).map(String::from),
+        id: word(part, "partuuid").into(),
+        size: number(part, "size").unwrap_or(0),
+        ..Partition::default()
+    };
+    let all: Vec<Partition> = parts.iter().filter(|part| word(part, "type") == "part").map(read).collect();
+    if all.iter().any(|partition| partition.volume.is_some()) { all } else { Vec::new() }
 }
 
 fn contents(disk: &Value, parts: &[&Value]) -> Contents {

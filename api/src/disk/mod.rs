@@ -4,6 +4,7 @@ mod choice;
 pub mod links;
 pub mod lsblk;
 mod preview;
+pub mod volumes;
 
 use std::fmt;
 
@@ -38,9 +39,11 @@ pub struct Drive {
     pub read_only: bool,
     /// Whether the whole disk is an ISO 9660 volume. Billet starts from no other medium.
     pub boot_medium: bool,
-    /// Whether the host cannot tell that the disk was there when it first met `install.wipe`.
+    /// Whether the host cannot tell that the disk was there when it first met `install.wipe`, or its volumes.
     pub added_later: bool,
     pub contents: Contents,
+    /// All that it has, if any of them is of a volume.
+    pub partitions: Vec<volumes::Partition>,
 }
 
 #[derive(Debug, Clone, Default, PartialEq, Eq)]

@@ -5,6 +5,8 @@ use std::net::IpAddr;
 use ipnet::IpNet;
 use serde::{Deserialize, Serialize};
 
+use super::volume::{Space, VolumeState};
+
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
 pub struct Status {
@@ -21,16 +23,10 @@ pub struct Status {
     #[serde(rename = "nodeIPs")]
     pub node_ips: Vec<IpAddr>,
     pub data: Option<Space>,
+    pub volumes: Vec<VolumeState>,
     pub services: Vec<ServiceState>,
     pub parts: Vec<Part>,
     pub update: Option<crate::release::update::Report>,
-}
-
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "camelCase")]
-pub struct Space {
-    pub free_bytes: u64,
-    pub total_bytes: u64,
 }
 
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]

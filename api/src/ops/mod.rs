@@ -5,14 +5,16 @@
 
 mod answers;
 pub mod metrics;
+mod volume;
 
 use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
 pub use self::answers::{
-    Erasure, Finding, Lease, Level, LinkState, NetState, Part, RouteState, ServiceState, Space, Status, Step, Verdict,
+    Erasure, Finding, Lease, Level, LinkState, NetState, Part, RouteState, ServiceState, Status, Step, Verdict,
 };
+pub use self::volume::{Space, VolumeState};
 use crate::config::Endpoint;
 use crate::identity::PublicKey;
 use crate::trust::envelope::Envelope;

@@ -100,6 +100,7 @@ impl Target {
             Found::Blank => "nothing".into(),
             Found::Image => "a Billet image that was never booted".into(),
             Found::Host { .. } => HOST.into(),
+            Found::Volumes(entries) => billet_disk::volumes::describe(&entries),
             Found::Iso(label) => format!("the ISO {label}"),
             Found::Foreign(what) => what,
         };

@@ -34,7 +34,11 @@ pub fn roll_back(cluster: &ClusterArgs, target: Target) -> Result<()> {
 pub fn reset(cluster: &ClusterArgs, Reset { target, identity, etcd, yes }: Reset) -> Result<()> {
     with_host(cluster, target, async |remote| {
         let (host, key) = (text::plain(&remote.host), if identity { ", and its key" } else { "" });
+        let tell_fates = |status: Status| {
+            status.volumes.iter().for_each(|volume| io::remark("note", &volume.after_reset(identity)));
+        };
         if !yes {
+            tell_fates(remote.ask(&HostCommand::Status).await?);
             let kept = if etcd { "images, logs, etcd data" } else { "images, logs" };
             io::confirm(
                 &format!(
@@ -44,7 +48,10 @@ pub fn reset(cluster: &ClusterArgs, Reset { target, identity, etcd, yes }: Reset
                 &host,
             )?;
         }
-        remote.ask::<Status>(&HostCommand::Reset { identity, etcd }).await?;
+        let status: Status = remote.ask(&HostCommand::Reset { identity, etcd }).await?;
+        if yes {
+            tell_fates(status);
+        }
         say!("{host} is stopping its pods, and will reboot with an empty DATA");
         if identity {
             io::remark(

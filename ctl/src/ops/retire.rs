@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
-use billet_api::ops::{Erasure, HostCommand};
+use billet_api::ops::{Erasure, HostCommand, Status};
 use billet_api::text;
 use billet_server::client::drain::{self, drain};
 use billet_server::client::review::{self, Review};
@@ -44,6 +44,8 @@ pub fn run(cluster: &ClusterArgs, args: Args) -> Result<()> {
         let Known { cluster, entry, .. } = remote.known.as_ref().context("retiring a host needs the API server")?;
         let name = text::plain(&entry.name);
         let others: Vec<String> = remote.ask(&HostCommand::PlanErase { disks: disks.clone() }).await?;
+        let status: Status = remote.ask(&HostCommand::Status).await?;
+        status.volumes.iter().for_each(|volume| io::remark("note", &volume.after_retiring(&others)));
         let is_drained = entry.has_host && entry.ready.is_some() && !no_drain;
         if is_drained {
             let losses = answered(DEADLINE, drain::losses(cluster, &entry.name)).await?;

@@ -1,7 +1,7 @@
 //! `billet status` and `billet net HOST`
 
 use anyhow::Result;
-use billet_api::ops::{HostCommand, Level, NetState, ServiceState, Status};
+use billet_api::ops::{HostCommand, Level, NetState, ServiceState, Space, Status, VolumeState};
 use billet_api::release::update::Report;
 use billet_api::text::{list, span};
 use serde_json::json;
@@ -50,11 +50,25 @@ fn release(report: &Report) -> String {
     format!("{}{trial}{}", report.running.release, previous.unwrap_or_default())
 }
 
-fn show_status(status: &Status) {
+fn space(space: Option<Space>) -> String {
     let gigabytes = |bytes: u64| bytes as f64 / 1e9;
-    let data = status
-        .data
-        .map(|data| format!("{:.1} of {:.1} GB free", gigabytes(data.free_bytes), gigabytes(data.total_bytes)));
+    let describe =
+        |space: Space| format!("{:.1} of {:.1} GB free", gigabytes(space.free_bytes), gigabytes(space.total_bytes));
+    space.map(describe).unwrap_or_default()
+}
+
+/// What a problem is, the table of parts says.
+fn volume(volume: &VolumeState) -> Vec<String> {
+    let state = match (volume.open, &volume.problem) {
+        (true, None) => "open",
+        (true, Some(_)) => "open, with a PROBLEM",
+        (false, _) => "NOT OPEN",
+    };
+    let kind = format!("{}{}", volume.kind, if volume.encrypted { ", encrypted" } else { "" });
+    vec![volume.name.clone(), state.into(), kind, list(&volume.disks), space(volume.space)]
+}
+
+fn show_status(status: &Status) {
     let mut rows = vec![
         row("Name", &status.name),
         row("Fingerprint", &status.fingerprint),
@@ -64,10 +78,11 @@ fn show_status(status: &Status) {
         row("Up for", span(status.uptime_seconds)),
         row("Last shutdown", &status.last_shutdown),
         row("Node IPs", list(&status.node_ips)),
-        row("DATA", data.unwrap_or_default()),
+        row("DATA", space(status.data)),
     ];
     rows.retain(|row| !row[1].is_empty());
     table(&rows);
+    section(&["VOLUME", "STATE", "KIND", "DISKS", "SPACE"], status.volumes.iter().map(volume));
     let service = |service: &ServiceState| {
         let state = match service.pid {
             _ if service.is_crash_looping(status.uptime_seconds) => "crashing".into(),

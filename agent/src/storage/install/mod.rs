@@ -9,15 +9,13 @@ mod wipe;
 mod write;
 
 use std::convert::Infallible;
-use std::fs::{self, File};
+use std::fs;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
 use billet_api::config::{Install, InstallMode};
-use billet_api::disk::{self, Choice, Contents, Drive};
+use billet_api::disk::{self, Choice, Drive};
 use billet_api::input::InputError;
-use billet_disk::contents::{self, Found};
 use billet_init::services;
 use billet_sys::boot::{Boot, Live, Start};
 use billet_sys::disks;
@@ -30,15 +28,13 @@ use tokio::task::spawn_blocking;
 use self::plan::Situation;
 use super::note::Data;
 use super::publish::Storage;
-use super::{state_volume, vault};
+use super::{state_volume, survey, vault};
 use crate::model::channel::Input;
 use crate::model::config::EffectiveConfig;
 use crate::model::state::{State, Stored};
 use crate::model::{medium, status};
 
 const COMPONENT: &str = "install";
-/// The disks count as all there once none has come for this long.
-const SETTLING: Duration = Duration::from_secs(3);
 
 /// Set when a host that runs from memory restarts into its disk, and cleared by the next boot, wherever that is from.
 #[derive(Default, Serialize, Deserialize)]
@@ -94,13 +90,7 @@ fn take_disk(live: &Live, LocalSettings { install, has_faults, .. }: LocalSettin
     if install.mode(live.medium.is_iso) == InstallMode::Ram {
         return None;
     }
-    let (start, mut seen, mut since) = (Instant::now(), disks::list(), Instant::now());
-    while since.elapsed() < SETTLING && start.elapsed() < 10 * SETTLING {
-        std::thread::sleep(SETTLING / 12);
-        if std::mem::replace(&mut seen, disks::list()) != seen {
-            since = Instant::now();
-        }
-    }
+    disks::wait_until_settled();
     let drives = survey(&install);
     let drive = match disk::homes(&install, &drives)[..] {
         [system_disk] => system_disk,
@@ -114,23 +104,7 @@ fn take_disk(live: &Live, LocalSettings { install, has_faults, .. }: LocalSettin
 }
 
 fn survey(install: &Install) -> Vec<Drive> {
-    let look = |drive: Drive| {
-        let found = File::open(&drive.path).and_then(|file| contents::examine(&file));
-        let boot_medium = matches!(found, Ok(Found::Iso(_)));
-        let contents = match found {
-            Ok(Found::Blank) => Contents::Blank,
-            Ok(Found::Image) => Contents::Image,
-            Ok(Found::Host { bootable: false }) => Contents::Identity,
-            Ok(Found::Host { bootable: true }) => Contents::Installed,
-            Ok(Found::Iso(label)) => Contents::Foreign(format!("the ISO {label}")),
-            Ok(Found::Foreign(what)) => Contents::Foreign(what),
-            // It may hold a key, so not even `wipe` gets at it.
-            Err(error) => return Drive { read_only: true, contents: Contents::Foreign(error.to_string()), ..drive },
-        };
-        Drive { boot_medium, contents, ..drive }
-    };
-    let mut drives: Vec<Drive> =
-        disks::list().into_iter().filter(|drive| disk::is_disk(disks::name(drive))).map(look).collect();
+    let mut drives: Vec<Drive> = survey::drives().into_iter().map(survey::look_at).collect();
     wipe::mark_late_disks(install, &mut drives);
     drives
 }

@@ -40,7 +40,7 @@ pub fn lay_out(disk: &str, file: &File, mut table: Table, seed: Option<&str>) ->
     let mut guids = files::random::<256>()?.as_chunks::<16>().0.to_vec();
     let changed = table.complete(|| guids.pop().unwrap_or_default()).with_context(|| disk.to_owned())?;
     for part in Part::ALL.into_iter().filter(|part| changed.contains(part) || partition_device(disk, *part).is_none()) {
-        disks::tell_kernel(file, disk, part, table.extent(part).context("the table lost a partition")?)?;
+        disks::tell_kernel(file, disk, part.number(), table.extent(part).context("the table lost a partition")?)?;
     }
     // STATE is formatted before the table lists it. So a listed STATE that will not mount is damaged, not new.
     if changed.contains(&Part::State) {
@@ -100,7 +100,7 @@ pub fn mount(boot: &Boot, disk: &str) -> Result<bool> {
     };
     vault.disk.inherited.then(seal::inherit).transpose()?;
     vault.note_open()?;
-    let mapped = vault.map(Part::State, &header, &partition)?;
+    let mapped = vault.map(Part::State.label(), &header, &partition)?;
     vault::repair_header(&header, &partition);
     let backup = Backup::new(&spare, Some(&vault.disk));
     if !mount_or_restore(disk, &mapped, &backup)? {
@@ -205,8 +205,8 @@ fn add_first_files(folder: &Path, encrypted: bool) -> Result<()> {
 
 /// The header goes last, so a volume that has one is whole.
 fn create_encrypted(vault: &Vault, partition: &str, seed: Option<&str>) -> Result<()> {
-    let mut header = vault.header(Part::State)?;
-    e2fs::format(&vault.map(Part::State, &header, partition)?, Part::State, seed)?;
+    let mut header = vault.header(Part::State.label())?;
+    e2fs::format(&vault.map(Part::State.label(), &header, partition)?, Part::State, seed)?;
     vault::close(partition);
     Ok(header.write(&vault::writable(partition)?)?)
 }
