@@ -65,7 +65,7 @@ pub struct Args {
     /// That certificate's key
     #[arg(long, value_name = "FILE", requires = "review_cert")]
     review_key: Option<PathBuf>,
-    /// How long certificates last, from 10m to 365d [default: 3d for client ones, 30d for serving ones]
+    /// How long certificates last, from 10m to 365d [default: 3d for client ones, 365d for serving ones]
     #[arg(long, value_name = "TIME", value_parser = |text: &str| lifetime(text, 365))]
     certificate_lifetime: Option<Duration>,
     /// A range that no serving certificate may name, beside the cluster's own
@@ -153,7 +153,7 @@ pub fn run(cluster: &ClusterArgs, args: Args) -> Result<()> {
         listen: args.listen,
         health: args.health,
         client_lifetime: args.certificate_lifetime.unwrap_or(3 * DAY),
-        serving_lifetime: args.certificate_lifetime.unwrap_or(30 * DAY),
+        serving_lifetime: args.certificate_lifetime.unwrap_or(365 * DAY),
         reserved: args.reserve,
         releases: args.releases,
     };

@@ -17,9 +17,10 @@ use sha2::{Digest, Sha256};
 use tokio::net::UnixStream;
 
 use super::service::Inputs;
-use super::{block_devices, containerd, hosts_file, images, iscsi, kubelet, proxy, repair};
+use super::{block_devices, containerd, hosts_file, images, iscsi, kubelet, proxy, repair, serving};
 use crate::model::channel::{Input, Output};
 use crate::model::config::EffectiveConfig;
+use crate::model::events;
 use crate::model::kube::{Applied, KubeStatus, Kubelet, KubeletHolds, VersionSkew};
 use crate::model::status::{self, Phase};
 use crate::model::volumes::Volumes;
@@ -27,6 +28,7 @@ use crate::probe::liveness::{CONTAINERD_SOCKET, KUBELET};
 
 /// Starting kubelet without its serving certificate costs a restart when that comes.
 const SERVING_PATIENCE: Duration = Duration::from_secs(10);
+const VOLUME_PATIENCE: Duration = Duration::from_secs(90);
 
 pub struct Daemons {
     pub boot: Arc<Boot>,
@@ -71,6 +73,7 @@ impl Daemons {
         let mut node_ips = self.node_ips.clone();
         let mut holds = self.holds.input();
         let mut waiting_since = None;
+        let mut has_awaited_volumes = false;
         loop {
             let effective = configs.latest();
             let ips = node_ips.latest();
@@ -88,6 +91,7 @@ impl Daemons {
             if is_held {
                 tell(Kubelet::Held);
                 services::declare(KUBELET, None)?;
+                serving::forget();
             } else if let Some(enrolment) = effective.enrolment.as_ref().filter(|held| may_start && !held.revoked) {
                 tell(Kubelet::Starting);
                 if enrolment.serving_for(&ips).is_some() {
@@ -99,9 +103,13 @@ impl Daemons {
                     if !self.has_runtime(|| configs.has_changed()).await {
                         continue;
                     }
+                    if !config.volumes.is_empty() && !std::mem::replace(&mut has_awaited_volumes, true) {
+                        self.await_volumes().await;
+                        continue;
+                    }
                     hosts_file::write(&effective, &ips)?;
-                    start(&Inputs { config, enrolment, fingerprint: self.fingerprint, ips: &ips, memory_bytes })
-                        .await?;
+                    let inputs = Inputs { config, enrolment, fingerprint: self.fingerprint, ips: &ips, memory_bytes };
+                    left = start(&inputs).await?;
                     tell(Kubelet::Declared);
                 }
             } else {
@@ -116,6 +124,15 @@ impl Daemons {
                 _ = statuses.wait_for(|status| status.version_skew != skew) => {}
                 () = tokio::time::sleep(left), if !left.is_zero() => {}
             }
+        }
+    }
+
+    /// A disk that hangs must not keep the node down. The pods that need it wait by themselves.
+    async fn await_volumes(&self) {
+        self.set_obstacle(Some("waiting for the declared volumes".into()));
+        let tried = self.volumes.wait_for(|volumes| volumes.declared.is_some());
+        if tokio::time::timeout(VOLUME_PATIENCE, tried).await.is_err() {
+            events::warning("VolumesLate", "kubelet starts, though not all declared volumes have been tried");
         }
     }
 
@@ -135,7 +152,8 @@ impl Daemons {
     }
 }
 
-async fn start(inputs: &Inputs<'_>) -> Result<()> {
+/// Returns how soon it should be called again though nothing changes, or zero.
+async fn start(inputs: &Inputs<'_>) -> Result<Duration> {
     nix::unistd::sethostname(inputs.enrolment.name.as_str())?;
     files::write("/etc/machine-id", machine_id(inputs.fingerprint), files::PUBLIC)?;
     // Only a node forwards. A host that awaits approval must not join its networks together.
@@ -147,7 +165,8 @@ async fn start(inputs: &Inputs<'_>) -> Result<()> {
     ] {
         files::sysctl(name, inputs.config.sysctls.0.get(name).map_or(value, String::as_str))?;
     }
-    let (kubelet, proxy) = (kubelet::service(inputs)?, proxy::service(inputs)?);
+    let (mut kubelet, proxy) = (kubelet::service(inputs)?, proxy::service(inputs)?);
+    let until_restart = serving::follow(inputs, &mut kubelet)?;
     block_devices::start();
     kubelet::prepare(inputs)?;
     kubelet::drop_outdated_checkpoints(&kubelet)?;
@@ -159,7 +178,8 @@ async fn start(inputs: &Inputs<'_>) -> Result<()> {
             .and_then(|modules| ["br_netfilter", "nf_conntrack"].iter().try_for_each(|name| modules.require(name)))
     };
     tokio::task::spawn_blocking(load).await??;
-    proxy.map_or_else(|| services::declare("kube-proxy", None), |proxy| proxy.declare("kube-proxy"))
+    proxy.map_or_else(|| services::declare("kube-proxy", None), |proxy| proxy.declare("kube-proxy"))?;
+    Ok(until_restart)
 }
 
 /// Stable like the key, and as public as the fingerprint.

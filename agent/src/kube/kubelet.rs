@@ -114,7 +114,7 @@ pub fn service(inputs: &Inputs<'_>) -> Result<Service> {
     });
     overlay(&mut settings, &config.kubelet.clone().into());
     reserve_cpu(&mut settings);
-    let mut files = vec![
+    let files = vec![
         (
             KUBECONFIG.into(),
             kubeconfig(cluster, json!({ "client-certificate": KUBELET_CLIENT, "client-key": KUBELET_CLIENT }))?,
@@ -122,16 +122,17 @@ pub fn service(inputs: &Inputs<'_>) -> Result<Service> {
         (CA_FILE.into(), ca.to_string()),
         (CLIENT_CA.into(), cluster.client_ca.as_ref().unwrap_or(ca).to_string()),
     ];
+    let mut reloaded = vec![(KUBELET_CLIENT.into(), enrolment.client.pem())];
     // Without one for these very addresses, kubelet signs its own.
     if let Some(serving) = enrolment.serving_for(ips) {
         overlay(&mut settings, &json!({ "tlsCertFile": KUBELET_SERVING, "tlsPrivateKeyFile": KUBELET_SERVING }));
-        // A running kubelet goes on showing the old one to the API server, so a renewal must restart it.
-        files.push((KUBELET_SERVING.into(), serving.pem()));
+        reloaded.push((KUBELET_SERVING.into(), serving.pem()));
     }
     // Taints count only when the Node is made, so new ones are no reason for a restart.
     let occasion = format!("{} {settings}", enrolment.restarts);
     let taints = labels::merge_taints(config.node.taints.iter().chain(&enrolment.taints));
     overlay(&mut settings, &json!({ "registerWithTaints": taints.iter().map(Taint::to_value).collect::<Value>() }));
+    reloaded.push((SETTINGS.into(), format!("{settings:#}")));
     let labels: String = config.node.labels.iter().map(|(key, value)| format!(",{key}={value}")).collect();
     let command = [
         PROGRAM.into(),
@@ -145,7 +146,7 @@ pub fn service(inputs: &Inputs<'_>) -> Result<Service> {
         command: command.into_iter().chain(node_ip::kubelet_flags(config, ips)).collect(),
         environment: Vec::new(),
         settings: files,
-        reloaded: vec![(KUBELET_CLIENT.into(), enrolment.client.pem()), (SETTINGS.into(), format!("{settings:#}"))],
+        reloaded,
         occasion,
     })
 }

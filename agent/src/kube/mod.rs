@@ -19,6 +19,7 @@ pub mod rejoin;
 pub mod relay;
 mod repair;
 mod service;
+mod serving;
 pub mod shutdown;
 pub mod sysctls;
 pub mod version_skew;

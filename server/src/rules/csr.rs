@@ -68,9 +68,13 @@ pub fn check_issued(pem: &str, usage: Usage, name: &HostName, ips: &[IpAddr]) ->
 }
 
 /// When a host should ask again. A client certificate is replaced early, so that it can be short and still outlast an
-/// outage of the server. A serving one is replaced late, because that restarts kubelet.
-pub fn renewal(usage: Usage, now: u64, not_after: u64) -> u64 {
-    now + not_after.saturating_sub(now) / if usage == Usage::Client { 6 } else { 2 }
+/// outage of the server. A serving one is replaced within 15 days, so that kubelet always starts with a young one.
+///
+/// `chance` takes up to a fifth off the wait, so that hosts which were approved together drift apart.
+pub fn renewal(usage: Usage, now: u64, not_after: u64, chance: u8) -> u64 {
+    let left = not_after.saturating_sub(now);
+    let wait = if usage == Usage::Client { left / 6 } else { (left / 2).min(15 * 86_400) };
+    now + wait - wait * u64::from(chance) / (5 * 255)
 }
 
 fn check_identity(
@@ -173,6 +177,15 @@ mod tests {
 
     fn ip(text: &str) -> SanType {
         SanType::IpAddress(text.parse().unwrap())
+    }
+
+    #[test]
+    fn a_renewal_comes_up_to_a_fifth_early_and_never_late() {
+        const HOUR: u64 = 3600;
+        for (usage, hours, latest) in [(Usage::Client, 72, 12), (Usage::Serving, 8760, 360), (Usage::Serving, 10, 5)] {
+            let waits = [0, 255].map(|chance| renewal(usage, 7, 7 + hours * HOUR, chance) - 7);
+            assert_eq!(waits, [latest * HOUR, latest * HOUR / 5 * 4]);
+        }
     }
 
     #[test]

@@ -8,6 +8,7 @@ use billet_api::enrol::message::{CertificateRequest, Issued, Usage};
 use billet_api::identity::record::Record;
 use billet_api::labels::POOL_LABEL;
 use billet_api::text;
+use billet_api::trust::Digest;
 use hyper::StatusCode;
 use tokio::sync::Semaphore;
 
@@ -90,7 +91,9 @@ impl Service {
             let (token, expires) = signer::node_token(&self.cluster, lifetime).await?;
             (issued.token, issued.not_after) = (Some(token), not_after.min(expires));
         }
-        issued.renew_at = Some(csr::renewal(request.usage, now(), issued.not_after));
+        // Each request has a new key, so this is as good as a throw of dice.
+        let [chance, ..] = Digest::of(&[request.csr.as_bytes()]).0;
+        issued.renew_at = Some(csr::renewal(request.usage, now(), issued.not_after, chance));
         tracing::info!("issued {name} a {kind} certificate");
         Ok(issued)
     }

@@ -88,13 +88,25 @@ pub fn keys(kit: &Kit, lab: &Lab) -> Result<()> {
     Ok(())
 }
 
-/// A node outlives its first certificates, and its pods never notice.
+/// A renewal restarts no kubelet and takes no pod out of its Service, and a node outlives its first certificates.
 pub fn renew(kit: &Kit, lab: &Lab) -> Result<()> {
     let mut site = Site::start(kit, lab)?;
     site.serve(&["--certificate-lifetime", "10m"])?;
     let host = Host::join(&site, &site.machine(1, "")?)?;
     site.run(&pods::probe("probe"))?;
     let expiry = enrolment(&site)?["serving"]["notAfter"].as_u64().context("no serving certificate")?;
+    let mut probed = pods::web("probed");
+    probed["spec"]["containers"][0]["readinessProbe"] = json!({ "tcpSocket": { "port": pods::PORT } });
+    let standing = |pod: Value| {
+        Ok::<_, anyhow::Error>((site.pids("probe", "/usr/bin/kubelet")?, pod["status"]["conditions"].clone()))
+    };
+    let before = standing(site.run(&probed)?)?;
+    wait_for("the serving certificate to be renewed", 400, || {
+        std::thread::sleep(Duration::from_secs(5));
+        Ok((enrolment(&site)?["serving"]["notAfter"] != expiry).then_some(()))
+    })?;
+    std::thread::sleep(Duration::from_secs(30));
+    assert_eq!(standing(site.get("pod", "probed")?)?, before);
     wait_for("the first certificates to expire", 900, || {
         Ok((UNIX_EPOCH.elapsed()?.as_secs() > expiry + 70).then_some(()))
     })?;
