@@ -99,6 +99,12 @@ impl Index {
         Ok(())
     }
 
+    pub fn has(&self, request: &str) -> bool {
+        let mut plan = Vec::new();
+        self.plan(request, false, 0, &mut plan);
+        !plan.is_empty()
+    }
+
     /// Returns whether there was anything to load.
     pub fn load(&self, request: &str) -> Result<bool> {
         let mut plan = Vec::new();

@@ -13,7 +13,7 @@ use billet_sys::{files, logs, paths};
 use billet_wire::Stream;
 use tokio::sync::mpsc::{self, Sender};
 
-const PODS: &str = "/var/log/pods";
+pub const PODS: &str = "/var/log/pods";
 const PIECE: usize = 32 * 1024;
 const POLL: Duration = Duration::from_millis(300);
 const QUIET: Duration = Duration::from_secs(25);
@@ -70,7 +70,7 @@ impl Source {
 }
 
 /// A pod that can write to the logs' folder must not be able to point a log at another file.
-fn open_plain(path: &PathBuf) -> Option<File> {
+pub fn open_plain(path: &PathBuf) -> Option<File> {
     fs::canonicalize(path).is_ok_and(|real| real == *path && real.is_file()).then(|| File::open(path).ok())?
 }
 

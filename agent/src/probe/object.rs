@@ -68,6 +68,7 @@ pub struct InitContainer {
 #[derive(Default, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
 pub struct Status {
+    pub phase: String,
     pub addresses: Vec<Item>,
     pub conditions: Vec<Item>,
     pub node_info: NodeInfo,
@@ -135,6 +136,11 @@ impl Metadata {
     pub fn daemon_set(&self) -> Option<String> {
         let owner = self.owner_references.iter().find(|owner| owner.kind == "DaemonSet")?;
         Some(format!("{}/{}", self.namespace, owner.name))
+    }
+
+    /// The UID by which kubelet runs a pod.
+    pub fn running_uid(&self) -> &str {
+        self.annotations.mirrored.as_ref().unwrap_or(&self.uid)
     }
 
     pub fn key(&self) -> String {

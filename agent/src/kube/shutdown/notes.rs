@@ -15,12 +15,11 @@ use crate::probe::object::Object;
 
 fn pod(pod: &Object) -> Pod {
     let grace = pod.spec.termination_grace_period_seconds.map(|seconds| u32::try_from(seconds).unwrap_or(u32::MAX));
-    let uid = pod.metadata.annotations.mirrored.as_ref().unwrap_or(&pod.metadata.uid);
     let sidecars = pod.spec.init_containers.iter().filter(|container| container.restart_policy == "Always");
     Pod {
         sidecars: sidecars.map(|container| container.name.clone()).collect(),
         host_ip: pod.status.host_ip.clone(),
-        ..Pod::new(uid, pod.spec.priority, grace)
+        ..Pod::new(pod.metadata.running_uid(), pod.spec.priority, grace)
     }
 }
 

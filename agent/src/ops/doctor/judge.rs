@@ -58,6 +58,8 @@ pub struct Observations {
     pub config: ConfigState,
     /// Each part of the agent that has a problem, with its message.
     pub problems: Vec<(String, String)>,
+    /// A sentence on each pod that fails for want of a set.
+    pub lacking_sets: Vec<String>,
 }
 
 #[derive(Debug, Clone, Default)]
@@ -370,9 +372,12 @@ fn agent(seen: &Observations) -> Judgement {
     for own in seen.services.iter().filter(|service| service.name == "agent" && service.is_crash_looping(seen.uptime)) {
         problems.push(format!("it keeps crashing: it {}", own.last_exit.as_deref().unwrap_or_default()));
     }
-    if problems.is_empty() {
+    if problems.is_empty() && seen.lacking_sets.is_empty() {
         return ok("it reports no other problem");
+    } else if problems.is_empty() {
+        return broken(seen.lacking_sets.join("; "), "add it to image.sets, and roll that image out as a release");
     }
+    problems.extend_from_slice(&seen.lacking_sets);
     broken(problems.join("; "), seen.by_server("see `billet status NAME` and `billet logs NAME agent`"))
 }
 

@@ -2,6 +2,7 @@
 
 mod judge;
 mod observe;
+mod sets;
 mod writable;
 
 use std::convert::Infallible;

@@ -15,7 +15,7 @@ use tokio::net::{UdpSocket, lookup_host};
 use tokio::time::timeout;
 
 use super::judge::{Api, COMPONENT, ConfigState, Observations, Remote};
-use super::writable;
+use super::{sets, writable};
 use crate::model::channel::Input;
 use crate::model::clock::ClockStatus;
 use crate::model::config::{ConfigStatus, REMOTE_CONFIG};
@@ -51,13 +51,14 @@ pub async fn observe(host: &Observer, thorough: bool) -> Observations {
     let view = host.network.get();
     let native = effective.trusted_servers().servers;
     let servers: Vec<Endpoint> = native.iter().cloned().chain(config.kops.controller()).collect();
-    let (servers, api_server, resolvers, api, write_fault, unhealthy) = tokio::join!(
+    let (servers, api_server, resolvers, api, write_fault, unhealthy, lacking_sets) = tokio::join!(
         join_all(servers.iter().map(locate)),
         join_all(config.cluster.api_server.iter().map(locate)),
         join_all(view.state.dns.iter().map(async |ip| (*ip, answers(*ip).await || answers(*ip).await))),
         ask(host, thorough),
         write_fault(host),
         unhealthy(config),
+        lacking_sets(host, thorough),
     );
     let has_carrier = |name: &str| view.state.links.iter().any(|link| link.name == name && link.carrier);
     let awaited = view.network.awaited.iter().filter(|awaited| awaited.carrier);
@@ -95,7 +96,13 @@ pub async fn observe(host: &Observer, thorough: bool) -> Observations {
         etcd: Option::clone(&host.etcd.get()),
         config: config_state(host, config),
         problems: problems(),
+        lacking_sets,
     }
+}
+
+async fn lacking_sets(host: &Observer, thorough: bool) -> Vec<String> {
+    let Some(access) = host.api.as_kubelet().filter(|_| thorough) else { return Vec::new() };
+    timeout(DEADLINE, sets::lacking(&access)).await.ok().flatten().unwrap_or_default()
 }
 
 async fn write_fault(host: &Observer) -> Option<String> {
