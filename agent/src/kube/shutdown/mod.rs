@@ -86,7 +86,11 @@ async fn run_hook(pod: &Pod, container: &Container, end: Instant) {
 }
 
 async fn signal(container: &Container, end: Instant) {
-    if let Err(error) = cri::stop(container, seconds_until(end)).await {
+    let stop = async || cri::stop(container, seconds_until(end)).await;
+    // containerd gives an error if the container ends by itself during the call.
+    if stop().await.is_err()
+        && let Err(error) = stop().await
+    {
         report(container, &format!("cannot stop it: {error:#}"));
     }
 }
