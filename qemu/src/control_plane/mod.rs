@@ -120,6 +120,12 @@ impl ControlPlane {
         }
     }
 
+    /// Restarts it with a feature of the API server turned on.
+    pub fn enable(&mut self, lab: &Lab, gate: &str) -> Result<()> {
+        self.arguments[0].push(format!("--feature-gates={gate}=true"));
+        self.restart(lab, &[])
+    }
+
     /// Stops all but etcd.
     pub fn stop(&mut self) {
         self.processes.clear();

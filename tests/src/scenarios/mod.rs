@@ -46,7 +46,8 @@ impl Scenario {
             "main-git-install" => packages::fetch_for_git(kit),
             "install-extras" => kit.fetch_package(install::extras::PACKAGE),
             "ops-storage" => kit.packages(&ops::storage::PACKAGES).map(drop),
-            "ops-contract" => kit.packages(&ops::contract::PACKAGES).map(drop),
+            "ops-contract" => ops::contract::fetch(kit),
+            "ops-volumes" => ops::volumes::fetch(kit),
             "update-from-release" => kit.released().fetch_for(&[]),
             "update-kubernetes" | "update-skew" => {
                 kit.fetch_for(&["--kubernetes", OLD]).and_then(|()| kit.servers(OLD, false)).map(drop)
@@ -156,6 +157,8 @@ pub const SCENARIOS: &[Scenario] = &[
     long("ops-upkeep", Vms, ops::upkeep::one_node),
     long("ops-storage", Vms, ops::storage::sets),
     long("ops-contract", Vms, ops::contract::one_node),
+    long("ops-conformance", Vms, ops::conformance::one_node),
+    long("ops-volumes", Vms, ops::volumes::one_node),
     default("update-everyday", Vms, update::everyday),
     default("update-drain", Processes, update::drain::guarded),
     default("update-config", Containers, update::config::corrected),

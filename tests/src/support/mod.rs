@@ -1,7 +1,9 @@
 //! The cast of every story: the built programs, a site with its cluster, hosts, and pods.
 
 pub mod browser;
+pub mod debian;
 mod host;
+pub mod jobs;
 mod kit;
 pub mod kops_controller;
 pub mod media;

@@ -6,7 +6,7 @@ use billet_qemu::wait_for;
 use serde_json::{Value, json};
 
 use super::Site;
-use super::host::is_ready;
+use super::host::{Host, is_ready};
 
 pub const PORT: u16 = 8080;
 
@@ -57,6 +57,28 @@ impl Site<'_> {
         self.kubectl(&["expose", "pod", name, &format!("--port={PORT}"), &format!("--cluster-ip=10.96.0.{last}")])?;
         assert_eq!(self.eventually(from, &format!("timeout 5 wget -qO- http://10.96.0.{last}:{PORT}"))?, name);
         Ok(())
+    }
+
+    /// Makes a local PersistentVolume and a claim on it, and returns a pod's entry for that.
+    pub fn local_claim(&self, host: &Host, name: &str, path: &str, mode: &str) -> Result<Value> {
+        let node = json!({ "key": "kubernetes.io/hostname", "operator": "In", "values": [host.name] });
+        let volume = json!({
+            "accessModes": ["ReadWriteOnce"],
+            "volumeMode": mode,
+            "capacity": { "storage": "50Mi" },
+            "local": { "path": path },
+            "nodeAffinity": { "required": { "nodeSelectorTerms": [{ "matchExpressions": [node] }] } },
+        });
+        let claim = json!({
+            "accessModes": ["ReadWriteOnce"],
+            "volumeMode": mode,
+            "volumeName": name,
+            "resources": { "requests": { "storage": "50Mi" } },
+        });
+        for (kind, spec) in [("PersistentVolume", volume), ("PersistentVolumeClaim", claim)] {
+            self.apply(&json!({ "apiVersion": "v1", "kind": kind, "metadata": { "name": name }, "spec": spec }))?;
+        }
+        Ok(json!({ "name": name, "persistentVolumeClaim": { "claimName": name } }))
     }
 
     /// How often a pod's container has been started again.

@@ -1,5 +1,6 @@
 //! Running hosts from afar, and what they do by themselves.
 
+pub mod conformance;
 pub mod contract;
 pub mod endings;
 pub mod faults;
@@ -9,6 +10,7 @@ pub mod manage;
 pub mod review;
 pub mod storage;
 pub mod upkeep;
+pub mod volumes;
 
 use anyhow::{Context, Result};
 use billet_qemu::wait_for;

@@ -1,5 +1,7 @@
 //! Sealed hosts through updates, and a host from before there was a seal.
 
+use std::fs::{self, File};
+
 use anyhow::{Result, ensure};
 use billet_qemu::vm::Machine;
 use billet_qemu::{Lab, output};
@@ -27,16 +29,31 @@ fn update(site: &Site, host: &Host, release: &str) -> Result<()> {
     site.settled_on(&host.fingerprint, release).map(drop)
 }
 
-/// An update and a rollback both unseal, and a release that would not boot is never tried.
+/// An update and a rollback both unseal DATA and the declared volumes, and a release that would not boot is never tried.
 pub fn sealed(kit: &Kit, lab: &Lab) -> Result<()> {
     let site = shop(kit, lab, "require")?;
     let image = site.sign("1.0.0", "disk")?.join("billet.img");
     site.list("1.0.0")?;
-    let mut host = Host::enrol_keys(&site, &site.with_tpm(Machine::flashed(lab, 1, &image)?)?)?;
+    let mut machine = site.with_tpm(Machine::flashed(lab, 1, &image)?)?;
+    for serial in ["SAFE", "PLAIN"] {
+        File::create(lab.path(serial))?.set_len(64 << 20)?;
+        machine.attach(&lab.path(serial), &format!("virtio-blk-pci,serial={serial}"));
+    }
+    let volumes = "[volumes]\nsafe.disk.serial = 'SAFE'\nplain = { disk.serial = 'PLAIN', encrypt = false }\n\
+                   share.size = '64MiB'";
+    site.host_config("volumes", json!({}), volumes)?;
+    let mut host = Host::enrol_keys(&site, &machine)?;
     host.approve(&site)?;
     host.ready(&site)?;
     site.settled_on(&host.fingerprint, "1.0.0")?;
     write_secret(&site)?;
+    let each =
+        |command: &str| format!("set -e; for name in safe plain share; do cd /host/volumes/$name; {command}; done");
+    site.exec("probe", &each("cp /host/var/mark .; sync"))?;
+    for (serial, is_exposed) in [("SAFE", false), ("PLAIN", true)] {
+        assert_eq!(memchr::memmem::find(&fs::read(lab.path(serial))?, SECRETS[2].as_bytes()).is_some(), is_exposed);
+    }
+    assert_eq!(exposed(&machine)?, [""; 0]);
 
     update(&site, &host, "1.1.0")?;
     assert_eq!(site.attested(&host.fingerprint, "")?["attestation"]["release"], "1.1.0");
@@ -44,6 +61,8 @@ pub fn sealed(kit: &Kit, lab: &Lab) -> Result<()> {
     site.settled_on(&host.fingerprint, "1.0.0")?;
     assert_eq!(site.attested(&host.fingerprint, "")?["attestation"]["release"], "1.0.0");
     assert_eq!(site.eventually("probe", "cat /host/var/mark")?, SECRETS[2]);
+
+    site.exec("probe", &each("cmp mark /host/var/mark"))?;
 
     site.publish("1.2.0", "", &[])?;
     let (is_done, said) = reconcile(&site, "1.2.0")?;

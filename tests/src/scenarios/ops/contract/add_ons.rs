@@ -4,7 +4,7 @@ use anyhow::Result;
 use billet_qemu::network::DOMAIN;
 use serde_json::{Value, json};
 
-use super::{job, run_jobs};
+use crate::support::jobs::{job, run_jobs};
 use crate::support::{Host, Site, pods};
 
 struct AddOn {

@@ -1,22 +1,14 @@
 //! What a pod may ask of the runtime.
 
 use anyhow::Result;
-use serde_json::{Value, json};
+use serde_json::json;
 
-use super::{HOST, job, run_jobs};
+use crate::support::jobs::{HOST, job, job_with, run_jobs};
 use crate::support::{Host, Site};
 
 const PROFILE: &str = "#include <tunables/global>\n\
                        profile no-notes flags=(attach_disconnected) {\n#include <abstractions/base>\n\
                        file,\ndeny /note w,\n}";
-
-/// A job with more in its spec, and in its container.
-fn job_with(name: &str, spec: Value, container: Value, script: &str) -> Value {
-    let mut pod = job(name, script);
-    billet_api::config::overlay(&mut pod["spec"], &spec);
-    billet_api::config::overlay(&mut pod["spec"]["containers"][0], &container);
-    pod
-}
 
 pub fn features(site: &Site, host: &Host) -> Result<()> {
     let version = site.get("node", &host.name)?["status"]["nodeInfo"]["containerRuntimeVersion"].take();
