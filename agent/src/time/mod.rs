@@ -3,25 +3,27 @@
 //!
 //! Nothing waits for this. Timers run on the monotonic clock, and the link to the server needs no time at all.
 
+mod client;
 mod limits;
+mod rtc;
 mod sntp;
 
 use std::cell::Cell;
 use std::convert::Infallible;
-use std::net::SocketAddr;
-use std::time::{Duration, Instant, UNIX_EPOCH};
+use std::time::{Duration, Instant};
 
 use anyhow::Result;
 use billet_api::ops::Level;
-use billet_sys::{files, now};
+use billet_sys::now;
 use nix::libc;
 use nix::sys::time::TimeSpec;
 use nix::time::{ClockId, clock_settime};
 use serde::{Deserialize, Serialize};
-use tokio::net::{UdpSocket, lookup_host};
+use tokio::net::lookup_host;
 use tokio::sync::Notify;
 use tokio::time::timeout;
 
+use self::client::{Client, DEADLINE, nanoseconds};
 use self::limits::{LEEWAY, Objection, Situation};
 use self::sntp::SECOND;
 use crate::model::channel::{Input, Output, Requests};
@@ -33,9 +35,6 @@ use crate::model::{events, status};
 
 const POLL: Duration = Duration::from_secs(600);
 const RETRY: Duration = Duration::from_secs(20);
-/// For looking up a name, and for the answer of each of its addresses.
-const DEADLINE: Duration = Duration::from_secs(3);
-const MAX_ADDRESSES: usize = 8;
 /// How long an NTP answer outranks the enrolment server's time, as long as the two are close.
 const TRUST: Duration = Duration::from_secs(3600);
 /// The server's time comes in whole seconds, over a link of unknown delay.
@@ -70,10 +69,6 @@ pub struct Clock {
     /// How far NTP has moved the clock of the enrolled host, and since when.
     moved: Cell<(i128, Instant)>,
     state: State,
-}
-
-fn nanoseconds() -> i128 {
-    UNIX_EPOCH.elapsed().map_or(0, |elapsed| elapsed.as_nanos().cast_signed())
 }
 
 /// The time to start from, if the clock is before one that has certainly passed.
@@ -114,6 +109,7 @@ impl Clock {
         let is_heeded = heeds_server(offset, self.last_ntp.get().map(|at| at.elapsed()), is_control_plane);
         if is_heeded {
             self.step(offset, server);
+            rtc::write();
             self.last_ntp.set(None);
         }
         if offset.abs() > SERVER_TOLERANCE {
@@ -167,6 +163,7 @@ impl Clock {
         let slew = i32::try_from(offset / 1000).ok().filter(|_| offset.abs() < SECOND / 4);
         if slew.is_none() {
             self.step(offset, server);
+            rtc::write();
         }
         // SAFETY: `timex` is plain numbers, for which zeros are valid, and the kernel is given it whole.
         unsafe {
@@ -193,7 +190,7 @@ pub async fn run(keeper: &Timekeeper) -> Infallible {
 
 async fn follow_ntp(keeper: &Timekeeper) -> Infallible {
     let Timekeeper { network, config, .. } = keeper;
-    let mut saved: Option<Instant> = None;
+    let (mut saved, mut client) = (None::<Instant>, Client::default());
     loop {
         if saved.is_none_or(|at| at.elapsed() > TRUST) {
             keeper.clock.save();
@@ -203,19 +200,24 @@ async fn follow_ntp(keeper: &Timekeeper) -> Infallible {
             let view = network.get();
             (view.is_online(), view.time_servers.clone())
         };
-        let time = config.get().config.time.clone();
+        let (time, is_control_plane) = (config.get().config.time.clone(), config.get().control_plane().is_some());
         let configured = time.servers.iter().map(|server| (server.to_string(), true));
         let servers: Vec<(String, bool)> = configured.chain(offered.iter().map(|ip| (ip.to_string(), false))).collect();
         let mut pause = POLL;
         if servers.is_empty() {
             keeper.clock.set_disputed(false);
-            status::clear("clock");
-        } else if online && !synchronise(keeper, &servers).await {
+            if online && is_control_plane {
+                let remedy = "name one in time.servers, since every other host takes its time from here";
+                keeper.clock.tell(Level::Problem, format!("this control plane has no NTP server; {remedy}"));
+            } else {
+                status::clear("clock");
+            }
+        } else if online && !synchronise(keeper, &mut client, &servers).await {
             pause = RETRY;
         }
         tokio::select! {
             _ = network.wait_for(|view| view.is_online() != online || view.time_servers != offered) => {}
-            _ = config.wait_for(|effective| effective.config.time != time) => {}
+            _ = config.wait_for(|new| new.config.time != time || new.control_plane().is_some() != is_control_plane) => {}
             () = tokio::time::sleep(pause) => {}
             () = async { tokio::time::sleep(RETRY).await; keeper.clock.doubt.notified().await } => {}
         }
@@ -243,7 +245,7 @@ fn situation(keeper: &Timekeeper, is_configured: bool) -> Situation {
 }
 
 /// Follows the first credible answer, or says why there is none. Each server comes with whether the config names it.
-async fn synchronise(keeper: &Timekeeper, servers: &[(String, bool)]) -> bool {
+async fn synchronise(keeper: &Timekeeper, client: &mut Client, servers: &[(String, bool)]) -> bool {
     let mut ignored = None;
     for (server, is_configured) in servers {
         let Ok(Ok(addresses)) = timeout(DEADLINE, lookup_host((server.as_str(), sntp::PORT))).await else { continue };
@@ -254,7 +256,7 @@ async fn synchronise(keeper: &Timekeeper, servers: &[(String, bool)]) -> bool {
             }
             None => true,
         };
-        if let Some(offset) = ask_each(addresses, is_credible).await {
+        if let Some(offset) = client.ask_each(addresses, is_credible).await {
             keeper.clock.heard_from_ntp(offset, server, &situation(keeper, *is_configured));
             keeper.clock.set_disputed(false);
             return true;
@@ -296,37 +298,6 @@ fn report(keeper: &Timekeeper, server: &str, offset: i128, objection: Objection)
     }
 }
 
-/// The offset from the first address that answers and is `credible`.
-async fn ask_each(addresses: impl Iterator<Item = SocketAddr>, mut credible: impl FnMut(i128) -> bool) -> Option<i128> {
-    // Each family has its share, so that many dead addresses of one cannot crowd out the other.
-    let (ipv6, ipv4): (Vec<SocketAddr>, Vec<SocketAddr>) = addresses.partition(SocketAddr::is_ipv6);
-    for address in (0..MAX_ADDRESSES).flat_map(|place| [ipv6.get(place), ipv4.get(place)]).flatten() {
-        if let Ok(Ok(offset)) = timeout(DEADLINE, query(*address)).await
-            && credible(offset)
-        {
-            return Some(offset);
-        }
-    }
-    None
-}
-
-async fn query(address: SocketAddr) -> Result<i128> {
-    let socket = UdpSocket::bind((if address.is_ipv4() { "0.0.0.0" } else { "::" }, 0)).await?;
-    socket.connect(address).await?;
-    let (nonce, mut reply) = (files::random()?, [0; 128]);
-    let sent = nanoseconds();
-    let asked = Instant::now();
-    socket.send(&sntp::request(nonce)).await?;
-    loop {
-        let length = socket.recv(&mut reply).await?;
-        // The enrolment server's time may have moved the clock since the request left.
-        let received = sent + asked.elapsed().as_nanos().cast_signed();
-        if let Some(offset) = sntp::offset(reply.get(..length).unwrap_or_default(), nonce, sent, received) {
-            return Ok(offset + received - nanoseconds());
-        }
-    }
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -354,27 +325,5 @@ mod tests {
         ] {
             assert_eq!(heeds_server(seconds * SECOND, since_ntp, is_control_plane), heeded, "{seconds} {since_ntp:?}");
         }
-    }
-
-    /// Answers one request, with a clock that is this many seconds ahead.
-    fn ntp_server(ahead: u64) -> SocketAddr {
-        let socket = std::net::UdpSocket::bind("127.0.0.1:0").unwrap();
-        let address = socket.local_addr().unwrap();
-        std::thread::spawn(move || {
-            let mut request = [0; 48];
-            let (_, client) = socket.recv_from(&mut request).unwrap();
-            let time = ((now() + ahead + 2_208_988_800) << 32).to_be_bytes();
-            socket.send_to(&[&[0x24, 2][..], &[0; 22], &request[40..], &time, &time].concat(), client).unwrap();
-        });
-        address
-    }
-
-    #[test]
-    fn each_address_of_a_name_is_asked_until_one_gives_a_credible_answer() {
-        let silent = std::net::UdpSocket::bind("127.0.0.1:0").unwrap();
-        let addresses = [silent.local_addr().unwrap(), ntp_server(86_400), ntp_server(1000)];
-        let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
-        let offset = runtime.block_on(ask_each(addresses.into_iter(), |offset| offset < 3600 * SECOND));
-        assert!((900..1100).contains(&(offset.unwrap() / SECOND)), "{offset:?}");
     }
 }

@@ -10,14 +10,39 @@ pub fn request(nonce: [u8; 8]) -> Vec<u8> {
     [&[0x23][..], &[0; 39], &nonce].concat()
 }
 
-/// How far our clock is behind the server's, if the reply is a usable answer to the request.
-pub fn offset(reply: &[u8], nonce: [u8; 8], sent: i128, received: i128) -> Option<i128> {
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Answer {
+    Time(Sample),
+    /// The kiss-of-death RATE.
+    SlowDown,
+    /// The kisses DENY and RSTR.
+    GoAway,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Sample {
+    /// How far our clock is behind the server's. It is wrong by up to half of the delay.
+    pub offset: i128,
+    /// The time on the way there and back.
+    pub delay: i128,
+}
+
+/// `None` unless the reply is a usable answer to the request.
+pub fn answer(reply: &[u8], nonce: [u8; 8], sent: i128, received: i128) -> Option<Answer> {
     let [flags, stratum, ..] = *reply else { return None };
-    let synchronised = flags >> 6 != 3 && (1..16).contains(&stratum);
-    if flags & 7 != 4 || !synchronised || reply.get(24..32)? != nonce {
+    if flags & 7 != 4 || reply.get(24..32)? != nonce {
         return None;
     }
-    Some((time(reply.get(32..40)?)? - sent + time(reply.get(40..48)?)? - received) / 2)
+    let (arrived, left) = (time(reply.get(32..40)?)?, time(reply.get(40..48)?)?);
+    match (stratum, reply.get(12..16)?) {
+        (0, b"RATE") => Some(Answer::SlowDown),
+        (0, b"DENY" | b"RSTR") => Some(Answer::GoAway),
+        (1..16, _) if flags >> 6 != 3 => Some(Answer::Time(Sample {
+            offset: (arrived - sent + left - received) / 2,
+            delay: (received - sent - (left - arrived)).max(0),
+        })),
+        _ => None,
+    }
 }
 
 fn time(bytes: &[u8]) -> Option<i128> {
@@ -36,6 +61,13 @@ mod tests {
     fn reply(flags: u8, stratum: u8, seconds: u32) -> Vec<u8> {
         let half_past = [seconds.to_be_bytes(), [0x80, 0, 0, 0]].concat();
         [&[flags, stratum][..], &[0; 22], &NONCE, &half_past, &half_past].concat()
+    }
+
+    fn offset(reply: &[u8], nonce: [u8; 8], sent: i128, received: i128) -> Option<i128> {
+        match answer(reply, nonce, sent, received)? {
+            Answer::Time(sample) => Some(sample.offset),
+            Answer::SlowDown | Answer::GoAway => None,
+        }
     }
 
     #[test]
