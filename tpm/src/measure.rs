@@ -19,7 +19,9 @@ const SECTIONS: [&str; 9] = [".linux", ".osrel", ".cmdline", ".initrd", ".ucode"
 /// The vendors of the variables, in the byte order of UEFI.
 pub const GLOBAL: &[u8; 16] = b"\x61\xdf\xe4\x8b\xca\x93\xd2\x11\xaa\x0d\x00\xe0\x98\x03\x2b\x8c";
 pub const SECURITY_DATABASE: &[u8; 16] = b"\xcb\xb2\x19\xd7\x3a\x3d\x96\x45\xa3\xbc\xda\xd0\x0e\x67\x65\x6f";
+const SHIM: &[u8; 16] = b"\x50\xab\x5d\x60\x46\xe0\x00\x43\xab\xb6\x3d\xd8\x10\xdd\x8b\x23";
 const SEPARATOR: [u8; 4] = [0; 4];
+const DEBUG_MODE: &[u8] = b"UEFI Debug Mode";
 
 /// PCR 11 as the kernel starts.
 pub fn kernel_image<'a>(section: impl Fn(&str) -> Option<&'a [u8]>) -> Digest {
@@ -81,14 +83,29 @@ pub fn authorities(boot: &Measurements) -> Result<Vec<Digest>> {
     let has = |event: &[u8]| boot.settings.contains(&Digest::of(&[event]));
     ensure!(has(&secure_boot(true)) && !has(&secure_boot(false)), "Secure Boot is off");
     ensure!(!has(&SEPARATOR), "the firmware's log has been rearranged");
-    ensure!(!boot.verifications.is_empty(), "the firmware has not said by which key it verified the image");
+    let is_debugged = has(DEBUG_MODE) || boot.verifications.iter().any(|Bytes(event)| event.starts_with(DEBUG_MODE));
+    ensure!(!is_debugged, "the firmware has its debugger on");
+    let verifications: Vec<&Bytes> = boot.verifications.iter().filter(|Bytes(event)| !is_remark(event)).collect();
+    ensure!(!verifications.is_empty(), "the firmware has not said by which key it verified the image");
     let authority = |Bytes(event): &Bytes| {
         // After the variable's head, its name and the GUID of the entry's owner.
         let is_of_db = event.starts_with(SECURITY_DATABASE) && event.get(32..36) == Some(b"d\0b\0");
         let certificate = event.get(52..).filter(|_| is_of_db);
         Ok(Digest::of(&[certificate.context("something other than the firmware's db has vouched for a program")?]))
     };
-    boot.verifications.iter().map(authority).collect()
+    verifications.into_iter().map(authority).collect()
+}
+
+/// Whether an event cannot be one that vouches for a program, whatever type the log gives it. Firmware adds such
+/// events after the separator: a text like "DMA Protection Disabled", or a variable of its vendor's.
+fn is_remark(event: &[u8]) -> bool {
+    // The shortest entry of `db` is a GUID and a SHA-256 hash.
+    if event.len() < 48 {
+        return true;
+    }
+    let length = |at: usize| event[at..].first_chunk().map_or(0, |bytes| u128::from(u64::from_le_bytes(*bytes)));
+    let is_variable = 32 + 2 * length(16) + length(24) == event.len() as u128;
+    is_variable && ![GLOBAL, SECURITY_DATABASE, SHIM].iter().any(|vendor| event.starts_with(*vendor))
 }
 
 #[cfg(test)]
@@ -107,12 +124,21 @@ mod tests {
     fn only_a_log_in_which_secure_boot_was_on_from_the_start_names_authorities() {
         let ([on, off], own) = ([true, false].map(|is_on| Digest::of(&[&secure_boot(is_on)])), [verification(b"own")]);
         assert_eq!(authorities(&boot(&[on], &own)).unwrap(), [Digest::of(&[b"own"])]);
+        let remarks = [Bytes(b"DMA Protection Disabled".into()), Bytes(variable(&[7; 16], "VendorSetting", &[1; 99]))];
+        assert_eq!(authorities(&boot(&[on], &[&remarks[..], &own].concat())).unwrap(), [Digest::of(&[b"own"])]);
+        let with_own = |event: Vec<u8>| boot(&[on], &[own[0].clone(), Bytes(event)]);
         let (separator, other) = (Digest::of(&[&SEPARATOR]), Digest::of(&[&verification(b"other").0]));
         for (boot, cause) in [
             (boot(&[off], &[]), "is off"),
             (boot(&[off, separator, on], &own), "is off"),
             (boot(&[on, separator, other], &own), "rearranged"),
             (boot(&[on], &[]), "has not said"),
+            (boot(&[on], &remarks), "has not said"),
+            (boot(&[on, Digest::of(&[DEBUG_MODE])], &own), "debugger"),
+            (with_own(DEBUG_MODE.into()), "debugger"),
+            (with_own(variable(SHIM, "Shim", &[0; 99])), "something other"),
+            // An entry of `db` without its variable's head, as some firmware has hashed it.
+            (with_own(vec![b'a'; 48]), "something other"),
             (boot(&[on], &[own[0].clone(), Bytes(variable(GLOBAL, "MokList", &[0; 99]))]), "something other"),
             (Measurements { pcr7: on, ..boot(&[on], &own) }, "does not add up"),
         ] {
