@@ -28,6 +28,8 @@ pub struct Link {
     pub port: Option<Hardware>,
     /// `VENDOR:PRODUCT` of a port that is a USB device.
     pub usb_id: Option<String>,
+    /// Whether it is a port that is left alone unless the config names it.
+    pub is_reserved: bool,
     pub kind: Option<String>,
     /// Only a link that the agent created has this.
     pub shape: Option<Shape>,

@@ -9,6 +9,7 @@ use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 
 use anyhow::{Context, Result};
 use billet_api::config::Hardware;
+use billet_api::net::node_ip::bmc;
 use futures_util::stream::BoxStream;
 use futures_util::{FutureExt, StreamExt, TryStreamExt};
 use rtnetlink::packet_core::NetlinkPayload;
@@ -30,7 +31,7 @@ pub struct Kernel {
     events: BoxStream<'static, Option<(u32, IpAddr)>>,
     duplicates: Vec<(u32, IpAddr)>,
     /// What sysfs says of each port, with its USB id, by index and name.
-    ports: BTreeMap<(u32, String), (Hardware, Option<String>)>,
+    ports: BTreeMap<(u32, String), (Hardware, Option<String>, bool)>,
     /// The sockets' tasks, which end with this.
     _tasks: JoinSet<()>,
 }
@@ -77,10 +78,17 @@ impl Kernel {
             let (mut link, permanent) = read::link(message);
             if let Some(mac) = permanent {
                 let key = (link.index, link.name.clone());
-                let describe = || Some((ports::describe(&link.name, mac)?, ports::usb_id(&link.name)));
+                let describe = || {
+                    Some((
+                        ports::describe(&link.name, mac)?,
+                        ports::usb_id(&link.name),
+                        ports::is_virtual_function(&link.name),
+                    ))
+                };
                 if let Some(port) = known.remove(&key).or_else(describe) {
                     link.port = Some(port.0.clone());
                     link.usb_id.clone_from(&port.1);
+                    link.is_reserved = port.2 || port.1.as_deref().is_some_and(bmc::is_bmc_device);
                     self.ports.insert(key, port);
                 }
             }

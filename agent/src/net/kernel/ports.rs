@@ -34,6 +34,11 @@ pub fn usb_id(name: &str) -> Option<String> {
     (!vendor.is_empty()).then(|| format!("{vendor}:{product}"))
 }
 
+/// Whether it is an SR-IOV function of one of this machine's own ports, and so meant for a pod or a guest.
+pub fn is_virtual_function(name: &str) -> bool {
+    Path::new(&format!("/sys/class/net/{name}/device/physfn")).exists()
+}
+
 #[derive(Default)]
 struct Place {
     /// The firmware's number for a built-in port.

@@ -30,6 +30,9 @@ struct Planner<'a> {
 
 pub fn arrange(config: &config::Network, observed: &Observed) -> Topology {
     let mut ports: Vec<&Link> = observed.links.iter().filter(|link| link.port.is_some()).collect();
+    // On Hyper-V, the kernel puts a fast port below the synthetic one, whose MAC address it shares.
+    ports
+        .retain(|link| link.master.and_then(|master| observed.link(master)).is_none_or(|master| master.port.is_none()));
     ports.sort_by_key(|link| link.port.as_ref().map(|port| (port.pci.is_none(), port.pci, port.mac)));
     let mut planner = Planner { declared: config.declared(), observed, ports, out: Topology::default() };
     let mut standing = Vec::new();
@@ -166,6 +169,7 @@ impl<'a> Planner<'a> {
             free.retain(|link| !taken.contains(link));
             self.out.addressed.extend(taken.iter().map(|link| (link.index, (*settings).clone())));
         }
+        free.retain(|link| !link.is_reserved);
         self.out.addressed.extend(free.iter().map(|link| (link.index, config::Link::default())));
     }
 }

@@ -208,3 +208,12 @@ proptest! {
         }
     }
 }
+
+#[test]
+fn a_reserved_port_is_used_only_if_it_is_named_and_one_below_another_port_never() {
+    let mut kernel = machine(&[0, 1, 2]);
+    (kernel.links[1].is_reserved, kernel.links[2].master) = (true, Some(2));
+    for (config, used) in [("", &[2][..]), ("[[network.links]]\nmatch.name = 'eth*'", &[2, 3])] {
+        assert_eq!(Vec::from_iter(arrange(&network(config), &kernel).addressed.into_keys()), used, "{config}");
+    }
+}

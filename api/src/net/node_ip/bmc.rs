@@ -17,6 +17,11 @@ const LINK_LOCAL_HOSTS: [Ipv4Addr; 4] = [
     Ipv4Addr::new(169, 254, 95, 120),
 ];
 
+/// Takes a USB device's `VENDOR:PRODUCT`.
+pub fn is_bmc_device(id: &str) -> bool {
+    USB_IDS.contains(&id)
+}
+
 /// What is known of one link.
 #[derive(Debug, Clone, Default)]
 pub struct Evidence<'a> {
@@ -41,7 +46,7 @@ impl Evidence<'_> {
             return false;
         }
         if NAMES.contains(&self.name.trim_end_matches(|c: char| c.is_ascii_digit()))
-            || self.usb_id.is_some_and(|id| USB_IDS.contains(&id))
+            || self.usb_id.is_some_and(is_bmc_device)
             || self.addresses.iter().any(is_vendors)
         {
             return true;
