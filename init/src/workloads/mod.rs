@@ -2,7 +2,6 @@
 
 mod schedule;
 
-use std::cell::RefCell;
 use std::process::Command;
 use std::time::{Duration, Instant};
 use std::{fs, thread};
@@ -26,7 +25,7 @@ pub trait Waiter {
     fn meanwhile(&mut self) {}
 
     /// Returns whether it came about in time.
-    fn until(&mut self, what: &str, deadline: Duration, done: impl Fn() -> bool) -> bool {
+    fn until(&mut self, what: &str, deadline: Duration, mut done: impl FnMut() -> bool) -> bool {
         let (start, mut told) = (Instant::now(), false);
         self.meanwhile();
         while !done() {
@@ -88,12 +87,12 @@ fn running_pods() -> Vec<String> {
 
 /// A child does it, so that PID 1 holds no network code and can end it at the deadline.
 fn stop_through_runtime(waiter: &mut impl Waiter, budget: Duration) {
-    match Command::new(files::AGENT).arg("stop-pods").spawn().map(RefCell::new) {
-        Ok(child) => {
+    match Command::new(files::AGENT).arg("stop-pods").spawn() {
+        Ok(mut child) => {
             // An error means that the supervisor has reaped it.
-            let has_ended = || !matches!(child.borrow_mut().try_wait(), Ok(None));
+            let has_ended = || !matches!(child.try_wait(), Ok(None));
             if !waiter.until("pods to stop", budget, has_ended) {
-                let _ = child.borrow_mut().kill();
+                let _ = child.kill();
             }
         }
         Err(error) => logs::announce(&format!("cannot ask containerd to stop the pods: {error}")),
