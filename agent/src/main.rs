@@ -1,4 +1,4 @@
-//! `billet-agent`: PID 1, the children that unseal, fetch a root, do the node's work and stop its pods, and three small
+//! `billet-agent`: PID 1, the children that unseal, fetch a root, do the node's work and stop its pods, and a few small
 //! tools, in one static binary.
 
 #![warn(clippy::expect_used, clippy::indexing_slicing, clippy::panic, clippy::unwrap_used)]
@@ -20,6 +20,7 @@ mod wiring;
 
 use std::process::ExitCode;
 
+use billet_init::services;
 use billet_sys::trust::seal;
 
 fn main() -> ExitCode {
@@ -34,6 +35,11 @@ fn main() -> ExitCode {
         ("modprobe", _) => tools::modprobe::run(words),
         ("mount", _) => tools::mount::mount(words),
         ("umount", _) => tools::mount::umount(words),
+        // The kernel runs these for a thermal trip, and when a hypervisor asks.
+        ("poweroff", []) => {
+            services::shut_down(services::POWER_OFF, "the kernel or a privileged pod asked for a power-off")
+        }
+        ("reboot", []) => services::shut_down(services::REBOOT, "the kernel or a privileged pod asked for a reboot"),
         (_, ["fetch"]) => fetch::run(),
         (_, ["seal"]) => seal::run(),
         (_, ["node"]) => wiring::run(),

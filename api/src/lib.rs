@@ -3,6 +3,7 @@
 pub mod config;
 pub mod disk;
 pub mod enrol;
+pub mod hardware;
 pub mod identity;
 pub mod input;
 pub mod ip;

@@ -24,6 +24,9 @@ pub struct Args {
     /// `all`, or `virtual` for a smaller image that has drivers for virtual machines only
     #[arg(long, value_name = "SET", default_value = "all")]
     drivers: Hardware,
+    /// Take only the drivers, firmware and microcode that the hosts with these records need
+    #[arg(long = "for", value_name = "RECORDS", num_args = 1.., conflicts_with = "drivers")]
+    hosts: Vec<PathBuf>,
     /// Version of kubelet and kube-proxy, such as 1.33 or 1.33.4 [default: the pinned one]
     #[arg(long, value_name = "VERSION")]
     kubernetes: Option<String>,
@@ -65,6 +68,7 @@ pub fn run(args: Args) -> Result<()> {
     args.input.iter().try_for_each(|replacement| inputs.replace(replacement))?;
     let kubernetes = inputs.pin("kubernetes-node")?.version.parse().ok();
     let config = args.config.as_deref().map(|path| site_config(path, kubernetes.as_ref())).transpose()?;
+    let needs = (!args.hosts.is_empty()).then(|| crate::hardware::needs(&mut inputs, &args.hosts)).transpose()?;
     let billet = std::env::current_exe()?;
     let agent = args.agent.map_or_else(|| crate::agent::find(&billet, inputs.cache(), args.offline), Ok)?;
     let agent = std::fs::read(&agent).with_context(|| format!("cannot read the agent {}", agent.display()))?;
@@ -74,7 +78,8 @@ pub fn run(args: Args) -> Result<()> {
         config: config.as_ref(),
         images: &args.preload,
         formats: &args.format,
-        hardware: args.drivers,
+        hardware: if needs.is_some() { Hardware::Chosen } else { args.drivers },
+        needs: needs.as_ref(),
         control_plane: args.control_plane.then_some(&billet),
     };
     if args.prepare {

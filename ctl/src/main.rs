@@ -12,6 +12,7 @@ mod config;
 mod connect;
 mod disk;
 mod flash;
+mod hardware;
 mod host;
 mod image;
 mod io;
@@ -120,6 +121,9 @@ enum Command {
     /// Explain the choice of the disk to install to
     #[command(subcommand)]
     Disk(disk::Command),
+    /// Explain whether an image has the drivers for a machine
+    #[command(subcommand)]
+    Hardware(hardware::Command),
     /// Print a script that completes commands in a shell
     #[command(after_help = "For bash: source <(billet completions bash)")]
     Completions {
@@ -180,6 +184,7 @@ fn run(Cli { cluster, command }: Cli) -> Result<()> {
         Command::Flash(args) => flash::run(args),
         Command::Netboot(args) => netboot::run(args),
         Command::Disk(command) => disk::run(command),
+        Command::Hardware(command) => hardware::run(command),
         Command::Host(command) => host::run(&cluster, command),
         Command::Net(args) => net::run(&cluster, args),
         Command::Status(args) => ops::status::status(&cluster, args),
@@ -227,7 +232,7 @@ mod tests {
             }
         });
         let readings = "key show, config check, config show, release list, reconcile, host verify, host check, host list, host show, \
-                        host collect, status, doctor, logs, net, net explain, metrics, disk explain";
+                        host collect, status, doctor, logs, net, net explain, metrics, disk explain, hardware explain";
         assert_eq!(with_json.join(", "), readings);
     }
 }

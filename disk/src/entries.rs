@@ -75,6 +75,12 @@ impl Entry {
     }
 }
 
+/// systemd-boot's file, and its text. It has no default entry, which would be started even when its tries are spent.
+/// With any timeout, a stray key would open the menu, and leave the machine waiting there. Whether to enrol Secure
+/// Boot keys is for the agent to judge.
+pub const LOADER_SETTINGS: (&str, &str) =
+    ("loader/loader.conf", "timeout menu-disabled\neditor no\nsecure-boot-enroll off\n");
+
 /// The entry that systemd-boot starts next.
 pub fn next(entries: &[Entry]) -> Option<&Entry> {
     entries.iter().max_by_key(|entry| (entry.tries_left != Some(0), entry.sequence, entry.is_good()))
@@ -84,9 +90,7 @@ impl Esp<'_> {
     /// Puts the boot loader there, with a first kernel image for it to start.
     pub fn make_bootable(&self, loader: &[u8], uki: &[u8]) -> io::Result<()> {
         self.write(crate::esp::LOADER, loader)?;
-        // No default entry: systemd-boot would start that even when its tries are spent.
-        // Whether to enrol Secure Boot keys is for the agent to judge.
-        self.write("loader/loader.conf", b"timeout 0\neditor no\nsecure-boot-enroll off\n")?;
+        self.write(LOADER_SETTINGS.0, LOADER_SETTINGS.1.as_bytes())?;
         self.write(&Side::A.image(), uki)?;
         self.write(&format!("{FOLDER}/{}", Entry::new(1, Side::A, None).name), Side::A.text().as_bytes())
     }

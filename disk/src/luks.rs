@@ -49,9 +49,9 @@ fn until_nul(bytes: &[u8]) -> &[u8] {
     bytes.split(|byte| *byte == 0).next().unwrap_or_default()
 }
 
-/// For device-mapper's `crypt` target.
+/// For device-mapper's `crypt` target. It passes trims on, which show where the free blocks are, and nothing more.
 pub fn target_parameters(key: &Key, device: &str) -> String {
-    format!("{CIPHER} {} 0 {device} {} 1 sector_size:4096", HEXLOWER.encode(key), OFFSET / 512)
+    format!("{CIPHER} {} 0 {device} {} 2 allow_discards sector_size:4096", HEXLOWER.encode(key), OFFSET / 512)
 }
 
 impl Header {

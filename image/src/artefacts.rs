@@ -69,8 +69,8 @@ pub struct Parts<'a> {
 }
 
 impl<'a> Parts<'a> {
-    /// `common` is the part of the initramfs that every format has.
-    pub fn new(base: &'a Base, common: &[u8], arguments: &[String]) -> Result<Self> {
+    /// `early` and `common` are the parts of the initramfs that every format has, before and after its drivers.
+    pub fn new(base: &'a Base, early: &[u8], common: &[u8], arguments: &[String]) -> Result<Self> {
         ensure!(base.root.len() as u64 <= SLOT_SIZE, "the root is larger than its partition of {SLOT_SIZE} bytes");
         Ok(Self {
             root: &base.root,
@@ -78,9 +78,9 @@ impl<'a> Parts<'a> {
             stub: &base.stub,
             boot_loader: &base.boot_loader,
             ipxe: [&base.ipxe_bios, &base.ipxe_uefi],
-            disk_initramfs: [&base.drivers.disk, common].concat(),
-            network_initramfs: [&base.drivers.network, common].concat(),
-            command_line: [&[uki::COMMAND_LINE.to_owned()], arguments].concat().join(" "),
+            disk_initramfs: [early, &base.drivers.disk, common].concat(),
+            network_initramfs: [early, &base.drivers.network, common].concat(),
+            command_line: uki::command_line(arguments),
             signing: None,
         })
     }

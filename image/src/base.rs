@@ -11,7 +11,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::firmware::Firmware;
 use crate::inputs::{Inputs, Pin};
-use crate::modules::Kernel;
+use crate::modules::{self, Kernel};
 use crate::root::{self, Hardware, Recipe};
 use crate::tree::{self, Tree};
 use crate::{cache, initramfs, read_file, sha256, write_file};
@@ -64,6 +64,8 @@ pub struct About {
     pub paths: Vec<String>,
     /// Those that can be run.
     pub executables: Vec<String>,
+    /// The names of its modules, and of those that are built into the kernel.
+    pub modules: BTreeSet<String>,
     sums: [String; 8],
 }
 
@@ -96,7 +98,10 @@ impl Base {
         let scratch = crate::scratch_in(inputs.cache())?;
         let unpacked = inputs.unpack_into(names, &scratch.path().join("inputs"))?;
         let kernel = Kernel::open(&unpacked.path("linux"))?;
-        let firmware = Firmware::of(inputs.named("firmware").iter().map(|name| unpacked.path(name)), &[]);
+        let firmware = Firmware::of(
+            inputs.named("firmware").iter().map(|name| unpacked.path(name)),
+            &recipe.modules.without_firmware,
+        );
         let drivers =
             initramfs::Drivers::gather(&kernel, recipe.modules.lists(&[]), &firmware, &unpacked, scratch.path())?;
         let tree = Tree::create(&scratch.path().join("root"))?;
@@ -120,6 +125,7 @@ impl Base {
                 shipped: recipe.shipped().into_iter().chain(taken_from).collect(),
                 hardware,
                 executables: tree.executables()?,
+                modules: modules::among(&paths).chain(kernel.built_in.iter().cloned()).collect(),
                 paths,
                 sums: Default::default(),
             },

@@ -10,10 +10,11 @@ use anyhow::{Context, Result, bail, ensure};
 use billet_api::config::{Image, ImageFile, RootPath, Set};
 
 use crate::base::Base;
+use crate::catalog::Needs;
 use crate::firmware::{self, Firmware};
 use crate::initramfs::Drivers;
 use crate::inputs::Inputs;
-use crate::modules::{Form, Kernel, module_name};
+use crate::modules::{self, Form, Kernel, module_name};
 use crate::root::{self, Recipe};
 use crate::tree::{self, Tree};
 use crate::{SiteConfig, read_file};
@@ -34,8 +35,11 @@ pub fn build(
     base: &mut Base,
     config: Option<&SiteConfig>,
     programs: &[(String, PathBuf)],
+    needs: Option<&Needs>,
 ) -> Result<Option<Vec<u8>>> {
-    let wanted = &config.map(|config| config.source.config().expanded_image()).unwrap_or_default();
+    let wanted = &mut config.map(|config| config.source.config().expanded_image()).unwrap_or_default();
+    wanted.modules.extend(needs.iter().flat_map(|needs| needs.modules.iter().cloned()));
+    let wanted = &*wanted;
     let folder = config.map_or(Path::new(""), |config| &config.folder);
     let programs = [programs, &programs_of_sets(inputs, wanted)?].concat();
     if wanted.modules.len() + wanted.packages.len() + wanted.files.len() + programs.len() == 0 {
@@ -80,12 +84,11 @@ pub fn build(
     add_files(false)?;
 
     if !wanted.modules.is_empty() {
-        let (kernel, lists) = (
-            Kernel::open(&unpacked.path("linux"))?,
-            Recipe::builtin(base.about.hardware)?.modules.lists(&wanted.modules),
-        );
+        let (kernel, recipe) = (Kernel::open(&unpacked.path("linux"))?, Recipe::builtin(base.about.hardware)?);
+        let lists = recipe.modules.lists(&wanted.modules);
         let folders = firmware.iter().map(|name| unpacked.path(name)).chain([tree.path().into()]);
-        let firmware = Firmware::of(folders, &wanted.without_firmware);
+        let firmware =
+            Firmware::of(folders, &[&recipe.modules.without_firmware[..], &wanted.without_firmware].concat());
         let own = tree::files_below(tree.path())?;
         // The indexes must cover every module, so all are installed, and those that the root has are taken out again.
         kernel.install(&lists[2], Form::Plain, &firmware, &unpacked, &tree).context("image.modules")?;
@@ -99,6 +102,7 @@ pub fn build(
     let paths = tree::files_below(tree.path())?;
     let is_shipped = |name: &String| name.starts_with("site-") || unpacked.has_any(name, &paths);
     base.about.shipped.extend(names.into_iter().filter(is_shipped));
+    base.about.modules.extend(modules::among(&paths));
     base.about.executables.extend(tree.executables()?);
     // Nothing here is cached, and the Go programs would take minutes at the root's level.
     root::compress(&tree, &unpacked, inputs.epoch(), if programs.is_empty() { root::LEVEL } else { 3 }).map(Some)
@@ -138,8 +142,7 @@ fn check_firmware_is_used(wanted: &Image, packages: &[PathBuf], installed: &[Str
              image.modules, or name it in image.packages to add all of it"
         );
     }
-    let modules: Vec<String> =
-        installed.iter().filter(|path| path.ends_with(".ko")).map(|path| module_name(path)).collect();
+    let modules: Vec<String> = modules::among(installed).collect();
     for name in &wanted.without_firmware {
         ensure!(modules.contains(&module_name(name)), "image.without_firmware: the image has no module {name}");
     }

@@ -1,4 +1,4 @@
-//! The initramfs: an archive of modules, then compressed ones with their firmware, the agent and the built-in config.
+//! The initramfs: archives of microcode and of modules, then compressed ones with firmware, the agent and the config.
 
 use std::collections::BTreeSet;
 use std::io::Write;
@@ -74,6 +74,14 @@ pub fn medium(medium: &Medium) -> Result<Vec<u8>> {
 /// A part with these files, which replace any of the same path in earlier parts.
 pub fn notes(files: Vec<(String, Vec<u8>)>) -> Result<Vec<u8>> {
     compressed(&files.into_iter().map(|(path, bytes)| (path, FILE, bytes)).collect::<Vec<Entry>>())
+}
+
+/// The first part. The kernel reads it before it can unpack anything.
+pub fn early(files: Vec<(String, Vec<u8>)>) -> Result<Vec<u8>> {
+    if files.is_empty() {
+        return Ok(Vec::new());
+    }
+    archive(&files.into_iter().map(|(path, bytes)| (path, FILE, bytes)).collect::<Vec<Entry>>())
 }
 
 fn compressed(entries: &[Entry]) -> Result<Vec<u8>> {

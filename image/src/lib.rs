@@ -3,6 +3,7 @@
 mod artefacts;
 mod base;
 mod cache;
+pub mod catalog;
 pub mod container;
 mod control_plane;
 pub mod elf;
@@ -12,6 +13,7 @@ mod initramfs;
 pub mod inputs;
 mod iso;
 pub mod keys;
+mod microcode;
 mod modules;
 pub mod oci;
 pub mod preload;
@@ -41,6 +43,7 @@ use sha2::{Digest, Sha256};
 pub use self::artefacts::Format;
 use self::artefacts::{Out, Parts};
 use self::base::Base;
+use self::catalog::Needs;
 use self::inputs::Inputs;
 pub use self::root::Hardware;
 
@@ -61,6 +64,8 @@ pub struct BuildRequest<'a> {
     pub images: &'a [preload::Archive],
     pub formats: &'a [Format],
     pub hardware: Hardware,
+    /// For [`Hardware::Chosen`].
+    pub needs: Option<&'a Needs>,
     /// For a control-plane image: the `billet` that it runs.
     pub control_plane: Option<&'a Path>,
 }
@@ -73,7 +78,8 @@ pub fn prepare_root(inputs: &mut Inputs, hardware: Hardware) -> Result<()> {
 /// Does the slow part of a build, and fetches all that the rest needs.
 pub fn prepare(inputs: &mut Inputs, request: &BuildRequest<'_>) -> Result<()> {
     let mut base = Base::get(inputs, request.hardware)?;
-    extras::build(inputs, &mut base, request.config, &[])?;
+    extras::build(inputs, &mut base, request.config, &[], request.needs)?;
+    add_microcode(inputs, &mut base, request.needs)?;
     request.control_plane.map(|_| control_plane::tools(inputs)).transpose()?;
     sbom::prepare(inputs, &base.about.shipped)?;
     keys::tools(inputs)?;
@@ -82,7 +88,7 @@ pub fn prepare(inputs: &mut Inputs, request: &BuildRequest<'_>) -> Result<()> {
 
 /// Builds the artefacts into `out`. Equal inputs give equal bytes.
 pub fn build(inputs: &mut Inputs, request: &BuildRequest<'_>, out: &Path) -> Result<()> {
-    let BuildRequest { agent, name, config, images, formats, hardware, control_plane } = *request;
+    let BuildRequest { agent, name, config, images, formats, hardware, needs, control_plane } = *request;
     ensure!(elf::is_static(agent)?, "the agent must be a static program; build it for the musl target");
     let mut base = Base::get(inputs, hardware)?;
     let (mut programs, mut built) = (Vec::new(), Vec::new());
@@ -93,7 +99,8 @@ pub fn build(inputs: &mut Inputs, request: &BuildRequest<'_>, out: &Path) -> Res
             base.about.shipped.insert(name.into());
         }
     }
-    let additions = extras::build(inputs, &mut base, config, &programs)?;
+    let additions = extras::build(inputs, &mut base, config, &programs, needs)?;
+    let microcode = add_microcode(inputs, &mut base, needs)?;
     let (mut extension, mut preloaded) = (None, None);
     // Both lie behind the root's file system, under the same verity tree, so nothing is compressed again.
     if additions.is_some() || !images.is_empty() {
@@ -122,7 +129,7 @@ pub fn build(inputs: &mut Inputs, request: &BuildRequest<'_>, out: &Path) -> Res
         note!("warning: {warning}");
     }
     let common = initramfs::agent(agent, &release, config.map(|config| &config.bytes[..]))?;
-    let parts = Parts::new(&base, &common, &settings.image.kernel_arguments)?;
+    let parts = Parts::new(&base, &microcode, &common, &settings.image.kernel_arguments)?;
 
     let (billet, images) = (control_plane.map(read_file).transpose()?, preloaded.map(|(_, list)| list.images));
     let images = &images.unwrap_or_default();
@@ -144,8 +151,23 @@ pub fn build(inputs: &mut Inputs, request: &BuildRequest<'_>, out: &Path) -> Res
         "inputs": base.about.inputs,
         "images": images,
         "drivers": hardware,
+        "modules": base.about.modules,
         "executables": base.about.executables,
     }))
+}
+
+/// Returns its part of the initramfs, and notes the inputs. A guest loads none.
+fn add_microcode(inputs: &mut Inputs, base: &mut Base, needs: Option<&Needs>) -> Result<Vec<u8>> {
+    if base.about.hardware == Hardware::Virtual {
+        return Ok(Vec::new());
+    }
+    let names = microcode::INPUTS.map(String::from);
+    let files = microcode::files(&inputs.tools(&names)?, needs.map(|needs| &needs.processors))?;
+    for name in names.into_iter().filter(|_| !files.is_empty()) {
+        base.about.inputs.insert(name.clone(), inputs.pin(&name)?.clone());
+        base.about.shipped.insert(name);
+    }
+    initramfs::early(files)
 }
 
 /// Replaces a file whole or not at all.

@@ -21,8 +21,8 @@ pub struct Kernel {
     pub image: PathBuf,
     folder: PathBuf,
     /// Paths below `folder`, by module name.
-    modules: BTreeMap<String, String>,
-    built_in: BTreeSet<String>,
+    pub modules: BTreeMap<String, String>,
+    pub built_in: BTreeSet<String>,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -36,6 +36,18 @@ pub enum Form {
 pub fn module_name(path: &str) -> String {
     let file = path.rsplit('/').next().unwrap_or(path);
     file.split('.').next().unwrap_or(file).replace('-', "_")
+}
+
+/// The names of the modules among these files.
+pub fn among(paths: &[String]) -> impl Iterator<Item = String> {
+    paths.iter().filter(|path| path.ends_with(".ko")).map(|path| module_name(path))
+}
+
+/// One module's file.
+pub struct Module {
+    packed: Vec<u8>,
+    plain: Vec<u8>,
+    pub info: Vec<(String, String)>,
 }
 
 impl Kernel {
@@ -70,9 +82,7 @@ impl Kernel {
         let mut seen = BTreeSet::new();
         while let Some(name) = pending.pop() {
             let Some(path) = self.modules.get(&name).filter(|_| seen.insert(name.clone())) else { continue };
-            let packed = read_file(&self.folder.join(path))?;
-            let plain = if path.ends_with(".xz") { liblzma::decode_all(&packed[..])? } else { packed.clone() };
-            let info = elf::module_info(&plain).with_context(|| path.clone())?;
+            let Module { packed, plain, info } = self.read(path)?;
             pending.extend(dependencies(&info));
             let mut files = info.iter().filter(|(key, _)| key == "firmware");
             files.try_for_each(|(_, file)| firmware.install(&name, file, tree))?;
@@ -94,7 +104,13 @@ impl Kernel {
         Ok(())
     }
 
-    fn select(&self, wanted: &[String]) -> Result<Vec<String>> {
+    pub fn read(&self, path: &str) -> Result<Module> {
+        let packed = read_file(&self.folder.join(path))?;
+        let plain = if path.ends_with(".xz") { liblzma::decode_all(&packed[..])? } else { packed.clone() };
+        Ok(Module { info: elf::module_info(&plain).with_context(|| path.to_owned())?, packed, plain })
+    }
+
+    pub fn select(&self, wanted: &[String]) -> Result<Vec<String>> {
         let mut names = Vec::new();
         for entry in wanted {
             let pattern = WildMatch::new(&format!("kernel/{entry}"));
@@ -114,7 +130,7 @@ impl Kernel {
 }
 
 /// The modules that one needs, and those that it asks to have loaded first.
-fn dependencies(info: &[(String, String)]) -> Vec<String> {
+pub fn dependencies(info: &[(String, String)]) -> Vec<String> {
     let values = |key: &'static str| info.iter().filter(move |(k, _)| k == key).map(|(_, value)| value.as_str());
     let hard = values("depends").flat_map(|list| list.split(','));
     let soft = values("softdep").flat_map(|list| list.split_whitespace().take_while(|word| *word != "post:"));

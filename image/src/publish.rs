@@ -111,6 +111,8 @@ impl Folder {
             uki: part("billet.efi")?,
             signer: serde_json::from_value(built["signer"].clone())
                 .with_context(|| format!("{}: signer", about.display()))?,
+            modules: Vec::from_iter(built["modules"].as_array().into_iter().flatten().filter_map(Value::as_str))
+                .join(" "),
         };
         let (name, size) = (&manifest.versions.release, manifest.root.whole.size + manifest.uki.whole.size);
         ensure!(size <= SLOT_SIZE, "the root and the kernel image together are larger than a slot of 1 GiB");

@@ -30,6 +30,8 @@ pub const LEVEL: u8 = 19;
 pub enum Hardware {
     All,
     Virtual,
+    /// Only the commonest disk controllers. What certain hosts need is added.
+    Chosen,
 }
 
 impl FromStr for Hardware {
@@ -62,7 +64,11 @@ pub struct Modules {
     disk: Vec<String>,
     netboot: Vec<String>,
     physical: Vec<String>,
+    chosen: Vec<String>,
+    pub without_firmware: Vec<String>,
     sets: BTreeMap<String, Vec<String>>,
+    /// By the reason.
+    pub left_out: BTreeMap<String, Vec<String>>,
 }
 
 impl Modules {
@@ -80,8 +86,12 @@ impl Modules {
 impl Recipe {
     pub fn builtin(hardware: Hardware) -> Result<Self> {
         let mut recipe: Self = toml::from_str(RECIPE).context("root.toml")?;
-        let Modules { physical, sets, .. } = &mut recipe.modules;
-        sets.retain(|name, _| hardware == Hardware::All || !physical.contains(name));
+        let Modules { physical, chosen, sets, .. } = &mut recipe.modules;
+        sets.retain(|name, _| match hardware {
+            Hardware::All => true,
+            Hardware::Virtual => !physical.contains(name),
+            Hardware::Chosen => !physical.contains(name) && !chosen.contains(name),
+        });
         Ok(recipe)
     }
 

@@ -3,13 +3,20 @@
 use std::collections::BTreeMap;
 
 use anyhow::{Context, Result, anyhow, ensure};
+use billet_api::release::DEFAULT_CONSOLE;
 use object::pe::{self, ImageNtHeaders64, ImageSectionHeader};
 use object::read::pe::PeFile64;
 use object::{LittleEndian as LE, pod};
 
-/// `gpt` lets the kernel use the backup partition table when a power cut has torn the primary.
-pub const COMMAND_LINE: &str = "console=tty0 console=ttyS0,115200 quiet panic=10 gpt";
 const OS_RELEASE: &str = "ID=billet\nPRETTY_NAME=Billet\n";
+
+/// A site that names a console gets no serial one beside it: the kernel would take only the first.
+pub fn command_line(arguments: &[String]) -> String {
+    let serial = Some(DEFAULT_CONSOLE).filter(|_| !arguments.iter().any(|word| word.starts_with("console=")));
+    // `gpt` lets the kernel use the backup partition table when a power cut has torn the primary.
+    let own = ["console=tty0"].into_iter().chain(serial).chain(["quiet", "panic=10", "gpt"]);
+    own.chain(arguments.iter().map(String::as_str)).collect::<Vec<&str>>().join(" ")
+}
 
 pub fn build(stub: &[u8], kernel: &[u8], initramfs: &[u8], command_line: &str) -> Result<Vec<u8>> {
     let sections: [(&str, &[u8]); 4] = [

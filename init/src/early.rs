@@ -89,7 +89,8 @@ fn switch_root() -> Result<()> {
     for path in ["/dev", "/proc", "/run", "/sys"] {
         mount(path, &format!("/root{path}"), "", MsFlags::MS_MOVE, "")?;
     }
-    // The boot modules would otherwise hold memory for good.
+    // The microcode and the boot modules would otherwise hold memory for good.
+    let _ = fs::remove_dir_all("/kernel");
     fs::remove_dir_all("/usr")?;
     unistd::chdir("/root")?;
     mount(".", "/", "", MsFlags::MS_MOVE, "")?;

@@ -1,4 +1,4 @@
-//! Lines for whoever watches the first serial port or the screen's first terminal, and the switch to its second.
+//! Lines for whoever watches a serial console or the screen's first terminal, and the switch to its second.
 
 use std::fs::File;
 use std::io::{ErrorKind, Write};
@@ -9,8 +9,11 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
 use nix::libc::{O_NOCTTY, O_NONBLOCK};
+use nix::sys::termios::{self, SetArg};
 use qrcode::render::unicode::Dense1x2;
 use qrcode::{EcLevel, QrCode};
+
+use crate::serial;
 
 nix::ioctl_write_int_bad!(activate_terminal, 0x5606);
 
@@ -64,9 +67,19 @@ pub fn open(path: &str) -> Option<File> {
     File::options().write(true).custom_flags(O_NOCTTY | O_NONBLOCK).open(path).ok()
 }
 
+/// The kernel sets the speed only of the one port that has its own messages.
+fn open_port(port: &serial::Port) -> Option<File> {
+    let file = open(&format!("/dev/{}", port.name))?;
+    if let (Some(speed), Ok(mut settings)) = (port.speed, termios::tcgetattr(&file)) {
+        let _ = termios::cfsetspeed(&mut settings, speed)
+            .and_then(|()| termios::tcsetattr(&file, SetArg::TCSANOW, &settings));
+    }
+    Some(file)
+}
+
 fn print(text: &str) {
     static TERMINALS: OnceLock<Vec<Terminal>> = OnceLock::new();
-    let find = || ["/dev/ttyS0", "/dev/tty1"].into_iter().filter_map(open).map(Terminal::new).collect();
+    let find = || serial::ports().iter().filter_map(open_port).chain(open("/dev/tty1")).map(Terminal::new).collect();
     TERMINALS.get_or_init(find).iter().for_each(|terminal| terminal.print(text));
 }
 
@@ -118,12 +131,12 @@ mod tests {
     fn a_port_that_nobody_drains_is_given_up_on_until_it_moves() {
         let (_far, path) = port();
         let terminal = Terminal::new(open(&path).unwrap());
-        let flow = |action| nix::sys::termios::tcflow(&terminal.file, action).unwrap();
-        flow(nix::sys::termios::FlowArg::TCOOFF);
+        let flow = |action| termios::tcflow(&terminal.file, action).unwrap();
+        flow(termios::FlowArg::TCOOFF);
         // Hours, if each were waited for.
         (0..10_000).for_each(|_| terminal.print("lost"));
         assert!(terminal.is_stuck.load(Ordering::Relaxed));
-        flow(nix::sys::termios::FlowArg::TCOON);
+        flow(termios::FlowArg::TCOON);
         terminal.print("heard");
         assert!(!terminal.is_stuck.load(Ordering::Relaxed));
     }

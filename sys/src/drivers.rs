@@ -1,38 +1,50 @@
-//! Gives each device its driver, going by the modalias that the kernel publishes for it.
+//! Gives each device its driver, as udev would: by the modalias in its `uevent`.
 
 use std::collections::HashSet;
 use std::convert::Infallible;
 
 use anyhow::Result;
-use billet_api::identity::statement::Device;
 use nix::errno::Errno;
 
 use crate::modules::Index;
 use crate::uevents::Uevents;
 use crate::{console, files};
 
+/// What a driver answers that finds its hardware absent, switched off in the firmware, or served by another driver.
+const DECLINED: [Errno; 4] = [Errno::ENODEV, Errno::ENXIO, Errno::EOPNOTSUPP, Errno::EBUSY];
+
 /// The modaliases that have been dealt with.
 #[derive(Default)]
 pub struct Drivers(HashSet<String>);
 
+/// The folder of each device that a driver may be meant for.
+pub(crate) fn devices() -> Vec<String> {
+    let buses = files::names("/sys/bus").into_iter().filter(|bus| bus != "memory");
+    let folders = buses
+        .map(|bus| format!("/sys/bus/{bus}/devices"))
+        .chain(["/sys/class/dmi", "/sys/class/input"].map(String::from));
+    folders.flat_map(|folder| files::names(&folder).into_iter().map(move |name| format!("{folder}/{name}"))).collect()
+}
+
+/// Processors, MMC cards and auxiliary devices give theirs only in this file.
+pub(crate) fn modalias(device: &str) -> String {
+    let fields = files::attribute(format!("{device}/uevent"));
+    fields.lines().find_map(|line| line.strip_prefix("MODALIAS=")).unwrap_or_default().into()
+}
+
 impl Drivers {
     /// Loads drivers for the devices that have appeared since the last scan.
     pub fn scan(&mut self, index: &Index) {
-        for bus in files::names("/sys/bus").into_iter().filter(|bus| bus != "memory") {
-            for device in files::names(format!("/sys/bus/{bus}/devices")) {
-                self.offer(index, &files::attribute(format!("/sys/bus/{bus}/devices/{device}/modalias")));
-            }
-        }
-        // The processors' features, by which KVM is found.
-        self.offer(index, &files::attribute("/sys/devices/system/cpu/modalias"));
+        devices().iter().for_each(|device| self.offer(index, &modalias(device)));
     }
 
     fn offer(&mut self, index: &Index, alias: &str) {
+        // The processors' alias ends in a line break.
+        let alias = alias.trim_end();
         if !alias.is_empty()
             && self.0.insert(alias.into())
             && let Err(error) = index.load(alias)
-            // A driver that finds its hardware absent after all is nothing to report.
-            && error.downcast_ref() != Some(&Errno::ENODEV)
+            && !error.downcast_ref().is_some_and(|errno| DECLINED.contains(errno))
         {
             console::line(&format!("drivers: {error:#}"));
         }
@@ -55,28 +67,4 @@ impl Drivers {
             }
         }
     }
-}
-
-/// The PCI devices that a node could use and that no driver has taken. Bridges and the like need none.
-pub fn driverless() -> Vec<Device> {
-    let device = |address: String| {
-        let folder = format!("/sys/bus/pci/devices/{address}");
-        let number = |name: &str| files::attribute(format!("{folder}/{name}")).trim_start_matches("0x").to_owned();
-        let class = number("class");
-        let kinds = [
-            ("01", "storage"),
-            ("02", "network"),
-            ("03", "display"),
-            ("0c03", "USB"),
-            ("0c04", "Fibre Channel"),
-            ("0c06", "InfiniBand"),
-            ("12", "accelerator"),
-        ];
-        let (_, kind) = kinds.into_iter().find(|(start, _)| class.starts_with(start))?;
-        // The firmware's framebuffer serves the screen that the machine boots with.
-        let is_served = std::fs::exists(format!("{folder}/driver")).ok()? || number("boot_vga") == "1";
-        let id = format!("{}:{}", number("vendor"), number("device"));
-        (!is_served).then(|| Device { address, id, kind: kind.into() })
-    };
-    files::names("/sys/bus/pci/devices").into_iter().filter_map(device).collect()
 }

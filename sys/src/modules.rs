@@ -40,6 +40,11 @@ fn is_module(path: &str, name: &str) -> bool {
     same_name(stem, name)
 }
 
+/// As the kernel spells it.
+fn name_of(path: &str) -> String {
+    path.rsplit('/').next().and_then(|file| file.split('.').next()).unwrap_or_default().replace('-', "_")
+}
+
 fn same_name(a: &str, b: &str) -> bool {
     let fold = |byte: u8| if byte == b'-' { b'_' } else { byte };
     a.len() == b.len() && a.bytes().map(fold).eq(b.bytes().map(fold))
@@ -99,10 +104,11 @@ impl Index {
         Ok(())
     }
 
-    pub fn has(&self, request: &str) -> bool {
+    /// The names of those that [`Index::load`] would load.
+    pub fn modules_for(&self, request: &str) -> Vec<String> {
         let mut plan = Vec::new();
         self.plan(request, false, 0, &mut plan);
-        !plan.is_empty()
+        plan.into_iter().map(|(path, _)| name_of(path)).collect()
     }
 
     /// Returns whether there was anything to load.
@@ -142,22 +148,27 @@ impl Index {
                 aliases.filter(|(pattern, _)| fits(pattern, request)).filter_map(|(_, name)| entry(name)).collect()
             }
         };
+        let mut later = Vec::new();
         for path in entries.into_iter().flat_map(|(path, needs)| needs.split_whitespace().rev().chain([path])) {
             if plan.iter().any(|(planned, _)| *planned == path) {
                 continue;
             }
-            let soft = self.soft.lines().filter_map(|line| line.strip_prefix("softdep ")?.split_once(" pre:"));
-            for (_, wanted) in soft.filter(|(name, _)| depth < 4 && is_module(path, name)) {
-                let before = wanted.split_whitespace().take_while(|word| *word != "post:");
-                before.for_each(|name| self.plan(name, true, depth + 1, plan));
+            let soft = self.soft.lines().filter_map(|line| line.strip_prefix("softdep ")?.split_once(' '));
+            for (_, lists) in soft.filter(|(name, _)| depth < 4 && is_module(path, name)) {
+                let list = |title: &str| {
+                    let words = lists.split_once(title).map_or("", |(_, rest)| rest).split_whitespace();
+                    words.take_while(|word| !word.ends_with(':'))
+                };
+                list("pre:").for_each(|name| self.plan(name, true, depth + 1, plan));
+                later.extend(list("post:"));
             }
             plan.push((path, optional));
         }
+        later.into_iter().for_each(|name| self.plan(name, true, depth + 1, plan));
     }
 
     fn insert(&self, path: &str) -> Result<()> {
-        let name =
-            path.rsplit('/').next().and_then(|file| file.split('.').next()).unwrap_or_default().replace('-', "_");
+        let name = name_of(path);
         if files::attribute(format!("/sys/module/{name}/initstate")) == "live" {
             return Ok(());
         }
@@ -186,9 +197,9 @@ mod tests {
     fn modules_are_found_by_name_or_alias_and_follow_what_they_need() {
         let index = Index {
             dependencies: "fs/ext4.ko: fs/jbd2.ko lib/crc16.ko\nfs/jbd2.ko: lib/crc16.ko\nlib/crc16.ko:\n\
-                           c/crc32c_generic.ko:\nusb/usb-storage.ko.xz:\n"
+                           c/crc32c_generic.ko:\nusb/usb-storage.ko.xz:\nipmi.ko:\ndevintf.ko: ipmi.ko\n"
                 .into(),
-            soft: "softdep jbd2 pre: crc32c post: ext4\n".into(),
+            soft: "softdep jbd2 pre: crc32c post: ext4\nsoftdep ipmi post: devintf\n".into(),
             aliases: "# A note\nalias fs-ext4 ext4\nalias crc32c crc32c_generic\nalias *:disk usb_storage\n\
                       alias u-s usb_storage\nalias usb:v03EBp2002d0[1-2]*dc* usb_storage\n"
                 .into(),
@@ -205,6 +216,7 @@ mod tests {
             ("usb:v03EBp2002d0300dc00", &[]),
             ("any:disk", &storage),
             ("u_s", &storage),
+            ("ipmi", &[("ipmi.ko", false), ("devintf.ko", true)]),
             ("ext", &[]),
         ] {
             let mut plan = Vec::new();

@@ -13,6 +13,8 @@ impl Uevents {
     pub fn subscribe() -> nix::Result<Self> {
         let protocol = SockProtocol::NetlinkKObjectUEvent;
         let events = socket::socket(AddressFamily::Netlink, SockType::Datagram, SockFlag::SOCK_CLOEXEC, protocol)?;
+        // As much as udev asks for. It is only a limit, and without it a rescan makes up for what is lost.
+        let _ = socket::setsockopt(&events, socket::sockopt::RcvBufForce, &(128 << 20));
         socket::bind(events.as_raw_fd(), &NetlinkAddr::new(0, 1))?;
         Ok(Self(events))
     }

@@ -7,12 +7,12 @@ use std::time::Duration;
 use anyhow::{Result, anyhow};
 use billet_api::identity::Fingerprint;
 use billet_api::identity::record::{Record, SIGNATURE_ANNOTATION, STATEMENT_ANNOTATION};
-use billet_api::identity::statement::{Facts, Signed, Statement};
+use billet_api::identity::statement::{Facts, Hardware, Signed, Statement};
 use billet_api::name::HostName;
 use billet_disk::esp::RECORD;
 use billet_sys::boot::{Boot, Start};
 use billet_sys::trust::seal::Purpose;
-use billet_sys::{drivers, esp};
+use billet_sys::{esp, hardware};
 use tokio::task::spawn_blocking;
 
 use super::facts;
@@ -48,6 +48,7 @@ pub async fn sign(publisher: &RecordPublisher) -> Result<Infallible> {
     let fallback: HostName =
         format!("billet-{}", label.get(..8).unwrap_or_default()).parse().map_err(|e| anyhow!("{e}"))?;
     let mut signed = None;
+    let mut described: Option<(Vec<String>, Hardware)> = None;
     loop {
         let view = network.latest();
         let offered = view.host_name.as_deref().and_then(HostName::normalise);
@@ -63,14 +64,22 @@ pub async fn sign(publisher: &RecordPublisher) -> Result<Infallible> {
         let disks = volumes.latest();
         let volatile_key = disks.system_disk.is_none() && Purpose::Identity.key().is_err();
         let trust = Some(Box::new(facts::of_trust(&disks, &publisher.signer).await?));
-        let devices_without_driver = if *drivers_loaded.latest() { drivers::driverless() } else { Vec::new() };
-        let subject =
-            Some((name.clone(), view.nics.clone(), volatile_key, devices_without_driver.clone(), trust.clone()));
+        let has_drivers = *drivers_loaded.latest();
+        let devices_without_driver = if has_drivers { hardware::driverless() } else { Vec::new() };
+        // It takes a walk through all devices, so it is not done for each new address.
+        let ports: Vec<String> = view.nics.iter().map(|nic| nic.name.clone()).collect();
+        if has_drivers && described.as_ref().is_none_or(|(known, _)| *known != ports) {
+            described = Some((ports, spawn_blocking(hardware::describe).await?));
+        }
+        let hardware = described.as_ref().map(|(_, hardware)| hardware.clone());
+        let devices = (devices_without_driver.clone(), hardware.clone());
+        let subject = Some((name.clone(), view.nics.clone(), volatile_key, devices, trust.clone()));
         if signed != subject {
             let facts = Facts {
                 nics: view.nics.clone(),
                 volatile_key,
                 devices_without_driver,
+                hardware,
                 trust,
                 ..facts::gather(&publisher.boot.release)?
             };

@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use anyhow::Result;
 use billet_api::identity::record::PORT;
+use billet_api::ops::health::Health;
 use billet_api::ops::metrics::{MEDIA_TYPE, Page};
 use billet_api::ops::{Finding, Level, ServiceState, Verdict};
 use billet_init::services;
@@ -22,6 +23,7 @@ pub struct Sources {
     pub version: String,
     pub config: Input<EffectiveConfig>,
     pub findings: Input<Vec<Finding>>,
+    pub health: Input<Health>,
 }
 
 /// Serves the metrics to anyone, and with them the record for as long as it is public.
@@ -39,6 +41,12 @@ impl Sources {
     pub fn page(&self) -> String {
         let mut page = Page::default();
         page.by("billet_agent_info", "The release.", "version", &[(&self.version, 1.0)]);
+        page.by(
+            "billet_microcode_info",
+            "The processor's microcode.",
+            "revision",
+            &[(&self.health.get().microcode, 1.0)],
+        );
         page.0 + &self.public_page()
     }
 
@@ -70,8 +78,20 @@ impl Sources {
             page.one("billet_data_free_bytes", "Room on DATA.", space.free_bytes as f64);
             page.one("billet_data_size_bytes", "The size of DATA.", space.total_bytes as f64);
         }
+        add_health(&mut page, &self.health.get());
         page.process(&files::attribute("/proc/self/stat"));
         page.0
+    }
+}
+
+fn add_health(page: &mut Page, health: &Health) {
+    let heat: Vec<_> = health.temperatures.iter().map(|one| (&*one.sensor, f64::from(one.celsius))).collect();
+    page.by("billet_temperature_celsius", "A chip's hottest sensor.", "sensor", &heat);
+    let wear: Vec<_> = health.disks.iter().map(|one| (&*one.disk, f64::from(one.percent_used) / 100.0)).collect();
+    page.by("billet_disk_wear_ratio", "The share of its rated writes that a disk has had.", "disk", &wear);
+    if let Some(errors) = health.memory_errors {
+        let counts = [("corrected", errors.corrected as f64), ("uncorrected", errors.uncorrected as f64)];
+        page.by("billet_memory_errors_total", "ECC errors.", "kind", &counts);
     }
 }
 
@@ -86,6 +106,7 @@ mod tests {
             version: "9.8.7-test".into(),
             config: Input::fixed(EffectiveConfig::default()),
             findings: Input::fixed(Vec::new()),
+            health: Input::fixed(Health::default()),
         };
         let public = sources.public_page();
         assert!(public.contains("billet_part_problem{part=\"metrics test\"} 1"), "{public}");

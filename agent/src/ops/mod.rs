@@ -4,6 +4,7 @@ pub mod commands;
 pub mod dashboard;
 pub mod doctor;
 pub mod events;
+pub mod health;
 mod logs;
 pub mod metrics;
 pub mod overview;

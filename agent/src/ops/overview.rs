@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use billet_api::identity::Fingerprint;
 use billet_api::identity::statement::Statement;
+use billet_api::ops::health::Health;
 use billet_api::ops::{NetState, Status};
 use billet_api::release::update::Report;
 use billet_init::services;
@@ -27,6 +28,7 @@ pub struct Overview {
     pub network: Input<View>,
     pub node_ips: Input<Vec<IpAddr>>,
     pub volumes: Input<Volumes>,
+    pub health: Input<Health>,
     pub kube: Input<KubeStatus>,
     pub update_report: Input<Option<Report>>,
 }
@@ -52,6 +54,7 @@ impl Overview {
             node_ips: self.node_ips.get().to_vec(),
             data: storage::space(),
             volumes: storage::declared::states(&self.volumes.get()),
+            health: Health::clone(&self.health.get()),
             services: services::states(),
             parts: status::parts(),
             update: Option::clone(&self.update_report.get()),

@@ -10,12 +10,14 @@ mod index;
 pub mod install;
 mod kept;
 mod note;
+mod panic_trace;
 mod publish;
 mod repair;
 mod state_volume;
 mod survey;
 #[cfg(test)]
 mod tests;
+mod trim;
 mod upkeep;
 mod vault;
 

@@ -66,7 +66,7 @@ impl Storage {
             let system_disk = storage.volumes.get().system_disk.clone();
             storage.publish(system_disk);
             tell(DataVolume::Mounted);
-            upkeep::run();
+            upkeep::run(disk);
         };
         BEGUN.call_once(|| drop(std::thread::spawn(work)));
     }

@@ -5,12 +5,13 @@ use std::time::Duration;
 
 use anyhow::Result;
 use billet_api::ops::Space;
+use billet_disk::entries::LOADER_SETTINGS;
 use billet_sys::paths::LAST_SHUTDOWN;
-use billet_sys::{files, logs};
+use billet_sys::{esp, files, firmware, logs, uptime};
 use nix::fcntl::{FallocateFlags, fallocate};
 use nix::sys::statfs::{EXT4_SUPER_MAGIC, FsType, TMPFS_MAGIC, statfs};
 
-use super::{data, state_volume};
+use super::{data, panic_trace, state_volume, trim};
 use crate::model::{events, status};
 
 /// Space that is held back, so that kubelet can still start on a full DATA, and evict what filled it.
@@ -70,8 +71,32 @@ pub fn make_room() {
     }
 }
 
+/// Brings the boot loader's settings up to date, unless somebody has edited them.
+fn disable_boot_menu(disk: &str) -> Result<()> {
+    let (name, text) = LOADER_SETTINGS;
+    if esp::read(disk, name)?.is_some_and(|old| old == text.replace("menu-disabled", "0").as_bytes()) {
+        esp::write(disk, name, text)?;
+    }
+    Ok(())
+}
+
+/// What can wait until the node is up. It never returns.
+fn after_boot(disk: Option<&str>) {
+    std::thread::sleep(Duration::from_secs(30).saturating_sub(uptime()));
+    if let Some(cause) = panic_trace::collect() {
+        status::fine("last boot", &cause);
+        events::warning("KernelFault", &cause);
+        let _ = files::write(LAST_SHUTDOWN, cause, files::PUBLIC);
+    }
+    if let Some(Err(error)) = disk.filter(|_| firmware::booted_side().is_some()).map(disable_boot_menu) {
+        tracing::warn!("{error:#}");
+    }
+    trim::run();
+}
+
 /// Never returns.
-pub fn run() {
+pub fn run(disk: Option<String>) {
+    std::thread::spawn(move || after_boot(disk.as_deref()));
     for turn in (0..60).cycle() {
         std::thread::sleep(INTERVAL);
         make_room();

@@ -11,8 +11,10 @@ mod trial;
 mod workloads;
 
 use std::cell::Cell;
+use std::collections::BTreeSet;
 use std::convert::Infallible;
 use std::future::pending;
+use std::net::IpAddr;
 use std::path::Path;
 use std::sync::Arc;
 use std::time::{Duration, UNIX_EPOCH};
@@ -24,6 +26,7 @@ use billet_api::version::{Version, Versions};
 use billet_disk::entries;
 use billet_init::{last_resort, services};
 use billet_sys::boot::{Boot, Start};
+use billet_sys::modules::Index;
 use billet_sys::{files, firmware, now, uptime};
 use tokio::time::{sleep, timeout};
 
@@ -34,6 +37,7 @@ use self::trial::{Trial, Verdict};
 use self::workloads::Baseline;
 use crate::model::channel::{Input, Output};
 use crate::model::link::LinkStatus;
+use crate::model::network::View;
 use crate::model::signer::Signer;
 use crate::model::state::{LastGood, State, Stored};
 use crate::model::volumes::Volumes;
@@ -53,12 +57,26 @@ pub struct Updates {
     pub signer: Signer,
     pub api: ApiAccess,
     pub link: Input<LinkStatus>,
+    pub network: Input<View>,
     pub volumes: Input<Volumes>,
     pub etcd: Input<Option<EtcdHealth>>,
     pub wanted: Input<Option<Wanted>>,
     pub report: Output<Option<Report>>,
     /// Whether the other slot is about to be booted.
     pub is_leaving: Cell<bool>,
+}
+
+impl Updates {
+    /// Those behind the system disk, and behind each link that has one of the host's addresses.
+    fn vital_modules(&self) -> BTreeSet<String> {
+        let (volumes, view) = (self.volumes.get(), self.network.get());
+        let reachable: Vec<IpAddr> = view.reachable().collect();
+        let uplinks = view.network.addresses.iter().filter(|address| reachable.contains(&address.ip()));
+        let links = uplinks.map(|address| format!("/sys/class/net/{}", address.link));
+        let folders = links.chain(volumes.system_disk.iter().map(|disk| format!("/sys/block/{disk}")));
+        let index = Index::open().unwrap_or_default();
+        folders.flat_map(|folder| billet_sys::hardware::modules_behind(&index, folder.as_ref())).collect()
+    }
 }
 
 struct Updater<'a> {

@@ -152,6 +152,11 @@ impl Job<'_> {
             let cause = || anyhow!("it could not boot or unseal here; `billet trust sign` it with this host's keys");
             ensure!(manifest.signer == Some(own.id()), cause().context(Refusal));
         }
+        let vital = self.updater.updates.vital_modules();
+        let lacking = billet_api::text::list(manifest.lacks(&vital));
+        let cause =
+            || anyhow!("it lacks {lacking}, which this host's disk or uplink needs; see `billet hardware explain`");
+        ensure!(lacking.is_empty(), cause().context(Refusal));
         if !self.wanted.allow_downgrade {
             self.updater.running.check_order(&manifest.versions).context(Refusal)?;
         }

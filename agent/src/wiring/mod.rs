@@ -120,6 +120,7 @@ async fn connect(foundation: Foundation) -> Result<Infallible> {
     let pod_routes = Output::default();
     let kube_status = Output::default();
     let findings = Output::default();
+    let health = Output::default();
     let holds = KubeletHolds::default();
     let api = ApiAccess { config: config.clone(), node_ips: node_ips.input() };
 
@@ -162,6 +163,7 @@ async fn connect(foundation: Foundation) -> Result<Infallible> {
         signer: signer.clone(),
         api: api.clone(),
         link: link.input(),
+        network: view.clone(),
         volumes: volumes.clone(),
         etcd: etcd.input(),
         wanted: wanted_release.input(),
@@ -243,6 +245,7 @@ async fn connect(foundation: Foundation) -> Result<Infallible> {
         network: view.clone(),
         node_ips: api.node_ips.clone(),
         volumes: volumes.clone(),
+        health: health.input(),
         kube: kube_status.input(),
         update_report: updates.report.input(),
     };
@@ -258,8 +261,12 @@ async fn connect(foundation: Foundation) -> Result<Infallible> {
         nodes: nodes.input(),
         etcd: control_plane.etcd.input(),
     };
-    let metrics =
-        metrics::Sources { version: boot.release.version.clone(), config: config.clone(), findings: findings.input() };
+    let metrics = metrics::Sources {
+        version: boot.release.version.clone(),
+        config: config.clone(),
+        findings: findings.input(),
+        health: health.input(),
+    };
     let doctor = Doctor { overview: &overview, observer, findings };
     let commands = Commands {
         signer: &signer,
@@ -300,6 +307,7 @@ async fn connect(foundation: Foundation) -> Result<Infallible> {
         Box::pin(rejoin.run()),
         Box::pin(supervise("shutdown", async || kube::shutdown::notes::run(&api).await)),
         Box::pin(ops::commands::run(&commands, host_commands)),
+        Box::pin(supervise("sensors", async || ops::health::run(&health).await)),
         Box::pin(doctor::run(&doctor)),
         Box::pin(ops::dashboard::run(&overview, doctor.findings.input())),
         Box::pin(ops::events::run(&api)),

@@ -19,6 +19,8 @@ pub struct Install {
     pub disk: Option<DiskSelector>,
     /// Whether the chosen disk may hold data that is not Billet's.
     pub wipe: bool,
+    /// Whether to leave the firmware's boot order as it is, and name the disk only for the next boot.
+    pub keep_boot_order: bool,
     /// When a signed image gives its Secure Boot keys to firmware in setup mode.
     pub secure_boot: Option<KeyEnrolment>,
 }

@@ -53,9 +53,7 @@ impl Image {
         for (key, packages) in [("firmware", &self.firmware), ("packages", &self.packages)] {
             for (index, package) in packages.iter().enumerate() {
                 require(!package.ends_with("-microcode"), format!("image.{key}[{index}]"), || {
-                    format!(
-                        "{package} would have no effect: a host loads no CPU microcode; update the machine's firmware"
-                    )
+                    format!("{package} would have no effect: the image has its own; `--input` replaces that")
                 })?;
             }
         }

@@ -185,7 +185,7 @@ impl<'a> Machine<'a> {
             return match self.with_id(&known.id)[..] {
                 [(drive, partition)] => Ok(Member::Found(drive, partition)),
                 [] => {
-                    Err("its disk is missing, or was erased; to start anew, name another disk or rename the volume"
+                    Err("its disk is missing, or was erased; to give it up, name another disk or rename the volume"
                         .into())
                 }
                 ref copies => Err(format!("{} are copies of its disk", text::list(copies.iter().map(|c| &c.0.path)))),

@@ -32,7 +32,9 @@ pub struct Facts {
     /// The host has no disk for its key, so its next boot makes another.
     pub volatile_key: bool,
     pub devices_without_driver: Vec<Device>,
-    /// Older releases say nothing of this.
+    /// Older releases say nothing of this or the next.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub hardware: Option<Hardware>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub trust: Option<Box<trust::Facts>>,
 }
@@ -89,6 +91,21 @@ pub struct Device {
     /// `VENDOR:DEVICE`, as `lspci -n` shows it.
     pub id: String,
     pub kind: String,
+    /// Six hexadecimal digits. Older releases give none.
+    #[serde(skip_serializing_if = "String::is_empty")]
+    pub class: String,
+}
+
+/// What an image needs to serve the machine.
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct Hardware {
+    /// The vendor, family, model and stepping, as in `GenuineIntel-06-55-07`. A guest, which loads no microcode, has none.
+    pub processor: String,
+    /// The modules that drive its devices and its processor, with spaces between them.
+    pub modules: String,
+    /// One of each model.
+    pub devices: Vec<Device>,
 }
 
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -182,8 +199,11 @@ impl Statement {
         loop {
             let json = serde_json::to_string_pretty(&body).map_err(|e| StatementError::Malformed(e.to_string()))?;
             let statement: String = json.chars().map(|c| if is_plain(c) { c } else { '?' }).collect();
-            let Facts { disks, nics, devices_without_driver: devices, .. } = &mut body.facts;
-            if statement.len() <= MAX_STATEMENT || disks.len() + nics.len() + devices.len() == 0 {
+            let Facts { disks, nics, devices_without_driver: devices, hardware, .. } = &mut body.facts;
+            let models = hardware.as_mut().map(|hardware| &mut hardware.devices).filter(|models| models.len() > 16);
+            if let Some(models) = models.filter(|_| statement.len() > MAX_STATEMENT) {
+                models.pop();
+            } else if statement.len() <= MAX_STATEMENT || disks.len() + nics.len() + devices.len() == 0 {
                 let signature = BASE64.encode(&key.signing().sign(&[DOMAIN, statement.as_bytes()].concat()));
                 return Signed { statement, signature }.verify();
             } else if devices.len() > disks.len().max(nics.len()) {

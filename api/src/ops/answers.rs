@@ -5,6 +5,7 @@ use std::net::IpAddr;
 use ipnet::IpNet;
 use serde::{Deserialize, Serialize};
 
+use super::health::Health;
 use super::volume::{Space, VolumeState};
 
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
@@ -24,6 +25,7 @@ pub struct Status {
     pub node_ips: Vec<IpAddr>,
     pub data: Option<Space>,
     pub volumes: Vec<VolumeState>,
+    pub health: Health,
     pub services: Vec<ServiceState>,
     pub parts: Vec<Part>,
     pub update: Option<crate::release::update::Report>,

@@ -4,6 +4,7 @@
 //! host posts its answer on that connection, and the server passes it on unread.
 
 mod answers;
+pub mod health;
 pub mod metrics;
 mod volume;
 

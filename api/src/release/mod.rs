@@ -16,6 +16,8 @@ pub const RELEASE_FILE: &str = "billet/release.json";
 pub const CONFIG_FILE: &str = "billet/site.toml";
 /// In the initramfs of the ISO and of a netboot: the [`Medium`], as JSON.
 pub const MEDIUM_FILE: &str = "billet/medium.json";
+/// On the kernel's command line, unless the site names a console.
+pub const DEFAULT_CONSOLE: &str = "console=ttyS0,115200";
 /// In the root: systemd-boot, for a host that installs itself.
 pub const BOOT_LOADER: &str = "usr/share/billet/boot-loader.efi";
 /// In the root: the pause image, as an OCI layout.

@@ -46,6 +46,17 @@ pub struct Manifest {
     /// [`crate::trust::Signer::id`], if the kernel image is signed for Secure Boot.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub signer: Option<crate::trust::Digest>,
+    /// The kernel modules that it has, with spaces between them. Older releases list none.
+    #[serde(default, skip_serializing_if = "String::is_empty")]
+    pub modules: String,
+}
+
+impl Manifest {
+    /// Those of these modules that it is known to lack.
+    pub fn lacks<'a>(&self, needed: impl IntoIterator<Item = &'a String>) -> Vec<&'a String> {
+        let is_lacking = |name: &&String| !self.modules.is_empty() && self.modules.split(' ').all(|own| own != *name);
+        needed.into_iter().filter(is_lacking).collect()
+    }
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]

@@ -69,6 +69,7 @@ fn volume(volume: &VolumeState) -> Vec<String> {
 }
 
 fn show_status(status: &Status) {
+    let health = &status.health;
     let mut rows = vec![
         row("Name", &status.name),
         row("Fingerprint", &status.fingerprint),
@@ -79,6 +80,13 @@ fn show_status(status: &Status) {
         row("Last shutdown", &status.last_shutdown),
         row("Node IPs", list(&status.node_ips)),
         row("DATA", space(status.data)),
+        row("Temperatures", list(health.temperatures.iter().map(|one| format!("{} {} °C", one.sensor, one.celsius)))),
+        row(
+            "ECC errors",
+            list(health.memory_errors.map(|all| format!("{} corrected, {} not", all.corrected, all.uncorrected))),
+        ),
+        row("Disk wear", list(health.disks.iter().map(|one| format!("{} {} %", one.disk, one.percent_used)))),
+        row("Microcode", &health.microcode),
     ];
     rows.retain(|row| !row[1].is_empty());
     table(&rows);

@@ -71,7 +71,8 @@ pub async fn lacking(access: &Access) -> Option<Vec<String>> {
     let failing: Vec<(String, String)> = failing.map(identify).collect();
     let look = move || {
         let (modules, log) = (Index::open().ok()?, tail(&Path::new(paths::LOGS).join("kubelet.log"), KUBELET_TAIL));
-        let is_lacking = |set: Set| SIGNS.iter().any(|(own, module, _)| *own == set && !modules.has(module));
+        let is_lacking =
+            |set: Set| SIGNS.iter().any(|(own, module, _)| *own == set && modules.modules_for(module).is_empty());
         let mut found = Vec::new();
         for (key, uid) in failing {
             for (set, sign) in named_in(&errors_of(&key, &uid, &log)).into_iter().filter(|(set, _)| is_lacking(*set)) {

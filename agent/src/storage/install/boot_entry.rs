@@ -25,8 +25,8 @@ fn load_option(sectors: Range<u64>, guid: Guid) -> Vec<u8> {
     [&[1, 0, 0, 0][..], &length(path.len()), &wide(TITLE), &path].concat()
 }
 
-/// Puts the disk first in the boot order, and names it for the next boot too: a BMC may override the order.
-pub fn make_first(disk: &str) -> Result<()> {
+/// Names the disk for the next boot, since a BMC may override the order, and puts it first there unless that is `kept`.
+pub fn make_next(disk: &str, kept: bool) -> Result<()> {
     let table = Table::read(&disks::open(disk)?)?;
     let (extent, guid) = table.extent(Part::Esp).zip(table.guid(Part::Esp)).context("the disk has no ESP")?;
     let option = load_option(extent.start / table.sector_size()..extent.end / table.sector_size(), guid);
@@ -44,5 +44,5 @@ pub fn make_first(disk: &str) -> Result<()> {
     let write = |name: &str, value: &[u8]| firmware::store(&format!("{name}-{GLOBAL}"), value);
     write(&format!("Boot{number:04X}"), &option)?;
     write("BootNext", &first)?;
-    write("BootOrder", &order)
+    if kept { Ok(()) } else { write("BootOrder", &order) }
 }

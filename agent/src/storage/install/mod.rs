@@ -176,7 +176,7 @@ async fn act(installer: &Installer, live: &Live, install: &Install) -> Result<bo
     }
     if plan.restarts {
         // Most firmware finds the disk's loader without an entry.
-        if let Err(error) = boot_entry::make_first(&disk) {
+        if let Err(error) = boot_entry::make_next(&disk, install.keep_boot_order) {
             status::problem("firmware", format!("cannot add a boot entry: {error:#}; make {disk} the first to boot"));
         }
         installer.storage.state.save(&HandOver { pending: true })?;

@@ -1,0 +1,29 @@
+//! Keeps an eye on the hardware.
+
+use std::convert::Infallible;
+use std::time::Duration;
+
+use anyhow::Result;
+use billet_api::ops::health::Health;
+
+use crate::model::channel::Output;
+use crate::model::status;
+
+const COMPONENT: &str = "hardware";
+/// By then the drivers are there.
+const FIRST: Duration = Duration::from_secs(15);
+const INTERVAL: Duration = Duration::from_secs(60);
+
+pub async fn run(health: &Output<Health>) -> Result<Infallible> {
+    tokio::time::sleep(FIRST).await;
+    loop {
+        // A failing disk can take a minute to answer.
+        let now = tokio::task::spawn_blocking(billet_sys::health::read).await?;
+        match now.faults().join("; ") {
+            faults if faults.is_empty() => status::clear(COMPONENT),
+            faults => status::problem(COMPONENT, faults),
+        }
+        health.set(now);
+        tokio::time::sleep(INTERVAL).await;
+    }
+}
