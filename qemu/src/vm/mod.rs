@@ -245,9 +245,11 @@ impl Machine {
             let boot = match self.netboot.filter(|_| nic == 0) {
                 Some(Netboot::Bios) => "bootindex=1",
                 Some(_) => "bootindex=1,romfile=",
+                None if model.starts_with("usb") => "",
                 None => "romfile=",
             };
-            qemu.args(["-device", &format!("{model},id=nic{nic},netdev=net{nic},mac={},{boot}", self.mac(nic))]);
+            let device = format!("{model},id=nic{nic},netdev=net{nic},mac={},{boot}", self.mac(nic));
+            qemu.args(["-device", device.trim_end_matches(',')]);
         }
         qemu.args(extra);
         let tpm = self.tpm.as_ref().map(|chip| chip.start(lab, None)).transpose()?;

@@ -1,12 +1,11 @@
-//! What a host may meet: other hardware, the power button, and trouble while it was off.
+//! What a host may meet: the power button, and trouble while it was off.
 
 use std::os::unix::fs::FileExt;
 
 use anyhow::Result;
 use billet_disk::layout::{Part, Table};
-use billet_qemu::network::{self, DHCP4, SLAAC};
+use billet_qemu::Lab;
 use billet_qemu::vm::Machine;
-use billet_qemu::{Lab, output};
 
 use crate::support::{Host, Kit, Site, pods};
 
@@ -42,6 +41,8 @@ pub fn power(kit: &Kit, lab: &Lab) -> Result<()> {
     host.vm.expect("going by the enrolment server")?;
     node = host.ready_after(&site, &node)?;
     assert!(site.eventually("probe", "df -m /host/var | awk 'END { print $(NF-4) }'")?.parse::<u32>()? > 12_000);
+    let behind = site.exec("probe", "echo $(( $(date +%s) - $(cat /sys/class/rtc/rtc0/since_epoch) ))")?;
+    assert!(behind.parse::<i64>()?.abs() < 60, "the hardware clock is {behind} s behind");
     assert!(site.kubectl(&["logs", "--previous", "probe"])?.contains("terminated"));
     host.vm.power_off()?;
 
@@ -54,30 +55,4 @@ pub fn power(kit: &Kit, lab: &Lab) -> Result<()> {
     again.vm.expect("enrolment: approved as")?;
     site.billet(&["reset", &again.name, "--yes"])?;
     again.ready_after(&site, &node).map(drop)
-}
-
-/// With no config and no cluster, a host finds its disk and NIC, and publishes its record without a complaint.
-pub fn hardware(kit: &Kit, lab: &Lab) -> Result<()> {
-    network::create_bridge()?;
-    let _dnsmasq = network::dnsmasq(lab, &[DHCP4, SLAAC])?;
-    output(&mut kit.image_command(&lab.path("image")))?;
-    let image = lab.path("image/billet.img");
-    for (number, controller, nic, disk_name, driver) in [
-        (1, &["ide-hd"][..], "e1000", "sda", "e1000"),
-        (2, &["nvme"], "e1000e", "nvme0n1", "e1000e"),
-        (3, &["qemu-xhci", "usb-storage"], "vmxnet3", "sda", "vmxnet3"),
-    ] {
-        let machine = Machine { controller, nics: vec![nic], ..Machine::flashed(lab, number, &image)? };
-        let host = Host::boot(lab, &machine)?;
-        let record = host.record()?;
-        let facts = &record.statement.facts;
-        assert_eq!(record.fingerprint().to_string(), host.fingerprint);
-        assert_eq!((facts.disks[0].name.as_str(), facts.nics[0].driver.as_str()), (disk_name, driver));
-        host.vm.expect("billet: phase awaiting-approval")?;
-        host.untroubled()?;
-    }
-
-    let small = Machine::flashed(lab, 4, &image)?;
-    small.open_disk()?.set_len(2 << 30)?;
-    small.start(lab)?.expect("the disk has 2048 MiB and Billet needs 3714 MiB").map(drop)
 }

@@ -5,6 +5,7 @@ pub mod contract;
 pub mod endings;
 pub mod faults;
 pub mod graceful;
+pub mod hardware;
 pub mod machine;
 pub mod manage;
 pub mod review;

@@ -167,7 +167,7 @@ fn first_boot(site: &Site, host: &Host) -> Result<()> {
     run_jobs(site, &[with_the_others(site, host, "writer", write)?])?;
     site.exec(
         "probe",
-        &format!("{HOST}; host lvcreate --name one --size 8m pool && echo pool > /host/dev/pool/one; sync"),
+        &format!("{HOST}; host lvcreate --name one --size 8m pool && echo pool > /host/dev/mapper/pool-one; sync"),
     )?;
     host.untroubled()?;
 
@@ -198,7 +198,10 @@ fn reboot(site: &Site, host: &Host) -> Result<()> {
     ensure!(log.contains("database system was shut down at") && !log.contains("recovery"), "{log}");
     ensure!(host.vm.find("stays writable").is_none(), "a file system was not closed");
 
-    site.eventually("probe", "test ! -e /proc/1/root/volumes/later && head -c 4 /host/dev/pool/one | grep pool")?;
+    site.eventually(
+        "probe",
+        "test ! -e /proc/1/root/volumes/later && head -c 4 /host/dev/mapper/pool-one | grep pool",
+    )?;
     site.host_config("more", json!({}), LATER)?;
     site.eventually("probe", "grep later /proc/1/root/volumes/later/note")?;
     host.untroubled()

@@ -1,6 +1,7 @@
 //! Volumes on disks of their own: kubelet's local ones, and LVM's.
 
 use anyhow::{Result, ensure};
+use billet_qemu::wait_for;
 use serde_json::{Value, json};
 
 use crate::support::debian::Recipe;
@@ -49,6 +50,7 @@ pub fn kept(site: &Site, host: &Host) -> Result<()> {
                 /usr/sbin/mkfs.xfs -K /at/dev/mapper/data-thin; mkdir /thin; mount -t xfs /at/dev/mapper/data-thin /thin; \
                 echo thin > /thin/note; umount /thin";
     run_jobs(site, &[driver(site, make)?])?;
+    wait_for("DATA to be trimmed", 330, || Ok(host.vm.find("trim: trimmed /var")))?;
     host.untroubled()?;
 
     site.billet(&["reboot", &host.name, "--wait", "--timeout=300"])?;

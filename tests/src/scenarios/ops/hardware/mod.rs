@@ -1,0 +1,9 @@
+//! Other machines than the lab's usual one.
+
+mod boots;
+mod coverage;
+mod tailored;
+
+pub use self::boots::{consoles, devices};
+pub use self::coverage::{catalog, coverage};
+pub use self::tailored::one_host;
