@@ -32,7 +32,7 @@ pub struct Explain {
     /// A disk that will have been flashed with Billet's ISO by then [default: none]
     #[arg(long, value_name = "PATH")]
     boot_medium: Option<String>,
-    /// Print `disk`, `uncertain`, `reasons`, `disks` and `volumes` as JSON
+    /// Print `disk`, `mirror`, `uncertain`, `reasons`, `disks` and `volumes` as JSON
     #[arg(long)]
     json: bool,
 }
@@ -48,6 +48,9 @@ pub fn run(Command::Explain(args): Command) -> Result<()> {
     }
 
     let Preview { choice: Choice { disk, verdicts }, uncertain } = disk::preview(&config.install, &drives);
+    let mirror = disk.as_ref().ok().filter(|_| config.install.mirror.is_some());
+    let mirror = mirror.map(|own| disk::mirror::choose(&config, &drives, &[own], own.size >> 20 << 20));
+    let mirror_path = mirror.iter().flatten().next().map(|drive| &drive.path);
     let machine = Machine { drives: &drives, system_disk: disk.as_ref().ok().copied(), known: &BTreeMap::new() };
     let plans = machine.plan(&config.volumes);
     let uncertain: Vec<&String> = uncertain.iter().map(|drive| &drive.path).collect();
@@ -57,13 +60,25 @@ pub fn run(Command::Explain(args): Command) -> Result<()> {
         let disks: Value = verdicts.iter().map(|(drive, verdict)| describe(drive, verdict)).collect();
         let volumes: Value =
             plans.iter().map(|(name, plan)| describe_volume(name, &config.volumes[name], plan)).collect();
-        io::json(
-            &json!({ "disk": path, "uncertain": uncertain, "reasons": reasons, "disks": disks, "volumes": volumes }),
-        );
+        io::json(&json!({
+            "disk": path,
+            "mirror": mirror_path,
+            "uncertain": uncertain,
+            "reasons": reasons,
+            "disks": disks,
+            "volumes": volumes,
+        }));
     } else {
         let otherwise = if uncertain.is_empty() { "none" } else { "unknown" };
         say!("Disk: {}", text::plain(path.map_or(otherwise, String::as_str)));
         reasons.iter().for_each(|reason| say!("  {}", text::brief(reason, 600)));
+        if let Some(Ok(drive)) = mirror {
+            say!(
+                "Mirror: {}{}",
+                text::plain(&drive.path),
+                if drive.is_foreign() { ", which will be ERASED" } else { "" }
+            );
+        }
         for (name, plan) in &plans {
             say!("Volume {name}: {}", config.volumes[name].kind());
             steps(plan).iter().for_each(|step| say!("  {}", text::brief(step, 600)));
@@ -80,6 +95,9 @@ pub fn run(Command::Explain(args): Command) -> Result<()> {
         Ok(_) => io::remark("warning", &doubt),
         Err(cause) if uncertain.is_empty() => bail!("no disk would be written to: {cause}"),
         Err(cause) => bail!("by these facts {cause}, but {doubt}"),
+    }
+    if let Some(Err(cause)) = mirror {
+        bail!("there would be no mirror: {}", text::brief(&cause, 600));
     }
     match plans.iter().find_map(|(name, plan)| Some((name, plan.as_ref().err()?))) {
         Some((name, cause)) => bail!("volumes.{name}: {}", text::brief(cause, 600)),

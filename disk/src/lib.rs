@@ -7,6 +7,7 @@ pub mod esp;
 pub mod ext4;
 pub mod layout;
 pub mod luks;
+pub mod mirror;
 mod seek;
 pub mod verity;
 pub mod volumes;

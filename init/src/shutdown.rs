@@ -5,7 +5,6 @@ use std::time::Duration;
 
 use billet_api::enrol::control_plane::MANAGER;
 use billet_sys::{files, logs, volumes};
-use nix::mount::MsFlags;
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 
@@ -34,9 +33,9 @@ pub fn run(supervisor: &mut Supervisor) {
     let _ = kill(Pid::from_raw(-1), Signal::SIGKILL);
     supervisor.until("processes to end", GRACE, || !["kubepods", "system"].into_iter().any(workloads::is_populated));
 
-    supervisor.apart("the volumes", DISK_DEADLINE, volumes::close_all);
-    // The machine's own disk comes first, because a lost network mount blocks `sync` for good.
+    // The machine's own disk comes first, because another may hang, and a lost network mount blocks `sync` for good.
     supervisor.apart("the disks", DISK_DEADLINE, close_disks);
+    supervisor.apart("the volumes", DISK_DEADLINE, volumes::close_all);
     supervisor.apart("other file systems", SYNC_DEADLINE, nix::unistd::sync);
     // Let the serial port drain.
     thread::sleep(Duration::from_millis(100));
@@ -47,12 +46,8 @@ fn stop(supervisor: &mut Supervisor, names: &[&str]) {
     supervisor.until_stopped(names, GRACE * 3 / 2);
 }
 
-/// Making a file system read-only writes it out and marks it clean, however many mounts of it remain.
 fn close_disks() {
+    volumes::close_shares();
     logs::save();
-    for path in [files::STATE, files::DATA].into_iter().filter(|path| files::is_mount_point(path)) {
-        if let Err(error) = files::mount("", path, "", MsFlags::MS_REMOUNT | MsFlags::MS_RDONLY, "") {
-            logs::announce(&format!("{path} stays writable, and its journal will be replayed: {}", error.root_cause()));
-        }
-    }
+    [files::STATE, files::DATA].into_iter().filter(|path| files::is_mount_point(path)).for_each(volumes::write_out);
 }

@@ -25,7 +25,8 @@ pub struct Boot {
 
 #[derive(Serialize, Deserialize)]
 pub enum Start {
-    /// The kernel's name for the disk that was booted. Every partition is taken from it.
+    /// The kernel's name for the disk that was booted, or for the device that joins it with its mirror or its other
+    /// paths. Every partition is taken from it.
     Disk(String),
     Live(Live),
 }

@@ -9,15 +9,22 @@ use anyhow::{Context, Result};
 use billet_api::disk::{Drive, links};
 use billet_disk::layout::Part;
 
-use crate::files;
+use crate::{busy, files, mapper};
 
 /// `struct blkpg_ioctl_arg` and `struct blkpg_partition` of `linux/blkpg.h`.
 #[repr(C)]
 struct PartitionChange {
-    operation: i32,
+    operation: Operation,
     flags: i32,
     length: i32,
     partition: *const Partition,
+}
+
+#[repr(i32)]
+enum Operation {
+    Add = 1,
+    Delete,
+    Resize,
 }
 
 #[repr(C)]
@@ -39,9 +46,15 @@ pub fn list() -> Vec<Drive> {
 
 /// The disks count as all there once none has come for three seconds.
 pub fn wait_until_settled() {
+    settle(&mut || ());
+}
+
+/// The same, for a caller that must load the drivers `meanwhile`.
+pub fn settle(meanwhile: &mut dyn FnMut()) {
     const QUIET: Duration = Duration::from_secs(3);
     let (start, mut seen, mut since) = (Instant::now(), list(), Instant::now());
     while since.elapsed() < QUIET && start.elapsed() < 10 * QUIET {
+        meanwhile();
         std::thread::sleep(QUIET / 12);
         if std::mem::replace(&mut seen, list()) != seen {
             since = Instant::now();
@@ -117,24 +130,65 @@ pub fn partition_device(disk: &str, part: Part) -> Option<String> {
 
 /// The same for any partition.
 pub fn numbered_device(disk: &str, number: u32) -> Option<String> {
-    let device = format!("/dev/{disk}{}{number}", if disk.ends_with(|c: char| c.is_ascii_digit()) { "p" } else { "" });
+    if let Some(name) = mapped_partition(disk, number) {
+        return mapper::find(&name);
+    }
+    let device = format!("/dev/{}", partition_name(disk, number));
     fs::exists(&device).ok()?.then_some(device)
 }
 
-/// The same, for a partition that must be there.
+pub(crate) fn partition_name(disk: &str, number: u32) -> String {
+    format!("{disk}{}{number}", if disk.ends_with(|c: char| c.is_ascii_digit()) { "p" } else { "" })
+}
+
+/// A mapped disk can have no partitions of the kernel's. Each is a mapping of its own, with this name.
+fn mapped_partition(disk: &str, number: u32) -> Option<String> {
+    Some(mapper::name_of(disk)).filter(|name| !name.is_empty()).map(|name| format!("{name}-part{number}"))
+}
+
+/// A partition that must be there.
 pub fn device(disk: &str, part: Part) -> Result<String> {
     partition_device(disk, part).with_context(|| format!("{disk} has no partition {}", part.label()))
 }
 
 /// Adds or grows one partition. The whole table cannot be read again while any is in use.
-pub fn tell_kernel(file: &File, disk: &str, number: u32, extent: Range<u64>) -> nix::Result<()> {
-    const ADD: i32 = 1;
-    const RESIZE: i32 = 3;
+pub fn tell_kernel(file: &File, disk: &str, number: u32, extent: Range<u64>) -> Result<()> {
+    let (size, parameters) = (extent.end - extent.start, format!("/dev/{disk} {}", extent.start / 512));
+    match (mapped_partition(disk, number), numbered_device(disk, number)) {
+        (Some(name), Some(_)) => mapper::set_target(&name, "linear", size, &parameters),
+        (Some(name), None) => mapper::open(&name, "linear", size, &parameters).map(drop),
+        (None, Some(_)) => change(file, Operation::Resize, number, extent),
+        (None, None) => change(file, Operation::Add, number, extent),
+    }
+}
+
+fn change(file: &File, operation: Operation, number: u32, extent: Range<u64>) -> Result<()> {
     let partition = Partition { start: extent.start, length: extent.end - extent.start, number, names: [0; 128] };
-    let operation = if numbered_device(disk, number).is_some() { RESIZE } else { ADD };
     let change = PartitionChange { operation, flags: 0, length: 152, partition: &partition };
     // SAFETY: both structures have the kernel's layout, and live until the call returns.
-    unsafe { change_partition(file.as_raw_fd(), &change) }.map(drop)
+    unsafe { change_partition(file.as_raw_fd(), &change) }?;
+    Ok(())
+}
+
+/// Has the kernel forget the partitions of a disk that is used only through an array or a mapping. The table stays.
+pub fn forget_partitions(disk: &str) -> Result<()> {
+    let (file, folder) = (File::open(format!("/dev/{disk}"))?, format!("/sys/block/{disk}"));
+    let number = |name: String| files::attribute(format!("{folder}/{name}/partition")).parse().ok();
+    let mut numbers = files::names(&folder).into_iter().filter_map(number);
+    numbers.try_for_each(|number| busy::outwait(|| change(&file, Operation::Delete, number, 0..0)))
+}
+
+/// The kernel's names for the disks that an array or a mapping is built on. For any other disk, its own.
+pub fn below(disk: &str) -> Vec<String> {
+    let whole = |device: String| {
+        let folder = fs::canonicalize(format!("/sys/class/block/{device}")).ok()?;
+        let folder = if folder.join("partition").exists() { folder.parent()? } else { &folder };
+        Some(folder.file_name()?.to_string_lossy().into_owned())
+    };
+    match files::names(format!("/sys/block/{disk}/slaves")) {
+        none if none.is_empty() => vec![disk.into()],
+        devices => devices.into_iter().filter_map(whole).collect(),
+    }
 }
 
 /// Has the kernel read the table again.

@@ -6,6 +6,7 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use anyhow::{Context, Result};
 use billet_api::input::MAX_FILE;
+use billet_disk::entries::{Entry, Side};
 use billet_disk::esp::Esp;
 use billet_disk::layout::Part;
 use nix::fcntl::{PosixFadviseAdvice, posix_fadvise};
@@ -50,4 +51,12 @@ pub fn with<T>(disk: &str, work: impl FnOnce(&Esp<'_>) -> io::Result<T>) -> Resu
     let outcome = work(&esp).and_then(|outcome| esp.close().map(|()| outcome))?;
     posix_fadvise(&partition, 0, 0, PosixFadviseAdvice::POSIX_FADV_DONTNEED)?;
     Ok(outcome)
+}
+
+/// Gives up the release on the other side, unless one is on trial. Returns whether it has.
+pub fn keep_only(disk: &str, booted: Side) -> Result<bool> {
+    with(disk, |esp| match esp.entries()?.iter().all(Entry::is_good) {
+        true => esp.drop_side(booted.other()).map(|()| true),
+        false => Ok(false),
+    })
 }

@@ -1,11 +1,12 @@
-//! Reads temperatures, memory errors, the wear of NVMe and eMMC disks, and the microcode's revision.
+//! Reads temperatures, memory errors, the wear of flash disks, and the microcode's revision.
 
 use std::fs::{self, File};
 use std::os::fd::AsRawFd;
 
+use billet_api::disk::Drive;
 use billet_api::ops::health::{Health, MemoryErrors, Temperature, Wear};
 
-use crate::{files, hardware};
+use crate::{disks, files, hardware, scsi};
 
 /// The bits of an NVMe controller's critical warning, from the lowest.
 const NVME_WARNINGS: [&str; 5] = [
@@ -38,10 +39,11 @@ nix::ioctl_readwrite!(admin_command, b'N', 0x41, AdminCommand);
 pub fn read() -> Health {
     let microcode = hardware::cpu_info().into_iter().find(|(key, _)| key == "microcode").map(|(_, value)| value);
     let nvme = files::names("/sys/class/nvme").into_iter().filter_map(nvme_wear);
+    let emmc = files::names("/sys/block").into_iter().filter_map(emmc_wear);
     Health {
         temperatures: files::names("/sys/class/hwmon").iter().filter_map(|chip| hottest(chip)).collect(),
         memory_errors: memory_errors(),
-        disks: nvme.chain(files::names("/sys/block").into_iter().filter_map(emmc_wear)).collect(),
+        disks: nvme.chain(emmc).chain(disks::list().iter().filter_map(scsi_wear)).collect(),
         microcode: microcode.unwrap_or_default(),
     }
 }
@@ -105,4 +107,12 @@ fn emmc_wear(disk: String) -> Option<Wear> {
     let tenths = numbers("life_time").filter(|tenths| *tenths > 0 && !disk.contains("boot"))?;
     let warnings = (numbers("pre_eol_info") > Some(1)).then(|| "it is running out of spare blocks".into());
     Some(Wear { percent_used: (tenths - 1).saturating_mul(10), warnings: warnings.into_iter().collect(), disk })
+}
+
+/// A disk that spins has no such wear, and the question would wake it.
+fn scsi_wear(drive: &Drive) -> Option<Wear> {
+    let disk = disks::name(drive);
+    let is_flash = files::attribute(format!("/sys/block/{disk}/queue/rotational")) == "0";
+    let used = (is_flash && ["sata", "sas"].contains(&&*drive.transport)).then(|| scsi::percent_used(disk))??;
+    Some(Wear { disk: disk.into(), percent_used: used.into(), warnings: Vec::new() })
 }

@@ -1,4 +1,4 @@
-//! Sets up dm-verity and dm-crypt devices, with the four device-mapper calls that this takes (`linux/dm-ioctl.h`).
+//! Sets up device-mapper devices that have one target, with the few calls that this takes (`linux/dm-ioctl.h`).
 
 use std::fs::File;
 use std::os::fd::AsRawFd;
@@ -9,10 +9,12 @@ use nix::sys::stat::minor;
 use crate::files;
 
 const READ_ONLY: u32 = 1;
+/// A new table takes over without waiting for the file systems, or for requests that the old one cannot serve.
+const AT_ONCE: u32 = 1 << 10 | 1 << 11;
 /// Has the kernel wipe its copies of the request.
 const SECURE_DATA: u32 = 1 << 15;
 
-/// `struct dm_ioctl`, followed by one `struct dm_target_spec` and its parameters.
+/// `struct dm_ioctl`, followed by what the call takes.
 #[repr(C)]
 struct Request {
     version: [u32; 3],
@@ -27,56 +29,38 @@ struct Request {
     name: [u8; 128],
     uuid: [u8; 129],
     data: [u8; 7],
-    target: Target,
-}
-
-#[repr(C)]
-struct Target {
-    sector_start: u64,
-    length: u64,
-    status: i32,
-    next: u32,
-    kind: [u8; 16],
-    parameters: [u8; 512],
+    payload: [u8; PAYLOAD_SIZE as usize],
 }
 
 const HEADER_SIZE: u32 = 312;
-const TARGET_SIZE: u32 = 552;
-const _: () = assert!(
-    std::mem::offset_of!(Request, target) == HEADER_SIZE as usize && size_of::<Target>() == TARGET_SIZE as usize
-);
+const PAYLOAD_SIZE: u32 = 1024;
+const _: () = assert!(std::mem::offset_of!(Request, payload) == HEADER_SIZE as usize);
 
 nix::ioctl_readwrite_bad!(create, nix::request_code_readwrite!(0xfd, 3, HEADER_SIZE), Request);
 nix::ioctl_readwrite_bad!(delete, nix::request_code_readwrite!(0xfd, 4, HEADER_SIZE), Request);
 nix::ioctl_readwrite_bad!(resume, nix::request_code_readwrite!(0xfd, 6, HEADER_SIZE), Request);
 nix::ioctl_readwrite_bad!(load_table, nix::request_code_readwrite!(0xfd, 9, HEADER_SIZE), Request);
+nix::ioctl_readwrite_bad!(send, nix::request_code_readwrite!(0xfd, 14, HEADER_SIZE), Request);
 
-fn padded<const N: usize>(text: &str) -> [u8; N] {
-    std::array::from_fn(|index| text.as_bytes().get(index).copied().unwrap_or(0))
+fn padded<const N: usize>(bytes: &[u8]) -> [u8; N] {
+    std::array::from_fn(|index| bytes.get(index).copied().unwrap_or(0))
 }
 
-fn request(name: &str, kind: &str, size: u64, parameters: &str) -> Request {
+fn request(name: &str, flags: u32, payload: &[u8]) -> Request {
     Request {
         version: [4, 0, 0],
-        data_size: HEADER_SIZE + TARGET_SIZE,
+        data_size: HEADER_SIZE + PAYLOAD_SIZE,
         data_start: HEADER_SIZE,
         target_count: 1,
         open_count: 0,
-        flags: if kind == "verity" { READ_ONLY } else { SECURE_DATA },
+        flags,
         event_nr: 0,
         padding: 0,
         dev: 0,
-        name: padded(name),
-        uuid: padded(""),
-        data: padded(""),
-        target: Target {
-            sector_start: 0,
-            length: size / 512,
-            status: 0,
-            next: 0,
-            kind: padded(kind),
-            parameters: padded(parameters),
-        },
+        name: padded(name.as_bytes()),
+        uuid: padded(&[]),
+        data: padded(&[]),
+        payload: padded(payload),
     }
 }
 
@@ -86,23 +70,40 @@ fn control() -> Result<File> {
 
 /// Returns the path of a new device of `size` bytes, with one target of this kind.
 pub fn open(name: &str, kind: &str, size: u64, parameters: &str) -> Result<String> {
-    ensure!(parameters.len() < 512, "the {kind} parameters are too long");
-    let (control, request) = (control()?, || request(name, kind, size, parameters));
-    let mut created = request();
-    // SAFETY: each request has the layout that the kernel expects, and `data_size` is its true size.
-    let made = unsafe {
-        create(control.as_raw_fd(), &mut created)
-            .and_then(|_| load_table(control.as_raw_fd(), &mut request()))
-            .and_then(|_| resume(control.as_raw_fd(), &mut request()))
-    };
-    made.with_context(|| format!("cannot set up the {kind} device {name}"))?;
+    let mut created = request(name, 0, &[]);
+    // SAFETY: the request has the layout that the kernel expects, and `data_size` is its true size.
+    unsafe { create(control()?.as_raw_fd(), &mut created) }
+        .with_context(|| format!("cannot make the device {name}"))?;
+    set_target(name, kind, size, parameters).inspect_err(|_| remove(name))?;
     Ok(format!("/dev/dm-{}", minor(created.dev)))
+}
+
+/// The device may be in use.
+pub fn set_target(name: &str, kind: &str, size: u64, parameters: &str) -> Result<()> {
+    // A `struct dm_target_spec`: the start, the length, two fields that stay zero, and the kind.
+    let length = (size / 512).to_ne_bytes();
+    let target = [&[0; 8][..], &length, &[0; 8], &padded::<16>(kind.as_bytes()), parameters.as_bytes()].concat();
+    ensure!(target.len() < PAYLOAD_SIZE as usize, "the {kind} parameters are too long");
+    let (control, flags) = (control()?, if kind == "verity" { READ_ONLY } else { SECURE_DATA });
+    // SAFETY: as above.
+    let set = unsafe {
+        load_table(control.as_raw_fd(), &mut request(name, flags, &target))
+            .and_then(|_| resume(control.as_raw_fd(), &mut request(name, flags | AT_ONCE, &[])))
+    };
+    set.map(drop).with_context(|| format!("cannot set up the {kind} device {name}"))
+}
+
+/// Sends its target a message.
+pub fn tell(name: &str, message: &str) -> Result<()> {
+    // SAFETY: as above.
+    unsafe { send(control()?.as_raw_fd(), &mut request(name, 0, &[&[0; 8], message.as_bytes()].concat())) }?;
+    Ok(())
 }
 
 /// Unless there is none, or it is in use.
 pub fn remove(name: &str) {
     // SAFETY: as above.
-    let _ = control().map(|control| unsafe { delete(control.as_raw_fd(), &mut request(name, "", 0, "")) });
+    let _ = control().map(|control| unsafe { delete(control.as_raw_fd(), &mut request(name, 0, &[])) });
 }
 
 /// The device with this name.

@@ -64,16 +64,42 @@ pub fn withdraw(name: &str) {
     }
 }
 
-/// Writes out every file system, and lets go of it and of the shares' files. The pods must have ended.
-pub fn close_all() {
-    for path in files::names(VOLUMES_FOLDER).iter().map(|name| path(name)).filter(|path| files::is_mount_point(path)) {
-        let is_folder = fs::symlink_metadata(&path).is_ok_and(|entry| entry.is_dir());
-        if is_folder && let Err(error) = files::mount("", &path, "", MsFlags::MS_REMOUNT | MsFlags::MS_RDONLY, "") {
-            logs::announce(&format!("{path} stays writable, and its journal will be replayed: {}", error.root_cause()));
+/// Making a file system read-only writes it out and marks it clean, however many mounts of it remain.
+pub fn write_out(path: &str) {
+    if let Err(error) = files::mount("", path, "", MsFlags::MS_REMOUNT | MsFlags::MS_RDONLY, "") {
+        logs::announce(&format!("{path} stays writable, and its journal will be replayed: {}", error.root_cause()));
+    }
+}
+
+fn close(name: &str) {
+    let path = path(name);
+    if files::is_mount_point(&path) {
+        if fs::symlink_metadata(&path).is_ok_and(|entry| entry.is_dir()) {
+            write_out(&path);
         }
         let _ = umount2(path.as_str(), MntFlags::MNT_DETACH | MntFlags::UMOUNT_NOFOLLOW);
     }
-    for (device, _) in loops::attached().into_iter().filter(|(_, file)| file.starts_with(SHARES)) {
+}
+
+/// Writes out the volumes that are files on DATA, and lets go of those. The pods must have ended.
+pub fn close_shares() {
+    for (_, file) in loops::attached() {
+        if let Some(name) = file.strip_prefix(SHARES) {
+            close(name.trim_start_matches('/'));
+            release_file(&file);
+        }
+    }
+}
+
+/// The same for every volume.
+pub fn close_all() {
+    close_shares();
+    files::names(VOLUMES_FOLDER).iter().for_each(|name| close(name));
+}
+
+/// Removes a file's loop devices, and what is built on them.
+pub fn release_file(path: &str) {
+    for (device, _) in loops::attached().into_iter().filter(|(_, file)| file == path) {
         take_down(&device);
         loops::detach(&device);
     }

@@ -43,6 +43,11 @@ impl Default for Volumes {
 }
 
 impl Volumes {
+    /// The kernel's names for the system disk: its paths, or the members of its mirror.
+    pub fn own_disks(&self) -> Vec<String> {
+        self.system_disk.iter().flat_map(|disk| billet_sys::disks::below(disk)).collect()
+    }
+
     pub fn has_data(&self) -> bool {
         self.data == DataVolume::Mounted
     }

@@ -52,15 +52,16 @@ pub fn has_begun() -> bool {
 
 /// The paths of the disks that an operator names by path, kernel name, serial number or WWN.
 pub fn plan(system_disk: Option<&str>, names: &[String]) -> Result<Vec<String>> {
-    choose(&disks::list(), system_disk, names)
+    choose(&disks::list(), &system_disk.map(disks::below).unwrap_or_default(), names)
 }
 
-fn choose(drives: &[Drive], system_disk: Option<&str>, names: &[String]) -> Result<Vec<String>> {
+fn choose(drives: &[Drive], own: &[String], names: &[String]) -> Result<Vec<String>> {
+    let own: Vec<&Drive> = drives.iter().filter(|drive| own.iter().any(|disk| disk == disks::name(drive))).collect();
     let mut paths: Vec<String> = Vec::new();
     for name in names {
         let fits = |d: &&Drive| !name.is_empty() && [&*d.path, disks::name(d), &d.serial, &d.wwn].contains(&&**name);
         match billet_api::disk::one_path_each(drives.iter().filter(fits).collect())[..] {
-            [drive] if drives.iter().any(|own| Some(disks::name(own)) == system_disk && own.is_same_disk(drive)) => {
+            [drive] if own.iter().any(|own| own.is_same_disk(drive)) => {
                 bail!("{name} is the host's own disk, which needs no naming")
             }
             [drive] if drive.read_only => bail!("{name} is read-only"),
@@ -183,7 +184,7 @@ mod tests {
             (&[""], "no disk is called"),
             (&["sd*"], "no disk is called"),
         ] {
-            let chosen = choose(&drives, Some("sda"), &names.iter().map(ToString::to_string).collect::<Vec<_>>());
+            let chosen = choose(&drives, &["sda".into()], &names.iter().map(ToString::to_string).collect::<Vec<_>>());
             assert!(chosen.map_or_else(|e| e.to_string(), |paths| format!("{paths:?}")).contains(outcome), "{names:?}");
         }
     }

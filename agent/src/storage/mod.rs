@@ -1,5 +1,6 @@
 //! The host's disks: the layout, STATE, DATA and declared volumes, their encryption and repair, installing and erasing.
 
+mod boot_entry;
 mod data;
 pub mod declared;
 mod e2fs;
@@ -9,8 +10,10 @@ mod images;
 mod index;
 pub mod install;
 mod kept;
+pub mod mirror;
 mod note;
 mod panic_trace;
+mod paths;
 mod publish;
 mod repair;
 mod state_volume;

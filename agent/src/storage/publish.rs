@@ -68,7 +68,10 @@ impl Storage {
             tell(DataVolume::Mounted);
             upkeep::run(disk);
         };
-        BEGUN.call_once(|| drop(std::thread::spawn(work)));
+        BEGUN.call_once(|| {
+            std::thread::spawn(work);
+            super::paths::watch();
+        });
     }
 
     pub async fn serve(&self, resets: &Requests<ResetData, Result<()>>) -> Infallible {

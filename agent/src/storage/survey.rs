@@ -1,12 +1,13 @@
-//! Looks at what the machine's disks hold.
+//! Looks at what the machine's disks hold, and takes one over.
 
 use std::fs::File;
 
+use anyhow::{Context, Result};
 use billet_api::disk::volumes::Partition;
 use billet_api::disk::{self, Contents, Drive};
 use billet_disk::contents::{self, Found};
 use billet_disk::volumes::{self, Entry};
-use billet_sys::disks;
+use billet_sys::{busy, disks};
 
 /// Those that could hold a host or a volume. None is opened.
 pub fn drives() -> Vec<Drive> {
@@ -37,4 +38,15 @@ pub fn look_at(drive: Drive) -> Drive {
 pub fn partition(Entry { number, volume, id, extent, is_unfinished }: &Entry) -> Partition {
     let size = extent.end - extent.start;
     Partition { number: *number, volume: volume.clone(), id: id.clone(), size, is_unfinished: *is_unfinished }
+}
+
+/// Opens a disk that nothing else uses, and has the kernel forget its partitions.
+pub fn take(drive: &Drive, erases: bool) -> Result<File> {
+    billet_sys::volumes::take_down_disk(disks::name(drive));
+    let alone = busy::take(&drive.path).with_context(|| format!("{} is in use", drive.path))?;
+    if erases {
+        contents::erase(&alone).with_context(|| format!("cannot erase {}", drive.path))?;
+    }
+    busy::outwait(|| disks::rescan(&alone))?;
+    Ok(alone)
 }

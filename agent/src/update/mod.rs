@@ -73,7 +73,7 @@ impl Updates {
         let reachable: Vec<IpAddr> = view.reachable().collect();
         let uplinks = view.network.addresses.iter().filter(|address| reachable.contains(&address.ip()));
         let links = uplinks.map(|address| format!("/sys/class/net/{}", address.link));
-        let folders = links.chain(volumes.system_disk.iter().map(|disk| format!("/sys/block/{disk}")));
+        let folders = links.chain(volumes.own_disks().into_iter().map(|disk| format!("/sys/block/{disk}")));
         let index = Index::open().unwrap_or_default();
         folders.flat_map(|folder| billet_sys::hardware::modules_behind(&index, folder.as_ref())).collect()
     }

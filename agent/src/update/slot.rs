@@ -12,7 +12,7 @@ use billet_disk::layout::Part;
 use billet_disk::verity::Verity;
 use billet_sys::boot::Boot;
 use billet_sys::disks::partition_device;
-use billet_sys::esp;
+use billet_sys::{esp, mirror};
 use nix::fcntl::{PosixFadviseAdvice, posix_fadvise};
 
 /// So much is written between syncs. It bounds both the memory that an update takes and what a power cut undoes.
@@ -84,6 +84,11 @@ impl Slots {
         let idle = devices.into_iter().find(|device| *device != boot.slot).context("the disk has no second slot")?;
         let verity = Verity { root_hash: boot.release.root_hash.clone(), data_blocks: boot.release.root_blocks };
         Ok(Self { disk: disk.into(), booted, verity, running: boot.slot.clone(), idle })
+    }
+
+    /// Whether the disk is a mirror, or will be after the next boot.
+    pub fn is_mirrored(&self) -> bool {
+        self.disk == mirror::ARRAY || mirror::read(&self.disk).is_some()
     }
 
     pub async fn on_esp<T: Send + 'static>(

@@ -157,6 +157,9 @@ impl Job<'_> {
         let cause =
             || anyhow!("it lacks {lacking}, which this host's disk or uplink needs; see `billet hardware explain`");
         ensure!(lacking.is_empty(), cause().context(Refusal));
+        // Only the first release lists no modules.
+        let splits_mirror = manifest.modules.is_empty() && self.updater.slots.is_mirrored();
+        ensure!(!splits_mirror, anyhow!("it cannot use a mirrored system disk").context(Refusal));
         if !self.wanted.allow_downgrade {
             self.updater.running.check_order(&manifest.versions).context(Refusal)?;
         }

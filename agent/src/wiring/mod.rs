@@ -41,8 +41,8 @@ use crate::ops::doctor::{self, Doctor};
 use crate::ops::overview::Overview;
 use crate::ops::{self, metrics};
 use crate::probe::access::ApiAccess;
-use crate::storage::declared;
 use crate::storage::install::{self, Installer};
+use crate::storage::{declared, mirror};
 use crate::time::{self, Timekeeper};
 use crate::update::{self, Updates};
 
@@ -284,6 +284,7 @@ async fn connect(foundation: Foundation) -> Result<Infallible> {
         Box::pin(save_leases),
         Box::pin(storage.serve(&data_resets)),
         Box::pin(supervise("volumes", async || declared::run(&storage, config.clone()).await)),
+        Box::pin(supervise("mirror", async || mirror::run(&boot, &storage, config.clone()).await)),
         Box::pin(supervise("install", async || install::run(&installer).await)),
         Box::pin(time::run(&timekeeper)),
         Box::pin(supervise("record", async || record::sign(&publisher).await)),

@@ -17,6 +17,8 @@ const TRANSPORTS: [&str; 8] = ["nvme", "sata", "sas", "usb", "mmc", "virtio", "f
 pub struct Install {
     pub mode: Option<InstallMode>,
     pub disk: Option<DiskSelector>,
+    /// The disk that joins the system disk's mirror whenever that lacks one.
+    pub mirror: Option<DiskSelector>,
     /// Whether the chosen disk may hold data that is not Billet's.
     pub wipe: bool,
     /// Whether to leave the firmware's boot order as it is, and name the disk only for the next boot.
@@ -61,17 +63,23 @@ pub struct Netboot {
 impl Install {
     /// Naming a disk asks for an install, and so does starting the ISO.
     pub fn mode(&self, from_iso: bool) -> InstallMode {
-        self.mode.unwrap_or(if from_iso || self.disk.is_some() { InstallMode::Disk } else { InstallMode::Identity })
+        let names_a_disk = self.selectors().next().is_some();
+        self.mode.unwrap_or(if from_iso || names_a_disk { InstallMode::Disk } else { InstallMode::Identity })
     }
 
     pub(super) fn check(&self) -> Result<(), Fault> {
-        self.disk.as_ref().map_or(Ok(()), |disk| disk.check("install.disk"))
+        self.selectors().try_for_each(|(key, disk)| disk.check(key))
+    }
+
+    fn selectors(&self) -> impl Iterator<Item = (&str, &DiskSelector)> {
+        let all = [("install.disk", &self.disk), ("install.mirror", &self.mirror)];
+        all.into_iter().filter_map(|(key, selector)| Some((key, selector.as_ref()?)))
     }
 
     /// Refuses a selector that no disk can match. Only the operator's tools do: a host that has been given one must
     /// not lose the rest of its config.
     pub fn check_selector(&self) -> Result<(), Fault> {
-        self.disk.as_ref().map_or(Ok(()), |disk| disk.check_can_match("install.disk"))
+        self.selectors().try_for_each(|(key, disk)| disk.check_can_match(key))
     }
 }
 

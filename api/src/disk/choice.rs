@@ -99,7 +99,13 @@ pub fn homes<'a>(install: &Install, drives: &'a [Drive]) -> Vec<&'a Drive> {
 /// A disk that has the host's key stays in use, unless a serial number or WWN names another. A pattern can move the
 /// host to an empty disk, but not to one with data, which may have been added since.
 fn candidates<'a>(install: &Install, selector: &DiskSelector, drives: &'a [Drive]) -> Vec<&'a Drive> {
-    let fitting = one_path_each(drives.iter().filter(|drive| drive.objection(selector).is_none()).collect());
+    let mut fitting = one_path_each(drives.iter().filter(|drive| drive.objection(selector).is_none()).collect());
+    // Of two disks, one is left for the mirror. If either could be, that is the larger.
+    if let (Some(mirror), [_, _]) = (&install.mirror, &fitting[..])
+        && let Some(left) = fitting.iter().copied().filter(|drive| drive.fits(mirror)).max_by_key(|drive| drive.size)
+    {
+        fitting.retain(|drive| *drive != left);
+    }
     let homes = homes(install, drives);
     let may_move = selector.names_one_disk()
         || (selector.identifiers().next().is_some() && !fitting.iter().any(|d| d.is_foreign()));
@@ -132,6 +138,7 @@ pub fn choose<'a>(install: &Install, drives: &'a [Drive]) -> Choice<'a> {
     let verdict = |drive: &'a Drive| match &disk {
         _ if !fitting.contains(&drive) => match fitting.iter().find(|other| other.is_same_disk(drive)) {
             Some(other) => format!("it is another path to {}", other.path),
+            None if install.mirror.as_ref().is_some_and(|mirror| drive.fits(mirror)) => "it fits install.mirror".into(),
             None => drive.objection(&selector).unwrap_or_else(|| "another disk holds the host's key".into()),
         },
         Err(_) => "it fits".into(),

@@ -3,6 +3,7 @@
 mod choice;
 pub mod links;
 pub mod lsblk;
+pub mod mirror;
 mod preview;
 pub mod volumes;
 
@@ -74,7 +75,12 @@ impl Drive {
     /// Different disks can share a made-up WWN, the volumes of a RAID controller a serial number, and USB bridges
     /// both. So all must agree, on a transport that can have several paths.
     pub fn is_same_disk(&self, other: &Self) -> bool {
-        self.path == other.path || (self.looks_like(other) && !is_placeholder(&self.wwn) && !self.serial.is_empty())
+        self.path == other.path || (self.looks_like(other) && self.may_have_paths())
+    }
+
+    /// Whether another path to it could be told for one.
+    pub fn may_have_paths(&self) -> bool {
+        self.looks_like(self) && !is_placeholder(&self.wwn) && !self.serial.is_empty()
     }
 
     /// Whether nothing tells the two apart. A path that cannot be read says nothing of the contents.

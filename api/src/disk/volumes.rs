@@ -89,7 +89,7 @@ impl Drive {
         self.partitions.iter().find(|partition| partition.volume.as_deref() == Some(volume))
     }
 
-    fn fits(&self, selector: &DiskSelector) -> bool {
+    pub(super) fn fits(&self, selector: &DiskSelector) -> bool {
         // A stick, or a disk that a storage driver has attached, is never meant by chance.
         let is_foreign_body = self.is_portable() || ["fc", "iscsi"].contains(&&*self.transport);
         self.mismatch(selector).is_none() && !self.boot_medium && (!is_foreign_body || selector.names_one_disk())

@@ -16,6 +16,8 @@ use crate::tpm::Chip;
 use crate::{Lab, firmware, output, system_command};
 
 const DISK_SIZE: u64 = 8 << 30;
+/// Zeros that a machine writes take no room.
+const SPARSE: &str = "cache=unsafe,discard=unmap,detect-zeroes=unmap";
 
 static IS_LEAN: AtomicBool = AtomicBool::new(false);
 static EMULATES_TWO_CPUS: AtomicBool = AtomicBool::new(false);
@@ -159,7 +161,7 @@ impl Machine {
 
     /// Adds a drive. `device` is QEMU's name for it, with any of its options.
     pub fn attach(&mut self, path: &Path, device: &str) {
-        let (id, access) = (self.extra.len(), if device.contains("-cd") { "readonly=on" } else { "cache=unsafe" });
+        let (id, access) = (self.extra.len(), if device.contains("-cd") { "readonly=on" } else { SPARSE });
         self.extra.extend(["-drive".into(), format!("if=none,id=more{id},format=raw,{access},file={}", file(path))]);
         self.extra.extend(["-device".into(), format!("{device},drive=more{id}")]);
     }

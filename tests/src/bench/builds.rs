@@ -5,12 +5,13 @@ use std::path::Path;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
-use billet_qemu::output;
+use billet_qemu::vm::Machine;
+use billet_qemu::{Lab, network, output};
 use serde_json::Value;
 
 use super::report::Runs;
 use super::{Measure, measure, stock, target};
-use crate::support::Kit;
+use crate::support::{Host, Kit};
 
 /// In MB.
 pub fn image_size(folder: &Path) -> Result<f64> {
@@ -30,6 +31,18 @@ pub fn sizes(default: &Path, for_vms: &Path) -> Result<Vec<Measure>> {
         measure("agent_size", default.join("billet-agent").metadata()?.len() as f64 / 1e6, "MB", Some(8.0)),
         measure("executables", count as f64, "count", Some(18.0)),
     ])
+}
+
+/// Of an image for one of the lab's VMs, by the record that it gives.
+pub fn tailored(kit: &Kit, lab: &Lab) -> Result<Vec<Measure>> {
+    network::create_bridge()?;
+    let _dnsmasq = network::dnsmasq(lab, &[network::DHCP4])?;
+    output(&mut kit.image_command(&lab.path("default")))?;
+    let host = Host::boot(lab, &Machine::flashed(lab, 1, &lab.path("default/billet.img"))?)?;
+    let record = lab.write("host.yaml", host.record_with_hardware()?.to_yaml())?;
+    drop(host);
+    output(kit.image_command(&lab.path("tailored")).args(["--for", &record]))?;
+    Ok(vec![measure("tailored_image_size", image_size(&lab.path("tailored"))?, "MB", Some(85.0))])
 }
 
 /// A new build moves addresses all through a program. This one stands in for that, and is never run.

@@ -41,6 +41,7 @@ pub enum Part {
     Deltas,
     Rollout,
     Scale,
+    Tailored,
     Trust,
     Upkeep,
 }
@@ -86,6 +87,7 @@ pub fn run(kit: &Kit, json: Option<&Path>, only: &[Part], rounds: u8) -> Result<
         }
         anyhow::Ok(())
     };
+    run(Part::Tailored, "Building an image for one VM", &|lab| builds::tailored(kit, lab))?;
     run(Part::Boots, "Booting Billet, the stock system and the floor in turns", &|lab| {
         boots::run(kit, lab, &tree, rounds).map(|(measures, bars)| {
             picture.get_or_init(|| bars);

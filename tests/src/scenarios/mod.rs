@@ -146,6 +146,8 @@ pub const SCENARIOS: &[Scenario] = &[
     long("ops-hardware", Vms, ops::hardware::devices),
     long("ops-consoles", Vms, ops::hardware::consoles),
     long("ops-tailored", Vms, ops::hardware::one_host),
+    long("ops-mirror", Vms, ops::hardware::mirror),
+    long("ops-paths", Vms, ops::hardware::paths),
     default("ops-power", Vms, ops::machine::power),
     long("ops-manage", Vms, ops::manage::everyday),
     long("ops-in-flight", Containers, ops::manage::in_flight),

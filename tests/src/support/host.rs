@@ -43,6 +43,13 @@ impl Host {
         Ok(Record::parse("host.yaml", get(line.rsplit(' ').next().unwrap_or_default())?.as_bytes())?)
     }
 
+    /// The same, once it lists the host's drivers.
+    pub fn record_with_hardware(&self) -> Result<Record> {
+        wait_for("the record's drivers", 60, || {
+            Ok(Some(self.record()?).filter(|r| r.statement.facts.hardware.is_some()))
+        })
+    }
+
     /// What a camera would read from the QR code on the console, where a character is two squares high.
     pub fn scan_qr_code(&self) -> Result<String> {
         let is_drawn = |line: &Line| line.text.starts_with(['█', '▀']);

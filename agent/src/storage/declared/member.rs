@@ -11,10 +11,10 @@ use billet_api::disk::volumes::Partition;
 use billet_disk::contents::{self, Found};
 use billet_disk::layout::{MARGIN, Table};
 use billet_disk::volumes::PREFIX;
-use billet_sys::{busy, disks, files, volumes};
+use billet_sys::{busy, disks, files, multipath};
 
-use crate::storage::survey;
 use crate::storage::vault::{self, Vault};
+use crate::storage::{paths, survey};
 
 /// Adds an unfinished partition to the disk's table.
 pub fn make(name: &str, drive: &Drive, size: u64, erases: bool) -> Result<Partition> {
@@ -28,7 +28,7 @@ pub fn make(name: &str, drive: &Drive, size: u64, erases: bool) -> Result<Partit
             (file, table)
         }
         found if erases || found == Found::Blank => {
-            let file = take(drive, erases)?;
+            let file = survey::take(drive, erases)?;
             let table = Table::empty(&file, sector, files::random()?)?;
             (file, table)
         }
@@ -38,17 +38,6 @@ pub fn make(name: &str, drive: &Drive, size: u64, erases: bool) -> Result<Partit
     clear(&file, entry.extent.clone())?;
     table.write(&file)?;
     Ok(survey::partition(&entry))
-}
-
-/// Opens a disk that nothing else uses, and has the kernel forget its partitions.
-fn take(drive: &Drive, erases: bool) -> Result<File> {
-    volumes::take_down_disk(disks::name(drive));
-    let alone = busy::take(&drive.path).with_context(|| format!("{} is in use", drive.path))?;
-    if erases {
-        contents::erase(&alone).with_context(|| format!("cannot erase {}", drive.path))?;
-    }
-    busy::outwait(|| disks::rescan(&alone))?;
-    Ok(alone)
 }
 
 /// Zeroes both ends, where formats leave their marks.
@@ -69,7 +58,9 @@ pub fn clear_device(device: &str) -> Result<()> {
 
 /// The partition's own device. The kernel is told of it if need be.
 pub fn device(drive: &Drive, partition: &Partition) -> Result<String> {
-    let disk = disks::name(drive);
+    // A partition that was opened while the disk had one path stays on that.
+    let disk = &multipath::open(drive).unwrap_or_else(|_| disks::name(drive).into());
+    paths::watch();
     if disks::numbered_device(disk, partition.number).is_none() {
         let file = File::open(&drive.path)?;
         let entry = Table::read(&file)?.entries().into_iter().find(|entry| entry.id == partition.id);

@@ -54,8 +54,10 @@ impl Pass {
 
         // Without the note, a disk that has gone would not be missed.
         let mut note: Note = storage.state.load()?.unwrap_or_default();
-        let drives = self.survey(declared, &note);
-        let system_disk = drives.iter().find(|drive| Some(disks::name(drive)) == host.system_disk.as_deref());
+        let own_disks = host.own_disks();
+        let is_own = |drive: &Drive| own_disks.iter().any(|disk| disk == disks::name(drive));
+        let (own, drives): (Vec<Drive>, Vec<Drive>) = self.survey(declared, &note).into_iter().partition(is_own);
+        let system_disk = own.first();
         let known = note.volumes.clone();
         let plans = Machine { drives: &drives, system_disk, known: &known }.plan(declared);
         let mut states = Vec::new();

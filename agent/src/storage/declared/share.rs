@@ -37,10 +37,7 @@ pub fn open(name: &str, volume: &Volume) -> Result<u64> {
 /// The file gets its name only when it is whole.
 fn make(name: &str, volume: &Volume, path: &str) -> Result<()> {
     let draft = format!("{path}.new");
-    for (device, _) in loops::attached().into_iter().filter(|(_, file)| *file == draft) {
-        volumes::take_down(&device);
-        loops::detach(&device);
-    }
+    volumes::release_file(&draft);
     let _ = fs::remove_file(&draft);
     let size = volume.size.map_or(0, |size| size.0.div_ceil(MIB));
     let room = upkeep::space().map_or(0, room) / MIB;

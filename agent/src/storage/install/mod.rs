@@ -3,7 +3,6 @@
 //! The key reaches the disk first and the boot sector last. So a power cut at any moment leaves a disk that is blank,
 //! or one that has the key and on which the next boot finishes the install.
 
-mod boot_entry;
 mod plan;
 mod wipe;
 mod write;
@@ -18,17 +17,17 @@ use billet_api::disk::{self, Choice, Drive};
 use billet_api::input::InputError;
 use billet_init::services;
 use billet_sys::boot::{Boot, Live, Start};
-use billet_sys::disks;
 use billet_sys::files::{self, STATE};
 use billet_sys::paths::{INSTALL_CAME_BACK, INSTALL_HANDLED, INSTALL_STATE, INSTALL_UKI, SYSTEM_DISK};
 use billet_sys::trust::seal::Purpose;
+use billet_sys::{disks, system_disk};
 use serde::{Deserialize, Serialize};
 use tokio::task::spawn_blocking;
 
 use self::plan::Situation;
 use super::note::Data;
 use super::publish::Storage;
-use super::{state_volume, survey, vault};
+use super::{boot_entry, state_volume, survey, vault};
 use crate::model::channel::Input;
 use crate::model::config::EffectiveConfig;
 use crate::model::state::{State, Stored};
@@ -66,7 +65,7 @@ pub fn mount_state(boot: &Boot, state: &State, settings: impl Fn() -> LocalSetti
     if !files::is_mount_point(STATE) {
         let system_disk = match &boot.start {
             Start::Disk(disk) => Some(disk.clone()),
-            Start::Live(live) => take_disk(live, settings()),
+            Start::Live(live) => take_disk(live, settings()).map(|disk| open(&disk)).transpose()?,
         };
         files::write(SYSTEM_DISK, system_disk.as_deref().unwrap_or_default(), files::PUBLIC)?;
         if !system_disk.map_or(Ok(false), |disk| state_volume::mount(boot, &disk))? {
@@ -83,6 +82,10 @@ pub fn mount_state(boot: &Boot, state: &State, settings: impl Fn() -> LocalSetti
         wipe::disarm();
     }
     Ok(system_disk)
+}
+
+fn open(disk: &str) -> Result<String> {
+    system_disk::open(disk, false, &mut || ())
 }
 
 /// The disk that has the key, or else one that is made ready for it. Why there is none is for [`run`] to tell.
@@ -105,6 +108,9 @@ fn take_disk(live: &Live, LocalSettings { install, has_faults, .. }: LocalSettin
 
 fn survey(install: &Install) -> Vec<Drive> {
     let mut drives: Vec<Drive> = survey::drives().into_iter().map(survey::look_at).collect();
+    // A mirror is one home.
+    let firsts = system_disk::one_each(drives.clone());
+    drives.retain(|drive| firsts.iter().any(|first| first.is_same_disk(drive)));
     wipe::mark_late_disks(install, &mut drives);
     drives
 }
@@ -137,9 +143,10 @@ async fn act(installer: &Installer, live: &Live, install: &Install) -> Result<bo
     let settings = install.clone();
     let drives = if mode == InstallMode::Ram { Vec::new() } else { spawn_blocking(move || survey(&settings)).await? };
     let Choice { disk: chosen, verdicts } = disk::choose(install, &drives);
-    let system_disk = installer.storage.volumes.get().system_disk.clone();
+    let below = installer.storage.volumes.get().own_disks();
     // Of several paths to the disk, the one that STATE is mounted by stays in use.
-    let in_use = drives.iter().find(|drive| Some(disks::name(drive)) == system_disk.as_deref());
+    let in_use = drives.iter().find(|drive| below.iter().any(|disk| disk == disks::name(drive)));
+    let system_disk = in_use.map(|drive| disks::name(drive).to_owned()).or(below.first().cloned());
     let chosen = chosen.map(|chosen| in_use.filter(|own| own.is_same_disk(chosen)).unwrap_or(chosen));
     let plan = plan::plan(&Situation {
         mode,
@@ -162,9 +169,10 @@ async fn act(installer: &Installer, live: &Live, install: &Install) -> Result<bo
         installer.storage.state.copy_to(INSTALL_STATE, Data::FILE)?;
         write::claim(drive, Some(INSTALL_STATE))?;
         fs::remove_dir_all(INSTALL_STATE)?;
-        ensure!(state_volume::mount(&installer.boot, &disk)?, "the new STATE does not open");
-        files::write(SYSTEM_DISK, &disk, files::PUBLIC)?;
-        installer.storage.publish(Some(disk.clone()));
+        let device = open(&disk)?;
+        ensure!(state_volume::mount(&installer.boot, &device)?, "the new STATE does not open");
+        files::write(SYSTEM_DISK, &device, files::PUBLIC)?;
+        installer.storage.publish(Some(device));
         wipe::disarm();
     }
     if plan.installs {

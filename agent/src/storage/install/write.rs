@@ -8,14 +8,13 @@ use anyhow::{Context, Result, ensure};
 use billet_api::disk::Drive;
 use billet_api::release::BOOT_LOADER;
 use billet_api::trust::{KEYS_ON_ESP, LOADER_FILE, VARIABLES};
-use billet_disk::contents;
 use billet_disk::esp::{CONFIG, Esp};
 use billet_disk::layout::{Part, Table};
-use billet_sys::{busy, disks, files, trust};
+use billet_sys::{disks, files, trust};
 use nix::fcntl::{PosixFadviseAdvice, posix_fadvise};
 
 use crate::model::status;
-use crate::storage::state_volume;
+use crate::storage::{state_volume, survey};
 
 const _: () = assert!(billet_api::disk::MIN_SIZE == billet_disk::layout::MIN_DISK);
 
@@ -23,11 +22,8 @@ const _: () = assert!(billet_api::disk::MIN_SIZE == billet_disk::layout::MIN_DIS
 pub fn claim(drive: &Drive, seed: Option<&str>) -> Result<()> {
     let disk = disks::name(drive);
     let sector = disks::sector_size(disk)?;
-    let alone = busy::take(&drive.path).with_context(|| format!("cannot take {disk}"))?;
     status::fine(disk, format!("taking {drive}"));
-    contents::erase(&alone).with_context(|| format!("cannot erase {disk}"))?;
-    busy::outwait(|| disks::rescan(&alone))?;
-    drop(alone);
+    drop(survey::take(drive, true)?);
     let file = disks::open(disk)?;
     // Laying out replaces these GUIDs.
     state_volume::lay_out(disk, &file, Table::for_image(&file, sector, || [0; 16])?, seed)

@@ -21,7 +21,7 @@ use billet_sys::files::{self, STATE};
 use billet_sys::modules::Index;
 use billet_sys::paths::STATE_SCRATCH;
 use billet_sys::trust::seal::{self, Purpose};
-use billet_sys::{busy, esp, firmware, trust};
+use billet_sys::{busy, esp, firmware, mirror, trust};
 use nix::mount::MsFlags;
 
 use self::backup::Backup;
@@ -66,8 +66,11 @@ pub fn state() -> State {
 /// changes no file in it.
 pub fn mount(boot: &Boot, disk: &str) -> Result<bool> {
     backup::stop()?;
-    let file = disks::open(disk)?;
-    lay_out(disk, &file, Table::read(&file)?, None)?;
+    // A mirror has no table of its own, and was laid out before it was made.
+    if disk != mirror::ARRAY {
+        let file = disks::open(disk)?;
+        lay_out(disk, &file, Table::read(&file)?, None)?;
+    }
     renew_if_condemned(disk)?;
     Index::open()?.require("ext4")?;
     let partition = device(disk, Part::State)?;
@@ -217,10 +220,7 @@ fn begin_encrypting(boot: &Boot, spare: &str) -> bool {
     let attempt = || -> Result<bool> {
         let (Start::Disk(disk), Some(booted)) = (&boot.start, firmware::booted_side()) else { return Ok(false) };
         let vault = Vault::new(true)?;
-        let is_settled = esp::with(disk, |esp| match esp.entries()?.iter().all(|entry| entry.is_good()) {
-            true => esp.drop_side(booted.other()).map(|()| true),
-            false => Ok(false),
-        })?;
+        let is_settled = esp::keep_only(disk, booted)?;
         if is_settled {
             status::fine(COMPONENT, "encrypting STATE");
             create_encrypted(&vault, spare, Some(STATE))?;

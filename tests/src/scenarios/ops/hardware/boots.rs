@@ -32,7 +32,7 @@ const ROWS: [Row; 15] = [
     (Handed, &["qemu-xhci", "usb-uas", "scsi-hd,scsi-id=0,lun=0"], &["igb"], "uas igb"),
     (Firmware, &["virtio-scsi-pci", "scsi-hd"], &["virtio-net-pci-non-transitional"], "virtio_scsi virtio_net"),
     (Handed, &["pvscsi", "scsi-hd"], &["pcnet"], "vmw_pvscsi pcnet32"),
-    (Handed, &["mptsas1068", "scsi-hd,wwn=0x5000c50000000001"], &["rtl8139"], "mptsas 8139cp"),
+    (Handed, &["mptsas1068", "scsi-hd,wwn=0x5000c50000000001,serial=SAS"], &["rtl8139"], "mptsas 8139cp"),
     (Handed, &["lsi53c895a", "scsi-hd"], &["tulip"], "sym53c8xx tulip"),
     (Handed, &["lsi53c810", "scsi-hd"], &["i82550", "i82551", "i82562", "i82801"], "sym53c8xx e100"),
     (Handed, &["megasas", "scsi-hd"], &["i82557a", "i82557b", "i82557c"], "megaraid_sas e100"),

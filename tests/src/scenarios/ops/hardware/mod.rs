@@ -2,8 +2,10 @@
 
 mod boots;
 mod coverage;
+mod redundancy;
 mod tailored;
 
 pub use self::boots::{consoles, devices};
 pub use self::coverage::{catalog, coverage};
+pub use self::redundancy::{mirror, paths};
 pub use self::tailored::one_host;

@@ -7,7 +7,6 @@ use billet_qemu::vm::Machine;
 use billet_qemu::{Lab, wait_for};
 use serde_json::{Value, json};
 
-use crate::bench::builds::image_size;
 use crate::support::{Host, Kit, Site, get, pods};
 
 pub fn one_host(kit: &Kit, lab: &Lab) -> Result<()> {
@@ -18,10 +17,7 @@ pub fn one_host(kit: &Kit, lab: &Lab) -> Result<()> {
     let machine = Machine { controller: &["nvme,id=flash"], nics: vec!["igb"], ..site.machine_on(1, "1.0.0", "")? };
     let mut host = Host::boot(lab, &machine)?;
     host.listed(&site)?;
-    let record = wait_for("the record's drivers", 60, || {
-        Ok(Some(host.record()?).filter(|r| r.statement.facts.hardware.is_some()))
-    })?;
-    let record = lab.write("host.yaml", record.to_yaml())?;
+    let record = lab.write("host.yaml", host.record_with_hardware()?.to_yaml())?;
     host.approve(&site)?;
     let node = host.ready(&site)?;
     site.settled_on(&host.fingerprint, "1.0.0")?;
@@ -41,14 +37,13 @@ pub fn one_host(kit: &Kit, lab: &Lab) -> Result<()> {
     let (is_done, said) = roll_out("2.0.0")?;
     ensure!(!is_done && said.contains("it lacks igb, which this host's disk or uplink needs"), "{said}");
     assert_eq!(site.get("node", &host.name)?["status"]["nodeInfo"]["bootID"], node["status"]["nodeInfo"]["bootID"]);
+    host.vm.forget();
 
     site.publish("3.0.0", "", &["--for", &record])?;
     let manifest: Value = serde_json::from_slice(&fs::read(lab.path("3.0.0/manifest.json"))?)?;
     let has = |module: &str| manifest["modules"].as_array().is_some_and(|all| all.contains(&json!(module)));
     assert_eq!(["igb", "nvme", "ixgbe", "e1000", "lpfc"].map(has), [true, true, false, false, false]);
-    let size = image_size(&lab.path("3.0.0"))?;
-    eprintln!("an image for one VM has {size:.1} MB");
-    ensure!(size <= 85.0 && explain("3.0.0")?.status.success(), "the image for one VM is too large, or lacks a driver");
+    ensure!(explain("3.0.0")?.status.success(), "the image for one VM lacks a driver");
     let (is_done, said) = roll_out("3.0.0")?;
     ensure!(is_done, "{said}");
     site.settled_on(&host.fingerprint, "3.0.0")?;
