@@ -47,7 +47,7 @@ metadata:
   name: billet-server
   namespace: kops-system
 ---
-# The identity of kube-proxy on Billet hosts.
+# The identity of kube-proxy on Billet hosts, and of the agent where it reads about other nodes.
 apiVersion: v1
 kind: ServiceAccount
 metadata:
@@ -142,3 +142,40 @@ metadata:
   name: billet-node
 roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: "system:node-proxier"}
 subjects: [{kind: ServiceAccount, name: billet-node, namespace: kops-system}]
+---
+# What a host needs to enforce NetworkPolicies. Hosts of kOps and of Billet's control planes are system:kube-proxy.
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: billet-network-policy
+rules:
+  - {apiGroups: [networking.k8s.io], resources: [networkpolicies], verbs: [list, watch]}
+  - {apiGroups: [""], resources: [namespaces, pods], verbs: [list, watch]}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRoleBinding
+metadata:
+  name: billet-network-policy
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: billet-network-policy}
+subjects:
+  - {kind: ServiceAccount, name: billet-node, namespace: kops-system}
+  - {apiGroup: rbac.authorization.k8s.io, kind: User, name: "system:kube-proxy"}
+---
+# In the mesh, a host takes as peers only those that have a Host.
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+metadata:
+  name: billet-mesh
+  namespace: kops-system
+rules:
+  - {apiGroups: [kops.k8s.io], resources: [hosts], verbs: [list, watch]}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: RoleBinding
+metadata:
+  name: billet-mesh
+  namespace: kops-system
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: billet-mesh}
+subjects:
+  - {kind: ServiceAccount, name: billet-node, namespace: kops-system}
+  - {apiGroup: rbac.authorization.k8s.io, kind: User, name: "system:kube-proxy"}

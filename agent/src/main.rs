@@ -6,15 +6,18 @@
 mod config;
 mod enrol;
 mod fetch;
+mod firewall;
 mod identity;
 mod kube;
 mod model;
 mod net;
 mod ops;
+mod policy;
 mod probe;
 mod storage;
 mod time;
 mod tools;
+mod tunnels;
 mod update;
 mod wiring;
 
@@ -32,6 +35,7 @@ fn main() -> ExitCode {
     let (program, words) = words.split_first().unwrap_or((&"", &[]));
     let name = program.rsplit('/').next().unwrap_or_default();
     let result = match (name, words) {
+        (model::attachment::PLUGIN, _) => tools::cni::run(),
         ("modprobe", _) => tools::modprobe::run(words),
         ("mount", _) => tools::mount::mount(words),
         ("umount", _) => tools::mount::umount(words),

@@ -36,6 +36,7 @@ pub struct ClusterFile {
     pub name: HostName,
     #[serde(default)]
     pub control_plane: Vec<Listed>,
+    pub floating_address: Option<IpAddr>,
     pub pod_cidrs: Vec<IpNet>,
     pub service_cidrs: Vec<IpNet>,
     domain: Option<DnsName>,
@@ -76,6 +77,8 @@ pub struct Settings {
     pub domain: String,
     pub certificate_days: u32,
     pub arguments: BTreeMap<Component, BTreeMap<String, String>>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub floating_address: Option<IpAddr>,
 }
 
 type Fault = (String, String);
@@ -130,6 +133,7 @@ impl ClusterFile {
             domain: self.domain.as_ref().map_or("cluster.local".into(), ToString::to_string),
             certificate_days: self.certificate_days.unwrap_or(365),
             arguments: self.arguments.clone(),
+            floating_address: self.floating_address,
         }
     }
 
@@ -171,7 +175,12 @@ impl ClusterFile {
                 check(false, &format!("lies in the pod or service range {range}"))?;
             }
         }
-        Ok(())
+        let Some(address) = self.floating_address else { return Ok(()) };
+        let check = |is_met: bool, cause: &str| require(is_met, "floating_address", format!("{address} {cause}"));
+        check(is_routable(address), "cannot be reached from other machines")?;
+        check(self.control_plane.iter().all(|host| host.address != address), "is a host's own address")?;
+        let mut ranges = self.pod_cidrs.iter().chain(&self.service_cidrs);
+        check(!ranges.any(|range| range.contains(&address)), "lies in a pod or service range")
     }
 
     fn check_settings(&self) -> Result<(), Fault> {

@@ -14,7 +14,6 @@ use sha2::{Digest, Sha256};
 use crate::file::Settings;
 use crate::pki::Authorities;
 
-pub const PORT: u16 = 7446;
 pub const PEER_PORT: u16 = 2380;
 /// From 1 on, a manager keeps all that it sets aside, and knows [`ControlPlaneRequest::Hold`] and
 /// [`ControlPlaneRequest::Revocations`].

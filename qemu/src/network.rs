@@ -72,7 +72,7 @@ impl Neighbour {
         format!("/proc/{}/fd/{}", std::process::id(), self.0.as_raw_fd())
     }
 
-    fn ip(&self, words: &str) -> Result<String> {
+    pub fn ip(&self, words: &str) -> Result<String> {
         output(self.enter(system_command("ip", "iproute2")?)?.args(words.split(' ')))
     }
 

@@ -20,6 +20,7 @@ pub mod mapper;
 pub mod mirror;
 pub mod modules;
 pub mod multipath;
+pub mod nft;
 pub mod paths;
 mod scsi;
 mod serial;

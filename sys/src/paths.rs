@@ -69,8 +69,6 @@ pub const ROUTERS: &str = "/run/billet/routers";
 pub const SERVICE_SPECS: &str = "/run/billet/services";
 /// The pods' priorities, grace periods and sidecars.
 pub const SHUTDOWN_PODS: &str = "/run/billet/pods.json";
-/// The rules that are loaded.
-pub const MASQUERADE_RULES: &str = "/run/billet/masquerade.nft";
 /// The values from before the config set them.
 pub const ORIGINAL_SYSCTLS: &str = "/run/billet/sysctls.json";
 /// Is there once kubelet's checkpoints of the last boot have been set aside.
@@ -83,6 +81,21 @@ pub const KUBELET_SERVING: &str = "/run/billet/pki/serving.pem";
 pub const KUBELET_SERVING_LOADED: &str = "/run/billet/pki/serving-loaded.json";
 /// kube-proxy's token, or its certificate and key.
 pub const PROXY_CREDENTIAL: &str = "/run/billet/pki/kube-proxy";
+
+// Written by `policy`.
+
+/// Where the CNI plugin asks for a new pod's rules to be loaded.
+pub const POLICY_SOCKET: &str = "/run/billet/policy.sock";
+
+// Written by the CNI plugin `billet-policy`.
+
+/// A file for each pod on the built-in network.
+pub const ATTACHMENTS: &str = "/run/billet/attachments";
+
+// Each file is written by the component that has the table of its name.
+
+/// The nftables tables that have been loaded in this boot.
+pub const NFT_TABLES: &str = "/run/billet/nft";
 
 // Written by `update`, once PID 1 has begun it.
 

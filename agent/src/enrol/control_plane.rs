@@ -13,14 +13,14 @@ use billet_api::enrol::control_plane::{
 use billet_api::release::update::EtcdHealth;
 use billet_init::services::{self, Spec};
 use billet_sys::boot::Boot;
-use billet_sys::files;
+use billet_sys::{files, uptime};
 use nix::time::{ClockId, clock_gettime};
 
 use super::session::CredentialStore;
 use crate::model::channel::{Input, Output};
 use crate::model::config::EffectiveConfig;
 use crate::model::credentials::Enrolment;
-use crate::model::network::View;
+use crate::model::network::{Floating, View};
 use crate::model::signer::Signer;
 use crate::model::status::{self, Phase};
 use crate::model::volumes::Volumes;
@@ -38,6 +38,7 @@ pub struct ControlPlane {
     pub credentials: CredentialStore,
     /// `None` unless the host is in a control plane.
     pub etcd: Output<Option<EtcdHealth>>,
+    pub floating: Output<Option<Floating>>,
 }
 
 pub async fn run(plane: &ControlPlane) -> Result<Infallible> {
@@ -69,8 +70,14 @@ pub async fn run(plane: &ControlPlane) -> Result<Infallible> {
             services::declare(MANAGER, Some(&spec))?;
         }
         if let Ok(outcome) = files::read_json::<Outcome>(OUTCOME_FILE) {
-            // Each probe of etcd changes these two, and `follow_etcd` reads them.
-            let outcome = Outcome { etcd: None, probed_at: 0, ..outcome };
+            let held = outcome.floating.zip(outcome.credentials.as_ref()).filter(|((_, until), _)| *until > uptime());
+            plane.floating.set(held.map(|((ip, until), own)| Floating { ip, beside: own.address, until }));
+            status::note(
+                "floating address",
+                &held.map(|((ip, _), _)| format!("this host holds {ip}")).unwrap_or_default(),
+            );
+            // These change every few seconds. `follow_etcd` reads the first two.
+            let outcome = Outcome { etcd: None, probed_at: 0, floating: None, ..outcome };
             if outcome != last {
                 apply_outcome(&plane.credentials, &outcome);
                 last = outcome;

@@ -31,6 +31,8 @@ pub async fn load(medium: Medium) -> Live {
     let network = net::Network {
         config: Input::fixed(EffectiveConfig { config, ..EffectiveConfig::default() }),
         pod_routes: Input::fixed(None),
+        node_ips: Input::fixed(Vec::new()),
+        floating: Input::fixed(None),
         leases: Output::default(),
         view: Output::default(),
     };

@@ -3,19 +3,20 @@
 use std::net::IpAddr;
 
 use billet_api::config::Config;
+use billet_sys::nft::{FAMILIES, Table, Tables};
 use ipnet::IpNet;
 use serde_json::{Value, json};
 
-use crate::model::kube::Nodes;
+use crate::model::attachment::PLUGIN;
+use crate::model::kube::{BRIDGE, Nodes, is_plausible};
 use crate::model::network::PodRoutes;
 
-pub const BRIDGE: &str = "cni0";
+pub const FOLDER: &str = "/etc/cni/net.d";
 pub const PLUGINS: &str = "/etc/cni/net.d/10-billet.conflist";
 /// Where the plugin keeps a file for each pod's address, named after it. A reboot ends every pod, and must not leave
 /// its address taken.
 pub const ADDRESSES: &str = "/run/cni/addresses";
 pub const NETWORK: &str = "billet";
-pub const REMOVE_RULES: &str = "add table inet billet\ndelete table inet billet\n";
 
 pub fn plugins(ranges: &[IpNet], mtu: Option<u32>) -> Value {
     let ipam = json!({
@@ -29,6 +30,7 @@ pub fn plugins(ranges: &[IpNet], mtu: Option<u32>) -> Value {
         "name": NETWORK,
         "plugins": [
             { "type": "bridge", "bridge": BRIDGE, "isGateway": true, "forceAddress": true, "hairpinMode": true, "mtu": mtu, "ipam": ipam },
+            { "type": PLUGIN },
             { "type": "portmap", "capabilities": { "portMappings": true } },
         ],
     })
@@ -48,20 +50,13 @@ pub fn is_stray(file: &str, ranges: &[IpNet]) -> bool {
     file.parse().is_ok_and(|ip: IpAddr| !ranges.iter().any(|range| range.contains(&ip)))
 }
 
-/// A Node's range counts if it is no wider than a /8 and lies in the cluster's, where that is known.
-fn is_plausible(config: &Config, range: &IpNet) -> bool {
-    let mut known =
-        config.cluster.pod_cidrs.iter().filter(|all| all.addr().is_ipv4() == range.addr().is_ipv4()).peekable();
-    range.prefix_len() >= 8 && (known.peek().is_none() || known.any(|all| all.contains(range)))
-}
-
 pub fn routes(config: &Config, nodes: &Nodes, name: &str, own_ips: &[IpAddr]) -> PodRoutes {
     let own = nodes.get(name).map_or(&[][..], |node| &node.pod_ranges);
     let others = nodes.iter().filter(|(other, _)| *other != name).map(|(_, node)| node);
-    let pairs = others.flat_map(|node| {
-        node.pod_ranges
-            .iter()
-            .filter_map(|range| Some((*range, *node.ips.iter().find(|ip| ip.is_ipv4() == range.addr().is_ipv4())?)))
+    let pairs = others.filter(|node| !(config.mesh.enabled && node.advert.is_some())).flat_map(|node| {
+        let ips = node.advert.as_ref().map_or(&node.ips, |advert| &advert.addresses);
+        let next_hop = |range: &IpNet| ips.iter().copied().find(|ip| ip.is_ipv4() == range.addr().is_ipv4());
+        node.pod_ranges.iter().filter_map(move |range| Some((*range, next_hop(range)?)))
     });
     let is_fit = |(range, ip): &(IpNet, IpAddr)| {
         is_plausible(config, range)
@@ -73,27 +68,30 @@ pub fn routes(config: &Config, nodes: &Nodes, name: &str, own_ips: &[IpAddr]) ->
     PodRoutes { peers: pairs.filter(is_fit).collect(), announce }
 }
 
-/// An nftables script that gives traffic from pods the node's address, unless it is for other pods.
-pub fn masquerade(config: &Config, nodes: &Nodes) -> String {
+/// The rules that give traffic from pods the node's address, unless it is for other pods.
+pub fn masquerade(config: &Config, nodes: &Nodes) -> Tables {
     let of_nodes = nodes.values().flat_map(|node| &node.pod_ranges);
     let declared = config.cluster.pod_cidrs.iter().filter(|range| range.prefix_len() > 0);
     let ranges =
         IpNet::aggregate(&of_nodes.filter(|range| is_plausible(config, range)).chain(declared).copied().collect());
-    let mut script = format!(
-        "{REMOVE_RULES}add table inet billet\nadd chain inet billet postrouting {{ type nat hook postrouting priority srcnat; }}\n"
-    );
-    for (wanted, family, header) in
-        [(config.pods.masquerade_ipv4, "ipv4", "ip"), (config.pods.masquerade_ipv6, "ipv6", "ip6")]
-    {
-        let spared = billet_api::text::list(ranges.iter().filter(|range| range.addr().is_ipv4() == (family == "ipv4")));
-        let spared = if spared.is_empty() { spared } else { format!("{header} daddr != {{ {spared} }} ") };
-        if wanted {
-            script += &format!(
-                "add rule inet billet postrouting meta nfproto {family} iifname \"{BRIDGE}\" oifname != \"{BRIDGE}\" {spared}masquerade\n"
-            );
-        }
-    }
-    script
+    let wishes = FAMILIES.into_iter().zip([config.pods.masquerade_ipv4, config.pods.masquerade_ipv6]);
+    let rules = wishes.filter(|(_, is_wanted)| *is_wanted).map(|(family, _)| {
+        let spared = billet_api::text::list(ranges.iter().filter(|range| family.has(&range.addr())));
+        let spared = if spared.is_empty() { spared } else { format!("{} daddr != {{ {spared} }} ", family.header) };
+        format!("meta nfproto ipv{} iifname \"{BRIDGE}\" oifname != \"{BRIDGE}\" {spared}masquerade", family.version)
+    });
+    let mut table = Table::default();
+    table.add_chain("postrouting", "type nat hook postrouting priority srcnat", rules);
+    Tables::from([("inet", table)])
+}
+
+/// Whether a file in [`FOLDER`] is a network that takes the place of the built-in one. Multus, and a copy with more
+/// plugins chained on, only wrap it.
+pub fn is_other_network(file: &str, config: &Value) -> bool {
+    let first = config.pointer("/plugins/0").unwrap_or(config).get("type").and_then(Value::as_str);
+    let is_own = config.get("name").is_some_and(|name| name == NETWORK);
+    [".conf", ".conflist", ".json"].iter().any(|end| file.ends_with(end))
+        && first.is_some_and(|kind| !is_own && kind != "loopback" && !kind.starts_with("multus"))
 }
 
 #[cfg(test)]
@@ -148,6 +146,24 @@ mod tests {
     }
 
     #[test]
+    fn only_a_network_that_stands_by_itself_takes_the_place_of_the_built_in_one() {
+        let list =
+            |name: &str, kind: &str| json!({ "name": name, "plugins": [{ "type": kind }, { "type": "portmap" }] });
+        for (file, config, expected) in [
+            ("10-calico.conflist", list("k8s-pod-network", "calico"), true),
+            ("10-flannel.conflist", list("cbr0", "flannel"), true),
+            ("05-cilium.conf", json!({ "name": "cilium", "type": "cilium-cni" }), true),
+            ("00-multus.conf", json!({ "name": "multus-cni-network", "type": "multus-shim" }), false),
+            ("02-istio-cni.conflist", list("billet", "bridge"), false),
+            ("99-loopback.conf", json!({ "name": "lo", "type": "loopback" }), false),
+            ("10-calico.conflist.tmp", list("k8s-pod-network", "calico"), false),
+            ("10-half-written.conflist", Value::Null, false),
+        ] {
+            assert_eq!(is_other_network(file, &config), expected, "{file}");
+        }
+    }
+
+    #[test]
     fn only_addresses_outside_the_ranges_are_stray() {
         let ranges = ["10.244.1.0/24", "fd00:1::/64"].map(|range| range.parse().unwrap());
         let files = ["10.244.1.2", "10.244.0.2", "fd00:1::2", "fd00:2::2", "lock", "last_reserved_ip.0"];
@@ -167,6 +183,8 @@ mod tests {
 
     #[test]
     fn ipv6_is_masqueraded_only_on_request_and_traffic_between_pods_never() {
+        let masquerade =
+            |config: &Config, nodes: &Nodes| masquerade(config, nodes)["inet"].chains["postrouting"].rules.concat();
         let script = masquerade(&config(""), &nodes());
         assert!(
             script.contains("ip daddr != { 10.244.0.0/23, 10.244.2.0/24, 10.244.4.0/24, 172.16.0.0/24 } masq")

@@ -35,6 +35,8 @@ pub struct Daemons {
     pub fingerprint: Fingerprint,
     pub config: Input<EffectiveConfig>,
     pub node_ips: Input<Vec<IpAddr>>,
+    /// Those on the host's own links, which are the same but in the mesh.
+    pub chosen_ips: Input<Vec<IpAddr>>,
     pub volumes: Input<Volumes>,
     pub holds: KubeletHolds,
     pub status: Output<KubeStatus>,
@@ -71,19 +73,22 @@ impl Daemons {
         self.prepare().await?;
         let mut configs = self.config.clone();
         let mut node_ips = self.node_ips.clone();
+        let mut chosen_ips = self.chosen_ips.clone();
         let mut holds = self.holds.input();
         let mut waiting_since = None;
         let mut has_awaited_volumes = false;
         loop {
             let effective = configs.latest();
             let ips = node_ips.latest();
+            let chosen = chosen_ips.latest();
+            let has_other_plugin = self.status.get().has_other_plugin;
             let is_held = !holds.latest().is_empty();
             let skew = self.status.get().version_skew.clone();
             let config = &effective.config;
             // containerd needs only DATA, so it starts long before the rest.
             containerd::declare(config, &effective.logins, &store)?;
             let tell = |kubelet: Kubelet| {
-                let applied = Applied { config: config.clone(), ips: ips.to_vec(), kubelet };
+                let applied = Applied { config: config.clone(), ips: chosen.to_vec(), kubelet };
                 self.status.modify(|status| status.applied = Some(applied));
             };
             let may_start = skew == VersionSkew::Fits && !ips.is_empty();
@@ -108,7 +113,15 @@ impl Daemons {
                         continue;
                     }
                     hosts_file::write(&effective, &ips)?;
-                    let inputs = Inputs { config, enrolment, fingerprint: self.fingerprint, ips: &ips, memory_bytes };
+                    let inputs = Inputs {
+                        config,
+                        enrolment,
+                        fingerprint: self.fingerprint,
+                        ips: &ips,
+                        chosen_ips: &chosen,
+                        has_other_plugin,
+                        memory_bytes,
+                    };
                     left = start(&inputs).await?;
                     tell(Kubelet::Declared);
                 }
@@ -120,8 +133,9 @@ impl Daemons {
             tokio::select! {
                 () = configs.changed() => {}
                 () = node_ips.changed() => {}
+                () = chosen_ips.changed() => {}
                 () = holds.changed() => {}
-                _ = statuses.wait_for(|status| status.version_skew != skew) => {}
+                _ = statuses.wait_for(|status| status.version_skew != skew || status.has_other_plugin != has_other_plugin) => {}
                 () = tokio::time::sleep(left), if !left.is_zero() => {}
             }
         }

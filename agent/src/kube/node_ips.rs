@@ -76,14 +76,14 @@ pub async fn run(chooser: &NodeIpChooser) -> Infallible {
                 if reported.replace((candidate.clone(), choice.is_short()))
                     != Some((candidate.clone(), choice.is_short()))
                 {
-                    report(&chooser.status, &choice, true);
+                    report(&chooser.status, &choice, true, config.mesh.enabled);
                 }
                 warn_of_routes(&chooser.status, &choice);
                 previous.clone_from(&candidate);
                 chooser.state.remember(&NodeIps { ips: candidate.clone() });
                 chooser.node_ips.set(candidate.clone());
             } else if name.is_some() && (candidate.is_empty() || *chooser.node_ips.get() != candidate) {
-                report(&chooser.status, &choice, false);
+                report(&chooser.status, &choice, false, config.mesh.enabled);
                 reported = None;
             }
         }
@@ -96,7 +96,8 @@ pub async fn run(chooser: &NodeIpChooser) -> Infallible {
     }
 }
 
-fn report(kube: &Output<KubeStatus>, choice: &Choice, settled: bool) {
+/// The mesh carries both families over either.
+fn report(kube: &Output<KubeStatus>, choice: &Choice, settled: bool, has_mesh: bool) {
     // Where a family has no address at all, its own reason says enough.
     let replaced = choice.lost.iter().filter(|lost| choice.ips().iter().any(|ip| ip.is_ipv4() == lost.is_ipv4()));
     let lost = replaced.map(|ip| format!("the earlier {ip} is not usable"));
@@ -112,7 +113,7 @@ fn report(kube: &Output<KubeStatus>, choice: &Choice, settled: bool) {
         .join("; ");
     let (level, summary) = if !settled {
         (Level::Waiting, format!("waiting: {reasons}"))
-    } else if choice.is_short() {
+    } else if choice.is_short() && !has_mesh {
         (Level::Problem, format!("single-stack until the other family comes: {reasons}"))
     } else {
         (Level::Fine, reasons)

@@ -4,28 +4,28 @@ use std::convert::Infallible;
 use std::time::Duration;
 
 use billet_api::config::Cni;
-use billet_wire::Proof;
 
-use super::watch::Watch;
 use crate::model::channel::Output;
 use crate::model::kube::{KubeStatus, Nodes};
 use crate::model::status;
 use crate::probe::access::{Access, ApiAccess, node_facts};
+use crate::probe::watch::Watch;
 
 /// An outage that is shorter is not worth a line.
 const TOLERANCE: Duration = Duration::from_secs(60);
 
-/// The list is narrowed to the host's own Node where the built-in network does not need the others.
+/// The list is narrowed to the host's own Node where nothing needs the others.
 fn source(api: &ApiAccess) -> Option<(Access, String)> {
-    let mut access = api.as_kubelet()?;
-    let effective = api.config.get();
-    let enrolment = effective.enrolment.as_ref()?;
-    let of_proxy = enrolment.proxy.as_ref().map(|own| Proof::Certificate(own.pem()));
-    let of_proxy = of_proxy.or(enrolment.client.issued.token.clone().map(Proof::Token));
-    let needs_all = effective.config.cluster.cni == Cni::Builtin && of_proxy.is_some();
-    let path = if needs_all { "/api/v1/nodes?".into() } else { access.own_node_path() };
-    access.proof = of_proxy.unwrap_or(access.proof);
-    Some((access, path))
+    let config = &api.config.get().config;
+    let needs_all = config.cluster.cni == Cni::Builtin || config.firewall.is_on();
+    match api.as_proxy() {
+        Some(access) if needs_all => Some((access, "/api/v1/nodes?".into())),
+        access => {
+            let access = access.or_else(|| api.as_kubelet())?;
+            let path = access.own_node_path();
+            Some((access, path))
+        }
+    }
 }
 
 pub async fn run(api: &ApiAccess, nodes: &Output<Option<Nodes>>, kube: &Output<KubeStatus>) -> Infallible {

@@ -3,10 +3,11 @@
 use anyhow::{Context, Result};
 use billet_api::config::{Cni, overlay};
 use billet_sys::paths::PROXY_CREDENTIAL;
+use ipnet::IpNet;
 use serde_json::json;
 
-use super::cni;
 use super::service::{CA_FILE, Inputs, Service, kubeconfig};
+use crate::model::kube::BRIDGE;
 
 const SETTINGS: &str = "/etc/kubernetes/kube-proxy.json";
 const KUBECONFIG: &str = "/etc/kubernetes/kube-proxy.conf";
@@ -29,9 +30,14 @@ pub fn service(inputs: &Inputs<'_>) -> Result<Option<Service>> {
         "bindAddress": ips.first(),
         "clientConnection": { "kubeconfig": KUBECONFIG },
         "clusterCIDR": ranges.join(","),
-        "detectLocalMode": if cluster.cni == Cni::Builtin { "BridgeInterface" } else { "ClusterCIDR" },
-        "detectLocal": { "bridgeInterface": cni::BRIDGE },
+        "detectLocalMode": if cluster.cni == Cni::Builtin && !inputs.has_other_plugin { "BridgeInterface" } else { "ClusterCIDR" },
+        "detectLocal": { "bridgeInterface": BRIDGE },
     });
+    if inputs.chosen_ips != *ips {
+        // A site's own machines know the node by the address on its link.
+        let all: Vec<IpNet> = inputs.chosen_ips.iter().chain(*ips).map(|ip| IpNet::from(*ip)).collect();
+        overlay(&mut settings, &json!({ "nodePortAddresses": all }));
+    }
     overlay(&mut settings, &config.kube_proxy.clone().into());
     let (user, credential) = match &enrolment.proxy {
         Some(own) => {

@@ -20,6 +20,9 @@ pub struct Inputs<'a> {
     pub enrolment: &'a Enrolment,
     pub fingerprint: Fingerprint,
     pub ips: &'a [IpAddr],
+    /// Those on the host's own links, which are the same but in the mesh.
+    pub chosen_ips: &'a [IpAddr],
+    pub has_other_plugin: bool,
     pub memory_bytes: u64,
 }
 

@@ -2,12 +2,17 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
+use std::sync::Arc;
 
 use billet_api::config::Config;
+use billet_api::net::mesh::Advert;
 use ipnet::IpNet;
 
 use crate::model::channel::{Input, Output};
 use crate::model::config::EffectiveConfig;
+
+/// Of the built-in network.
+pub const BRIDGE: &str = "cni0";
 
 /// By name.
 pub type Nodes = BTreeMap<String, NodeFacts>;
@@ -21,6 +26,8 @@ pub struct NodeFacts {
     pub uninitialized: bool,
     /// Why it is not Ready, if it is not.
     pub unready: Option<String>,
+    /// If it is in the mesh. One that cannot be read is empty, and proves nothing.
+    pub advert: Option<Arc<Advert>>,
 }
 
 #[derive(Clone, Default, PartialEq)]
@@ -36,6 +43,8 @@ pub struct KubeStatus {
     pub route_warnings: String,
     /// What the built-in pod network waits for, or has failed on.
     pub pod_network_obstacle: String,
+    /// Whether it has stepped aside for a plugin that was installed in the cluster.
+    pub has_other_plugin: bool,
     /// Whether the watch of the Nodes is broken.
     pub is_api_away: bool,
 }
@@ -96,4 +105,11 @@ impl KubeletHolds {
 /// The host's own Node, if it is known to have one.
 pub fn own_node<'a>(nodes: &'a Option<Nodes>, effective: &EffectiveConfig) -> Option<&'a NodeFacts> {
     nodes.as_ref()?.get(effective.name()?.as_str())
+}
+
+/// A Node's range counts if it is no wider than a /8 and lies in the cluster's, where that is known.
+pub fn is_plausible(config: &Config, range: &IpNet) -> bool {
+    let mut known =
+        config.cluster.pod_cidrs.iter().filter(|all| all.addr().is_ipv4() == range.addr().is_ipv4()).peekable();
+    range.prefix_len() >= 8 && (known.peek().is_none() || known.any(|all| all.contains(range)))
 }

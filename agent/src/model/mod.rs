@@ -1,5 +1,6 @@
 //! The values that components share, and the means by which they do. Nothing here starts any work.
 
+pub mod attachment;
 pub mod channel;
 pub mod clock;
 pub mod config;
@@ -11,6 +12,7 @@ pub mod kube;
 pub mod link;
 pub mod medium;
 pub mod network;
+pub mod ruleset;
 pub mod signer;
 pub mod state;
 pub mod status;

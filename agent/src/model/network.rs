@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::net::IpAddr;
+use std::time::Duration;
 
 use billet_api::config;
 use billet_api::identity::statement::Nic;
@@ -38,6 +39,17 @@ impl View {
         state
     }
 
+    /// The least of the links that have these addresses.
+    pub fn mtu_of(&self, ips: &[IpAddr]) -> Option<u32> {
+        let links = self.network.addresses.iter().filter(|address| ips.contains(&address.ip()));
+        links.filter_map(|address| self.mtus.get(&address.link).copied()).min()
+    }
+
+    /// The same of all that lead to other machines.
+    pub fn least_mtu(&self) -> Option<u32> {
+        self.mtu_of(&self.reachable().collect::<Vec<IpAddr>>())
+    }
+
     pub fn is_online(&self) -> bool {
         self.reachable().next().is_some()
     }
@@ -63,6 +75,16 @@ pub async fn loses_address(views: &Input<View>) {
         before.iter().any(|ip| !now.contains(ip))
     };
     views.wait_for(lacks_one).await;
+}
+
+/// The address that a control plane's hosts share, while this one holds it.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Floating {
+    pub ip: IpAddr,
+    /// The host's own address, on whose link it goes.
+    pub beside: IpAddr,
+    /// In time since the boot. The kernel takes it away then, whatever has become of the agent.
+    pub until: Duration,
 }
 
 /// What the built-in pod network needs.

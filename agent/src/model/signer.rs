@@ -8,8 +8,9 @@ use billet_api::config::{Certificates, Endpoint};
 use billet_api::identity::statement::{Facts, Statement};
 use billet_api::identity::{Fingerprint, HostKey, PublicKey};
 use billet_api::name::HostName;
+use billet_api::net::mesh::WireGuardKey;
 use billet_api::trust::envelope::{Envelope, Recipient};
-use billet_api::trust::{Digest, DiskSecret};
+use billet_api::trust::{Bytes, Digest, DiskSecret};
 use billet_wire::kops::Controller;
 use billet_wire::{Client, ConnectError, LinkError};
 
@@ -54,6 +55,15 @@ impl Signer {
 
     fn unlock_seed(&self) -> Digest {
         Digest::of(&[&self.0.signing().to_pkcs8()]).derive("unlock")
+    }
+
+    /// The private key of a WireGuard link. It lasts as long as the host key, and tells nothing of that.
+    pub fn tunnel_key(&self, link: &str) -> [u8; 32] {
+        Digest::of(&[&self.0.signing().to_pkcs8()]).derive(&format!("wireguard {link}")).0
+    }
+
+    pub fn vouch_for(&self, key: &WireGuardKey, name: &HostName) -> Bytes {
+        key.prove(name.as_str(), self.0.signing())
     }
 
     /// The one way out. The control-plane manager is another process, and serves the operator under this key.

@@ -10,6 +10,11 @@ const INTERVAL: Duration = Duration::from_millis(400);
 /// Ethernet, IPv4, and the lengths of their addresses.
 const HEADER: [u8; 6] = [0, 1, 8, 0, 6, 4];
 
+/// A request for the sender's own address, by which neighbours update their caches.
+pub fn announcement(mac: Mac, address: Ipv4Addr) -> Vec<u8> {
+    [&HEADER[..], &[0, 1], &mac.0, &address.octets(), &[0; 6], &address.octets()].concat()
+}
+
 pub struct Probe {
     pub address: Ipv4Addr,
     /// Who else has it.

@@ -35,15 +35,16 @@ use ipnet::Ipv6Net;
 
 use self::interface::{Interface, Pass};
 use self::kernel::Kernel;
-use self::model::{Change, Observed};
+use self::model::{Change, Link, Observed};
 use self::plan::Wanted;
 use self::report::Reporter;
 use self::resolver::Resolver;
 pub use self::saved::Leases;
+use self::sockets::ArpSocket;
 use self::topology::Topology;
 use crate::model::channel::{Input, Output};
 use crate::model::config::EffectiveConfig;
-use crate::model::network::{PodRoutes, View};
+use crate::model::network::{Floating, PodRoutes, View};
 use crate::model::state::State;
 use crate::model::status;
 
@@ -72,6 +73,9 @@ pub struct Network {
     pub config: Input<EffectiveConfig>,
     /// `None` until the cluster's Nodes are known.
     pub pod_routes: Input<Option<PodRoutes>>,
+    /// Empty until they are chosen.
+    pub node_ips: Input<Vec<IpAddr>>,
+    pub floating: Input<Option<Floating>>,
     /// It starts with those from STATE, and [`save_leases`] puts changes there.
     pub leases: Output<Leases>,
     pub view: Output<View>,
@@ -88,6 +92,8 @@ pub async fn save_leases(mut leases: Input<Leases>, state: &State) -> Infallible
 pub async fn run(component: &Network) -> Result<Infallible> {
     let mut config = component.config.clone();
     let mut pods = component.pod_routes.clone();
+    let mut node_ips = component.node_ips.clone();
+    let mut floating = component.floating.clone();
     for (name, value) in [
         // A pod must not become the node's gateway.
         ("net/ipv6/conf/default/accept_ra", "0"),
@@ -116,13 +122,27 @@ pub async fn run(component: &Network) -> Result<Infallible> {
             (observed, observed_at) = (manager.kernel.observe().await?, began);
         }
         let topology = topology::arrange(&network, &observed);
-        let (changes, mut faults) =
+        let (mut wanted, mut faults) =
             manager.plan(&topology, &observed, Option::as_ref(&pods.latest()), configured, network.keep_leases);
+        wanted.add_neighbours(&node_ips.latest(), &observed);
+        let held = *floating.latest();
+        held.into_iter().for_each(|held| wanted.add_floating(held, uptime()));
+        let changes = [topology.changes.clone(), wanted.changes(&observed)].concat();
         let mut changed = false;
         for change in &changes {
             match manager.kernel.apply(change).await {
                 Ok(()) => changed = true,
                 Err(error) => faults.push(format!("cannot {}: {error:#}", change.describe(&observed))),
+            }
+            if let Change::PutAddress(address) = change
+                && let Some(link) =
+                    observed.link(address.link).filter(|_| held.is_some_and(|held| held.ip == address.net.addr()))
+            {
+                faults.extend(
+                    announce(link, address.net.addr())
+                        .err()
+                        .map(|error| format!("cannot announce {}: {error:#}", address.net)),
+                );
             }
         }
         paid_until =
@@ -150,12 +170,22 @@ pub async fn run(component: &Network) -> Result<Infallible> {
             woken = manager.wait(&observed, answers_packet) => for_packet = woken?,
             () = config.changed() => {}
             () = pods.changed() => {}
+            () = node_ips.changed() => {}
+            () = floating.changed() => {}
         }
     }
 }
 
+/// Tells the neighbours that an address is now here. In IPv6 the kernel does, once it has found no duplicate.
+fn announce(link: &Link, ip: IpAddr) -> Result<()> {
+    match ip {
+        IpAddr::V4(ip) => ArpSocket::open(link)?.send(&arp::announcement(link.mac, ip)),
+        IpAddr::V6(_) => files::sysctl(&format!("net/ipv6/conf/{}/ndisc_notify", link.name), "1"),
+    }
+}
+
 impl Manager {
-    /// Moves each link's protocols on. Returns what to change in the kernel, and what has gone wrong.
+    /// Moves each link's protocols on. Returns what the kernel should have, and what has gone wrong.
     /// `configured` is announced for as long as the host knows of no range of its Node.
     fn plan(
         &mut self,
@@ -164,7 +194,7 @@ impl Manager {
         pods: Option<&PodRoutes>,
         configured: Option<(IpAddr, Ipv6Net)>,
         keeps_leases: bool,
-    ) -> (Vec<Change>, Vec<String>) {
+    ) -> (Wanted, Vec<String>) {
         self.prepared.retain(|index, _| observed.link(*index).is_some());
         for link in observed.links.iter().filter(|link| link.is_managed()) {
             let is_member = topology.members.contains(&link.index);
@@ -203,7 +233,7 @@ impl Manager {
             };
             status::fine("pod routes", format!("{} of {count} ranges of other nodes{rest}", count - elsewhere));
         }
-        ([topology.changes.clone(), wanted.changes(observed)].concat(), faults)
+        (wanted, faults)
     }
 
     fn view(&self, applied: config::Network, observed: &Observed, resolver: &Resolver) -> View {

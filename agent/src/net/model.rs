@@ -13,6 +13,10 @@ use ipnet::IpNet;
 /// A lifetime without end, as the kernel writes it.
 pub const FOREVER: u32 = u32::MAX;
 
+/// Of the route to a node IP's segment. It is just behind the kernel's own metric, so that the pods' bridge wins where the
+/// prefix is the node's pod range. The routes that come with addresses are behind it in turn.
+pub const NEIGHBOUR_METRIC: u32 = 257;
+
 /// The seconds from `now` to `until`. Decades are for ever.
 pub fn lifetime(until: Duration, now: Duration) -> u32 {
     u32::try_from(until.saturating_sub(now).as_secs()).ok().filter(|left| *left < FOREVER / 4).unwrap_or(FOREVER)
@@ -74,6 +78,8 @@ pub enum Owner {
     Agent,
     /// To another node's pods.
     Peers,
+    /// To the machines on a node IP's segment, so that they are called from that address.
+    Neighbours,
     Other,
 }
 
@@ -83,6 +89,8 @@ pub struct Route {
     pub link: u32,
     pub to: IpNet,
     pub metric: u32,
+    /// The address to send from.
+    pub source: Option<IpAddr>,
     pub owner: Owner,
 }
 
@@ -180,7 +188,9 @@ impl Observed {
             })
         };
         let route = |route: &Route| {
-            let link = self.link(route.link).filter(|link| link.carrier && route.owner != Owner::Peers)?;
+            let link = self
+                .link(route.link)
+                .filter(|link| link.carrier && matches!(route.owner, Owner::Agent | Owner::Other))?;
             Some(node_ip::Route {
                 to: route.to,
                 link: link.name.clone(),

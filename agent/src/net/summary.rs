@@ -7,7 +7,7 @@ use billet_api::ops::{Lease, LinkState, NetState, RouteState};
 use billet_sys::uptime;
 
 use super::interface::Interface;
-use super::model::{Link, Observed};
+use super::model::{Link, Observed, Owner};
 use super::resolver::Resolver;
 
 const MAX_ROUTES: usize = 512;
@@ -37,7 +37,7 @@ pub fn summarise(observed: &Observed, interfaces: &BTreeMap<u32, Interface>, res
             leases.push(Lease { link: link.clone(), address: IpAddr::from(ip).into(), server: None, seconds_left });
         }
     }
-    let routes = observed.routes.iter().filter_map(|route| {
+    let routes = observed.routes.iter().filter(|route| route.owner != Owner::Neighbours).filter_map(|route| {
         Some(RouteState { to: route.to, via: route.via, link: name(route.link)?, metric: route.metric })
     });
     NetState {

@@ -78,7 +78,7 @@ async fn answer(host: &Commands<'_>, command: &HostCommand, cause: &str, others:
             serde_json::to_vec(&host.overview.status())?
         }
         HostCommand::Rollback => serde_json::to_vec(&update::roll_back(host.updates, cause).await?)?,
-        HostCommand::Net => serde_json::to_vec(&host.overview.net())?,
+        HostCommand::Net => serde_json::to_vec(&host.overview.net().await?)?,
         HostCommand::Doctor => serde_json::to_vec(&host.doctor.examine(true).await)?,
         HostCommand::Metrics => host.metrics.page().into_bytes(),
         HostCommand::Logs(query) => {

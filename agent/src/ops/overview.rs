@@ -3,10 +3,11 @@
 use std::net::IpAddr;
 use std::sync::Arc;
 
+use anyhow::Result;
 use billet_api::identity::Fingerprint;
 use billet_api::identity::statement::Statement;
 use billet_api::ops::health::Health;
-use billet_api::ops::{NetState, Status};
+use billet_api::ops::{FirewallState, NetState, Status, TunnelState};
 use billet_api::release::update::Report;
 use billet_init::services;
 use billet_sys::boot::Boot;
@@ -18,7 +19,7 @@ use crate::model::kube::KubeStatus;
 use crate::model::network::View;
 use crate::model::status;
 use crate::model::volumes::Volumes;
-use crate::storage;
+use crate::{firewall, storage};
 
 pub struct Overview {
     pub boot: Arc<Boot>,
@@ -30,6 +31,9 @@ pub struct Overview {
     pub volumes: Input<Volumes>,
     pub health: Input<Health>,
     pub kube: Input<KubeStatus>,
+    pub firewall: Input<Vec<FirewallState>>,
+    pub mesh: Input<Option<TunnelState>>,
+    pub tunnels: Input<Vec<TunnelState>>,
     pub update_report: Input<Option<Report>>,
 }
 
@@ -61,13 +65,19 @@ impl Overview {
         }
     }
 
-    pub fn net(&self) -> NetState {
+    pub async fn net(&self) -> Result<NetState> {
         let kube = self.kube.get();
         let mut reasons = vec![kube.node_ip_summary.clone(), kube.route_warnings.clone()];
         reasons.retain(|reason| !reason.is_empty());
         if !kube.passed_over_ips.is_empty() {
             reasons.push(format!("not chosen: {}", kube.passed_over_ips));
         }
-        NetState { node_ips: self.node_ips.get().to_vec(), reasons, ..self.network.get().state_now() }
+        Ok(NetState {
+            node_ips: self.node_ips.get().to_vec(),
+            reasons,
+            firewall: firewall::count(self.firewall.get().to_vec()).await?,
+            tunnels: self.mesh.get().iter().chain(self.tunnels.get().iter()).cloned().collect(),
+            ..self.network.get().state_now()
+        })
     }
 }

@@ -4,6 +4,7 @@ use std::net::IpAddr;
 
 use billet_api::config::{Certificates, Endpoint};
 use billet_api::name::HostName;
+use billet_api::net::mesh::Advert;
 use billet_api::version::Version;
 use billet_wire::{ApiServer, LinkError, Proof};
 
@@ -48,6 +49,15 @@ impl ApiAccess {
         })
     }
 
+    /// With kube-proxy's credential, which may read what concerns other nodes.
+    pub fn as_proxy(&self) -> Option<Access> {
+        let effective = self.config.get();
+        let enrolment = effective.enrolment.as_ref()?;
+        let certificate = enrolment.proxy.as_ref().map(|own| Proof::Certificate(own.pem()));
+        let proof = certificate.or(enrolment.client.issued.token.clone().map(Proof::Token))?;
+        Some(Access { proof, ..self.as_kubelet()? })
+    }
+
     /// Waits until [`ApiAccess::as_kubelet`] may give something else.
     pub async fn changed(&mut self) {
         tokio::select! {
@@ -89,6 +99,9 @@ pub fn node_facts(node: &Object) -> NodeFacts {
         ips: internal.filter_map(|item| item.address.parse().ok()).take(8).collect(),
         uninitialized: node.spec.taints.iter().any(|taint| taint.key == UNINITIALIZED),
         unready: node.unready(),
+        advert: Some(&node.metadata.annotations.mesh)
+            .filter(|text| !text.is_empty())
+            .map(|text| Advert::read(text).unwrap_or_default().into()),
     }
 }
 

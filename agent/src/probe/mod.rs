@@ -3,4 +3,6 @@
 pub mod access;
 pub mod contact;
 pub mod liveness;
+pub mod network_policy;
 pub mod object;
+pub mod watch;

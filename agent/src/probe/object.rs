@@ -1,11 +1,14 @@
-//! As much of a Node, a Pod, a list of them or the API server's version as a host needs. The rest is never held in
+//! As much of a Kubernetes object, a list of them or the API server's version as a host needs. The rest is never held in
 //! memory.
 
+use std::collections::BTreeMap;
 use std::time::Duration;
 
 use billet_api::text;
 use billet_wire::{ApiServer, LinkError};
 use serde::Deserialize;
+
+use super::network_policy::{Protocol, Rule, Selector};
 
 const PATIENCE: Duration = Duration::from_secs(60);
 const MAX_ANSWER: usize = 16 << 20;
@@ -26,6 +29,7 @@ pub struct Metadata {
     name: String,
     namespace: String,
     pub uid: String,
+    pub labels: BTreeMap<String, String>,
     pub annotations: Annotations,
     pub creation_timestamp: Option<String>,
     owner_references: Vec<Owner>,
@@ -41,10 +45,17 @@ struct Owner {
 }
 
 #[derive(Default, Deserialize)]
+#[serde(default)]
 pub struct Annotations {
     /// The UID by which kubelet runs the static pod that this one stands for.
     #[serde(rename = "kubernetes.io/config.mirror")]
     pub mirrored: Option<String>,
+    #[serde(rename = "billet.dev/mesh")]
+    pub mesh: String,
+    #[serde(rename = "billet.dev/statement")]
+    pub statement: String,
+    #[serde(rename = "billet.dev/signature")]
+    pub signature: String,
 }
 
 #[derive(Default, Deserialize)]
@@ -55,14 +66,34 @@ pub struct Spec {
     pub taints: Vec<Item>,
     pub priority: i32,
     pub termination_grace_period_seconds: Option<i64>,
-    pub init_containers: Vec<InitContainer>,
+    pub init_containers: Vec<ContainerSpec>,
+    pub containers: Vec<ContainerSpec>,
+    pub host_network: bool,
+    pub pod_selector: Selector,
+    pub policy_types: Vec<String>,
+    pub ingress: Vec<Rule>,
+    pub egress: Vec<Rule>,
 }
 
 #[derive(Default, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
-pub struct InitContainer {
+pub struct ContainerSpec {
     pub name: String,
     pub restart_policy: String,
+    pub ports: Vec<ContainerPort>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct ContainerPort {
+    pub name: String,
+    pub protocol: Protocol,
+    pub container_port: u16,
+}
+
+#[derive(Deserialize)]
+pub struct PodIp {
+    pub ip: String,
 }
 
 #[derive(Default, Deserialize)]
@@ -75,6 +106,8 @@ pub struct Status {
     pub container_statuses: Vec<Container>,
     #[serde(rename = "hostIP")]
     pub host_ip: String,
+    #[serde(rename = "podIPs")]
+    pub pod_ips: Vec<PodIp>,
 }
 
 #[derive(Default, Deserialize)]

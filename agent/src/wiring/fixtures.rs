@@ -9,6 +9,7 @@ use billet_api::config::RemoteConfig;
 use crate::config::KopsConfig;
 use crate::identity::load_or_create;
 use crate::kube::node_ips::NodeIps;
+use crate::kube::other_plugin::OtherPlugin;
 use crate::kube::version_skew::Joined;
 use crate::model::credentials::Enrolment;
 use crate::model::key_file::KeyFile;
@@ -79,4 +80,10 @@ fn state_of_version_1_opens_whole() {
     assert_eq!(leases.values().map(|saved| IpAddr::from(saved.lease.address.addr())).collect::<Vec<_>>(), ips[..1]);
     assert!(state.load::<SavedTime>().unwrap().unwrap().time > 1_790_000_000);
     assert!(state.load::<Data>().unwrap().unwrap().formatted);
+}
+
+#[test]
+fn the_note_of_another_network_plugin_opens_whole() {
+    let state = State::at(&Path::new(env!("CARGO_MANIFEST_DIR")).join("../tests/fixtures/v2/other-plugin"));
+    assert_eq!(state.load::<OtherPlugin>().unwrap().unwrap().file.as_deref(), Some("10-calico.conflist"));
 }

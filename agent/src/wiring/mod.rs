@@ -23,14 +23,15 @@ use self::early::Foundation;
 use crate::config::{self, Configurator};
 use crate::enrol::control_plane::{self, ControlPlane};
 use crate::enrol::{self, Session};
+use crate::firewall::{self, Firewall};
 use crate::identity::record::{self, RecordPublisher};
-use crate::kube;
 use crate::kube::daemons::Daemons;
 use crate::kube::node_ips::NodeIpChooser;
 use crate::kube::pods::PodNetwork;
 use crate::kube::rejoin::Rejoin;
 use crate::kube::relay::Relay;
 use crate::kube::version_skew::SkewCheck;
+use crate::kube::{self, other_plugin};
 use crate::model::channel::{Input, Output, requests};
 use crate::model::kube::KubeletHolds;
 use crate::model::status::{self, Phase};
@@ -40,10 +41,14 @@ use crate::ops::commands::Commands;
 use crate::ops::doctor::{self, Doctor};
 use crate::ops::overview::Overview;
 use crate::ops::{self, metrics};
+use crate::policy::{self, Policies};
 use crate::probe::access::ApiAccess;
 use crate::storage::install::{self, Installer};
 use crate::storage::{declared, mirror};
 use crate::time::{self, Timekeeper};
+use crate::tunnels;
+use crate::tunnels::declared::Declared;
+use crate::tunnels::mesh::{self, Mesh};
 use crate::update::{self, Updates};
 
 pub fn run() -> Result<()> {
@@ -116,18 +121,22 @@ async fn connect(foundation: Foundation) -> Result<Infallible> {
     let statement = Output::default();
     let update_report = Output::default();
     let nodes = Output::default();
+    let chosen_ips = Output::default();
     let node_ips = Output::default();
+    let floating = Output::default();
     let pod_routes = Output::default();
     let kube_status = Output::default();
     let findings = Output::default();
     let health = Output::default();
     let holds = KubeletHolds::default();
-    let api = ApiAccess { config: config.clone(), node_ips: node_ips.input() };
+    let api = ApiAccess { config: config.clone(), node_ips: chosen_ips.input() };
 
     status::enter(Phase::Network);
     let network = Network {
         config: config.clone(),
         pod_routes: pod_routes.input(),
+        node_ips: chosen_ips.input(),
+        floating: floating.input(),
         leases: Output::new(state.recall()),
         view: Output::default(),
     };
@@ -179,6 +188,7 @@ async fn connect(foundation: Foundation) -> Result<Infallible> {
         volumes: volumes.clone(),
         credentials: credentials.clone(),
         etcd,
+        floating,
     };
     let session = Session {
         boot: boot.clone(),
@@ -207,15 +217,38 @@ async fn connect(foundation: Foundation) -> Result<Infallible> {
         fingerprint,
         config: config.clone(),
         node_ips: node_ips.input(),
+        chosen_ips: chosen_ips.input(),
         volumes: volumes.clone(),
         holds: holds.clone(),
         status: kube_status.clone(),
     };
+    let policies =
+        Policies { api: api.clone(), obstacle: Output::new(Some("waiting for the cluster's NetworkPolicies".into())) };
+    let firewall = Firewall {
+        config: config.clone(),
+        nodes: nodes.input(),
+        has_control_plane_image: boot.release.control_plane,
+        rules: Output::default(),
+    };
+    let mesh = Mesh {
+        signer: signer.clone(),
+        state: state.clone(),
+        api: api.clone(),
+        network: view.clone(),
+        nodes: nodes.input(),
+        ranges: Output::default(),
+        advert: Output::default(),
+        shown: Output::default(),
+    };
+    let tunnels =
+        Declared { signer: signer.clone(), config: config.clone(), network: view.clone(), states: Output::default() };
     let pod_network = PodNetwork {
         config: config.clone(),
         network: view.clone(),
         nodes: nodes.input(),
-        node_ips: node_ips.input(),
+        node_ips: chosen_ips.input(),
+        policy_obstacle: policies.obstacle.input(),
+        other_plugin: Output::new(state.recall()),
         routes: pod_routes,
         status: kube_status.clone(),
     };
@@ -224,7 +257,7 @@ async fn connect(foundation: Foundation) -> Result<Infallible> {
         config: config.clone(),
         network: view.clone(),
         nodes: nodes.input(),
-        node_ips,
+        node_ips: chosen_ips,
         status: kube_status.clone(),
     };
     let skew_check = SkewCheck {
@@ -243,7 +276,10 @@ async fn connect(foundation: Foundation) -> Result<Infallible> {
         config: config.clone(),
         statement: publisher.statement.input(),
         network: view.clone(),
-        node_ips: api.node_ips.clone(),
+        node_ips: node_ips.input(),
+        firewall: firewall.rules.input(),
+        mesh: mesh.shown.input(),
+        tunnels: tunnels.states.input(),
         volumes: volumes.clone(),
         health: health.input(),
         kube: kube_status.input(),
@@ -296,7 +332,7 @@ async fn connect(foundation: Foundation) -> Result<Infallible> {
         Box::pin(supervise("update", async || update::run(&updates).await)),
         Box::pin(supervise("modules", async || kube::modules::run(config.clone()).await)),
         Box::pin(supervise("sysctls", async || kube::sysctls::run(config.clone()).await)),
-        Box::pin(supervise("hosts", async || kube::hosts_file::run(config.clone(), &api.node_ips).await)),
+        Box::pin(supervise("hosts", async || kube::hosts_file::run(config.clone(), &node_ips.input()).await)),
         Box::pin(supervise("images", async || kube::images::serve(&boot).await)),
         Box::pin(supervise("api server", async || kube::relay::run(&relay).await)),
         Box::pin(kube::node_ips::run(&chooser)),
@@ -304,6 +340,15 @@ async fn connect(foundation: Foundation) -> Result<Infallible> {
         Box::pin(supervise("kubelet", async || daemons.run().await)),
         Box::pin(kube::nodes::run(&api, &nodes, &kube_status)),
         Box::pin(supervise("pods", async || pod_network.run().await)),
+        Box::pin(supervise("plugins", async || {
+            other_plugin::follow(&state, &pod_network.other_plugin, &nodes.input()).await
+        })),
+        Box::pin(supervise("network policy", async || policy::run(&policies).await)),
+        Box::pin(supervise("firewall", async || firewall::run(&firewall).await)),
+        Box::pin(supervise("wireguard", async || tunnels::declared::run(&tunnels).await)),
+        Box::pin(supervise("mesh", async || mesh::run(&mesh).await)),
+        Box::pin(supervise("mesh advert", async || mesh::publish(&mesh).await)),
+        Box::pin(mesh::choose_node_ips(&mesh, &node_ips)),
         Box::pin(kube::cloud::run(config.clone(), nodes.input(), api.node_ips.clone())),
         Box::pin(rejoin.run()),
         Box::pin(supervise("shutdown", async || kube::shutdown::notes::run(&api).await)),

@@ -15,6 +15,8 @@ impl Config {
         self.check_node_ips()?;
         self.check_subnets()?;
         self.check_network()?;
+        self.check_wireguard()?;
+        self.firewall.check()?;
         self.check_kubernetes()?;
         within_limit("enrol.servers", self.enrol.servers.len(), MAX_SERVERS)?;
         within_limit("enrol.server_keys", self.enrol.server_keys.len(), MAX_SERVERS)?;

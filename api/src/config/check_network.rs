@@ -38,6 +38,7 @@ impl Config {
     /// What one source may leave to another, but a host must have in the end.
     pub(super) fn check_complete(&self) -> Result<(), Fault> {
         super::volumes::check_complete(&self.volumes)?;
+        self.firewall.check_complete()?;
         let all = self.network.declared();
         for (index, Declared { kind, field, link, .. }) in all.iter().enumerate() {
             let missing = match kind {

@@ -7,6 +7,7 @@ mod components;
 mod containerd;
 mod extras;
 mod fault;
+pub mod firewall;
 pub mod host_config;
 mod install;
 pub mod kernel_arguments;
@@ -23,6 +24,7 @@ mod table;
 mod update;
 mod value;
 mod volumes;
+mod wireguard;
 
 use std::collections::BTreeMap;
 use std::net::IpAddr;
@@ -34,6 +36,7 @@ pub use self::addresses::{cluster_range, families};
 pub use self::components::{ComponentFault, check_feature_gate, feature_gates};
 pub use self::containerd::{Containerd, Runtime};
 pub use self::extras::{Image, ImageFile, Kernel, RootPath, Set, Sysctls};
+use self::firewall::Firewall;
 pub use self::host_config::HostConfig;
 pub use self::install::{BY_ID, DiskSelector, Install, InstallMode, Netboot};
 pub use self::kubernetes::{Fields, Kops, overlay};
@@ -48,6 +51,7 @@ pub use self::update::Update;
 use self::value::cidrs;
 pub use self::value::{Bypass, Certificates, Endpoint, Mac, Mirror, Peer, Registry, Size, Subnet};
 pub use self::volumes::{Format, KEPT_FOLDERS, VOLUMES_FOLDER, Volume, Volumes};
+pub use self::wireguard::{Mesh, UdpEndpoint, WireGuardLink, WireGuardPeer, tunnel_mtu};
 use crate::identity::PublicKey;
 use crate::labels::Taint;
 use crate::name::{DnsName, HostName};
@@ -83,6 +87,10 @@ pub struct Config {
     pub network: Network,
     /// The built-in pod network.
     pub pods: Pods,
+    /// What may come in to the host.
+    pub firewall: Firewall,
+    /// An encrypted network among the nodes, wherever they are.
+    pub mesh: Mesh,
     /// NTP servers.
     pub time: Time,
     /// An HTTP proxy for pulling images.
@@ -199,11 +207,13 @@ pub struct Pods {
     pub masquerade_ipv6: bool,
     /// Whether to tell the segment of the node's IPv6 pod range, by a route option in router advertisements.
     pub announce: bool,
+    /// Whether NetworkPolicies are enforced.
+    pub network_policy: bool,
 }
 
 impl Default for Pods {
     fn default() -> Self {
-        Self { masquerade_ipv4: true, masquerade_ipv6: false, announce: false }
+        Self { masquerade_ipv4: true, masquerade_ipv6: false, announce: false, network_policy: true }
     }
 }
 
@@ -237,6 +247,18 @@ pub struct RegistrySettings {
     pub mirrors: Vec<Mirror>,
     /// Authorities that may vouch for this registry and its mirrors.
     pub ca: Option<Certificates>,
+}
+
+impl Config {
+    pub fn enforces_policies(&self) -> bool {
+        self.cluster.cni == Cni::Builtin && self.pods.network_policy
+    }
+
+    /// Those of the API servers that are given by address.
+    pub fn api_addresses(&self) -> impl Iterator<Item = IpAddr> {
+        let all = self.cluster.api_server.iter().chain(&self.cluster.api_servers);
+        all.filter(|server| !server.is_local()).filter_map(Endpoint::ip)
+    }
 }
 
 impl Cluster {

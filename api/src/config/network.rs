@@ -11,6 +11,7 @@ use serde::de::{self, MapAccess, SeqAccess, Visitor};
 use serde::{Deserialize, Deserializer};
 use wildmatch::WildMatch;
 
+use super::WireGuardLink;
 use super::value::{Mac, cidr, cidrs};
 use crate::name::DnsName;
 use crate::text::serde_as_text;
@@ -31,6 +32,7 @@ pub struct Network {
     pub bonds: BTreeMap<LinkName, Link>,
     pub vlans: BTreeMap<LinkName, Link>,
     pub bridges: BTreeMap<LinkName, Link>,
+    pub wireguard: BTreeMap<LinkName, WireGuardLink>,
 }
 
 /// The settings of a link of any kind. The default is what an undeclared port gets.

@@ -97,8 +97,16 @@ sections! {
     kube_proxy: Policy { risk: Risk::CutsOff, restarts: &[Service::KubeProxy], ..PLAIN },
     containerd: Policy { restarts: &[Service::Containerd], ..PLAIN },
     static_pods: Policy { risk: Risk::CutsOff, ..PLAIN },
-    network: Policy { unsigned: Keys::All, risk: Risk::MovesAddresses, restarts: NODE_SERVICES, ..PLAIN },
+    network: Policy {
+        // A tunnel says whom to let in.
+        unsigned: Keys::Only(&["bonds", "bridges", "dns", "hosts", "keep_leases", "links", "search", "vlans"]),
+        local_only: &[],
+        risk: Risk::MovesAddresses,
+        restarts: NODE_SERVICES,
+    },
     pods: Policy { risk: Risk::CutsOff, ..PLAIN },
+    firewall: Policy { risk: Risk::CutsOff, ..PLAIN },
+    mesh: Policy { risk: Risk::CutsOff, restarts: NODE_SERVICES, ..PLAIN },
     time: PLAIN,
     proxy: Policy { restarts: &[Service::Containerd], ..PLAIN },
     trust: Policy { restarts: &[Service::Containerd], ..PLAIN },

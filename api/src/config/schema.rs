@@ -7,14 +7,16 @@ use schemars::transform::RecursiveTransform;
 use schemars::{JsonSchema, Schema, SchemaGenerator, json_schema};
 use serde_json::{Value, json};
 
+use super::firewall::{Ports, Sender};
 use super::network::LinksSchema;
 use super::{
     Bypass, Certificates, Config, Endpoint, Link, LinkName, LinkRef, LinkSelector, Mac, Mirror, PciPath, Peer,
-    Registry, RootPath, Size, Subnet, Sysctls, VERSION,
+    Registry, RootPath, Size, Subnet, Sysctls, UdpEndpoint, VERSION,
 };
 use crate::identity::PublicKey;
 use crate::labels::Taint;
 use crate::name::{DnsName, HostName};
+use crate::net::mesh::WireGuardKey;
 use crate::trust::{Bytes, Digest};
 use crate::version::Version;
 
@@ -39,8 +41,8 @@ macro_rules! described {
 
 described! {
     Bypass, Bytes, Certificates, Digest, DnsName, Endpoint, HostName, LinkName, Mac, Mirror, PciPath, Peer, PublicKey,
-    Registry, RootPath, Subnet, Taint, Version => |_| { "type": "string" };
-    Size => |_| { "type": ["integer", "string"] };
+    Registry, RootPath, Sender, Subnet, Taint, UdpEndpoint, Version, WireGuardKey => |_| { "type": "string" };
+    Ports, Size => |_| { "type": ["integer", "string"] };
     Sysctls => |_| { "type": "object" };
     LinkRef => |all| { "anyOf": [{ "type": "string" }, all.subschema_for::<LinkSelector>()] };
     LinksSchema => |all| {

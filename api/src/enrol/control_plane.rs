@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::net::{IpAddr, Ipv4Addr};
+use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
@@ -28,6 +29,8 @@ pub const ADDRESS_ANNOTATION: &str = "billet.dev/control-plane";
 pub const STAMP_ANNOTATION: &str = "billet.dev/stamp";
 pub const ROLE_LABEL: &str = "node-role.kubernetes.io/control-plane";
 pub const API_PORT: u16 = 6443;
+/// Where the control-plane manager takes the operator's requests.
+pub const MANAGER_PORT: u16 = 7446;
 /// Where every host with `cluster.api_servers` relays to one that is ready.
 pub const RELAY: (Ipv4Addr, u16) = (Ipv4Addr::LOCALHOST, 7482);
 
@@ -64,6 +67,8 @@ pub struct Outcome {
     pub etcd: Option<EtcdHealth>,
     /// When those probes began, in seconds of `CLOCK_BOOTTIME`, which nobody can set.
     pub probed_at: u64,
+    /// The cluster's floating address, and until when by `CLOCK_MONOTONIC` this host may have it.
+    pub floating: Option<(IpAddr, Duration)>,
 }
 
 impl Outcome {

@@ -84,6 +84,38 @@ pub struct NetState {
     #[serde(rename = "nodeIPs")]
     pub node_ips: Vec<IpAddr>,
     pub reasons: Vec<String>,
+    /// In the order in which they are tried.
+    pub firewall: Vec<FirewallState>,
+    pub tunnels: Vec<TunnelState>,
+}
+
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct FirewallState {
+    pub name: String,
+    /// In words.
+    pub rule: String,
+    /// The packets that it has let in, and those that it has dropped, since the rules last changed.
+    pub admitted: u64,
+    pub dropped: u64,
+}
+
+/// The mesh, or a declared WireGuard link.
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct TunnelState {
+    pub link: String,
+    pub public_key: String,
+    pub peers: Vec<PeerState>,
+}
+
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct PeerState {
+    pub name: String,
+    /// `direct`, `through NODE` or `none`.
+    pub path: String,
+    pub endpoint: Option<std::net::SocketAddr>,
 }
 
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]

@@ -13,7 +13,8 @@ use std::fmt;
 use serde::{Deserialize, Serialize};
 
 pub use self::answers::{
-    Erasure, Finding, Lease, Level, LinkState, NetState, Part, RouteState, ServiceState, Status, Step, Verdict,
+    Erasure, Finding, FirewallState, Lease, Level, LinkState, NetState, Part, PeerState, RouteState, ServiceState,
+    Status, Step, TunnelState, Verdict,
 };
 pub use self::volume::{Space, VolumeState};
 use crate::config::Endpoint;

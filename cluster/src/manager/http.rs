@@ -7,6 +7,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
+use billet_api::enrol::control_plane::MANAGER_PORT;
 use billet_api::enrol::message::Refusal;
 use billet_api::identity::{PublicKey, SecretKey};
 use billet_api::input::MAX_FILE;
@@ -24,7 +25,7 @@ use tokio_rustls::TlsAcceptor;
 
 use super::{Manager, etcd, read_host_info, stored_config};
 use crate::files;
-use crate::protocol::{ControlPlaneRequest, MAX_SNAPSHOT, PORT, REQUEST, RESTORE, SNAPSHOT};
+use crate::protocol::{ControlPlaneRequest, MAX_SNAPSHOT, REQUEST, RESTORE, SNAPSHOT};
 
 /// Connections that have not proved the operator's key: how many, and for how long.
 const MAX_STRANGERS: usize = 64;
@@ -32,7 +33,7 @@ const STRANGER_DEADLINE: Duration = Duration::from_secs(15);
 const OPERATOR_DEADLINE: Duration = Duration::from_secs(7200);
 
 pub async fn serve(manager: Arc<Manager>, key: &SecretKey) -> Result<()> {
-    let listener = billet_wire::listen((Ipv6Addr::UNSPECIFIED, PORT).into()).await?;
+    let listener = billet_wire::listen((Ipv6Addr::UNSPECIFIED, MANAGER_PORT).into()).await?;
     let (acceptor, room) = (TlsAcceptor::from(Arc::new(tls::server(key)?)), Arc::new(Semaphore::new(MAX_STRANGERS)));
     loop {
         let place = room.clone().acquire_owned().await?;

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::fs;
+use std::net::IpAddr;
 use std::path::Path;
 use std::time::Duration;
 
@@ -68,6 +69,7 @@ fn kubeadm_config(config: &ControlPlaneConfig, bootstrap: &EtcdBootstrap, kubern
     let ranges = |all: &[IpNet]| all.iter().map(IpNet::to_string).collect::<Vec<String>>().join(",");
     let [etcd, api_server, manager, scheduler] =
         Component::ALL.map(|component| arguments(component, config, bootstrap));
+    let names: Vec<IpAddr> = [RELAY.0.into()].into_iter().chain(settings.floating_address).collect();
     let init = json!({
         "apiVersion": version,
         "kind": "InitConfiguration",
@@ -91,7 +93,7 @@ fn kubeadm_config(config: &ControlPlaneConfig, bootstrap: &EtcdBootstrap, kubern
         },
         // kubeadm chooses etcd's flags by this tag.
         "etcd": { "local": { "dataDir": etcd::data_folder(), "imageTag": "3.5.16-0", "extraArgs": etcd } },
-        "apiServer": { "certSANs": [RELAY.0], "extraArgs": api_server },
+        "apiServer": { "certSANs": names, "extraArgs": api_server },
         "controllerManager": { "extraArgs": manager },
         "scheduler": { "extraArgs": scheduler },
     });

@@ -3,6 +3,7 @@
 
 mod dismissal;
 mod etcd;
+mod floating;
 mod health;
 mod http;
 mod kubeadm;
@@ -114,6 +115,7 @@ pub async fn run() -> Result<()> {
         failed = http::serve(manager.clone(), &key) => failed,
         never = tend => never,
         never = health::keep(&manager) => match never {},
+        never = floating::keep(&manager) => match never {},
         never = revocations::keep() => match never {},
     }
 }

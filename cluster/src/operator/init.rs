@@ -256,6 +256,7 @@ impl<'a> Session<'a> {
         }
         self.apply_revocations().await?;
         self.apply_objects().await?;
+        self.until("the floating address", async || self.operator.reach_floating().await).await?;
         self.until_it_runs(0, &["billet"]).await?;
         self.until("the revocations to be saved", async || self.operator.save_revocations().await).await
     }

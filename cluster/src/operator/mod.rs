@@ -156,6 +156,7 @@ impl Operator {
             authority.issue(Subject { user: "billet-admin", group: Some(group), serves: None }, end, end)?;
         let named = self.file.control_plane.iter().map(|host| format!("{cluster}-{}", host.name));
         let mut servers: Vec<(String, Endpoint)> = named.zip(self.servers(API_PORT)).collect();
+        servers.extend(self.file.floating_address.map(|address| (cluster.to_string(), endpoint(address, API_PORT))));
         servers.sort_by_key(|(_, server)| server.ip() != first);
         Ok(authority.kubeconfig(&format!("{cluster}-admin"), &credential, &servers))
     }
@@ -178,9 +179,20 @@ impl Operator {
         Ok(self.reach(ADMINS).await?.0)
     }
 
-    /// An administrator's. Its current context is an API server that is ready, if one is.
+    /// An administrator's. Its current context is the floating address, or else an API server that is ready, if one is.
     pub async fn kubeconfig(&self, lifetime: Duration) -> Result<String> {
+        if self.file.floating_address.is_some() {
+            return self.kubeconfig_as(ADMINS, lifetime, self.file.floating_address);
+        }
         self.kubeconfig_as(ADMINS, lifetime, self.reach(ADMINS).await.ok().map(|(_, address)| address))
+    }
+
+    /// Fails unless an API server is ready at the floating address, if there is one.
+    async fn reach_floating(&self) -> Result<()> {
+        let Some(address) = self.file.floating_address else { return Ok(()) };
+        Cluster::when_ready(&self.kubeconfig_as(ADMINS, SHORT_LIFE, Some(address))?, Duration::from_secs(10))
+            .await
+            .map(drop)
     }
 
     /// Keeps one beside the secrets, and returns its path.

@@ -4,14 +4,14 @@ use std::net::IpAddr;
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow};
-use billet_api::enrol::control_plane::endpoint;
+use billet_api::enrol::control_plane::{MANAGER_PORT, endpoint};
 use billet_api::identity::SecretKey;
 use billet_api::identity::record::Record;
 use billet_wire::web::Download;
 use billet_wire::{Client, ConnectError, LinkError, Stream};
 use serde::de::DeserializeOwned;
 
-use crate::protocol::{ControlPlaneRequest, PORT, REQUEST};
+use crate::protocol::{ControlPlaneRequest, REQUEST};
 
 /// Longer than a manager takes to stop its pods and to run kubeadm.
 const REQUEST_DEADLINE: Duration = Duration::from_secs(400);
@@ -27,7 +27,7 @@ pub struct Remote<'a> {
 impl Remote<'_> {
     /// The answer can be read for as long as the connection is kept.
     pub async fn transfer(&self, route: &str, body: Stream, deadline: Duration) -> Result<(Download, Client)> {
-        let (Self { record, address, key }, server) = (self, endpoint(self.address, PORT));
+        let (Self { record, address, key }, server) = (self, endpoint(self.address, MANAGER_PORT));
         let mut client = Client::connect(&server, key, &[record.statement.key]).await.map_err(|error| {
             let cause = match error {
                 ConnectError::UnknownKey(_) => "another machine answers there than that of its record".into(),

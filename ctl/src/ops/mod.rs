@@ -1,6 +1,7 @@
 //! The commands that reach a running host.
 
 pub mod doctor;
+mod drain;
 pub mod logs;
 pub mod power;
 mod remote;

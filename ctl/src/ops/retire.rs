@@ -1,16 +1,13 @@
 //! `billet host retire`. Each step can be repeated, so one that was cut short is finished by the next try.
 
-use std::time::Duration;
-
 use anyhow::{Context, Result, bail, ensure};
 use billet_api::ops::{Erasure, HostCommand, Status};
 use billet_api::text;
-use billet_server::client::drain::{self, drain};
 use billet_server::client::review::{self, Review};
 use billet_server::crds::fleet::Allowed;
 
 use super::remote::Known;
-use super::{Target, with_host};
+use super::{Target, drain, with_host};
 use crate::{ClusterArgs, DEADLINE, answered, io};
 
 #[derive(clap::Args)]
@@ -41,16 +38,15 @@ pub fn run(cluster: &ClusterArgs, args: Args) -> Result<()> {
     let Args { target, disk: disks, drain_timeout, no_drain, force, delete_emptydir_data, yes } = args;
     let allowed = Allowed { force, delete_empty_dir_data: delete_emptydir_data };
     with_host(cluster, target, async |remote| {
-        let Known { cluster, entry, .. } = remote.known.as_ref().context("retiring a host needs the API server")?;
+        let known @ Known { cluster, entry, .. } =
+            remote.known.as_ref().context("retiring a host needs the API server")?;
         let name = text::plain(&entry.name);
         let others: Vec<String> = remote.ask(&HostCommand::PlanErase { disks: disks.clone() }).await?;
         let status: Status = remote.ask(&HostCommand::Status).await?;
         status.volumes.iter().for_each(|volume| io::remark("note", &volume.after_retiring(&others)));
         let is_drained = entry.has_host && entry.ready.is_some() && !no_drain;
         if is_drained {
-            let losses = answered(DEADLINE, drain::losses(cluster, &entry.name)).await?;
-            allowed.check(&losses).context("nothing was done")?;
-            losses.iter().for_each(|loss| io::remark("note", &format!("the drain evicts {loss}")));
+            drain::check(known, allowed).await?;
         }
         if !yes {
             let all = text::list(["DATA", "STATE"].into_iter().chain(others.iter().map(String::as_str)));
@@ -61,11 +57,9 @@ pub fn run(cluster: &ClusterArgs, args: Args) -> Result<()> {
             )?;
         }
         if is_drained {
-            let deadline = Duration::from_secs(drain_timeout.into());
-            let tell = |pods: &str| io::remark("note", &format!("waiting for {pods}"));
-            let drained = answered(deadline + DEADLINE, drain(cluster, &entry.name, allowed, deadline, tell)).await;
-            drained.context("nothing is erased, and the Node may be cordoned")?;
-            say!("{name} is drained");
+            drain::run(known, allowed, drain_timeout)
+                .await
+                .context("nothing is erased, and the Node may be cordoned")?;
         }
         let erased = loop {
             match remote.ask(&HostCommand::Erase { disks: disks.clone() }).await.context("the host is not revoked")? {

@@ -5,12 +5,11 @@ use std::time::Duration;
 use anyhow::{Context, Result, bail};
 use billet_api::ops::{HostCommand, Status};
 use billet_api::text;
-use billet_server::client::drain;
 use billet_server::client::node::{self, NodeState};
 use billet_server::crds::fleet::Allowed;
 
 use super::remote::{Absent, Known, Remote};
-use super::{Target, with_host};
+use super::{Target, drain, with_host};
 use crate::{ClusterArgs, DEADLINE, answered, io};
 
 const POLL: Duration = Duration::from_secs(2);
@@ -103,15 +102,12 @@ async fn prepare<'a>(remote: &'a Remote, options: &Options) -> Result<Option<Nod
     let Some(before) = answered(DEADLINE, node::read(cluster, name)).await? else { return Ok(None) };
     if options.drain {
         let allowed = Allowed { force: options.force, delete_empty_dir_data: options.delete_emptydir_data };
-        let losses = answered(DEADLINE, drain::losses(cluster, name)).await?;
-        allowed.check(&losses).context("nothing was done")?;
+        drain::check(known, allowed).await?;
         // A host that cannot be given the command should keep its pods.
         remote.ask::<Status>(&HostCommand::Status).await.context("nothing was done")?;
-        let deadline = Duration::from_secs(options.drain_timeout.into());
-        let tell = |pods: &str| io::remark("note", &format!("waiting for {pods}"));
-        let drained = answered(deadline + DEADLINE, drain::drain(cluster, name, allowed, deadline, tell)).await;
-        drained.context("the host runs on, and its Node may be cordoned")?;
-        say!("{} is drained", text::plain(name));
+        drain::run(known, allowed, options.drain_timeout)
+            .await
+            .context("the host runs on, and its Node may be cordoned")?;
     }
     Ok(Some(Node { known, before }))
 }

@@ -142,4 +142,13 @@ fn show_net(net: &NetState) {
         .iter()
         .map(|route| vec![route.to.to_string(), list(route.via), route.link.clone(), route.metric.to_string()]);
     section(&["ROUTE", "VIA", "LINK", "METRIC"], routes);
+    let rules = net
+        .firewall
+        .iter()
+        .map(|one| vec![one.name.clone(), one.admitted.to_string(), one.dropped.to_string(), one.rule.clone()]);
+    section(&["FIREWALL", "ADMITTED", "DROPPED", "RULE"], rules);
+    section(&["TUNNEL", "PUBLIC KEY"], net.tunnels.iter().map(|one| vec![one.link.clone(), one.public_key.clone()]));
+    let peers = net.tunnels.iter().flat_map(|tunnel| tunnel.peers.iter().map(move |peer| (&tunnel.link, peer)));
+    let peers = peers.map(|(link, peer)| vec![peer.name.clone(), link.clone(), peer.path.clone(), list(peer.endpoint)]);
+    section(&["PEER", "TUNNEL", "PATH", "ENDPOINT"], peers);
 }

@@ -8,6 +8,8 @@ mod cluster;
 mod deltas;
 mod floor;
 mod memory;
+mod mesh;
+mod policy;
 mod report;
 mod rollout;
 mod scale;
@@ -39,6 +41,8 @@ pub enum Part {
     Carrier,
     Cluster,
     Deltas,
+    Mesh,
+    Policy,
     Rollout,
     Scale,
     Tailored,
@@ -101,6 +105,8 @@ pub fn run(kit: &Kit, json: Option<&Path>, only: &[Part], rounds: u8) -> Result<
     run(Part::Cluster, "Running a whole cluster on one host of 1 GiB", &|lab| cluster::run(kit, lab))?;
     run(Part::Trust, "Booting with Secure Boot and a TPM, and without", &|lab| trust::run(kit, lab))?;
     run(Part::Upkeep, "Idling before and after 200 pod starts and 50 link flaps", &|lab| upkeep::run(kit, lab))?;
+    run(Part::Policy, "Enforcing 500 policies among 5,000 pods", &|lab| policy::run(kit, lab))?;
+    run(Part::Mesh, "Sending through the mesh and through plain WireGuard", &|lab| mesh::run(kit, lab, rounds))?;
     let baseline = OnceLock::new();
     run(Part::Scale, "Enrolling 100 simulated hosts", &|lab| scale::few(kit, lab, &baseline))?;
     run(Part::Scale, "Enrolling 1,000", &|lab| scale::many(kit, lab, *baseline.get().context("no baseline")?))?;

@@ -5,7 +5,7 @@ mod command_line;
 mod enrol;
 mod install;
 mod main_job;
-mod net;
+pub mod net;
 mod ops;
 mod packages;
 mod tools;
@@ -18,6 +18,7 @@ use billet_qemu::Lab;
 use self::Level::{Containers, Processes, Vms};
 use self::update::kubernetes::OLD;
 use crate::support::Kit;
+use crate::support::reach::SOCAT;
 
 pub struct Scenario {
     pub name: &'static str,
@@ -45,6 +46,7 @@ impl Scenario {
             "main-package" => kit.fetch_for(&["--kubernetes", OLD]),
             "main-git-install" => packages::fetch_for_git(kit),
             "install-extras" => kit.fetch_package(install::extras::PACKAGE),
+            "net-policy" | "net-mesh" => kit.packages(SOCAT.packages).map(drop),
             "ops-storage" => kit.packages(&ops::storage::PACKAGES).map(drop),
             "ops-contract" => ops::contract::fetch(kit),
             "ops-coverage" | "ops-tailored" => ops::hardware::catalog().map(drop),
@@ -121,6 +123,12 @@ pub const SCENARIOS: &[Scenario] = &[
     long("net-two-nodes", Containers, net::pod_networks::two_nodes),
     long("net-new-ranges", Containers, net::pod_networks::new_ranges),
     long("net-own-plugin", Vms, net::pod_networks::own_plugin),
+    long("net-later-plugin", Containers, net::pod_networks::later_plugin),
+    long("net-source", Containers, net::node_ips::source),
+    default("net-policy", Containers, net::policy::enforced),
+    long("net-policy-rights", Containers, net::policy::unreadable),
+    long("net-firewall", Containers, net::firewall::closed),
+    long("net-mesh", Vms, net::mesh::shops),
     long("net-config", Containers, net::config::layers),
     long("net-closed", Containers, net::closed::site),
     default("install-server", Processes, install::server::files),
@@ -182,6 +190,7 @@ pub const SCENARIOS: &[Scenario] = &[
     long("cluster-cold", Vms, cluster::cold),
     long("cluster-restore", Containers, cluster::restore),
     long("cluster-three", Containers, cluster::several::three),
+    long("cluster-mesh", Vms, cluster::several::behind_nat),
     long("cluster-move", Containers, cluster::several::moved),
     long("cluster-upgrade", Containers, cluster::several::upgrade),
     default("cluster-claims", Processes, cluster::machines::restore),

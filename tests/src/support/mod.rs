@@ -9,6 +9,7 @@ pub mod kops_controller;
 pub mod media;
 pub mod own_cluster;
 pub mod pods;
+pub mod reach;
 pub mod registry;
 pub mod scripted;
 mod secure;
@@ -16,6 +17,7 @@ pub mod servers;
 pub mod shop;
 mod simulated;
 mod site;
+pub mod sites;
 
 use std::process::Command;
 

@@ -8,10 +8,10 @@ use billet_init::workloads::{Pod, ShutdownPods};
 use billet_sys::files;
 use billet_sys::paths::SHUTDOWN_PODS;
 
-use crate::kube::watch::Watch;
 use crate::model::channel::Output;
 use crate::probe::access::{Access, ApiAccess};
 use crate::probe::object::Object;
+use crate::probe::watch::Watch;
 
 fn pod(pod: &Object) -> Pod {
     let grace = pod.spec.termination_grace_period_seconds.map(|seconds| u32::try_from(seconds).unwrap_or(u32::MAX));

@@ -24,6 +24,7 @@ const OURS: u8 = 177;
 const OURS_LEASED: u8 = 178;
 const OURS_ADVERTISED: u8 = 179;
 const OURS_PEERS: u8 = 180;
+const OURS_NEIGHBOURS: u8 = 181;
 
 pub struct Kernel {
     handle: Handle,

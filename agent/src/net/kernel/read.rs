@@ -15,7 +15,7 @@ use rtnetlink::packet_route::route::{
     RouteAddress, RouteAttribute, RouteHeader, RouteMessage, RouteProtocol, RouteType,
 };
 
-use super::{OURS, OURS_ADVERTISED, OURS_LEASED, OURS_PEERS};
+use super::{OURS, OURS_ADVERTISED, OURS_LEASED, OURS_NEIGHBOURS, OURS_PEERS};
 use crate::net::model::{Address, AddressFlags, FOREVER, Link, Owner, Route, Shape};
 
 /// The link, and its permanent address if it may be a port. It is one if a device stands behind it.
@@ -130,11 +130,12 @@ pub fn routes(message: &RouteMessage) -> Vec<Route> {
     } else {
         Ipv6Addr::UNSPECIFIED.into()
     };
-    let (mut metric, mut hops) = (0, Vec::new());
+    let (mut metric, mut source, mut hops) = (0, None, Vec::new());
     for attribute in &message.attributes {
         match attribute {
             RouteAttribute::Destination(address) => to = ip(address).unwrap_or(to),
             RouteAttribute::Priority(priority) => metric = *priority,
+            RouteAttribute::PrefSource(address) => source = ip(address),
             RouteAttribute::Oif(link) => hops.push((*link, gateway(&message.attributes))),
             RouteAttribute::MultiPath(all) => {
                 hops.extend(all.iter().map(|hop| (hop.interface_index, gateway(&hop.attributes))))
@@ -147,7 +148,8 @@ pub fn routes(message: &RouteMessage) -> Vec<Route> {
     let owner = match header.protocol {
         RouteProtocol::Other(OURS) => Owner::Agent,
         RouteProtocol::Other(OURS_PEERS) => Owner::Peers,
+        RouteProtocol::Other(OURS_NEIGHBOURS) => Owner::Neighbours,
         _ => Owner::Other,
     };
-    hops.into_iter().map(|(link, via)| Route { link, to, via, metric, owner }).collect()
+    hops.into_iter().map(|(link, via)| Route { link, to, via, metric, source, owner }).collect()
 }

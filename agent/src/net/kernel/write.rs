@@ -17,8 +17,8 @@ use rtnetlink::packet_route::link::{
 use rtnetlink::packet_route::route::{RouteMessage, RouteProtocol, RouteScope};
 use rtnetlink::{Handle, LinkBond, LinkBridge, LinkUnspec, LinkVlan, RouteMessageBuilder};
 
-use super::{OURS, OURS_ADVERTISED, OURS_LEASED, OURS_PEERS};
-use crate::net::model::{Address, Change, Owner, Route, Shape};
+use super::{OURS, OURS_ADVERTISED, OURS_LEASED, OURS_NEIGHBOURS, OURS_PEERS};
+use crate::net::model::{Address, Change, NEIGHBOUR_METRIC, Owner, Route, Shape};
 
 /// Milliseconds between looks at the carrier of a bond's members.
 const MONITOR: u32 = 100;
@@ -94,17 +94,23 @@ fn address_message(handle: &Handle, address: &Address) -> AddressMessage {
     // In IPv6 it is for the router to say what is on the link (RFC 5942).
     if address.net.addr().is_ipv6() && address.origin != Origin::Static {
         message.attributes.push(AddressAttribute::Flags(AddressFlags::Noprefixroute));
-    } else if address.net.addr().is_ipv6() {
-        // Just behind the kernel's own metric, so that the pods' bridge wins where the prefix is the node's pod range.
-        message.attributes.push(AddressAttribute::RoutePriority(257));
+    } else {
+        message.attributes.push(AddressAttribute::RoutePriority(NEIGHBOUR_METRIC + 1));
     }
     message
 }
 
 fn route_message(route: &Route) -> Result<RouteMessage> {
     let builder = RouteMessageBuilder::<IpAddr>::new().destination_prefix(route.to.addr(), route.to.prefix_len())?;
-    let mark = RouteProtocol::Other(if route.owner == Owner::Peers { OURS_PEERS } else { OURS });
-    let builder = builder.output_interface(route.link).priority(route.metric).protocol(mark);
+    let mark = match route.owner {
+        Owner::Peers => OURS_PEERS,
+        Owner::Neighbours => OURS_NEIGHBOURS,
+        Owner::Agent | Owner::Other => OURS,
+    };
+    let mut builder = builder.output_interface(route.link).priority(route.metric).protocol(RouteProtocol::Other(mark));
+    if let Some(source) = route.source {
+        builder = builder.pref_source(source)?;
+    }
     Ok(match route.via {
         // A gateway is a neighbour, even where the address's own prefix does not cover it, as with a /32 lease.
         Some(via) => builder.gateway(via)?.onlink(),

@@ -9,8 +9,9 @@ use billet_api::ip::Role;
 use billet_api::net::node_ip::Origin;
 use ipnet::IpNet;
 
-use super::model::{Address, Change, FOREVER, Link, Observed, Owner, Route, lifetime};
+use super::model::{Address, Change, FOREVER, Link, NEIGHBOUR_METRIC, Observed, Owner, Route, lifetime};
 use super::{dhcp, dhcp6, ra};
+use crate::model::network::Floating;
 
 /// Default metrics. The link's index is added, so that the earlier of two links wins.
 const STATIC_METRIC: u32 = 512;
@@ -72,6 +73,7 @@ impl Wanted {
             to,
             via,
             metric: metric.max(to.addr().is_ipv6().into()),
+            source: None,
             owner: Owner::Agent,
         };
         let (own, learnt) = (
@@ -84,6 +86,34 @@ impl Wanted {
         let advertised = given.routers.iter().flat_map(|learnt| learnt.routes());
         self.routes
             .extend(advertised.map(|(to, via, penalty)| route(to.into(), via.map(Into::into), learnt + penalty)));
+    }
+
+    /// Has neighbours called from the node IPs, which is how they know the node. The kernel would take the address that
+    /// came first in IPv4, and last in IPv6. While the node IPs are unknown, the routes stay.
+    pub fn add_neighbours(&mut self, node_ips: &[IpAddr], observed: &Observed) {
+        let (own, others): (Vec<&Route>, Vec<&Route>) =
+            observed.routes.iter().partition(|route| route.owner == Owner::Neighbours);
+        let kept = own.iter().filter(|_| node_ips.is_empty()).filter_map(|route| route.source);
+        for ip in node_ips.iter().copied().chain(kept) {
+            let has_it = |route: &&&Route| observed.usable(route.link).any(|address| address.net.addr() == ip);
+            let is_segment = |to: &IpNet| to.contains(&ip) && (1..to.max_prefix_len()).contains(&to.prefix_len());
+            let segments = others.iter().filter(|route| route.via.is_none() && is_segment(&route.to)).filter(has_it);
+            let route = |route: &&Route| Route {
+                metric: NEIGHBOUR_METRIC,
+                source: Some(ip),
+                owner: Owner::Neighbours,
+                ..**route
+            };
+            self.routes.extend(segments.map(route));
+        }
+    }
+
+    /// It is deprecated from the start, so that it is neither sent from nor taken for a node IP.
+    pub fn add_floating(&mut self, Floating { ip, beside, until }: Floating, now: Duration) {
+        let link = self.addresses.iter().find(|address| address.net.addr() == beside).map(|address| address.link);
+        let valid = lifetime(until, now);
+        let address = |link: u32| Address { link, net: ip.into(), origin: Origin::Static, valid, preferred: 0 };
+        self.addresses.extend(link.filter(|_| valid > 0).map(address));
     }
 
     /// Routes each pod range to its node, where that is a neighbour. While the peers are unknown, their routes stay.
@@ -109,6 +139,7 @@ impl Wanted {
                 to: to.trunc(),
                 via: Some(*node),
                 metric: PEER_METRIC,
+                source: segment.source.filter(|_| segment.owner == Owner::Neighbours),
                 owner: Owner::Peers,
             })
         };

@@ -95,8 +95,14 @@ fn a_port_without_a_cable_gives_neither_the_route_nor_the_node_ip() {
 fn peers_are_routed_on_their_own_segment_and_kept_while_they_are_unknown() {
     let mut kernel = machine(&[0]);
     step(&mut kernel, Some(&usual(5, 0)), 0);
-    kernel.routes =
-        vec![Route { link: 2, to: "192.0.2.0/24".parse().unwrap(), via: None, metric: 0, owner: Owner::Other }];
+    kernel.routes = vec![Route {
+        link: 2,
+        to: "192.0.2.0/24".parse().unwrap(),
+        via: None,
+        metric: 0,
+        source: None,
+        owner: Owner::Other,
+    }];
     let peers = [("10.244.1.0/24", "192.0.2.6"), ("10.244.2.0/24", "198.51.100.6"), ("192.0.2.0/25", "192.0.2.200")];
     let peers = peers.map(|(range, ip)| (range.parse().unwrap(), ip.parse().unwrap()));
     for (known, elsewhere, routed) in
@@ -109,6 +115,29 @@ fn peers_are_routed_on_their_own_segment_and_kept_while_they_are_unknown() {
     }
 }
 
+#[test]
+fn neighbours_are_called_from_the_node_ip_for_as_long_as_the_host_has_it() {
+    let mut kernel = machine(&[0]);
+    step(&mut kernel, Some(&usual(5, 0)), 0);
+    let segment = |link: u32| Route {
+        link,
+        to: "192.0.2.0/24".parse().unwrap(),
+        via: None,
+        metric: 258,
+        source: None,
+        owner: Owner::Other,
+    };
+    kernel.routes = vec![segment(3), segment(2)];
+    let [own, gone] = [5, 6].map(|last| IpAddr::from([192, 0, 2, last]));
+    let expected = Route { metric: NEIGHBOUR_METRIC, source: Some(own), owner: Owner::Neighbours, ..segment(2) };
+    for (node_ips, routes) in [(&[][..], &[][..]), (&[own], &[expected]), (&[], &[expected]), (&[gone], &[])] {
+        let mut wanted = Wanted { addresses: vec![kernel.addresses[0].0], ..Wanted::default() };
+        wanted.add_neighbours(node_ips, &kernel);
+        wanted.changes(&kernel).into_iter().for_each(|change| apply(&mut kernel, change));
+        assert_eq!(&kernel.routes[2..], routes);
+    }
+}
+
 proptest! {
     #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), ..ProptestConfig::default() })]
 
@@ -117,7 +146,7 @@ proptest! {
         let mut kernel = machine(&[0]);
         let foreign = |net: &str| Address { link: 2, net: net.parse().unwrap(), origin: Origin::Foreign, valid: 9, preferred: 9 };
         let foreign = ["192.0.2.100/32", "2001:db8::5/64"].map(|net| (foreign(net), AddressFlags::default()));
-        let route = Route { link: 2, to: "10.0.0.0/8".parse().unwrap(), via: None, metric: 0, owner: Owner::Other };
+        let route = Route { link: 2, to: "10.0.0.0/8".parse().unwrap(), via: None, metric: 0, source: None, owner: Owner::Other };
         (kernel.addresses, kernel.routes) = (foreign.into(), vec![route]);
         for lease in leases.into_iter().map(|host| host.map(|host| usual(host, 0))) {
             step(&mut kernel, lease.as_ref(), 0);

@@ -92,7 +92,8 @@ pub async fn observe(host: &Observer, thorough: bool) -> Observations {
         unhealthy,
         kubelet_awaits: kubelet_awaits(&kube, &host.api.node_ips.get()),
         networks: files::names("/etc/cni/net.d").into_iter().filter(is_network).collect(),
-        built_in: (config.cluster.cni == Cni::Builtin).then(|| kube.pod_network_obstacle.clone()),
+        built_in: (config.cluster.cni == Cni::Builtin && !kube.has_other_plugin)
+            .then(|| kube.pod_network_obstacle.clone()),
         etcd: Option::clone(&host.etcd.get()),
         config: config_state(host, config),
         problems: problems(),

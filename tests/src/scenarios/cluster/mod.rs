@@ -76,8 +76,12 @@ pub fn single(kit: &Kit, lab: &Lab) -> Result<()> {
     assert!(output(&mut site.operate(&["status", "h1"]))?.contains("serving edge"));
     refused(&mut site.operate(&["host", "list", "--kubeconfig", "absent"]), "absent")?;
     refused(&mut site.operate(&["host", "revoke", "h1"]), "control plane")?;
-    site.declare(&[1], "workloads = false")?;
+    site.declare(&[1], "workloads = false\nfloating_address = '2001:db8:0:1::9'")?;
     site.tend(&["init"])?;
+    ensure!(
+        site.kubectl(&["cluster-info"])?.contains("https://[2001:db8:0:1::9]:6443"),
+        "the floating address is not used"
+    );
     let is_dedicated = |node: Value| node["spec"]["taints"][0]["key"] == "node-role.kubernetes.io/control-plane";
     wait_for("the taint", 120, || Ok(is_dedicated(site.get("node", "h1")?).then_some(())))?;
     site.declare(&[1], "domain = 'other.test'")?;

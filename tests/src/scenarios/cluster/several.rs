@@ -2,14 +2,15 @@
 
 use anyhow::{Context, Result, ensure};
 use billet_qemu::vm::Machine;
-use billet_qemu::{Lab, output, wait_for};
+use billet_qemu::{Lab, network, output, wait_for};
 use serde_json::{Value, json};
 
 use super::{back, publish, resolves};
+use crate::scenarios::net::mesh::{MESH, peer};
 use crate::scenarios::update::in_order;
 use crate::scenarios::update::kubernetes::OLD;
 use crate::support::own_cluster::{PATIENT, address};
-use crate::support::{Host, Kit, Site, is_ready, pods, refused, shop};
+use crate::support::{Host, Kit, Site, is_ready, pods, refused, shop, sites};
 
 const INIT: [&str; 2] = ["init", "--timeout=1500"];
 /// For a cluster file that a host has left.
@@ -21,9 +22,10 @@ fn in_use(worker: &Host) -> Option<u8> {
     (1..9).find(|number| line.text.contains(&format!("{}:", address(*number))))
 }
 
-/// Three hosts and a worker. The one that the worker uses is lost, and then replaced.
+/// Three hosts and a worker. The one that the worker uses is lost, and then replaced. Then the one with the floating
+/// address is lost.
 pub fn three(kit: &Kit, lab: &Lab) -> Result<()> {
-    let dedicated = format!("workloads = false\n{PATIENT}");
+    let dedicated = format!("workloads = false\nfloating_address = '192.0.2.9'\n{PATIENT}");
     let mut site = Site::planned(kit, lab, &[1, 2, 3], &dedicated)?;
     let manager = |site: &Site, number: u8| {
         let machine = Machine { memory_mib: 1536, ..site.control_plane_machine(number)? }.in_slow_motion()?;
@@ -53,11 +55,16 @@ pub fn three(kit: &Kit, lab: &Lab) -> Result<()> {
 
     left.push(5);
     site.declare(&left, &dedicated)?;
-    let _new = manager(&site, 5)?;
+    hosts.push(manager(&site, 5)?);
     in_order(&site.tend(&AGREED)?, &["is removed", "h5 joins etcd", &format!("h{lost} has left the control plane")])?;
     // Only if the new host votes, and the lost one no longer counts, can another be lost.
-    hosts.remove(0);
-    site.kubectl(&["config", "use-context", "edge-h5"])?;
+    let holder = wait_for("the floating address to be held", 120, || {
+        let neighbour =
+            site.kubectl(&["get", "nodes"]).and_then(|_| network::ip("neighbour show 192.0.2.9")).unwrap_or_default();
+        Ok(hosts.iter().position(|(_, machine)| neighbour.contains(&machine.mac(0))))
+    })?;
+    hosts.remove(holder);
+    assert_eq!(site.kubectl(&["config", "current-context"])?.trim(), "edge");
     wait_for("a write", 300, || Ok(site.kubectl(&["create", "configmap", "written"]).ok()))?;
     let told =
         || Ok(site.billet(&["config", "show", "h4"]).ok().filter(|config| config.contains(&address(5).to_string())));
@@ -121,4 +128,24 @@ pub fn moved(kit: &Kit, lab: &Lab) -> Result<()> {
     site.run(&probe)?;
     let secrets = "/host/state/control-plane.json /host/var/lib/etcd /host/etc/kubernetes/control-plane";
     site.eventually("probe", &format!("for path in {secrets}; do test ! -e $path || exit 1; done")).map(drop)
+}
+
+/// With nothing set up but the mesh's key, the API server reaches a kubelet behind NAT, and its pods the cluster's DNS.
+pub fn behind_nat(kit: &Kit, lab: &Lab) -> Result<()> {
+    let mut site = Site::planned(kit, lab, &[1], &format!("workloads = false\n{PATIENT}"))?;
+    site.config += MESH;
+    let mut machine = site.control_plane_machine(1)?;
+    // One emulated CPU cannot keep up with a control plane.
+    machine.extra.extend(["-smp", "2"].map(String::from));
+    let _control_plane = site.found(&machine)?;
+    site.config = site.config.replace("[network]\nkeep_leases = true\n", "");
+    let mut shop = Host::boot(lab, &site.machine(2, &sites::config())?)?;
+    let _router = sites::router(&site, 2, 30, "masquerade")?;
+    shop.approve(&site)?;
+    peer(&site, &shop, "h1", "direct")?;
+    publish(&site, "web")?;
+    resolves(&site, "web", "web")?;
+    assert_eq!(site.running("web")?["spec"]["nodeName"], shop.name);
+    ensure!(site.kubectl(&["logs", "web"])?.contains("web is serving"), "its log is not there");
+    Ok(())
 }

@@ -2,11 +2,14 @@
 
 pub mod closed;
 pub mod config;
+pub mod firewall;
 pub mod ipv4;
 pub mod ipv6;
 pub mod links;
+pub mod mesh;
 pub mod node_ips;
 pub mod pod_networks;
+pub mod policy;
 
 use anyhow::Result;
 use billet_qemu::Lab;

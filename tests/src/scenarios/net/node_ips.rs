@@ -2,6 +2,7 @@
 
 use anyhow::Result;
 use billet_qemu::network::ip;
+use billet_qemu::network::{IPV4, IPV6};
 use billet_qemu::{Lab, output, wait_for};
 use serde_json::{Value, json};
 
@@ -88,5 +89,25 @@ pub fn cloud(kit: &Kit, lab: &Lab) -> Result<()> {
     let annotation =
         || Ok(site.get("node", &host.name)?["metadata"]["annotations"][ANNOTATION].as_str().map(String::from));
     assert_eq!(wait_for("the annotation", 180, annotation)?, "10.9.0.5");
+    host.untroubled()
+}
+
+/// Two ports share a subnet, and SLAAC gives addresses beside a static one. The node IPs are those that the kernel would
+/// not send from.
+pub fn source(kit: &Kit, lab: &Lab) -> Result<()> {
+    let site = Site::start(kit, lab)?;
+    let config = "[node]\nips = ['192.0.2.21', '2001:db8:0:1::20']\n\
+                  [network.links.a]\nmatch.name = 'eth0'\naddresses = ['192.0.2.20/24', '2001:db8:0:1::20/64']\n\
+                  [network.links.b]\nmatch.name = 'eth1'\naddresses = ['192.0.2.21/24']\n";
+    let mut machine = site.machine(1, config)?;
+    machine.nics.push("virtio-net-pci");
+    let host = Host::join(&site, &machine)?;
+    site.run(&pods::probe("probe"))?;
+    site.eventually("probe", "test $(ip -o -6 address | grep -c '2001:db8:0:1:5054') = 2")?;
+    let listener = std::net::TcpListener::bind("[::]:9000")?;
+    for (target, own) in [IPV4.to_string(), IPV6.to_string()].iter().zip(Host::ips(&host.ready(&site)?)) {
+        site.exec("probe", &format!("nc -w 5 {target} 9000 -e true"))?;
+        assert_eq!(listener.accept()?.1.ip().to_canonical(), own);
+    }
     host.untroubled()
 }

@@ -122,3 +122,25 @@ pub fn own_plugin(kit: &Kit, lab: &Lab) -> Result<()> {
     assert!(site.run(&pods::web("web"))?["status"]["podIP"].to_string().contains("10.244.77."));
     host.untroubled()
 }
+
+/// A plugin whose file sorts after the built-in one's is installed in a running cluster, and is waited for after a reboot.
+pub fn later_plugin(kit: &Kit, lab: &Lab) -> Result<()> {
+    let site = Site::start(kit, lab)?;
+    let host = Host::join(&site, &site.machine(1, "")?)?;
+    site.apply(&pods::critical_probe())?;
+    site.run(&pods::web("web"))?;
+    let plugin =
+        json!({ "type": "bridge", "bridge": "their0", "ipam": { "type": "host-local", "subnet": "10.244.77.0/24" } });
+    let list = json!({ "cniVersion": "1.0.0", "name": "theirs", "plugins": [plugin] });
+    site.eventually("probe", &format!("echo '{list}' > /host/etc/cni/net.d/10-flannel.conflist"))?;
+    let has_moved = || Ok(site.get("pod", "web")?["status"]["podIP"].to_string().contains("10.244.77.").then_some(()));
+    wait_for("the pod to be on the new network", 180, has_moved)?;
+    site.eventually("probe", "grep '\"ClusterCIDR\"' /host/etc/kubernetes/kube-proxy.json")?;
+    host.untroubled()?;
+
+    host.vm.reset()?;
+    host.vm.expect("pod network: left to the plugin of 10-flannel.conflist")?;
+    host.vm.expect("phase kubelet")?;
+    assert_eq!(site.eventually("probe", "ls /host/etc/cni/net.d")?, "");
+    Ok(())
+}

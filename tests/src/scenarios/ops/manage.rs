@@ -3,11 +3,11 @@
 use std::io::Read;
 
 use anyhow::{Context, Result};
-use billet_qemu::network::{IPV4, Neighbour};
-use billet_qemu::{Lab, output, wait_for};
+use billet_qemu::network::IPV4;
+use billet_qemu::{Lab, wait_for};
 use serde_json::{Value, json};
 
-use crate::support::{Host, Kit, Plan, Site, get, pods, refused};
+use crate::support::{Host, Kit, Plan, Site, get, pods, refused, sites};
 
 const PASSWORD: &str = "correct-horse-battery";
 
@@ -150,13 +150,9 @@ pub fn nat(kit: &Kit, lab: &Lab) -> Result<()> {
     let _second = site.replica("second", &["--listen=[::]:7445"])?;
     let (mut hosts, mut routers) = (Vec::new(), Vec::new());
     for number in [1, 2] {
-        let own = "[[network.links]]\naddresses = ['192.168.1.10/24']\ngateways = ['192.168.1.1']";
+        let own = sites::config();
         let mut host = Host::boot(lab, &site.machine(number, &format!("[node]\nname = 'shop-{number}'\n{own}"))?)?;
-        let router = Neighbour::numbered(10 + number)?;
-        router.route(&format!("vm{number}n0"), "192.168.1.1/24")?;
-        let rules =
-            "table ip nat { chain out { type nat hook postrouting priority 100; oifname eth0 masquerade; }; }\n";
-        output(router.enter(kit.tools.command("nftables", "nft")?)?.args(["-f", &lab.write("nat.nft", rules)?]))?;
+        let router = sites::router(&site, number, 10 + number, "masquerade")?;
         host.approve(&site)?;
         host.ready(&site)?;
         hosts.push(host);

@@ -21,13 +21,13 @@ use crate::support::{Host, Site};
 
 impl Site<'_> {
     /// What a `billet` command prints for `--json`, whatever its exit status.
-    fn json(&self, arguments: &[&str]) -> Result<Value> {
+    pub fn json(&self, arguments: &[&str]) -> Result<Value> {
         let output = self.command(arguments).arg("--json").output()?;
         serde_json::from_slice(&output.stdout).with_context(|| String::from_utf8_lossy(&output.stderr).into_owned())
     }
 
     /// Waits until `billet doctor` stops at this step for this cause; or, with no step, finds nothing.
-    fn diagnosed(&self, host: &str, step: &str, cause: &str) -> Result<Value> {
+    pub fn diagnosed(&self, host: &str, step: &str, cause: &str) -> Result<Value> {
         let mut last = Value::Null;
         let found = wait_for(&format!("`billet doctor` to say {step:?} and {cause:?}"), 240, || {
             last = self.json(&["doctor", host])?;
@@ -69,7 +69,7 @@ impl Site<'_> {
     }
 
     /// Drops what hosts send to a port of the lab, until the next call. With no port, nothing is dropped.
-    pub(super) fn block(&self, port: Option<u16>) -> Result<()> {
+    pub fn block(&self, port: Option<u16>) -> Result<()> {
         let rule = port.map(|port| format!("iifname lab0 meta l4proto {{ tcp, udp }} th dport {port} drop;"));
         let chain = format!("chain input {{ type filter hook input priority 0; {} }}", rule.unwrap_or_default());
         self.nft(&format!("flush ruleset\ntable inet lab {{\n{chain}\n}}")).map(drop)

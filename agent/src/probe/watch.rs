@@ -7,13 +7,14 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result};
 use serde::Deserialize;
 
+use super::access::{Access, ApiAccess};
+use super::object::{Metadata, Object};
 use crate::model::channel::Output;
-use crate::probe::access::{Access, ApiAccess};
-use crate::probe::object::{Metadata, Object};
 
 /// How long the API server keeps a watch open. A connection that has died is noticed a little after that.
 const WATCH: Duration = Duration::from_secs(120);
-const MAX_OBJECTS: usize = 10_000;
+/// Kubernetes is made for 150,000 pods, and for fewer of anything else. A copy with this many lacks some.
+pub const MAX_OBJECTS: usize = 200_000;
 
 pub struct Watch<'a, T> {
     pub api: &'a ApiAccess,
@@ -82,14 +83,18 @@ impl<T: Clone + PartialEq> Watch<'_, T> {
             while let Some(line) = lines.next(WATCH + Duration::from_secs(15)).await? {
                 // An error is a Status, whose own `status` is text.
                 let Ok(Event { r#type, object }) = serde_json::from_slice(&line) else { return Ok(()) };
+                if self.copy.get().iter().any(|all| all.len() >= MAX_OBJECTS) {
+                    tokio::time::sleep(WATCH).await;
+                    return Ok(());
+                }
                 let (key, value) = (object.metadata.key(), (self.digest)(&object));
-                self.copy.edit(|all| match (all, &*r#type) {
-                    (Some(all), "DELETED") => all.remove(&key).is_some(),
-                    (Some(all), "ADDED" | "MODIFIED") if all.len() < MAX_OBJECTS || all.contains_key(&key) => {
-                        all.insert(key, value.clone()) != Some(value)
-                    }
-                    _ => false,
-                });
+                // An edit copies the whole list if a reader has it, and most events change nothing that is kept.
+                let is_news = self.copy.get().iter().any(|all| all.get(&key) != Some(&value));
+                if r#type == "DELETED" {
+                    self.copy.edit(|all| all.as_mut().is_some_and(|all| all.remove(&key).is_some()));
+                } else if r#type != "BOOKMARK" && is_news {
+                    self.copy.edit(|all| all.as_mut().map(|all| all.insert(key, value)).is_some());
+                }
                 (version, *last_heard) = (object.metadata.resource_version, Instant::now());
             }
             // A server that ends every watch at once must not be asked without pause.

@@ -1,0 +1,132 @@
+//! One cluster in two shops and a data centre.
+
+use anyhow::{Context, Result, ensure};
+use billet_qemu::control_plane::POD_RANGES;
+use billet_qemu::network::{self, IPV4};
+use billet_qemu::vm::Machine;
+use billet_qemu::{Lab, wait_for};
+use serde_json::{Value, json};
+
+use crate::support::reach::{self, Echo, SCTP, SERVICES, address, call, list, policy};
+use crate::support::{Host, Kit, Site, sites};
+
+pub const MESH: &str = "[mesh]\nenabled = true\n";
+
+/// The entry of a peer in `billet net`, once its path is as `expected`.
+pub fn peer(site: &Site, host: &Host, name: &str, expected: &str) -> Result<Value> {
+    let mut net = Value::Null;
+    let found = wait_for(&format!("the path from {} to {name} to be {expected:?}", host.name), 240, || {
+        net = site.json(&["net", &host.name]).unwrap_or_default()["tunnels"].take();
+        let mut peers = net.as_array().into_iter().flatten().flat_map(|tunnel| tunnel["peers"].as_array()).flatten();
+        let peer = peers.find(|peer| peer["name"] == name).cloned().unwrap_or_default();
+        Ok((!net.is_null() && peer["path"].as_str().unwrap_or_default() == expected).then_some(peer))
+    });
+    found.with_context(|| format!("{net:#}"))
+}
+
+/// Has two hosts declare a link to each other, with the addresses 10.8.0.1 and 10.8.0.2. The first must be reachable.
+pub fn declare_vpn(site: &Site, hosts: [&Host; 2], endpoint: &str) -> Result<()> {
+    let own =
+        |index: usize| format!("[network.wireguard.vpn]\nport = 51000\naddresses = ['10.8.0.{}/24']\n", index + 1);
+    let apply = |index: usize, more: &str| {
+        site.host_config(&format!("vpn{index}"), json!({ "host": hosts[index].name }), &(own(index) + more))
+    };
+    (0..2).try_for_each(|index| apply(index, ""))?;
+    for (index, other, endpoint) in [(0, 1, String::new()), (1, 0, format!("endpoint = '{endpoint}:51000'"))] {
+        let said = hosts[other].vm.expect("vpn: its public key is ")?.text;
+        let key = said.rsplit(' ').next().unwrap_or_default();
+        apply(
+            index,
+            &format!(
+                "[network.wireguard.vpn.peers.other]\npublic_key = '{key}'\nallowed_ips = ['10.8.0.{}/32']\n{endpoint}",
+                other + 1
+            ),
+        )?;
+    }
+    peer(site, hosts[1], "other", "direct").map(drop)
+}
+
+/// The API server is outside the mesh, as kubeadm's is. The shops have the same private range, and no IPv6.
+pub fn shops(kit: &Kit, lab: &Lab) -> Result<()> {
+    let site = Site::start(kit, lab)?;
+    let boot = |number: u8, name: &str, more: &str| {
+        let machine = site.machine(number, &format!("[node]\nname = '{name}'\n{MESH}{more}"))?;
+        Host::boot(lab, &Machine { memory_mib: 768, ..machine })
+    };
+    let mut hosts = vec![boot(1, "hub", "[firewall]\nclosed = true")?];
+    let mut routers = Vec::new();
+    for (number, name) in [(2, "east"), (3, "west")] {
+        hosts.push(boot(number, name, &sites::config())?);
+        routers.push(sites::router(&site, number, 10 + number, "masquerade random")?);
+    }
+    for host in &mut hosts {
+        host.approve(&site)?;
+    }
+    let [hub, east, west] = &hosts[..] else { unreachable!() };
+    let mut pods = Vec::new();
+    for host in &hosts {
+        site.node_when(&host.name, "to be in the mesh", |node| Host::listed_ips(node).starts_with("10.244."))?;
+        pods.push(reach::pod(&site, host, &host.name, json!({ "site": host.name }), "")?);
+        host.vm.forget();
+    }
+    site.apply(&list(&pods))?;
+
+    // The manual's one step.
+    let addresses = site.json(&["status", "hub"])?["addresses"].take();
+    let gateway = addresses[0].as_str().context("the hub has no address")?;
+    network::ip(&format!("route add {} via {gateway}", POD_RANGES.split(',').next().unwrap_or_default()))?;
+    let pods = pods.iter().map(|pod| Echo::of(&site, pod)).collect::<Result<Vec<Echo>>>()?;
+    peer(&site, east, "west", "through hub")?;
+    talk(&site, &pods[1], &pods[2])?;
+    ensure!(
+        site.kubectl(&["get", "--raw", "/api/v1/nodes/west/proxy/metrics/resource"])?.contains("node_cpu"),
+        "no metrics"
+    );
+    site.kubectl(&["logs", "west"])?;
+
+    // Both routers now keep a sender's port, and get new public addresses.
+    for (router, [old, new]) in routers.iter().zip([[12, 22], [13, 23]]) {
+        sites::set_nat(&site, router, "masquerade")?;
+        router.ip(&format!("address delete 192.0.2.{old}/24 dev eth0"))?;
+        router.ip(&format!("address add 192.0.2.{new}/24 dev eth0"))?;
+    }
+    assert_eq!(peer(&site, east, "west", "direct")?["endpoint"], "192.0.2.23:51820");
+    talk(&site, &pods[1], &pods[2])?;
+
+    let from_east = json!([{ "from": [{ "podSelector": { "matchLabels": { "site": "east" } } }], "ports": [{ "protocol": "SCTP", "port": SCTP.1 }] }]);
+    let calls = |sctp: bool, tcp: bool| -> Vec<(String, bool)> {
+        pods[2]
+            .ips
+            .iter()
+            .flat_map(|ip| [(call(SCTP, &address(*ip), ""), sctp), (call(SERVICES[0], &address(*ip), ""), tcp)])
+            .collect()
+    };
+    pods[0].finds(&site, &calls(true, true))?;
+    site.apply(&policy("west", json!({ "site": "west" }), "Ingress", from_east))?;
+    pods[0].finds(&site, &calls(false, false))?;
+    pods[1].finds(&site, &calls(true, false))?;
+
+    declare_vpn(&site, [hub, east], gateway)?;
+    pods[1].exec(&site, "ping -c 1 -W 10 10.8.0.1")?;
+    hub.untroubled()?;
+
+    site.billet(&["host", "revoke", &west.name])?;
+    [hub, east].iter().try_for_each(|host| peer(&site, host, "west", "").map(drop))?;
+    pods[1].finds(&site, &calls(false, false))
+}
+
+/// Much data passes whole in both families, and none of it shows between the sites.
+fn talk(site: &Site, from: &Echo, to: &Echo) -> Result<()> {
+    from.reaches(site, &to.ips, &[53, 80, 81, 82])?;
+    let frames = sites::capture(|| {
+        for target in &to.ips {
+            let send =
+                format!("yes PRIVATE | head -c 400000 | /usr/bin/socat -t20 - TCP:{}:80 | wc -c", address(*target));
+            assert_eq!(from.exec(site, &format!("{send}; ping -c 1 -s 3000 {target} > /dev/null"))?, "400000");
+        }
+        from.exec(site, &format!("yes public | head -n 9 | tr a-z A-Z | /usr/bin/socat -u - UDP:{IPV4}:9")).map(drop)
+    })?;
+    let has = |words: &str| memchr::memmem::find(&frames, words.repeat(3).as_bytes()).is_some();
+    assert_eq!((has("PUBLIC\n"), has("PRIVATE\n"), frames.len() > 1_600_000), (true, false, true));
+    Ok(())
+}
