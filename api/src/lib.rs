@@ -8,6 +8,7 @@ pub mod identity;
 pub mod input;
 pub mod ip;
 pub mod labels;
+pub mod mesh;
 pub mod name;
 pub mod net;
 pub mod ops;

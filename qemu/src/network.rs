@@ -85,6 +85,12 @@ impl Neighbour {
         output(shell.args(["-c", "echo 1 > /proc/sys/net/ipv4/ip_forward"])).map(drop)
     }
 
+    /// Does the work there, on a thread of its own.
+    pub fn run<T: Send>(&self, work: impl FnOnce() -> Result<T> + Send) -> Result<T> {
+        let there = || setns(&self.0, CloneFlags::CLONE_NEWNET).map_err(Into::into).and_then(|()| work());
+        std::thread::scope(|scope| scope.spawn(there).join()).map_err(|_| anyhow!("the work has panicked"))?
+    }
+
     /// Has the command run there.
     pub fn enter(&self, mut command: Command) -> Result<Command> {
         let namespace = self.0.try_clone()?;

@@ -9,12 +9,18 @@ use http_body_util::BodyExt;
 use hyper::body::Incoming;
 use hyper::header::{AUTHORIZATION, CONTENT_TYPE};
 use hyper::http::request::Builder;
+use socket2::{SockRef, TcpKeepalive};
+use tokio::net::TcpStream;
 
 use crate::link::{CONNECT_DEADLINE, Link, within};
 use crate::{LinkError, authority};
 
 /// The longest line: a page of a list, or one event.
 const MAX_LINE: usize = 16 << 20;
+
+/// A watch can be silent for minutes. So long it would go unnoticed that a NAT on the way has got another address.
+const KEEPALIVE: TcpKeepalive =
+    TcpKeepalive::new().with_time(Duration::from_secs(15)).with_interval(Duration::from_secs(5)).with_retries(4);
 
 /// How a reader says who it is.
 #[derive(Clone, PartialEq, Eq)]
@@ -37,8 +43,13 @@ pub struct Lines {
 impl ApiServer {
     pub async fn connect(server: &Endpoint, authorities: &Certificates, proof: &Proof) -> Result<Self, LinkError> {
         let own = if let Proof::Certificate(pem) = proof { Some(pem.as_str()) } else { None };
-        let link = Link::open(server, None, authority::client(authorities, own)?).await?;
-        Ok(Self { link, proof: proof.clone() })
+        let tls = authority::client(authorities, own)?;
+        let open = async {
+            let stream = TcpStream::connect((server.host(), server.port)).await?;
+            SockRef::from(&stream).set_tcp_keepalive(&KEEPALIVE)?;
+            Link::over(stream, server, tls).await
+        };
+        Ok(Self { link: within(CONNECT_DEADLINE, open).await?, proof: proof.clone() })
     }
 
     pub async fn get(&mut self, path: &str) -> Result<Lines, LinkError> {

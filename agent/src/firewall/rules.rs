@@ -86,7 +86,8 @@ pub fn entries(host: &Host<'_>) -> Vec<Entry> {
     let pods = within("saddr", &pod_ranges(host)).into_iter().map(known);
     let cluster: Vec<String> = texts(&["ip saddr @nodes4", "ip6 saddr @nodes6"]).into_iter().chain(pods).collect();
     // The site's rules are about the host's ports, and not about a pod's that has the same number.
-    let for_pods = within("daddr", host.pod_ranges);
+    let for_pods: Vec<String> =
+        within("daddr", host.pod_ranges).into_iter().map(|to| to + " fib daddr type != local").collect();
     if config.firewall.closed {
         let pairs = for_pods.iter().flat_map(|to| cluster.iter().map(move |from| (to, from)));
         let pairs = pairs.filter(|(to, from)| to.split(' ').next() == from.split(' ').next());

@@ -99,7 +99,6 @@ async fn converge(component: &PodNetwork) -> Result<Infallible> {
             () = policy_obstacle.changed() => {}
             () = other_plugin.changed() => {}
             () = repair::CNI_REPAIRED.notified() => {}
-            () = masquerade.due() => {}
         }
     }
 }

@@ -5,7 +5,7 @@ use std::net::IpAddr;
 use std::sync::Arc;
 
 use billet_api::config::Config;
-use billet_api::net::mesh::Advert;
+use billet_api::mesh::Advert;
 use ipnet::IpNet;
 
 use crate::model::channel::{Input, Output};

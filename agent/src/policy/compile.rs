@@ -221,7 +221,7 @@ impl<'a> Compiler<'a> {
                 }
             }
             if !ranges.is_empty() {
-                matches.insert(format!("meta l4proto {word} th dport {{ {} }} ", billet_api::net::port_list(ranges)));
+                matches.insert(format!("meta l4proto {word} th dport {{ {} }} ", billet_api::ip::port_list(ranges)));
             }
         }
         Ok(matches)

@@ -17,7 +17,7 @@ use crate::model::status;
 use crate::probe::access::ApiAccess;
 use crate::probe::watch::MAX_OBJECTS;
 
-const COMPONENT: &str = "network policy";
+pub const COMPONENT: &str = "network policy";
 
 /// Each is `None` until it has been listed. Pods and namespaces are followed only while there is a policy.
 #[derive(Clone)]

@@ -42,7 +42,7 @@ async fn answer(enforcer: &Enforcer<'_>, mut plugin: UnixStream) {
     let _ = plugin.write_all(outcome.map_or_else(|error| format!("{error:#}"), |()| ADMITTED.into()).as_bytes()).await;
 }
 
-/// A watch can lag, or be dead for minutes unnoticed. `None` if the API server is out of reach.
+/// A watch can lag, or be dead for a while unnoticed. `None` if the API server is out of reach.
 async fn present_policies(enforcer: &Enforcer<'_>, namespace: &str) -> Result<Option<ByKey<Policy>>> {
     let Some(access) = enforcer.api.as_proxy() else { bail!("this host has no credential to read them with") };
     let path = format!("/apis/networking.k8s.io/v1/namespaces/{namespace}/networkpolicies");

@@ -14,20 +14,26 @@ use std::convert::Infallible;
 use std::time::Duration;
 
 use anyhow::Result;
+use billet_sys::nft::Tables;
 
-use self::enforcer::{Copies, Enforcer, is_wanted};
+use self::enforcer::{COMPONENT, Copies, Enforcer, is_wanted};
 use self::objects::{ByKey, Policy};
-use crate::model::channel::Output;
+use crate::model::channel::{Input, Output};
+use crate::model::kube::KubeStatus;
 use crate::model::ruleset::Ruleset;
 use crate::model::status;
 use crate::probe::access::{Access, ApiAccess};
 use crate::probe::watch::Watch;
 
+/// The first obstacle.
+pub const UNLISTED: &str = "waiting for the cluster's NetworkPolicies";
+const TABLE: &str = "billet-policy";
 /// An outage that is shorter is not worth a line.
 const TOLERANCE: Duration = Duration::from_secs(60);
 
 pub struct Policies {
     pub api: ApiAccess,
+    pub kube: Input<KubeStatus>,
     /// Why no pod can be given the built-in network yet, if that is so.
     pub obstacle: Output<Option<String>>,
 }
@@ -36,11 +42,25 @@ fn source(api: &ApiAccess, path: &str) -> Option<(Access, String)> {
     Some((api.as_proxy().filter(|_| is_wanted(api))?, format!("{path}?")))
 }
 
+/// Another network plugin brings its own enforcement.
 pub async fn run(component: &Policies) -> Result<Infallible> {
+    loop {
+        component.kube.wait_for(|kube| !kube.has_other_plugin).await;
+        tokio::select! {
+            failed = enforce(component) => return failed,
+            _ = component.kube.wait_for(|kube| kube.has_other_plugin) => {}
+        }
+        component.obstacle.set(Some(UNLISTED.into()));
+        Ruleset::new(TABLE).load(Tables::new()).await?;
+        status::note(COMPONENT, "");
+    }
+}
+
+async fn enforce(component: &Policies) -> Result<Infallible> {
     let (policies, namespaces, pods) = (Output::default(), Output::default(), Output::default());
     let copies = Copies { policies: policies.input(), namespaces: namespaces.input(), pods: pods.input() };
     let api = &component.api;
-    let enforcer = Enforcer { api, copies, ruleset: Ruleset::new("billet-policy") };
+    let enforcer = Enforcer { api, copies, ruleset: Ruleset::new(TABLE) };
     let outage = |failure: Option<(String, Duration)>| {
         let Some((cause, length)) = failure else { return status::clear("policy lists") };
         let remedy = if cause.contains("forbidden") { "; run `billet install` again" } else { "" };

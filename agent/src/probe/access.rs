@@ -3,8 +3,8 @@
 use std::net::IpAddr;
 
 use billet_api::config::{Certificates, Endpoint};
+use billet_api::mesh::Advert;
 use billet_api::name::HostName;
-use billet_api::net::mesh::Advert;
 use billet_api::version::Version;
 use billet_wire::{ApiServer, LinkError, Proof};
 

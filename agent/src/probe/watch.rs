@@ -11,7 +11,7 @@ use super::access::{Access, ApiAccess};
 use super::object::{Metadata, Object};
 use crate::model::channel::Output;
 
-/// How long the API server keeps a watch open. A connection that has died is noticed a little after that.
+/// How long the API server keeps a watch open. A server that has hung is noticed a little after that.
 const WATCH: Duration = Duration::from_secs(120);
 /// Kubernetes is made for 150,000 pods, and for fewer of anything else. A copy with this many lacks some.
 pub const MAX_OBJECTS: usize = 200_000;

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use anyhow::Result;
 use billet_api::config::{WireGuardLink, tunnel_mtu};
-use billet_api::net::mesh;
+use billet_api::mesh;
 use billet_api::ops::{PeerState, TunnelState};
 
 use super::link::{self, Device, Link, Peer};

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 
 use anyhow::{Context, Result};
-use billet_api::net::mesh::WireGuardKey;
+use billet_api::mesh::WireGuardKey;
 use billet_sys::files;
 use billet_sys::modules::Index;
 use futures_util::TryStreamExt;

@@ -223,7 +223,7 @@ async fn connect(foundation: Foundation) -> Result<Infallible> {
         status: kube_status.clone(),
     };
     let policies =
-        Policies { api: api.clone(), obstacle: Output::new(Some("waiting for the cluster's NetworkPolicies".into())) };
+        Policies { api: api.clone(), kube: kube_status.input(), obstacle: Output::new(Some(policy::UNLISTED.into())) };
     let firewall = Firewall {
         config: config.clone(),
         nodes: nodes.input(),

@@ -107,7 +107,7 @@ impl FirewallRule {
 
     /// Its ports, as nftables and people write them.
     pub fn port_list(&self) -> Option<String> {
-        Some(crate::net::port_list(self.ports.as_ref()?.iter().map(|ports| (ports.0, ports.1)).collect()))
+        Some(crate::ip::port_list(self.ports.as_ref()?.iter().map(|ports| (ports.0, ports.1)).collect()))
     }
 
     /// With those that overlap made one.

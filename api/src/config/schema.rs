@@ -15,8 +15,8 @@ use super::{
 };
 use crate::identity::PublicKey;
 use crate::labels::Taint;
+use crate::mesh::WireGuardKey;
 use crate::name::{DnsName, HostName};
-use crate::net::mesh::WireGuardKey;
 use crate::trust::{Bytes, Digest};
 use crate::version::Version;
 

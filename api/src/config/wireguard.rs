@@ -10,8 +10,8 @@ use serde::Deserialize;
 use super::fault::{Fault, require, within_limit};
 use super::value::cidrs;
 use super::{Cni, Config, Endpoint, Peer};
+use crate::mesh::{LINK, WireGuardKey};
 use crate::name::HostName;
-use crate::net::mesh::{LINK, WireGuardKey};
 use crate::text::serde_as_text;
 
 const MAX_LINKS: usize = 16;

@@ -8,7 +8,7 @@ use serde_json::json;
 
 use super::report::Runs;
 use super::{Measure, measure};
-use crate::scenarios::net::mesh::{MESH, declare_vpn, peer};
+use crate::support::tunnels::{MESH, declare_vpn, peer};
 use crate::support::{Host, Kit, Site, pods};
 
 const MEGABYTES: u32 = 40;

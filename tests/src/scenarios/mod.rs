@@ -5,7 +5,7 @@ mod command_line;
 mod enrol;
 mod install;
 mod main_job;
-pub mod net;
+mod net;
 mod ops;
 mod packages;
 mod tools;

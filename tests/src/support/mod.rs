@@ -18,6 +18,7 @@ pub mod shop;
 mod simulated;
 mod site;
 pub mod sites;
+pub mod tunnels;
 
 use std::process::Command;
 

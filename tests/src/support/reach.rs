@@ -29,7 +29,8 @@ pub struct Echo {
 pub fn pod(site: &Site, host: &Host, name: &str, labels: Value, first: &str) -> Result<Value> {
     let listen = |(protocol, port): Service| {
         let verb = if protocol == "UDP" { "RECVFROM" } else { "LISTEN" };
-        format!("/usr/bin/socat {protocol}6-{verb}:{port},fork,ipv6only=0 PIPE & ")
+        // With more at once than a pipe takes whole, it can block on its own echo.
+        format!("/usr/bin/socat -b 4096 {protocol}6-{verb}:{port},fork,ipv6only=0 PIPE & ")
     };
     let servers: String = SERVICES.into_iter().chain([SCTP]).map(listen).collect();
     let mut pod = pods::web(name);
@@ -44,6 +45,8 @@ pub fn pod(site: &Site, host: &Host, name: &str, labels: Value, first: &str) -> 
 
 /// A command that succeeds if the echo comes. `options` are socat's.
 pub fn call((protocol, port): Service, address: &str, options: &str) -> String {
+    // SCTP cannot close one direction alone.
+    let options = if protocol == "SCTP" { &format!("{options},shut-none") } else { options };
     format!("echo hi | timeout 4 /usr/bin/socat -t2 - {protocol}:{address}:{port}{options} 2> /dev/null | grep -q hi")
 }
 

@@ -39,7 +39,7 @@ pub fn set_nat(site: &Site, router: &Neighbour, masquerade: &str) -> Result<()> 
 }
 
 /// Every frame that crosses the lab's bridge during `work`.
-pub fn capture(work: impl FnOnce() -> Result<()>) -> Result<Vec<u8>> {
+pub fn capture(work: impl FnOnce() -> Result<()> + Send) -> Result<Vec<u8>> {
     const EVERY_PROTOCOL: u16 = 3;
     let socket = Socket::new(Domain::PACKET, Type::RAW, Some(i32::from(EVERY_PROTOCOL.to_be()).into()))?;
     socket.set_read_timeout(Some(std::time::Duration::from_millis(200)))?;
@@ -54,8 +54,9 @@ pub fn capture(work: impl FnOnce() -> Result<()>) -> Result<Vec<u8>> {
             }
             all
         });
-        let outcome = work();
+        let outcome = scope.spawn(work).join();
         is_over.store(true, Ordering::Relaxed);
+        let outcome = outcome.unwrap_or_else(|panic| std::panic::resume_unwind(panic));
         outcome.and(listener.join().map_err(|_| anyhow!("the capture has failed")))
     })
 }

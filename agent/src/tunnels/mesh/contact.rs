@@ -6,7 +6,7 @@
 use std::net::{Ipv6Addr, SocketAddr};
 use std::time::Duration;
 
-use billet_api::net::mesh::WireGuardKey;
+use billet_api::mesh::WireGuardKey;
 use serde::{Deserialize, Serialize};
 
 pub const PORT: u16 = 7483;

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use billet_api::identity::PublicKey;
 use billet_api::identity::statement::Signed;
 use billet_api::ip::overlap;
-use billet_api::net::mesh::{Advert, MAX_LISTED, WireGuardKey};
+use billet_api::mesh::{Advert, MAX_LISTED, WireGuardKey};
 use billet_api::trust::Bytes;
 use ipnet::IpNet;
 

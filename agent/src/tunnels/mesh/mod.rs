@@ -12,7 +12,7 @@ use std::time::Duration;
 use anyhow::Result;
 use billet_api::config::{self, Config};
 use billet_api::ip::Family;
-use billet_api::net::mesh::{self, ANNOTATION, Advert, LINK};
+use billet_api::mesh::{self, ANNOTATION, Advert, LINK};
 use billet_api::ops::TunnelState;
 use billet_sys::nft::Tables;
 use ipnet::IpNet;

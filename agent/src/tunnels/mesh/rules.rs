@@ -2,7 +2,7 @@
 
 use std::net::IpAddr;
 
-use billet_api::net::mesh::LINK;
+use billet_api::mesh::LINK;
 use billet_sys::nft::{FAMILIES, Table, Tables};
 use ipnet::IpNet;
 
@@ -30,6 +30,9 @@ pub fn tables(own_ranges: &[IpNet], outsiders: &[IpAddr]) -> Tables {
     }
     forward.push("drop".into());
     hide.extend(["ip6 saddr fe80::/10 accept".into(), "masquerade".into()]);
+    // Otherwise a machine on the site's own network could pose as a pod elsewhere.
+    let posing = format!("iifname != {{ \"{LINK}\", \"{BRIDGE}\", \"lo\" }} fib saddr oifname \"{LINK}\" drop");
+    table.add_chain("prerouting", "type filter hook prerouting priority raw", [posing]);
     table.add_chain("forward", "type filter hook forward priority 0", forward);
     table.add_chain("postrouting", "type nat hook postrouting priority srcnat + 1", hide);
     Tables::from([("inet", table)])

@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 use billet_api::config::{Config, tunnel_mtu};
-use billet_api::net::mesh::{self, Advert, LINK, MAX_LISTED, WireGuardKey};
+use billet_api::mesh::{self, Advert, LINK, MAX_LISTED, WireGuardKey};
 use billet_api::ops::{PeerState, TunnelState};
 use billet_api::{stored, text};
 use billet_sys::uptime;

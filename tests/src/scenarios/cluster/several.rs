@@ -6,10 +6,10 @@ use billet_qemu::{Lab, network, output, wait_for};
 use serde_json::{Value, json};
 
 use super::{back, publish, resolves};
-use crate::scenarios::net::mesh::{MESH, peer};
 use crate::scenarios::update::in_order;
 use crate::scenarios::update::kubernetes::OLD;
 use crate::support::own_cluster::{PATIENT, address};
+use crate::support::tunnels::{MESH, peer};
 use crate::support::{Host, Kit, Site, is_ready, pods, refused, shop, sites};
 
 const INIT: [&str; 2] = ["init", "--timeout=1500"];

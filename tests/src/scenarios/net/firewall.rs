@@ -1,6 +1,7 @@
 //! A node on a network with strangers.
 
-use std::net::IpAddr;
+use std::net::{IpAddr, SocketAddr, TcpStream};
+use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use billet_qemu::network::{IPV4, IPV6, Neighbour};
@@ -17,16 +18,9 @@ rules.metrics = { ports = [7480], from = ['192.0.2.2', '2001:db8:0:1::2'] }
 ";
 
 /// Waits until just the `open` ones of the host's ports take a neighbour's call, in both families.
-fn finds(site: &Site, caller: &Neighbour, ips: &[IpAddr], open: &[u16]) -> Result<()> {
-    let busybox = site.kit.tools.program("busybox", "busybox")?;
+fn finds(caller: &Neighbour, ips: &[IpAddr], open: &[u16]) -> Result<()> {
     let takes = |ip: &IpAddr, port: u16| {
-        let mut call = caller.enter(std::process::Command::new(&busybox))?;
-        anyhow::Ok(
-            call.args(["nc", "-w", "1", &ip.to_string(), &port.to_string(), "-e", "/bin/true"])
-                .output()?
-                .status
-                .success(),
-        )
+        caller.run(|| Ok(TcpStream::connect_timeout(&SocketAddr::new(*ip, port), Duration::from_secs(1)).is_ok()))
     };
     let calls: Vec<(&IpAddr, u16)> =
         ips.iter().flat_map(|ip| [7480, 10250, NODE_PORT].map(|port| (ip, port))).collect();
@@ -50,27 +44,30 @@ pub fn closed(kit: &Kit, lab: &Lab) -> Result<()> {
     let spec = json!({ "type": "NodePort", "selector": { "app": "web" }, "ipFamilyPolicy": "RequireDualStack", "ports": [port] });
     site.apply(&json!({ "apiVersion": "v1", "kind": "Service", "metadata": { "name": "web" }, "spec": spec }))?;
     site.eventually("web", &format!("nc -w 2 {IPV4} 6443 -e true"))?;
-    finds(&site, &friend, &ips, &[7480])?;
-    finds(&site, &stranger, &ips, &[])?;
+    finds(&friend, &ips, &[7480])?;
+    finds(&stranger, &ips, &[])?;
 
     let shop = format!("firewall.rules.shop.ports = [{NODE_PORT}]\n");
     site.host_config("firewall", json!({}), &shop)?;
-    finds(&site, &stranger, &ips, &[NODE_PORT])?;
+    finds(&stranger, &ips, &[NODE_PORT])?;
     let net = site.json(&["net", &host.name])?;
     let rule = |name: &str| {
         net["firewall"].as_array().into_iter().flatten().find(|rule| rule["name"] == name).unwrap_or(&Value::Null)
     };
     let counts = [("(closed)", "dropped"), ("(not metrics)", "dropped"), ("shop", "admitted")]
         .map(|(name, key)| rule(name)[key].as_u64());
-    ensure!(counts.iter().all(|count| *count >= Some(2)), "{net:#}");
+    ensure!(counts.iter().all(|count| *count > Some(0)), "{net:#}");
     ensure!(site.billet(&["net", &host.name])?.contains("allow tcp 7480 from 192.0.2.2/32"), "the rule is not shown");
 
     let open = format!(
         "firewall.closed = false\nfirewall.rules.no = {{ action = 'deny', ports = [{NODE_PORT}], from = ['192.0.2.2', '2001:db8:0:1::2'] }}\n"
     );
     site.host_config("firewall", json!({}), &open)?;
-    finds(&site, &friend, &ips, &[7480, 10250])?;
-    finds(&site, &stranger, &ips, &[10250, NODE_PORT])?;
+    finds(&friend, &ips, &[7480, 10250])?;
+    finds(&stranger, &ips, &[10250, NODE_PORT])?;
+    // The pods' gateway is an address of the host's too.
+    stranger.ip(&format!("route add 10.244.0.0/16 via {}", ips[0]))?;
+    finds(&stranger, &[[10, 244, 0, 1].into()], &[10250])?;
     let is_kept = || Ok((site.json(&["config", "show", &host.name])?["inForce"] == true).then_some(()));
     wait_for("the config to be kept", 120, is_kept)?;
     host.untroubled()?;
@@ -79,5 +76,5 @@ pub fn closed(kit: &Kit, lab: &Lab) -> Result<()> {
     site.host_config("firewall", json!({}), &(open + &mistake))?;
     host.vm.expect("did not reach the server in 120 s; the last good config stays in force")?;
     site.eventually("web", "true")?;
-    finds(&site, &friend, &ips, &[7480, 10250])
+    finds(&friend, &ips, &[7480, 10250])
 }

@@ -1,50 +1,17 @@
 //! One cluster in two shops and a data centre.
 
+use std::net::UdpSocket;
+
 use anyhow::{Context, Result, ensure};
+use billet_qemu::Lab;
 use billet_qemu::control_plane::POD_RANGES;
 use billet_qemu::network::{self, IPV4};
 use billet_qemu::vm::Machine;
-use billet_qemu::{Lab, wait_for};
-use serde_json::{Value, json};
+use serde_json::json;
 
 use crate::support::reach::{self, Echo, SCTP, SERVICES, address, call, list, policy};
+use crate::support::tunnels::{MESH, declare_vpn, peer};
 use crate::support::{Host, Kit, Site, sites};
-
-pub const MESH: &str = "[mesh]\nenabled = true\n";
-
-/// The entry of a peer in `billet net`, once its path is as `expected`.
-pub fn peer(site: &Site, host: &Host, name: &str, expected: &str) -> Result<Value> {
-    let mut net = Value::Null;
-    let found = wait_for(&format!("the path from {} to {name} to be {expected:?}", host.name), 240, || {
-        net = site.json(&["net", &host.name]).unwrap_or_default()["tunnels"].take();
-        let mut peers = net.as_array().into_iter().flatten().flat_map(|tunnel| tunnel["peers"].as_array()).flatten();
-        let peer = peers.find(|peer| peer["name"] == name).cloned().unwrap_or_default();
-        Ok((!net.is_null() && peer["path"].as_str().unwrap_or_default() == expected).then_some(peer))
-    });
-    found.with_context(|| format!("{net:#}"))
-}
-
-/// Has two hosts declare a link to each other, with the addresses 10.8.0.1 and 10.8.0.2. The first must be reachable.
-pub fn declare_vpn(site: &Site, hosts: [&Host; 2], endpoint: &str) -> Result<()> {
-    let own =
-        |index: usize| format!("[network.wireguard.vpn]\nport = 51000\naddresses = ['10.8.0.{}/24']\n", index + 1);
-    let apply = |index: usize, more: &str| {
-        site.host_config(&format!("vpn{index}"), json!({ "host": hosts[index].name }), &(own(index) + more))
-    };
-    (0..2).try_for_each(|index| apply(index, ""))?;
-    for (index, other, endpoint) in [(0, 1, String::new()), (1, 0, format!("endpoint = '{endpoint}:51000'"))] {
-        let said = hosts[other].vm.expect("vpn: its public key is ")?.text;
-        let key = said.rsplit(' ').next().unwrap_or_default();
-        apply(
-            index,
-            &format!(
-                "[network.wireguard.vpn.peers.other]\npublic_key = '{key}'\nallowed_ips = ['10.8.0.{}/32']\n{endpoint}",
-                other + 1
-            ),
-        )?;
-    }
-    peer(site, hosts[1], "other", "direct").map(drop)
-}
 
 /// The API server is outside the mesh, as kubeadm's is. The shops have the same private range, and no IPv6.
 pub fn shops(kit: &Kit, lab: &Lab) -> Result<()> {
@@ -106,6 +73,17 @@ pub fn shops(kit: &Kit, lab: &Lab) -> Result<()> {
     pods[0].finds(&site, &calls(false, false))?;
     pods[1].finds(&site, &calls(true, false))?;
 
+    // A machine in the shop calls under the address of the pod that is admitted there.
+    routers[1].ip(&format!("address add {}/32 dev lo", pods[1].ips[0]))?;
+    routers[1].ip(&format!("route add {} via 192.168.1.10", pods[2].ips[0]))?;
+    let to_udp = json!([{ "from": [{ "podSelector": { "matchLabels": { "site": "east" } } }], "ports": [{ "protocol": "UDP" }] }]);
+    site.apply(&policy("udp", json!({ "site": "west" }), "Ingress", to_udp))?;
+    pods[1].finds(&site, &[(call(SERVICES[3], &address(pods[2].ips[0]), ""), true)])?;
+    let unclaimed = || pods[2].exec(&site, "awk '/^Udp: [0-9]/ { print $3 }' /proc/net/snmp");
+    let before = unclaimed()?;
+    routers[1].run(|| Ok(UdpSocket::bind((pods[1].ips[0], 0))?.send_to(b"hi", (pods[2].ips[0], 9))?))?;
+    assert_eq!(unclaimed()?, before, "the pod got a packet from outside the mesh");
+
     declare_vpn(&site, [hub, east], gateway)?;
     pods[1].exec(&site, "ping -c 1 -W 10 10.8.0.1")?;
     hub.untroubled()?;
@@ -122,7 +100,8 @@ fn talk(site: &Site, from: &Echo, to: &Echo) -> Result<()> {
         for target in &to.ips {
             let send =
                 format!("yes PRIVATE | head -c 400000 | /usr/bin/socat -t20 - TCP:{}:80 | wc -c", address(*target));
-            assert_eq!(from.exec(site, &format!("{send}; ping -c 1 -s 3000 {target} > /dev/null"))?, "400000");
+            let echoed = from.exec(site, &format!("{send}; ping -c 1 -s 3000 {target} > /dev/null"))?;
+            ensure!(echoed == "400000", "{echoed} bytes came back");
         }
         from.exec(site, &format!("yes public | head -n 9 | tr a-z A-Z | /usr/bin/socat -u - UDP:{IPV4}:9")).map(drop)
     })?;
