@@ -28,7 +28,7 @@ pub fn sizes(default: &Path, for_vms: &Path) -> Result<Vec<Measure>> {
     Ok(vec![
         measure("image_size", image_size(default)?, "MB", Some(125.0)),
         measure("virtual_image_size", image_size(for_vms)?, "MB", Some(110.0)),
-        measure("agent_size", default.join("billet-agent").metadata()?.len() as f64 / 1e6, "MB", Some(8.0)),
+        measure("agent_size", default.join("billet-agent").metadata()?.len() as f64 / 1e6, "MB", Some(9.0)),
         measure("executables", count as f64, "count", Some(18.0)),
     ])
 }

@@ -13,7 +13,7 @@ use billet_qemu::{Lab, output, wait_for};
 use billet_wire::Request;
 use serde_json::{Value, json};
 
-use crate::support::{Host, Kit, Simulated, Site, get, pods, refused};
+use crate::support::{Host, Kit, Simulated, Site, get, pods, reach, refused};
 
 fn families(ips: &[IpAddr]) -> Vec<u8> {
     ips.iter().map(|ip| if ip.is_ipv4() { 4 } else { 6 }).collect()
@@ -78,6 +78,12 @@ pub fn join(kit: &Kit, lab: &Lab) -> Result<()> {
     assert_eq!(site.exec("client", &format!("timeout 20 wget -qO- http://{IPV4}:5000/v2/"))?, "{}");
     // The API server checks kubelet's certificate for this, as it did for each exec.
     assert_eq!(site.kubectl(&["logs", "web"])?, "web is serving\n");
+
+    // `net-policy` shows what policies mean, but not that the image's kernel has the modules for them.
+    let pod = SocketAddr::new(addresses(&site.running("web")?["status"]["podIPs"])[0], pods::PORT);
+    site.exec("client", &format!("timeout 20 wget -qO- http://{pod}"))?;
+    site.apply(&reach::policy("web", json!({ "app": "web" }), "Ingress", json!([])))?;
+    site.eventually("client", &format!("! timeout 3 wget -qO- http://{pod}"))?;
 
     // The cluster has no DNS, so pods get the host's resolvers: one from DHCP and one from RAs.
     assert_eq!(site.exec("client", "cat /etc/resolv.conf")?, format!("nameserver {IPV4}\nnameserver {IPV6}"));

@@ -127,7 +127,7 @@ pub const SCENARIOS: &[Scenario] = &[
     long("net-source", Containers, net::node_ips::source),
     default("net-policy", Containers, net::policy::enforced),
     long("net-policy-rights", Containers, net::policy::unreadable),
-    long("net-firewall", Containers, net::firewall::closed),
+    long("net-firewall", Vms, net::firewall::closed),
     long("net-mesh", Vms, net::mesh::shops),
     long("net-config", Containers, net::config::layers),
     long("net-closed", Containers, net::closed::site),

@@ -1,6 +1,8 @@
 //! One cluster in two shops and a data centre.
 
-use std::net::UdpSocket;
+use std::io::{Read, Write};
+use std::net::{TcpStream, UdpSocket};
+use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use billet_qemu::Lab;
@@ -50,6 +52,13 @@ pub fn shops(kit: &Kit, lab: &Lab) -> Result<()> {
         "no metrics"
     );
     site.kubectl(&["logs", "west"])?;
+    let mut forward = site.cluster.kubectl();
+    forward.args(["port-forward", "west", "8080:80"]);
+    let _forward = site.until_it_says("port-forward", forward, "Forwarding from")?;
+    let (mut stream, mut echo) = (TcpStream::connect("127.0.0.1:8080")?, [0; 2]);
+    stream.set_read_timeout(Some(Duration::from_secs(60)))?;
+    stream.write_all(b"hi").and_then(|()| stream.read_exact(&mut echo))?;
+    assert_eq!(&echo, b"hi");
 
     // Both routers now keep a sender's port, and get new public addresses.
     for (router, [old, new]) in routers.iter().zip([[12, 22], [13, 23]]) {
