@@ -5,6 +5,14 @@ metadata:
   namespace: billet-machines
 spec:
   infrastructureRef: {apiGroup: infrastructure.cluster.x-k8s.io, kind: BilletCluster, name: "${CLUSTER_NAME}"}
+  controlPlaneRef: {apiGroup: controlplane.cluster.x-k8s.io, kind: BilletControlPlane, name: "${CLUSTER_NAME}"}
+---
+apiVersion: controlplane.cluster.x-k8s.io/v1alpha1
+kind: BilletControlPlane
+metadata:
+  name: ${CLUSTER_NAME}
+  namespace: billet-machines
+spec: {}
 ---
 apiVersion: infrastructure.cluster.x-k8s.io/v1alpha1
 kind: BilletCluster

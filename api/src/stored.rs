@@ -5,11 +5,20 @@ use serde::de::DeserializeOwned;
 
 use crate::input::{self, InputError};
 
-/// Of every such file so far.
+/// Of most such files.
 pub const VERSION: u32 = 1;
 
 /// `damaged` words a failure to parse.
 pub fn parse<T: DeserializeOwned>(
+    file: &str,
+    json: &[u8],
+    damaged: impl Fn(serde_json::Error) -> InputError,
+) -> Result<T, InputError> {
+    parse_up_to(VERSION, file, json, damaged)
+}
+
+fn parse_up_to<T: DeserializeOwned>(
+    latest: u32,
     file: &str,
     json: &[u8],
     damaged: impl Fn(serde_json::Error) -> InputError,
@@ -20,7 +29,7 @@ pub fn parse<T: DeserializeOwned>(
     }
 
     let Head { version } = serde_json::from_slice(json).map_err(&damaged)?;
-    if version != VERSION {
+    if !(1..=latest).contains(&version) {
         return Err(InputError::new(file, "version", format!("{version} needs a later release of Billet")));
     }
     serde_json::from_slice(json).map_err(damaged)
@@ -33,9 +42,19 @@ pub fn read<T: DeserializeOwned>(file: &str, bytes: &[u8]) -> Result<T, InputErr
 
 /// The same for one that holds a secret. `cause` stands in for the parser's own words, which could quote it.
 pub fn read_secret<T: DeserializeOwned>(file: &str, bytes: &[u8], cause: &str) -> Result<T, InputError> {
+    read_secret_up_to(VERSION, file, bytes, cause)
+}
+
+/// For a format that has had several versions, all of which `T` reads.
+pub fn read_secret_up_to<T: DeserializeOwned>(
+    latest: u32,
+    file: &str,
+    bytes: &[u8],
+    cause: &str,
+) -> Result<T, InputError> {
     let damaged =
         |error: serde_json::Error| InputError { line: Some(error.line()), ..InputError::new(file, "", cause) };
-    parse(file, input::decode(file, bytes)?.as_bytes(), damaged)
+    parse_up_to(latest, file, input::decode_up_to(input::MAX_DUMP, file, bytes)?.as_bytes(), damaged)
 }
 
 #[cfg(test)]

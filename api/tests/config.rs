@@ -178,7 +178,7 @@ fn every_example_in_the_manual_is_valid() {
     let text: String = pages.collect();
     let examples: Vec<&str> = text.split("```toml\n").skip(1).map(|rest| rest.split("```").next().unwrap()).collect();
     assert!(examples.len() >= 2);
-    for example in examples.into_iter().filter(|example| !example.contains("[[control_plane]]")) {
+    for example in examples.into_iter().filter(|example| !example.starts_with("# In cluster.toml")) {
         assert_eq!(parse(example).map(drop), Ok(()), "{example}");
         assert_eq!(Source::check_strictly(&[("f", &Source::parse("f", example.as_bytes()).unwrap())], None), Ok(()));
     }

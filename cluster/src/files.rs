@@ -10,6 +10,7 @@ use billet_files::Draft;
 use serde::de::DeserializeOwned;
 
 pub const SECRET: u32 = 0o600;
+pub const DAMAGED: &str = "it is damaged; restore it from a copy";
 
 fn folder_of(path: &Path) -> &Path {
     path.parent().filter(|folder| *folder != Path::new("")).unwrap_or(Path::new("."))
@@ -42,12 +43,15 @@ pub fn remove(path: impl AsRef<Path>) -> Result<()> {
     .with_context(|| format!("cannot remove {}", path.display()))
 }
 
+pub fn read(path: &Path) -> Result<Option<Vec<u8>>> {
+    match fs::read(path) {
+        Err(error) if error.kind() == ErrorKind::NotFound => Ok(None),
+        result => result.map(Some).with_context(|| format!("cannot read {}", path.display())),
+    }
+}
+
 /// JSON with a `version`. Errors never quote it, because it may hold secrets.
 pub fn load<T: DeserializeOwned>(path: impl AsRef<Path>) -> Result<Option<T>> {
     let name = path.as_ref().display().to_string();
-    let bytes = match fs::read(path) {
-        Err(error) if error.kind() == ErrorKind::NotFound => return Ok(None),
-        result => result.with_context(|| format!("cannot read {name}"))?,
-    };
-    Ok(Some(stored::read_secret(&name, &bytes, "it is damaged; restore it from a copy")?))
+    Ok(read(path.as_ref())?.map(|bytes| stored::read_secret(&name, &bytes, DAMAGED)).transpose()?)
 }

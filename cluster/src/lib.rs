@@ -3,6 +3,7 @@
 //! The [`operator`] holds the cluster's secrets and a [`ClusterFile`]. Each control-plane host runs a [`manager`],
 //! which takes the operator's requests, and from then on starts the control plane at every boot without help.
 
+mod archive;
 mod file;
 mod files;
 pub mod manager;
@@ -11,6 +12,9 @@ pub mod operator;
 mod pki;
 mod protocol;
 mod revocations;
+mod s3;
 mod snapshot;
+mod upkeep;
 
 pub use file::ClusterFile;
+pub use protocol::{Health, MemberReport};

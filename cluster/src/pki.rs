@@ -40,6 +40,16 @@ pub struct Authorities {
     service_account_key: String,
 }
 
+/// The public halves of one or several sets of [`Authorities`], in PEM.
+#[derive(Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Trusted {
+    pub cluster: String,
+    pub front_proxy: String,
+    pub etcd: String,
+    pub service_account: String,
+}
+
 #[derive(Clone, Copy)]
 pub struct Subject<'a> {
     pub user: &'a str,
@@ -81,6 +91,17 @@ impl Authority {
         })
     }
 
+    fn issuer(&self) -> Result<Issuer<'static, KeyPair>> {
+        Ok(Issuer::new(Self::params(&self.name)?, KeyPair::from_pem(&self.key)?))
+    }
+
+    /// A certificate by which whoever trusts only this authority accepts what its `successor` has signed.
+    pub fn cross_sign(&self, successor: &Self) -> Result<String> {
+        let mut params = Self::params(&successor.name)?;
+        params.use_authority_key_identifier_extension = true;
+        Ok(params.signed_by(&KeyPair::from_pem(&successor.key)?, &self.issuer()?)?.pem())
+    }
+
     /// For a new key.
     pub fn issue(
         &self,
@@ -95,16 +116,32 @@ impl Authority {
             if serves.is_some() { ExtendedKeyUsagePurpose::ServerAuth } else { ExtendedKeyUsagePurpose::ClientAuth };
         (params.extended_key_usages, params.is_ca) = (vec![usage], IsCa::ExplicitNoCa);
         params.use_authority_key_identifier_extension = true;
-        let issuer = Issuer::new(Self::params(&self.name)?, KeyPair::from_pem(&self.key)?);
-        let certificate = params.signed_by(&key, &issuer)?.pem();
+        let certificate = params.signed_by(&key, &self.issuer()?)?.pem();
         let issued = Issued { certificate, not_before: BEGINNING, not_after, renew_at: Some(renew_at), token: None };
         Ok(Credential { issued, key: key.serialize_pem(), ips: ips.into() })
+    }
+}
+
+impl Trusted {
+    pub fn and(self, other: &Self) -> Self {
+        Self {
+            cluster: self.cluster + &other.cluster,
+            front_proxy: self.front_proxy + &other.front_proxy,
+            etcd: self.etcd + &other.etcd,
+            service_account: self.service_account + &other.service_account,
+        }
+    }
+
+    /// Names and contents, as the servers look for them.
+    pub fn files(self) -> [(&'static str, String); 4] {
+        let Self { cluster, front_proxy, etcd, service_account } = self;
+        [("ca.crt", cluster), ("front-proxy-ca.crt", front_proxy), ("etcd/ca.crt", etcd), ("sa.pub", service_account)]
     }
 
     /// With a context for each of the named `servers`. The first is the current one.
     pub fn kubeconfig(&self, user: &str, credential: &Credential, servers: &[(String, Endpoint)]) -> String {
         let data = |pem: &str| BASE64.encode(pem.as_bytes());
-        let cluster = |(name, server): &(String, Endpoint)| json!({ "name": name, "cluster": { "server": server, "certificate-authority-data": data(&self.certificate) } });
+        let cluster = |(name, server): &(String, Endpoint)| json!({ "name": name, "cluster": { "server": server, "certificate-authority-data": data(&self.cluster) } });
         let context =
             |(name, _): &(String, Endpoint)| json!({ "name": name, "context": { "cluster": name, "user": user } });
         let proof = json!({
@@ -124,13 +161,26 @@ impl Authority {
 }
 
 impl Authorities {
-    pub fn new() -> Result<Self> {
+    /// Each rotation begins a `generation`, whose authorities have other names than the last.
+    pub fn new(generation: usize) -> Result<Self> {
+        let suffix = if generation == 1 { String::new() } else { format!("-{generation}") };
         Ok(Self {
-            cluster: Authority::new("kubernetes")?,
-            front_proxy: Authority::new("front-proxy-ca")?,
-            etcd: Authority::new("etcd-ca")?,
+            cluster: Authority::new(&format!("kubernetes{suffix}"))?,
+            front_proxy: Authority::new(&format!("front-proxy-ca{suffix}"))?,
+            etcd: Authority::new(&format!("etcd-ca{suffix}"))?,
             service_account_key: new_key()?.serialize_pem(),
         })
+    }
+
+    /// [`Self::files`] tells of a damaged key, which has no public half here.
+    pub fn public(&self) -> Trusted {
+        let key = KeyPair::from_pem(&self.service_account_key);
+        Trusted {
+            cluster: self.cluster.certificate.clone(),
+            front_proxy: self.front_proxy.certificate.clone(),
+            etcd: self.etcd.certificate.clone(),
+            service_account: key.map(|key| key.public_key_pem()).unwrap_or_default(),
+        }
     }
 
     /// Names and contents, as kubeadm looks for them. It fails if a key is damaged.

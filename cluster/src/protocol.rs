@@ -1,7 +1,9 @@
 //! What an operator and a control-plane manager say to each other, over TLS in which the host proves the key in its
 //! record.
 
+use std::collections::BTreeMap;
 use std::net::IpAddr;
+use std::path::PathBuf;
 
 use billet_api::enrol::control_plane::endpoint;
 use billet_api::identity::PublicKey;
@@ -12,16 +14,22 @@ use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 
 use crate::file::Settings;
-use crate::pki::Authorities;
+use crate::pki::{Authorities, Trusted};
+use crate::s3;
+use crate::upkeep::Usage;
 
 pub const PEER_PORT: u16 = 2380;
 /// From 1 on, a manager keeps all that it sets aside, and knows [`ControlPlaneRequest::Hold`] and
-/// [`ControlPlaneRequest::Revocations`].
-pub const REVISION: u32 = 1;
+/// [`ControlPlaneRequest::Revocations`]. From 2 on, it knows all of a [`ControlPlaneConfig`].
+pub const REVISION: u32 = 2;
+/// Of a request, which has room for the cluster file's `files`.
+pub const MAX_REQUEST: usize = 1 << 20;
 /// Takes an [`ControlPlaneRequest`], and gives JSON.
 pub const REQUEST: &str = "/v1/order";
 /// Gives a snapshot of etcd.
 pub const SNAPSHOT: &str = "/v1/snapshot";
+/// Takes the name of a scheduled one, and gives its file.
+pub const SAVED: &str = "/v1/saved";
 /// Takes one, and makes a store of it for [`ControlPlaneRequest::Adopt`].
 pub const RESTORE: &str = "/v1/restore";
 /// The largest snapshot, which is past what etcd is meant to hold.
@@ -58,6 +66,10 @@ pub enum ControlPlaneRequest {
     Promote(u64),
     Move(u64, IpAddr),
     Remove(u64),
+    /// Gives a [`MemberReport`].
+    Report,
+    /// If its member leads, has every member drop what was overwritten. Gives whether it has.
+    Scrub,
 }
 
 /// All that a host needs to run its part of the control plane. It is kept on STATE.
@@ -69,7 +81,97 @@ pub struct ControlPlaneConfig {
     pub name: HostName,
     pub address: IpAddr,
     pub settings: Settings,
+    /// Those that sign.
     pub authorities: Authorities,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub overlap: Option<Overlap>,
+    /// The API server shows these after its own certificate, for pods that were started before a rotation.
+    #[serde(default, rename = "crossCertificates", skip_serializing_if = "Vec::is_empty")]
+    pub cross_certificates: Vec<String>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub encryption: Option<Encryption>,
+    /// Contents by name.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub files: BTreeMap<String, String>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub snapshots: Option<Schedule>,
+}
+
+/// During a rotation: the authorities that do not sign, and are trusted too.
+#[derive(Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Overlap {
+    pub others: Trusted,
+    /// Whether hosts and pods are told to know the API server by those.
+    pub is_published: bool,
+}
+
+/// Of Secrets in etcd.
+#[derive(Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Encryption {
+    /// In base64, the oldest first. Earlier ones are kept for the sake of earlier snapshots.
+    pub keys: Vec<String>,
+    /// The place of the key that Secrets are written with. With none, they are written in clear.
+    pub in_use: Option<usize>,
+}
+
+#[derive(Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Schedule {
+    pub every_minutes: u32,
+    pub keep: usize,
+    pub folder: PathBuf,
+    /// The operator's public key for age.
+    pub recipient: String,
+    pub s3: Option<s3::Store>,
+}
+
+impl ControlPlaneConfig {
+    pub fn trusted(&self) -> Trusted {
+        self.overlap.iter().fold(self.authorities.public(), |own, overlap| own.and(&overlap.others))
+    }
+
+    /// The authority by which hosts and pods are to know the API server.
+    pub fn published(&self) -> &str {
+        let overlap = self.overlap.as_ref().filter(|overlap| overlap.is_published);
+        overlap.map_or(&self.authorities.cluster.certificate, |overlap| &overlap.others.cluster)
+    }
+
+    /// What it has that a manager before [`REVISION`] 2 would pass over in silence.
+    pub fn novelties(&self) -> Vec<&'static str> {
+        let all = [
+            (self.encryption.is_some(), "encrypted Secrets"),
+            (self.settings.pod_security.is_some(), "pod_security"),
+            (self.settings.audit, "audit"),
+            (!self.files.is_empty(), "files"),
+            (self.snapshots.is_some(), "snapshots"),
+        ];
+        all.into_iter().filter(|(is_there, _)| *is_there).map(|(_, name)| name).collect()
+    }
+}
+
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Health {
+    Healthy,
+    /// It answers, but takes no writes.
+    Full,
+    #[default]
+    Down,
+}
+
+/// How one host's etcd stands.
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct MemberReport {
+    pub health: Health,
+    pub usage: Option<Usage>,
+    /// The names of the scheduled snapshots in its folder, the newest last.
+    pub snapshots: Vec<String>,
+    /// When that was taken, in Unix seconds.
+    pub last_snapshot: Option<u64>,
+    pub snapshot_fault: Option<String>,
 }
 
 /// How a host's etcd begins. It is kept beside etcd's data, so a host that loses the data starts no empty cluster.
@@ -102,6 +204,8 @@ pub struct MemberStatus {
     pub is_held: bool,
     /// The ids of etcd's cluster and member, if it answers.
     pub etcd: Option<(u64, u64)>,
+    /// Whether etcd takes no writes for want of room.
+    pub is_full: bool,
 }
 
 /// As etcdctl prints it.

@@ -98,7 +98,7 @@ impl ClusterArgs {
 
     fn agree(&self, target: &Target, operator: &Operator) -> Result<()> {
         ensure!(
-            target.has_authority(operator.authority()),
+            target.has_authority(&operator.authority()),
             "two clusters are named: {} by the kubeconfig, and {} by {}; give only --context, or only --cluster",
             target.name(),
             operator.file.name,

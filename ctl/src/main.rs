@@ -231,8 +231,8 @@ mod tests {
                 with_json.extend((argument.get_id() == "json").then(|| path.to_owned()));
             }
         });
-        let readings = "key show, config check, config show, release list, reconcile, host verify, host check, host list, host show, \
-                        host collect, status, doctor, logs, net, net explain, metrics, disk explain, hardware explain";
+        let readings = "cluster status, key show, config check, config show, release list, reconcile, host verify, host check, \
+                        host list, host show, host collect, status, doctor, logs, net, net explain, metrics, disk explain, hardware explain";
         assert_eq!(with_json.join(", "), readings);
     }
 }

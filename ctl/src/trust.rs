@@ -28,6 +28,19 @@ pub enum Command {
         #[command(flatten)]
         cache: Cache,
     },
+    /// Make the keys that succeed those of a folder. Hosts that take them boot and unseal no earlier release
+    Rotate {
+        /// The folder of the present keys, with KEK.key
+        #[arg(long, value_name = "DIR", env = "BILLET_TRUST_KEYS")]
+        keys: PathBuf,
+        /// A new folder for the next
+        folder: PathBuf,
+        /// Leave the firmware's keys alone. Earlier releases then still boot, but do not unseal
+        #[arg(long)]
+        keep_firmware: bool,
+        #[command(flatten)]
+        cache: Cache,
+    },
     /// Sign what `billet image` has built, and predict what its hosts will attest
     Sign {
         /// The folder that the image was built into
@@ -35,6 +48,9 @@ pub enum Command {
         /// The folder that `billet trust keys` has made
         #[arg(long, value_name = "DIR", env = "BILLET_TRUST_KEYS")]
         keys: PathBuf,
+        /// Make the release that takes hosts from the keys in this folder to those of --keys
+        #[arg(long, value_name = "DIR")]
+        former: Option<PathBuf>,
         /// Where to put the signed artefacts [default: IMAGE/signed]
         #[arg(long, value_name = "DIR")]
         out: Option<PathBuf>,
@@ -83,9 +99,16 @@ pub fn run(cluster: &ClusterArgs, command: Command) -> Result<()> {
             say!("The keys are in {}. Keep a copy: nothing can make them again.", folder.display());
             say!("Signing needs neither PK.key, KEK.key nor {RECOVERY_KEY}, so those can be kept apart.");
         }
-        Command::Sign { image, keys, out, no_enrol, cache } => {
+        Command::Rotate { keys, folder, keep_firmware, cache } => {
+            Keys::open(&keys)?.rotate(&keys::tools(&mut cache.inputs()?)?, &folder, keep_firmware)?;
+            let (new, former) = (folder.display(), keys.display());
+            say!("The next keys are in {new}. Keep a copy: nothing can make them again.");
+            say!("Hosts take them with a release from `billet trust sign IMAGE --keys {new} --former {former}`.");
+        }
+        Command::Sign { image, keys, former, out, no_enrol, cache } => {
+            let former = former.as_deref().map(Keys::open).transpose()?;
             let (out, keys) = (out.unwrap_or_else(|| image.join("signed")), Keys::open(&keys)?);
-            let formats = signing::sign(&mut cache.inputs()?, &image, keys, !no_enrol, &out)?;
+            let formats = signing::sign(&mut cache.inputs()?, &image, keys, former, !no_enrol, &out)?;
             for name in formats.iter().map(|format| format.name()).chain(["billet.efi", POLICY_FILE]) {
                 say!("{}", out.join(name).display());
             }

@@ -18,7 +18,7 @@ fn the_schema_takes_every_example_in_the_manual_and_no_misspelt_key() {
     let manual: String = pages.collect();
     let examples: Vec<&str> = manual.split("```toml\n").skip(1).map(|rest| rest.split("```").next().unwrap()).collect();
     assert!(examples.len() > 5);
-    let examples = examples.into_iter().filter(|example| !example.contains("[[control_plane]]"));
+    let examples = examples.into_iter().filter(|example| !example.starts_with("# In cluster.toml"));
     for example in examples.chain([include_str!("../../tests/fixtures/v1/billet.toml")]) {
         assert_eq!(check(example), Ok(()), "{example}");
     }

@@ -18,6 +18,8 @@ pub const CONFIG: &str = "billet.toml";
 pub const RECORD: &str = "host.yaml";
 /// What firmware starts.
 pub const LOADER: &str = "EFI/BOOT/BOOTX64.EFI";
+/// A boot loader that is on trial, or the one before the present.
+pub const NEXT_LOADER: &str = "EFI/BOOT/NEXT.EFI";
 
 /// The ESP of a disk or disk image that nothing has mounted.
 pub struct Esp<'a> {
@@ -106,6 +108,31 @@ impl<'a> Esp<'a> {
     pub fn rename(&self, folder: &str, from: &str, to: &str) -> io::Result<()> {
         let folder = self.files.root_dir().open_dir(folder)?;
         folder.rename(from, &folder, to).and_then(|()| self.window.disk.sync_data())
+    }
+
+    /// Gives each of two files the other's contents. It writes one sector, so a power cut leaves both as they were, or
+    /// both exchanged. Their names must be short ones, in capitals.
+    pub fn exchange(&self, paths: [&str; 2]) -> io::Result<()> {
+        const ENTRY: usize = 32;
+        let mut places = [0; 2];
+        for (path, place) in paths.iter().zip(&mut places) {
+            // The search for a file ends with reading its entry.
+            self.files.root_dir().open_file(path)?;
+            *place = self.window.notes.borrow().last_read;
+        }
+        let (start, mut sector) = (places[0] / 512 * 512, [0; 512]);
+        self.window.disk.read_exact_at(&mut sector, start)?;
+        let [first, second] = places.map(|place| usize::try_from(place % 512).unwrap_or(0) / ENTRY * ENTRY);
+        let has_name = |at: usize, path: &str| {
+            let (stem, ending) = path.rsplit('/').next().and_then(|name| name.split_once('.')).unwrap_or_default();
+            sector[at..].starts_with(format!("{stem:8}{ending:3}").as_bytes())
+        };
+        if places[1] / 512 * 512 != start || !has_name(first, paths[0]) || !has_name(second, paths[1]) {
+            return Err(io::Error::other(format!("{} and {} are not listed side by side", paths[0], paths[1])));
+        }
+        // The two halves of the first cluster's number, and the size.
+        (20..22).chain(26..ENTRY).for_each(|byte| sector.swap(first + byte, second + byte));
+        self.window.disk.write_all_at(&sector, start).and_then(|()| self.window.disk.sync_data())
     }
 
     /// The path of every file, down to eight folders deep.
@@ -211,6 +238,7 @@ struct Window<'a> {
 struct Notes {
     /// The disk offsets at which writes began.
     writes: Vec<u64>,
+    last_read: u64,
     /// That of a new file system, while it is held back.
     boot_sector: Vec<u8>,
     order: WriteOrdering,
@@ -257,6 +285,7 @@ impl Notes {
 impl Read for Window<'_> {
     fn read(&mut self, bytes: &mut [u8]) -> io::Result<usize> {
         let (length, offset) = self.next(bytes.len());
+        self.notes.borrow_mut().last_read = offset;
         let done = match self.notes.borrow_mut().held_from(self.position) {
             Some(held) => (&*held).read(bytes)?,
             None => self.disk.read_at(&mut bytes[..length], offset)?,
@@ -302,6 +331,25 @@ impl Seek for Window<'_> {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn an_exchange_of_the_loaders_changes_one_sector_and_leaves_a_sound_file_system() {
+        let file = tempfile::NamedTempFile::new().unwrap();
+        file.as_file().set_len(4 << 20).unwrap();
+        let (old, new) = (vec![1; 90_000], vec![2; 130_000]);
+        let esp = Esp::format_whole(file.as_file(), 1).unwrap();
+        esp.write(LOADER, &old).and_then(|()| esp.close()).unwrap();
+        let esp = Esp::in_order(file.as_file()).unwrap();
+        esp.overwrite(NEXT_LOADER, &mut &new[..]).unwrap();
+        let before = std::fs::read(file.path()).unwrap();
+        esp.exchange([LOADER, NEXT_LOADER]).unwrap();
+        let after = std::fs::read(file.path()).unwrap();
+        assert_eq!(before.chunks(512).zip(after.chunks(512)).filter(|(one, other)| one != other).count(), 1);
+        assert!(esp.read(LOADER).unwrap() == new && esp.read(NEXT_LOADER).unwrap() == old);
+        esp.close().unwrap();
+        let check = std::process::Command::new("/usr/sbin/fsck.fat").arg("-n").arg(file.path()).output();
+        assert!(check.expect("install the package dosfstools").status.success());
+    }
 
     #[test]
     fn files_have_dates_that_firmware_takes() {

@@ -125,6 +125,19 @@ impl Header {
         self.metadata["tokens"]["0"] = token;
     }
 
+    /// A second token, for while the first is being replaced.
+    pub fn spare_token(&self) -> &Value {
+        &self.metadata["tokens"]["1"]
+    }
+
+    pub fn set_spare_token(&mut self, token: Option<Value>) {
+        match (token, self.metadata["tokens"].as_object_mut()) {
+            (Some(token), Some(all)) => drop(all.insert("1".into(), token)),
+            (None, Some(all)) => drop(all.remove("1")),
+            (_, None) => {}
+        }
+    }
+
     /// One copy after the other and a bad one first, so that a power cut leaves the old header or the new.
     pub fn write(&mut self, device: &File) -> io::Result<()> {
         self.sequence = self.sequence.wrapping_add(1);

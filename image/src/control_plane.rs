@@ -1,4 +1,4 @@
-//! What a control-plane image has beyond a worker's: five container images, that of `billet`, and three programs.
+//! What a control-plane image has beyond a worker's: five container images, that of `billet`, and four programs.
 
 use std::path::{Path, PathBuf};
 
@@ -47,6 +47,7 @@ pub fn gather(inputs: &mut Inputs, billet: &Path) -> Result<Additions> {
     let programs = [
         ("billet", billet.to_owned()),
         ("etcdctl", tools.program("etcdctl", "etcdctl")?),
+        ("etcdutl", tools.program("etcd", "etcdutl")?),
         ("kubeadm", tools.program("kubernetes-node", "kubeadm")?),
     ];
     Ok(Additions { programs: programs.map(|(name, from)| (format!("{PROGRAMS}/{name}"), from)).into(), images })

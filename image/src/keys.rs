@@ -5,9 +5,9 @@ use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, anyhow, ensure};
-use billet_api::stored;
 use billet_api::trust::envelope::Recipient;
-use billet_api::trust::{AUTHENTICATED, Digest, SIGNER_FILE, Signer, VARIABLES};
+use billet_api::trust::{AUTHENTICATED, Bytes, Digest, Rotation, SIGNER_FILE, Signer, VARIABLES, own_entry};
+use billet_api::{stored, text};
 use billet_tpm::measure::{GLOBAL, SECURITY_DATABASE};
 use billet_tpm::remote::PolicyKey;
 use rustls::pki_types::CertificateDer;
@@ -65,80 +65,183 @@ fn signature_list(der: &[u8]) -> Result<Vec<u8>> {
 }
 
 /// A variable's value behind its `EFI_VARIABLE_AUTHENTICATION_2` (UEFI 8.2.6). `sign` gives PKCS #7 in DER.
-fn authenticated(name: &str, value: &[u8], sign: impl FnOnce(&[u8]) -> Result<Vec<u8>>) -> Result<Vec<u8>> {
+fn authenticated(
+    name: &str,
+    value: &[u8],
+    time: [u8; 16],
+    sign: impl FnOnce(&[u8]) -> Result<Vec<u8>>,
+) -> Result<Vec<u8>> {
     let wide: Vec<u8> = name.bytes().flat_map(|byte| [byte, 0]).collect();
     let vendor = if name == "db" { SECURITY_DATABASE } else { GLOBAL };
-    let signed = sign(&[&wide[..], vendor, &AUTHENTICATED, &TIME, value].concat())?;
+    let signed = sign(&[&wide[..], vendor, &AUTHENTICATED, &time, value].concat())?;
     // Firmware wants the SignedData without the ContentInfo around it.
     let inner =
         signed.get(19..).filter(|inner| inner.starts_with(&[0x30, 0x82])).context("OpenSSL's signature is odd")?;
     let (length, revision_and_type) = (u32::try_from(inner.len() + 24)?, [0, 2, 0xf1, 0x0e]);
-    Ok([&TIME[..], &length.to_le_bytes(), &revision_and_type, PKCS7, inner, value].concat())
+    Ok([&time[..], &length.to_le_bytes(), &revision_and_type, PKCS7, inner, value].concat())
+}
+
+/// The value behind the head that [`authenticated`] gives it.
+fn value_of(update: &[u8]) -> Option<&[u8]> {
+    let length = u32::from_le_bytes(*update.get(16..)?.first_chunk()?);
+    update.get(16 + usize::try_from(length).ok()?..)
+}
+
+/// What sorts as the `EFI_TIME` does that begins these bytes.
+fn order(time: &[u8]) -> Vec<u8> {
+    [&[time[1], time[0]][..], &time[2..7]].concat()
+}
+
+/// The present as an `EFI_TIME`, if that is later than the time of this `update`.
+fn time_after(update: &[u8]) -> Result<[u8; 16]> {
+    let stamp = text::timestamp(std::time::UNIX_EPOCH.elapsed()?.as_secs());
+    let numbers: Vec<u16> = stamp.split(|c: char| !c.is_ascii_digit()).filter_map(|part| part.parse().ok()).collect();
+    let mut time = [0; 16];
+    time[..2].copy_from_slice(&numbers[0].to_le_bytes());
+    for (byte, number) in time[2..].iter_mut().zip(&numbers[1..]) {
+        *byte = u8::try_from(*number)?;
+    }
+    ensure!(order(&time) > order(update), "this machine's clock, at {stamp}, is not past the time of the former keys");
+    Ok(time)
+}
+
+/// A folder of keys in the making. It is there whole or not at all.
+struct Draft<'a> {
+    tools: &'a Unpacked,
+    scratch: billet_files::Scratch,
+    target: PathBuf,
+}
+
+impl<'a> Draft<'a> {
+    fn begin(tools: &'a Unpacked, folder: &Path) -> Result<Self> {
+        let is_free = fs::read_dir(folder).map_or(!folder.exists(), |mut entries| entries.next().is_none());
+        ensure!(is_free, "{} is there already; keys are never overwritten", folder.display());
+        let target = std::path::absolute(folder)?;
+        let scratch = crate::scratch_in(target.parent().context("it needs a name")?)?;
+        fs::DirBuilder::new().mode(0o700).create(scratch.path().join("keys"))?;
+        Ok(Self { tools, scratch, target })
+    }
+
+    /// A file that does not stay.
+    fn work(&self, name: &str) -> String {
+        self.scratch.path().join(name).display().to_string()
+    }
+
+    fn path(&self, name: &str) -> String {
+        self.work(&format!("keys/{name}"))
+    }
+
+    fn der(&self, certificate: &str) -> Result<Vec<u8>> {
+        let arguments = ["x509", "-in", certificate, "-outform", "DER", "-out", &self.work("der")];
+        let converted = self.tools.run("openssl", "openssl", &arguments);
+        converted.map_err(|_| anyhow!("{certificate}: not a certificate, in PEM or DER"))?;
+        read_output(&self.work("der"))
+    }
+
+    /// Returns the certificate in DER.
+    fn rsa_key(&self, name: &str, subject: &str) -> Result<Vec<u8>> {
+        let [key, certificate] = ["key", "crt"].map(|end| self.path(&format!("{name}.{end}")));
+        // Firmware takes only RSA-2048 for certain, and has no clock that it trusts.
+        let kind = ["req", "-config", "/dev/null", "-x509", "-newkey", "rsa:2048", "-noenc", "-days", "36500"];
+        let own = ["-subj", &format!("/CN=Billet {subject}"), "-keyout", &key, "-out", &certificate];
+        self.tools.run("openssl", "openssl", &[&kind[..], &own].concat())?;
+        read_output(&key).and(read_output(&certificate))?;
+        self.der(&certificate)
+    }
+
+    /// Writes `NAME.auth`, signed `by` that key.
+    fn authorise(&self, name: &str, value: &[u8], by: &str, time: [u8; 16]) -> Result<()> {
+        let [key, certificate] = ["key", "crt"].map(|end| self.path(&format!("{by}.{end}")));
+        let (content, signed) = (self.work("content"), self.work("signed"));
+        let sign = |bytes: &[u8]| {
+            fs::write(&content, bytes)?;
+            let kind = ["smime", "-sign", "-binary", "-noattr", "-md", "sha256", "-outform", "DER"];
+            let files = ["-signer", &certificate, "-inkey", &key, "-in", &content, "-out", &signed];
+            self.tools.run("openssl", "openssl", &[kind, files].concat())?;
+            read_output(&signed)
+        };
+        Ok(fs::write(self.path(&format!("{name}.auth")), authenticated(name, value, time, sign)?)?)
+    }
+
+    fn seed(&self, name: &str) -> Result<Digest> {
+        let mut seed = Digest::default();
+        getrandom::fill(&mut seed.0)?;
+        write_file(self.path(name).as_ref(), &serde_json::to_vec(&SeedFile { version: 1, seed })?, 0o600)?;
+        Ok(seed)
+    }
+
+    fn finish(self, authorities: Vec<Digest>, recovery_key: Recipient) -> Result<()> {
+        let policy_key = PolicyKey::from_seed(&self.seed(POLICY_KEY)?)?.point();
+        let (signer, draft) = (Signer { version: 1, authorities, policy_key, recovery_key }, self.work("keys"));
+        write_file(self.path(SIGNER_FILE).as_ref(), &serde_json::to_vec_pretty(&signer)?, 0o644)?;
+        fs::read_dir(&draft)?.try_for_each(|entry| File::open(entry?.path())?.sync_all())?;
+        File::open(&draft)?.sync_all()?;
+        fs::rename(draft, &self.target).with_context(|| format!("cannot create {}", self.target.display()))?;
+        Ok(File::open(self.target.with_file_name(""))?.sync_all()?)
+    }
 }
 
 impl Keys {
-    /// Makes the folder whole or not at all. The firmware is to trust the `further` certificates too.
+    /// The firmware is to trust the `further` certificates too.
     pub fn create(tools: &Unpacked, folder: &Path, further: &[PathBuf]) -> Result<()> {
-        let is_free = fs::read_dir(folder).map_or(!folder.exists(), |mut entries| entries.next().is_none());
-        ensure!(is_free, "{} is there already; keys are never overwritten", folder.display());
         ensure!(further.len() <= MAX_FURTHER, "the limit is {MAX_FURTHER} further certificates");
-        let above = std::path::absolute(folder)?.parent().context("it needs a name")?.to_owned();
-        let scratch = crate::scratch_in(&above)?;
-        let draft = scratch.path().join("keys");
-        fs::DirBuilder::new().mode(0o700).create(&draft)?;
-        let (work, path) = (
-            |name: &str| scratch.path().join(name).display().to_string(),
-            |name: String| draft.join(name).display().to_string(),
-        );
-        let der = |certificate: &str| {
-            let arguments = ["x509", "-in", certificate, "-outform", "DER", "-out", &work("der")];
-            let converted = tools.run("openssl", "openssl", &arguments);
-            converted.map_err(|_| anyhow!("{certificate}: not a certificate, in PEM or DER"))?;
-            read_output(&work("der"))
-        };
-        let further = further.iter().map(|file| read_file(file).and_then(|_| der(&file.to_string_lossy())));
-        let (further, mut authorities) = (further.collect::<Result<Vec<Vec<u8>>>>()?, Vec::new());
-        for (name, by) in [("PK", "PK"), ("KEK", "PK"), ("db", "KEK")] {
-            let [key, certificate, auth] = ["key", "crt", "auth"].map(|end| path(format!("{name}.{end}")));
-            let subject = format!("/CN=Billet {name}");
-            // Firmware takes only RSA-2048 for certain, and has no clock that it trusts.
-            let kind = ["req", "-config", "/dev/null", "-x509", "-newkey", "rsa:2048", "-noenc", "-days", "36500"];
-            tools.run(
-                "openssl",
-                "openssl",
-                &[&kind[..], &["-subj", &subject, "-keyout", &key, "-out", &certificate]].concat(),
-            )?;
-            read_output(&key)?;
-            read_output(&certificate)?;
-            let mut all = vec![der(&certificate)?];
-            if name == "db" {
-                all.extend(further.iter().cloned());
-                authorities = all.iter().map(|der| Digest::of(&[der])).collect();
-            }
-            let list = all.iter().map(|der| signature_list(der)).collect::<Result<Vec<_>>>()?.concat();
-            let [key, certificate] = ["key", "crt"].map(|end| path(format!("{by}.{end}")));
-            let sign = |content: &[u8]| {
-                fs::write(work("content"), content)?;
-                let kind = ["smime", "-sign", "-binary", "-noattr", "-md", "sha256", "-outform", "DER"];
-                let files = ["-signer", &certificate, "-inkey", &key, "-in", &work("content"), "-out", &work("signed")];
-                tools.run("openssl", "openssl", &[kind, files].concat())?;
-                read_output(&work("signed"))
-            };
-            fs::write(auth, authenticated(name, &list, sign)?)?;
+        let draft = Draft::begin(tools, folder)?;
+        let further = further.iter().map(|file| read_file(file).and_then(|_| draft.der(&file.to_string_lossy())));
+        let further = further.collect::<Result<Vec<Vec<u8>>>>()?;
+        for name in ["PK", "KEK"] {
+            draft.authorise(name, &signature_list(&draft.rsa_key(name, name)?)?, "PK", TIME)?;
         }
-        let seed = |name: &str| {
-            let mut seed = Digest::default();
-            getrandom::fill(&mut seed.0)?;
-            write_file(&draft.join(name), &serde_json::to_vec(&SeedFile { version: 1, seed })?, 0o600).map(|()| seed)
-        };
-        let (policy_key, recovery_key) =
-            (PolicyKey::from_seed(&seed(POLICY_KEY)?)?.point(), Recipient::of(&seed(RECOVERY_KEY)?));
-        let signer = Signer { version: 1, authorities, policy_key, recovery_key };
-        write_file(&draft.join(SIGNER_FILE), &serde_json::to_vec_pretty(&signer)?, 0o644)?;
-        fs::read_dir(&draft)?.try_for_each(|entry| File::open(entry?.path())?.sync_all())?;
-        File::open(&draft)?.sync_all()?;
-        fs::rename(draft, folder).with_context(|| format!("cannot create {}", folder.display()))?;
-        Ok(File::open(above)?.sync_all()?)
+        let all = [vec![draft.rsa_key("db", "db")?], further].concat();
+        let lists = all.iter().map(|der| signature_list(der)).collect::<Result<Vec<_>>>()?;
+        draft.authorise("db", &lists.concat(), "KEK", TIME)?;
+        let recovery_key = Recipient::of(&draft.seed(RECOVERY_KEY)?);
+        draft.finish(all.iter().map(|der| Digest::of(&[der])).collect(), recovery_key)
+    }
+
+    /// Makes a folder like this one with a new policy key, and unless the firmware's are `kept`, a new key in `db`.
+    pub fn rotate(&self, tools: &Unpacked, folder: &Path, kept: bool) -> Result<()> {
+        let (draft, mut authorities) = (Draft::begin(tools, folder)?, self.signer.authorities.clone());
+        let files = VARIABLES.into_iter().flat_map(|name| ["key", "crt", "auth"].map(|end| format!("{name}.{end}")));
+        for name in files.chain([RECOVERY_KEY.into()]).filter(|name| kept || !name.starts_with("db.")) {
+            let from = self.folder.join(&name);
+            if from.exists() {
+                fs::copy(&from, draft.path(&name)).with_context(|| format!("cannot copy {}", from.display()))?;
+            } else {
+                ensure!(kept || !name.starts_with("KEK."), "{} is missing; it signs the new db", from.display());
+            }
+        }
+        if !kept {
+            let (update, former) = self.db()?;
+            let time = time_after(update)?;
+            // OpenSSL and firmware look a signer up by its name, so the two must differ.
+            let own = draft.rsa_key("db", &format!("db {:.8}", Digest::of(&[update]).to_string()))?;
+            let further = &former[28 + own_entry(former).context("db.auth is damaged")?.len()..];
+            draft.authorise("db", &[&signature_list(&own)?, further].concat(), "KEK", time)?;
+            authorities[0] = Digest::of(&[&own]);
+        }
+        draft.finish(authorities, self.signer.recovery_key.clone())
+    }
+
+    /// `db.auth`, and the value in it.
+    fn db(&self) -> Result<(&[u8], &[u8])> {
+        let update = &self.variables[0].1;
+        Ok((update, value_of(update).with_context(|| format!("{}/db.auth is damaged", self.folder.display()))?))
+    }
+
+    pub(crate) fn rotation_from(&self, former: &Self) -> Result<Rotation> {
+        let (own, other) = (self.folder.display(), former.folder.display());
+        ensure!(self.signer != former.signer, "{own} and {other} have the same keys");
+        let is_kin = self.variables[1..] == former.variables[1..];
+        ensure!(is_kin, "{own} was not made from {other} by `billet trust rotate`");
+        let ((update, db), (earlier, former_db)) = (self.db()?, former.db()?);
+        ensure!(order(update) >= order(earlier), "the keys in {other} are newer than those in {own}");
+        Ok(Rotation {
+            version: stored::VERSION,
+            former: former.signer.clone(),
+            former_db: Bytes(former_db.into()),
+            db: Bytes(db.into()),
+            update: Bytes(update.into()),
+        })
     }
 
     /// It needs neither the recovery key nor those of PK and KEK.

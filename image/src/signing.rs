@@ -9,7 +9,7 @@ use billet_api::net::netboot::{INITRAMFS, IPXE_BIOS, IPXE_UEFI};
 use billet_api::release::Release;
 use billet_api::stored;
 use billet_api::trust::policy::{self, Policy, Reference};
-use billet_api::trust::{LOADER_FILE, SIGNER_FILE, SIGNING_FOLDER};
+use billet_api::trust::{LOADER_FILE, ROTATION_FILE, SIGNER_FILE, SIGNING_FOLDER};
 use serde_json::{Value, json};
 
 use crate::artefacts::{Format, Out, Parts};
@@ -27,8 +27,16 @@ fn notes(files: impl IntoIterator<Item = (String, Vec<u8>)>) -> Result<Vec<u8>> 
     initramfs::notes(files.into_iter().map(|(name, bytes)| (format!("{SIGNING_FOLDER}/{name}"), bytes)).collect())
 }
 
-/// Returns the formats that there are. With `enrols`, the images give their keys to firmware in setup mode.
-pub fn sign(inputs: &mut Inputs, image: &Path, keys: Keys, enrols: bool, out: &Path) -> Result<Vec<Format>> {
+/// Returns the formats that there are. With `enrols`, the images give their keys to firmware in setup mode. With
+/// `former` keys, the release takes hosts from those to `keys`.
+pub fn sign(
+    inputs: &mut Inputs,
+    image: &Path,
+    keys: Keys,
+    former: Option<Keys>,
+    enrols: bool,
+    out: &Path,
+) -> Result<Vec<Format>> {
     let name = image.join("manifest.json").display().to_string();
     let mut manifest: Value = stored::read(&name, &read_file(Path::new(&name))?)?;
     ensure!(manifest["signer"].is_null(), "{} is signed already; sign what `billet image` built", image.display());
@@ -55,11 +63,16 @@ pub fn sign(inputs: &mut Inputs, image: &Path, keys: Keys, enrols: bool, out: &P
     let section = |name: &str| sections.get(name).copied().with_context(|| format!("billet.efi has no {name}"));
 
     let tools = crate::keys::tools(inputs)?;
-    let loader = keys.sign(&tools, &read(LOADER_FILE)?)?;
     let variables = if enrols { keys.variables.clone() } else { Vec::new() };
-    let for_install = notes(variables.iter().cloned().chain([(LOADER_FILE.into(), loader.clone())]))?;
-    let (signer, common) = (keys.signer.clone(), notes([(SIGNER_FILE.into(), serde_json::to_vec(&keys.signer)?)])?);
-    let signing = Signing { keys, tools, variables, for_install, predicted: RefCell::default() };
+    let (signer, for_install) = (keys.signer.clone(), notes(variables.clone())?);
+    let rotation = former.as_ref().map(|former| keys.rotation_from(former)).transpose()?;
+    let signing = Signing { keys, former, tools, variables, for_install, predicted: RefCell::default() };
+    let loader = signing.program(&read(LOADER_FILE)?)?;
+    let mut common = vec![(SIGNER_FILE.into(), serde_json::to_vec(&signer)?), (LOADER_FILE.into(), loader.clone())];
+    if let Some(rotation) = &rotation {
+        common.push((ROTATION_FILE.into(), serde_json::to_vec(rotation)?));
+    }
+    let common = notes(common)?;
     let parts = Parts {
         root: &root,
         kernel: section(".linux")?,
@@ -83,10 +96,14 @@ pub fn sign(inputs: &mut Inputs, image: &Path, keys: Keys, enrols: bool, out: &P
         release.to_lowercase().chars().map(|c| if c.is_ascii_alphanumeric() { c } else { '-' }).collect();
     // Another build of the same release must not take this one off the list.
     let metadata = json!({ "name": format!("release-{word}-{:.8}", pcr11[0].to_string()), "namespace": NAMESPACE });
-    let releases = vec![Reference { name: release, pcr11, authorities: signer.authorities.clone() }];
+    // Hosts go by the keys that they have when they fetch it.
+    let taken_by = rotation.map_or(signer.clone(), |rotation| rotation.former);
+    let mut authorities = signer.authorities;
+    authorities.extend(taken_by.authorities.first().filter(|own| !authorities.contains(own)));
+    let releases = vec![Reference { name: release, pcr11, authorities }];
     let spec = Policy { releases, ..Policy::default() };
     let object = json!({ "apiVersion": "billet.dev/v1", "kind": policy::KIND, "metadata": metadata, "spec": spec });
     out.file(POLICY_FILE, format!("{object:#}\n").as_bytes(), 0o644)?;
-    manifest["signer"] = json!(signer.id());
+    manifest["signer"] = json!(taken_by.id());
     out.close(manifest).map(|()| formats)
 }

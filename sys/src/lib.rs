@@ -3,6 +3,7 @@
 #![warn(clippy::expect_used, clippy::indexing_slicing, clippy::panic, clippy::unwrap_used)]
 
 pub mod boot;
+pub mod boot_entry;
 pub mod busy;
 pub mod console;
 pub mod device_nodes;

@@ -34,6 +34,8 @@ pub const DATA_STAGING: &str = "/run/billet/data";
 pub const VOLUMES: &str = "/run/billet/volumes";
 /// The disk's secret, while an encrypted STATE is open.
 pub const OPEN_VAULT: &str = "/run/billet/vault/open.json";
+/// That STATE is not sealed to the new keys alone, in a release that rotates them.
+pub const SEAL_ROTATION: &str = "/run/billet/vault/rotation";
 /// The disk whose STATE did not open.
 pub const LOCKED_DISK: &str = "/run/billet/vault/locked";
 /// The disk that STATE is on.

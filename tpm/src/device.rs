@@ -50,6 +50,7 @@ enum Command {
     LoadExternal = 0x167,
     NvReadPublic = 0x169,
     PolicyAuthorize = 0x16a,
+    PolicyOr = 0x171,
     ReadPublic = 0x173,
     StartAuthSession = 0x176,
     VerifySignature = 0x177,
@@ -129,12 +130,22 @@ impl<T: Read + Write> Tpm<T> {
     /// A secret that this TPM gives only while PCR 7 is as it is now. With a `signer`, that key must also have approved
     /// what is in PCR 11 and 12, and the secret is the same under each of its approvals.
     pub fn secret(&mut self, signer: Option<(&Bytes, &Approval)>) -> Result<Digest> {
-        self.read(7)?;
+        self.secret_under(signer, None)
+    }
+
+    /// Another secret, which is the same whether PCR 7 is as it is now or has the `other` value.
+    pub fn bridge(&mut self, signer: (&Bytes, &Approval), other: Digest) -> Result<Digest> {
+        self.secret_under(Some(signer), Some(other))
+    }
+
+    fn secret_under(&mut self, signer: Option<(&Bytes, &Approval)>, other: Option<Digest>) -> Result<Digest> {
+        let own = self.read(7)?;
+        let either = other.map(|other| if own.0 < other.0 { [own, other] } else { [other, own] });
         let approved = signer.map(|(key, approval)| self.verify(key, approval)).transpose()?;
         // The key is slow to make, so it is kept from one attempt to the next.
         let (session, mut key) = (self.policy_session()?, None);
         for _ in 0..MAX_ATTEMPTS {
-            match self.satisfy(session, approved.as_deref()).and_then(|()| self.hmac(session, &mut key)) {
+            match self.satisfy(session, approved.as_deref(), either).and_then(|()| self.hmac(session, &mut key)) {
                 Err(error) if error.is::<PcrChanged>() => self.call(Command::PolicyRestart, &[session], &[], &[])?,
                 Err(error) => return Err(error),
                 Ok(secret) => return self.flush(&[key.as_slice(), &[session]].concat()).map(|()| secret),
@@ -144,7 +155,7 @@ impl<T: Read + Write> Tpm<T> {
     }
 
     /// Returns the parameters of PolicyAuthorize.
-    fn verify(&mut self, key: &Bytes, Approval { policy, signature }: &Approval) -> Result<Vec<u8>> {
+    fn verify(&mut self, key: &Bytes, Approval { policy, signature, .. }: &Approval) -> Result<Vec<u8>> {
         let public = objects::with_point(&objects::policy_key(), &key.0)?;
         let (key, _) = self.call(Command::LoadExternal, &[], &[], &[&EMPTY, &sized(&public), &OWNER.to_be_bytes()])?;
         let (r, s) = signature.0.split_at(signature.0.len() / 2);
@@ -154,7 +165,7 @@ impl<T: Read + Write> Tpm<T> {
         Ok([&sized(&policy.0)[..], &EMPTY, &sized(&objects::name(&public)), &ticket].concat())
     }
 
-    fn satisfy(&mut self, session: u32, approved: Option<&[u8]>) -> Result<()> {
+    fn satisfy(&mut self, session: u32, approved: Option<&[u8]>, either: Option<[Digest; 2]>) -> Result<()> {
         let bind =
             |tpm: &mut Self, pcrs: &[u8]| tpm.call(Command::PolicyPcr, &[session], &[], &[&EMPTY, &selection(pcrs)]);
         if let Some(approved) = approved {
@@ -162,7 +173,12 @@ impl<T: Read + Write> Tpm<T> {
             let authorised = self.call(Command::PolicyAuthorize, &[session], &[], &[approved]);
             authorised.context("this boot is not the one that was signed; has anything added kernel arguments?")?;
         }
-        bind(self, &[7]).map(drop)
+        let Some(values) = either else { return bind(self, &[7]).map(drop) };
+        let (_, so_far) = self.call(Command::PolicyGetDigest, &[session], &[], &[])?;
+        let (so_far, code) = (Reader(&so_far).sized()?, (Command::PolicyPcr as u32).to_be_bytes());
+        let branch = |pcr7: Digest| sized(&Digest::of(&[so_far, &code, &selection(&[7]), &Digest::of(&[&pcr7.0]).0]).0);
+        bind(self, &[7])?;
+        self.call(Command::PolicyOr, &[session], &[], &[&2_u32.to_be_bytes(), &values.map(branch).concat()]).map(drop)
     }
 
     /// With the key for the session's policy, which is made unless `kept` has it.

@@ -2,7 +2,7 @@
 //! and 10).
 
 use anyhow::{Context, Result, ensure};
-use billet_api::trust::{Bytes, Digest, Measurements};
+use billet_api::trust::{Bytes, Digest, Measurements, own_entry};
 
 use crate::event_log::{self, Event};
 
@@ -76,6 +76,21 @@ pub fn replay(boot: &Measurements) -> Digest {
     boot.settings.iter().copied().chain(later.map(|data| Digest::of(&[data]))).fold(Digest::default(), Digest::extend)
 }
 
+/// What PCR 7 would be if `db` had the value `to` in place of `from`, and the same programs were signed for that.
+pub fn with_other_db(boot: &Measurements, from: &[u8], to: &[u8]) -> Result<Digest> {
+    ensure!(replay(boot) == boot.pcr7, "the firmware's log does not add up to PCR 7");
+    let [old, new] = [from, to].map(|db| Digest::of(&[&variable(SECURITY_DATABASE, "db", db)]));
+    let [old_entry, new_entry] =
+        [from, to].map(|db| Bytes(variable(SECURITY_DATABASE, "db", own_entry(db).unwrap_or_default())));
+    let is_on = boot.settings.contains(&Digest::of(&[&secure_boot(true)]));
+    let is_plain = boot.settings.contains(&old) && (!is_on || boot.verifications.contains(&old_entry));
+    ensure!(is_plain, "the firmware does not measure its keys as the TCG lays down");
+    let mut other = boot.clone();
+    other.settings.iter_mut().filter(|digest| **digest == old).for_each(|digest| *digest = new);
+    other.verifications.iter_mut().filter(|event| **event == old_entry).for_each(|event| *event = new_entry.clone());
+    Ok(replay(&other))
+}
+
 /// The hashes of the certificates by which the firmware has verified all that it ran. A log does not prove the types
 /// of its events, so only their digests and their order count.
 pub fn authorities(boot: &Measurements) -> Result<Vec<Digest>> {
@@ -144,6 +159,19 @@ mod tests {
         ] {
             assert!(authorities(&boot).unwrap_err().to_string().contains(cause), "{cause}");
         }
+    }
+
+    #[test]
+    fn a_change_of_db_is_predicted_both_ways_and_only_from_a_log_that_shows_it() {
+        let db = |certificate: u8| [&[0; 16][..], &[45, 0, 0, 0], &[0; 24], &[certificate], b"further lists"].concat();
+        let under = |certificate: u8| {
+            let settings = [secure_boot(true), variable(SECURITY_DATABASE, "db", &db(certificate))];
+            boot(&settings.map(|event| Digest::of(&[&event])), &[verification(b"rom"), verification(&[certificate])])
+        };
+        assert_eq!(with_other_db(&under(1), &db(1), &db(2)).unwrap(), under(2).pcr7);
+        assert_eq!(with_other_db(&under(2), &db(2), &db(1)).unwrap(), under(1).pcr7);
+        assert!(with_other_db(&under(3), &db(1), &db(2)).is_err());
+        assert!(with_other_db(&boot(&under(1).settings, &[]), &db(1), &db(2)).is_err());
     }
 
     proptest! {

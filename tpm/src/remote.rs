@@ -31,7 +31,7 @@ impl PolicyKey {
         let (policy_pcr, values) = ([0, 0, 1, 0x7f], Digest::of(&[&pcr11.0, &[0; 32]]));
         let policy = Digest::of(&[&[0; 32], &policy_pcr, &selection(&measure::SIGNED), &values.0]);
         let signature: Signature = self.0.sign(&policy.0);
-        Approval { policy, signature: Bytes(signature.to_bytes().to_vec()) }
+        Approval { policy, signature: Bytes(signature.to_bytes().to_vec()), former_signature: None }
     }
 }
 

@@ -113,6 +113,18 @@ fn a_secret_outlasts_signed_updates_and_nothing_else() {
     assert_ne!(ask(&stranger, &own, next).unwrap(), secret);
 }
 
+#[test]
+fn a_bridge_has_one_secret_under_its_two_settings_and_under_no_third() {
+    let (key, mut machine) = (PolicyKey::from_seed(&Digest([1; 32])).unwrap(), Emulator::new());
+    let mut ask = |settings: &str, other: &str| {
+        let approval = key.approve(machine.boot(settings, "1.0.0"));
+        machine.tpm().bridge((&key.point(), &approval), measure::after(Digest::default(), other)).unwrap()
+    };
+    let secret = ask("old", "new");
+    assert_eq!(ask("new", "old"), secret);
+    assert!(ask("off", "old") != secret && ask("off", "new") != secret);
+}
+
 /// A connection on which the kernel measures a module before each command whose number is `during`.
 struct Shared {
     tpm: Tpm<UnixStream>,

@@ -170,7 +170,7 @@ fn lab(workspace: &Workspace, verb: &str, passed: &Passed) -> Result<()> {
     if runs("main-package") {
         packages::ensure(DIST).and_then(|()| dist::build(workspace, &workspace.target.join("dist")))?;
     }
-    if runs("update-from-release") {
+    if ["update-from-release", "cluster-from-release", "trust-rotate"].into_iter().any(runs) {
         released::build(workspace)?;
     }
     if runs("main-git-install") {

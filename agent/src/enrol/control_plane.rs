@@ -76,8 +76,8 @@ pub async fn run(plane: &ControlPlane) -> Result<Infallible> {
                 "floating address",
                 &held.map(|((ip, _), _)| format!("this host holds {ip}")).unwrap_or_default(),
             );
-            // These change every few seconds. `follow_etcd` reads the first two.
-            let outcome = Outcome { etcd: None, probed_at: 0, floating: None, ..outcome };
+            // These change every few seconds. `follow_etcd` reads the first two, and doctor the last.
+            let outcome = Outcome { etcd: None, probed_at: 0, floating: None, upkeep: Default::default(), ..outcome };
             if outcome != last {
                 apply_outcome(&plane.credentials, &outcome);
                 last = outcome;

@@ -15,6 +15,7 @@ mod pace;
 mod session;
 #[cfg(test)]
 mod tests;
+mod turn;
 
 use std::convert::Infallible;
 use std::time::Duration;
@@ -137,7 +138,8 @@ async fn call_in_rounds(session: &Session, group_config: &GroupConfig) -> Result
         let has_link = link.is_some();
         let config = session.config_status.get();
         let has_news = round == Round::Current && has_link && config.is_unreported;
-        let is_busy = kops.is_pausing(session) || has_news || config.needs_calls;
+        let is_changing = has_link && session.turn.get().needs_calls();
+        let is_busy = kops.is_pausing(session) || has_news || is_changing || config.needs_calls;
         // A server that will tell of any change need not be asked for it.
         let expected = if has_link && round != Round::Failed { Round::Current } else { round };
         let keeps = link.as_ref().is_some_and(|link| is_worth_keeping(round, is_busy, link.dialled.elapsed(), jitter));

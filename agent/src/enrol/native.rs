@@ -1,6 +1,7 @@
 //! One call on `billet serve`.
 
 use std::net::IpAddr;
+use std::time::Duration;
 
 use anyhow::Result;
 use billet_api::config::{Endpoint, Enrol};
@@ -9,6 +10,7 @@ use billet_api::identity::statement::Statement;
 use billet_api::labels::Taint;
 use billet_api::name::HostName;
 use billet_api::ops::Level;
+use billet_api::release::update::Report;
 use billet_init::services;
 use billet_wire::{Client, LinkError, Request};
 use tokio::time::Instant;
@@ -18,6 +20,7 @@ use super::claim::{self, Change};
 use super::group_config::GroupConfig;
 use super::pace::Round;
 use super::session::Session;
+use super::turn::Turn;
 use crate::model::clock::{ServerTime, now};
 use crate::model::config::ConfigEvent;
 use crate::model::credentials::Enrolment;
@@ -54,9 +57,11 @@ pub async fn visit(
 ) -> Result<Round> {
     let held_claim = session.credentials.held().as_ref().and_then(|held| held.claim.clone());
     let is_idle = !session.credentials.is_enrolled() && held_claim.is_none();
+    let from_server = session.credentials.held().filter(|held| held.control_plane.is_none() && !held.from_kops);
+    let authorities = from_server.as_ref().map(|held| held.cluster.authorities());
     let announce = Announce {
         record: statement.signed.clone(),
-        update: Option::clone(&session.update_report.get()),
+        update: Option::clone(&session.update_report.get()).map(|report| Report { authorities, ..report }),
         idle: is_idle,
         holding: Some(Holding { claim: held_claim.clone() }),
     };
@@ -109,6 +114,13 @@ pub async fn visit(
             }
             if session.credentials.is_control_plane() {
                 session.tell(Level::Fine, format!("approved as {name}"));
+                return Ok(Round::Current);
+            }
+            let is_new = authorities.is_some_and(|taken| taken != cluster.authorities());
+            let restarts = from_server.is_some_and(|held| held.cluster.ca != cluster.ca);
+            let wait = Duration::from_secs(if restarts { welcome.turn } else { 0 });
+            session.turn.set(session.turn.get().next(is_new, wait, Instant::now()));
+            if let Turn::At(_) = session.turn.get() {
                 return Ok(Round::Current);
             }
             return renew(session, client, name, *cluster, taints, claim, trust).await;
@@ -203,15 +215,19 @@ async fn renew(
         claim,
         ..Enrolment::new(name, cluster, credential)
     };
-    session.credentials.store(enrolment.clone());
+    let ips = session.node_ips.get().to_vec();
+    // A running kubelet would be restarted once without a serving certificate, and again with one.
+    if session.turn.get() != Turn::Taken || ips.is_empty() {
+        session.credentials.store(enrolment.clone());
+    }
     session.tell(Level::Fine, format!("approved as {}", enrolment.name));
     status::enter(Phase::Enrolled);
 
-    let ips = session.node_ips.get().to_vec();
     if !ips.is_empty() && !enrolment.serving.as_ref().is_some_and(|held| held.is_current(&ips, now())) {
         match obtain(client, Request::serving(&enrolment.name, &ips)?, ips).await {
             Ok(serving) => enrolment.serving = Some(serving),
             Err(error) => {
+                session.credentials.store(enrolment);
                 status::problem("serving certificate", format!("{error:#}; `kubectl logs` and `exec` may fail"));
                 return Ok(Round::Failed);
             }

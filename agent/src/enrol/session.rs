@@ -1,6 +1,6 @@
 //! What the drivers of the enrolment read, write and ask for.
 
-use std::cell::RefCell;
+use std::cell::{Cell, RefCell};
 use std::net::IpAddr;
 use std::sync::Arc;
 
@@ -13,6 +13,7 @@ use billet_sys::boot::Boot;
 use billet_wire::Client;
 use tokio::sync::mpsc::UnboundedSender;
 
+use super::turn::Turn;
 use crate::model::channel::{Input, Output, Requester};
 use crate::model::clock::{ClockStatus, ServerTime, now};
 use crate::model::config::{ConfigEvent, ConfigStatus, EffectiveConfig};
@@ -93,6 +94,7 @@ pub struct Session {
     pub wanted_release: Output<Option<Wanted>>,
     /// How the last call on `billet serve` went, for a person to read.
     pub native_outcome: RefCell<String>,
+    pub turn: Cell<Turn>,
 }
 
 impl Session {

@@ -120,9 +120,9 @@ pub fn service(inputs: &Inputs<'_>) -> Result<Service> {
             kubeconfig(cluster, json!({ "client-certificate": KUBELET_CLIENT, "client-key": KUBELET_CLIENT }))?,
         ),
         (CA_FILE.into(), ca.to_string()),
-        (CLIENT_CA.into(), cluster.client_ca.as_ref().unwrap_or(ca).to_string()),
     ];
-    let mut reloaded = vec![(KUBELET_CLIENT.into(), enrolment.client.pem())];
+    let client_ca = cluster.client_ca.as_ref().unwrap_or(ca).to_string();
+    let mut reloaded = vec![(KUBELET_CLIENT.into(), enrolment.client.pem()), (CLIENT_CA.into(), client_ca)];
     // Without one for these very addresses, kubelet signs its own.
     if let Some(serving) = enrolment.serving_for(ips) {
         overlay(&mut settings, &json!({ "tlsCertFile": KUBELET_SERVING, "tlsPrivateKeyFile": KUBELET_SERVING }));

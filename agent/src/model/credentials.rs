@@ -101,8 +101,10 @@ impl Enrolment {
         let is_usable =
             (old.client.issued.not_before..old.client.issued.not_after.saturating_sub(RELOAD)).contains(&now);
         self.restarts = old.restarts.wrapping_add((self.client != old.client && !is_usable).into());
-        let earlier = [old.cluster.ca.as_ref(), old.cluster.client_ca.as_ref(), old.withdrawn.as_ref()];
-        let withdrawn = Certificates::join(&earlier, &[self.cluster.ca.as_ref(), self.cluster.client_ca.as_ref()]);
+        let (ca, client_ca) = (self.cluster.ca.as_ref(), self.cluster.client_ca.as_ref());
+        let of_clients = Certificates::join(&[old.cluster.client_ca.as_ref()], &[client_ca]);
+        let earlier = [old.cluster.ca.as_ref(), of_clients.as_ref(), old.withdrawn.as_ref()];
+        let withdrawn = Certificates::join(&earlier, &[ca]);
         let newest = withdrawn.iter().flat_map(Certificates::der).take(MAX_WITHDRAWN).map(|der| der.to_vec());
         self.withdrawn = Certificates::from_der(newest.collect());
         self
@@ -112,7 +114,8 @@ impl Enrolment {
     /// can be rotated under a config that never changes.
     pub fn fill(&self, cluster: &mut Cluster) {
         let follow = |own: &Option<Certificates>, given: &Option<Certificates>| {
-            Certificates::join(&[own.as_ref(), given.as_ref()], &[self.withdrawn.as_ref()])
+            let dropped = Certificates::join(&[self.withdrawn.as_ref()], &[given.as_ref()]);
+            Certificates::join(&[own.as_ref(), given.as_ref()], &[dropped.as_ref()])
         };
         cluster.ca = follow(&cluster.ca, &self.cluster.ca);
         cluster.client_ca = follow(&cluster.client_ca, &self.cluster.client_ca);
@@ -190,6 +193,20 @@ pub mod tests {
             assert_eq!(enrolment(now, &[]).after(Some(&old), now).restarts, restarts, "{now}");
         }
         assert_eq!(old.clone().after(Some(&old), 9000).restarts, 0);
+    }
+
+    #[test]
+    fn an_authority_stops_vouching_for_the_api_server_while_it_still_vouches_for_clients() {
+        let mut held = None;
+        for (ca, client_ca) in [(&[1][..], &[1][..]), (&[1], &[1, 2]), (&[2], &[1, 2]), (&[2], &[2])] {
+            let mut next = enrolment(0, ca);
+            next.cluster.client_ca = bundle(client_ca);
+            let next = next.after(held.as_ref(), 0);
+            let mut cluster = Cluster { ca: bundle(&[1]), ..Cluster::default() };
+            next.fill(&mut cluster);
+            assert!(cluster.ca == bundle(ca) && cluster.client_ca == bundle(client_ca), "{ca:?} {client_ca:?}");
+            held = Some(next);
+        }
     }
 
     #[test]

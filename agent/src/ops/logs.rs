@@ -7,6 +7,7 @@ use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail, ensure};
+use billet_api::enrol::control_plane::AUDIT_FOLDER;
 use billet_api::ops::{KEEP_ALIVE, LOGS, LogQuery};
 use billet_api::text;
 use billet_sys::{files, logs, paths};
@@ -23,12 +24,19 @@ enum Source {
     Service(PathBuf),
     /// A folder with a file for each run, and how many runs to go back.
     Container(PathBuf, usize),
+    /// A folder whose files sort by age.
+    Audit(PathBuf),
 }
 
 impl Source {
     fn find(query: &LogQuery, pods: &Path) -> Result<Self> {
         let words: Vec<&str> = query.source.split('/').collect();
         let (namespace, pod, wanted) = match words[..] {
+            ["audit"] => {
+                ensure!(!query.previous, "the audit log goes on through reboots; leave out --previous");
+                ensure!(Path::new(AUDIT_FOLDER).exists(), "no API server keeps an audit log on this host");
+                return Ok(Self::Audit(AUDIT_FOLDER.into()));
+            }
             [name] => {
                 let folder = if query.previous { logs::PREVIOUS } else { paths::LOGS };
                 let is_known = LOGS.contains(&name) || files::names(folder).contains(&format!("{name}.log"));
@@ -59,6 +67,11 @@ impl Source {
     fn paths(&self) -> Vec<PathBuf> {
         match self {
             Self::Service(path) => vec![path.with_extension("log.1"), path.clone()],
+            Self::Audit(folder) => {
+                let mut names = files::names(folder);
+                names.sort();
+                names.iter().filter(|name| name.starts_with("audit")).map(|name| folder.join(name)).collect()
+            }
             Self::Container(folder, back) => {
                 let mut runs: Vec<u64> =
                     files::names(folder).iter().filter_map(|name| name.strip_suffix(".log")?.parse().ok()).collect();
@@ -137,7 +150,7 @@ impl Reader {
     fn clean(&self, line: &str) -> String {
         // A runtime writes the time, the stream, and P before a part of a line or F before its end.
         let line = match (&self.source, &line.splitn(4, ' ').collect::<Vec<&str>>()[..]) {
-            (Source::Service(_), _) => line,
+            (Source::Service(_) | Source::Audit(_), _) => line,
             (_, [_, _, "P", part]) => part.trim_end_matches('\n'),
             (_, [_, _, "F", end]) => end,
             _ => "",
@@ -188,6 +201,15 @@ mod tests {
             let text = read(Source::Service(folder.path().join("a.log")), Some(wanted));
             assert_eq!(text, lines[3000_usize.saturating_sub(wanted)..].concat(), "{wanted}");
         }
+    }
+
+    #[test]
+    fn the_audit_log_is_read_in_the_order_of_its_files() {
+        let folder = tempfile::tempdir().unwrap();
+        for (name, line) in [("", "c\n"), ("-2027-02-01T00-00-00.000", "b\n"), ("-2027-01-01T00-00-00.000", "a\n")] {
+            fs::write(folder.path().join(format!("audit{name}.log")), line).unwrap();
+        }
+        assert_eq!(read(Source::Audit(folder.path().into()), None), "a\nb\nc\n");
     }
 
     #[test]

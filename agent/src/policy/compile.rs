@@ -3,7 +3,7 @@
 //! An isolated pod has a chain for each direction, which tries the chain of each of its policies and then drops. Pods
 //! that are peers are elements of sets, so one that comes or goes changes no rule.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::net::IpAddr;
 
@@ -14,7 +14,7 @@ use ipnet::IpNet;
 use super::bridge;
 use super::objects::{ByKey, Labels, Pod, Policy, within};
 use crate::model::attachment::Attachment;
-use crate::probe::network_policy::{Block, Peer, Port, PortId, Protocol, Rule};
+use crate::probe::network_policy::{Block, Peer, Port, PortId, Protocol, Rule, Selector};
 
 /// Of one host.
 pub const MAX_RULES: usize = 100_000;
@@ -56,11 +56,17 @@ fn name(kind: &str, what: impl Hash) -> String {
     format!("{kind}_{:016x}", hasher.finish())
 }
 
+fn labels(selector: &Selector) -> impl Iterator<Item = String> {
+    selector.match_labels.iter().map(|(key, value)| format!("{key}={value}"))
+}
+
 struct Compiler<'a> {
     cluster: &'a Cluster<'a>,
     /// Whose each address on this host is. A pod's status tells that late, and goes on telling it after a reboot.
     local: BTreeMap<IpAddr, &'a Attachment>,
     by_key: BTreeMap<String, Vec<&'a Attachment>>,
+    /// The pods by each label that a peer's selector asks for, so that no selector is tried on all.
+    by_label: HashMap<String, Vec<(&'a String, &'a Pod)>>,
     table: Table,
     rules: usize,
     elements: usize,
@@ -92,7 +98,15 @@ impl<'a> Compiler<'a> {
             local.extend(attachment.ips.iter().map(|ip| (*ip, attachment)));
             by_key.entry(attachment.key()).or_default().push(attachment);
         }
-        Self { cluster, local, by_key, table: Table::default(), rules: 0, elements: 0 }
+        let rules = cluster.policies.values().flat_map(|policy| policy.ingress.iter().chain(&policy.egress)).flatten();
+        let selectors = rules.flat_map(|rule| &rule.peers).flat_map(|peer| &peer.pod_selector);
+        let mut by_label: HashMap<String, Vec<_>> = selectors.flat_map(labels).map(|one| (one, Vec::new())).collect();
+        for (key, pod) in cluster.pods.iter().filter(|_| !cluster.attachments.is_empty()) {
+            for label in pod.labels.pairs() {
+                by_label.get_mut(label).into_iter().for_each(|pods| pods.push((key, &**pod)));
+            }
+        }
+        Self { cluster, local, by_key, by_label, table: Table::default(), rules: 0, elements: 0 }
     }
 
     fn pod(&self, attachment: &Attachment) -> Option<&'a Pod> {
@@ -192,12 +206,21 @@ impl<'a> Compiler<'a> {
         let set = format!("{}_{}", name("peers", (&pods, namespaces.as_ref().ok_or(namespace))), family.version);
         if !self.table.sets.contains_key(&set) {
             let known = self.cluster.namespaces.iter();
-            let chosen: Vec<&str> = match namespaces {
+            let chosen: BTreeSet<&str> = match namespaces {
                 Some(selector) => known.filter(|(_, labels)| labels.fit(selector)).map(|(name, _)| &**name).collect(),
-                None => vec![namespace],
+                None => [namespace].into(),
             };
-            let members = chosen.into_iter().flat_map(|namespace| within(self.cluster.pods, namespace));
-            let ips = members.filter(|(_, pod)| pod.labels.fit(&pods)).flat_map(|(key, pod)| self.ips(key, pod));
+            let is_chosen = |key: &str| key.split_once('/').is_some_and(|(own, _)| chosen.contains(own));
+            let candidates: Vec<(&String, &Pod)> =
+                match labels(&pods).filter_map(|label| self.by_label.get(&label)).min_by_key(|all| all.len()) {
+                    Some(fewest) => fewest.iter().copied().filter(|(key, _)| is_chosen(key)).collect(),
+                    None => {
+                        let all = chosen.iter().flat_map(|namespace| within(self.cluster.pods, namespace));
+                        all.map(|(key, pod)| (key, &**pod)).collect()
+                    }
+                };
+            let members = candidates.into_iter().filter(|(_, pod)| pod.labels.fit(&pods));
+            let ips = members.flat_map(|(key, pod)| self.ips(key, pod));
             let ips: Vec<IpAddr> = ips.filter(|ip| family.has(ip)).collect();
             self.spend(0, ips.len())?;
             self.table.add_set(&set, family.address, ips);

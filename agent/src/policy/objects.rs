@@ -36,6 +36,11 @@ impl Labels {
         Self(object.metadata.labels.iter().map(|(key, value)| format!("{key}={value}\n")).collect())
     }
 
+    /// Each as `KEY=VALUE`.
+    pub fn pairs(&self) -> impl Iterator<Item = &str> {
+        self.0.split_terminator('\n')
+    }
+
     fn get(&self, key: &str) -> Option<&str> {
         self.0.split('\n').find_map(|line| line.strip_prefix(key)?.strip_prefix('='))
     }

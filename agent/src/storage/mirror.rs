@@ -14,11 +14,11 @@ use billet_disk::mirror::{Member, extent};
 use billet_init::services;
 use billet_sys::boot::{Boot, Start};
 use billet_sys::mirror::{self, ARRAY, Standing};
-use billet_sys::{disks, esp, files, firmware};
+use billet_sys::{boot_entry, disks, esp, files, firmware};
 use tokio::task::spawn_blocking;
 
 use super::publish::Storage;
-use super::{boot_entry, erase, survey};
+use super::{erase, survey};
 use crate::model::channel::Input;
 use crate::model::config::EffectiveConfig;
 use crate::model::volumes::Volumes;

@@ -1,6 +1,5 @@
 //! The host's disks: the layout, STATE, DATA and declared volumes, their encryption and repair, installing and erasing.
 
-mod boot_entry;
 mod data;
 pub mod declared;
 mod e2fs;

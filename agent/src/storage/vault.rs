@@ -9,8 +9,9 @@ use billet_api::trust::{Bytes, Digest, DiskSecret};
 use billet_disk::layout::Part;
 use billet_disk::luks::{self, Header};
 use billet_sys::modules::Index;
-use billet_sys::paths::{LOCKED_DISK, OPEN_VAULT};
-use billet_sys::trust::seal::Purpose;
+use billet_sys::paths::{LOCKED_DISK, OPEN_VAULT, SEAL_ROTATION};
+use billet_sys::trust::rotation::{self, Firmware, Seal};
+use billet_sys::trust::seal::{Generation, Purpose};
 use billet_sys::{disks, files, mapper, trust};
 use chacha20poly1305::ChaCha20Poly1305;
 use chacha20poly1305::aead::{Aead, KeyInit};
@@ -112,8 +113,50 @@ impl Vault {
         Ok(serde_json::from_slice(&text)?)
     }
 
+    fn unseal_by(header: &Header, generation: Generation) -> Option<Self> {
+        let token = if generation == Generation::Bridge { header.spare_token() } else { header.token() };
+        Self::from_token(token, &Purpose::of_state(is_inherited(header)).key_of(generation)?).ok()
+    }
+
     pub fn unseal(header: &Header) -> Result<Self> {
-        Self::from_token(header.token(), &Purpose::of_state(is_inherited(header)).key()?)
+        match Generation::ALL.into_iter().find_map(|generation| Self::unseal_by(header, generation)) {
+            Some(vault) => Ok(vault),
+            None => Self::from_token(header.token(), &Purpose::of_state(is_inherited(header)).key()?),
+        }
+    }
+
+    /// In a release that rotates the operator's keys, takes the seal as far as the firmware has come. The former seal
+    /// goes only if `give_up_former` has made sure that no release is left which needs it.
+    pub fn follow_rotation(
+        &self,
+        header: &mut Header,
+        device: &str,
+        give_up_former: impl FnOnce() -> Result<bool>,
+    ) -> Result<()> {
+        let Some(firmware) = rotation::of_release().map(|rotation| rotation::firmware(&rotation)) else {
+            return Ok(());
+        };
+        let purpose = Purpose::of_state(self.disk.inherited);
+        let is_current = Self::unseal_by(header, Generation::Current).is_some();
+        if firmware == Firmware::Ready && is_current {
+            return Ok(());
+        }
+        rotation::note_seal(Seal::Behind)?;
+        match (firmware, purpose.key_of(Generation::Bridge)) {
+            (Firmware::Former, Some(key)) => {
+                header.set_spare_token(Some(self.token(&key)?));
+                header.write(&writable(device)?)?;
+                rotation::note_seal(Seal::Bridged)
+            }
+            (Firmware::Ready, _) if give_up_former()? => {
+                header.set_token(self.token(&purpose.key()?)?);
+                header.set_spare_token(None);
+                header.write(&writable(device)?)?;
+                status::fine("keys", "STATE is sealed to the new keys, and no earlier release opens it");
+                Ok(std::fs::remove_file(SEAL_ROTATION)?)
+            }
+            _ => Ok(()),
+        }
     }
 
     fn key(&self, label: &str, uuid: &str) -> luks::Key {
@@ -153,6 +196,7 @@ impl Vault {
         let (vault, mut header) = (Self::of(disk)?, header(device)?.context("STATE is not encrypted")?);
         ensure!(header.is_for(&vault.key(Part::State.label(), &header.uuid)), "that is not the secret of this disk");
         header.set_token(vault.token(&Purpose::of_state(vault.disk.inherited).key()?)?);
+        header.set_spare_token(None);
         Ok(header.write(&writable(device)?)?)
     }
 }

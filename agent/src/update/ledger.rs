@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 
 use billet_api::identity::PublicKey;
 use billet_api::release::update::Failure;
+use billet_api::trust::Digest;
 use billet_api::version::{Version, Versions};
 use billet_disk::entries::{Entry, Side, TRIES};
 use serde::{Deserialize, Serialize};
@@ -26,6 +27,12 @@ pub struct Ledger {
     pub failed: Vec<Failure>,
     /// That of the last rollout that the host heard of.
     pub retry: u64,
+    /// The hash of the boot loader that was last put on trial.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub loader: Option<Digest>,
+    /// How often the release has restarted the host to change its keys.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub restarts_for_keys: Option<u8>,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
@@ -91,6 +98,7 @@ impl Ledger {
         baseline: Option<Baseline>,
         rollback_cause: Option<String>,
     ) {
+        self.restarts_for_keys = None;
         let earlier = self.attempt.take().filter(|old| (&old.release, old.retry) == (release, self.retry));
         let (release, starts) = (release.clone(), earlier.map_or(1, |earlier| earlier.starts + 1));
         self.attempt = Some(Attempt {

@@ -1,5 +1,6 @@
 //! Updates: fetches the release that the server asks for, boots it on trial, and keeps it or goes back.
 
+mod boot_chain;
 mod health;
 mod ledger;
 mod loader;
@@ -27,6 +28,7 @@ use billet_disk::entries;
 use billet_init::{last_resort, services};
 use billet_sys::boot::{Boot, Start};
 use billet_sys::modules::Index;
+use billet_sys::trust::rotation;
 use billet_sys::{files, firmware, now, uptime};
 use tokio::time::{sleep, timeout};
 
@@ -122,6 +124,7 @@ async fn manage_releases(updates: &Updates) -> Result<Infallible> {
         work: None,
         failed: vec![],
         etcd: Option::clone(&updates.etcd.get()),
+        authorities: None,
     };
     let updater = match Updater::new(updates) {
         Ok(updater) => updater,
@@ -133,6 +136,8 @@ async fn manage_releases(updates: &Updates) -> Result<Infallible> {
     let (booted, all) = (updater.slots.booted, updater.slots.on_esp(|esp| esp.entries()).await?);
     let finding = updates.state.recall::<Ledger>().examine(&all, booted, &report.running.release);
     let trial = (finding == Finding::OnTrial).then(|| "it has just started".into());
+    // A rollout must not go on while the host has restarts ahead of it.
+    let trial = trial.or(rotation::unfinished().map(|_| "it is changing its keys".into()));
     updates.report.set(Some(Report { trial, ..report }));
     updater.note(|_| ())?;
     match finding {
@@ -142,6 +147,8 @@ async fn manage_releases(updates: &Updates) -> Result<Infallible> {
         Finding::Settled => updater.slots.on_esp(move |esp| esp.keep_side(booted)).await?,
     }
     last_resort::lift();
+    updater.renew_boot_chain().await;
+    updater.report(|report| report.trial = None);
     updates.api.config.wait_for(|effective| effective.enrolment.is_some()).await;
     let keys = updates.api.config.get().config.update.keys.clone();
     updater.note(|ledger| {
@@ -248,7 +255,6 @@ impl<'a> Updater<'a> {
                     status::waiting(COMPONENT, format!("{release} is being kept"));
                     self.slots.on_esp(move |esp| esp.keep_side(booted)).await?;
                     self.note(|ledger| ledger.keep(booted, &self.running))?;
-                    self.report(|report| report.trial = None);
                     status::fine(COMPONENT, format!("{release} has passed its trial, and is kept"));
                     events::normal("ReleaseKept", &format!("{} has passed its trial", self.running));
                     return Ok(());

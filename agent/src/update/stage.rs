@@ -13,7 +13,7 @@ use billet_api::version::Versions;
 use billet_disk::chunks::{self, Chunk, MAX_INDEX, Target};
 use billet_disk::layout::SLOT_SIZE;
 use billet_disk::verity::Verity;
-use billet_sys::trust::{self, secure_boot};
+use billet_sys::trust::{self, rotation, secure_boot};
 
 use super::slot::{self, apart};
 use super::source::{self, Source};
@@ -148,7 +148,8 @@ impl Job<'_> {
         let manifest: Manifest = signed::open(&path, &bytes, &trusted).context(Refusal)?;
         // Firmware that refuses a kernel image may wait for a person, and nothing could count that as a failed try.
         let is_encrypted = self.updater.updates.volumes.get().escrow.is_some();
-        if let Some(own) = trust::signer().filter(|_| secure_boot::is_enforced() || is_encrypted) {
+        let signer = rotation::unfinished().map(|rotation| rotation.former).or_else(trust::signer);
+        if let Some(own) = signer.filter(|_| secure_boot::is_enforced() || is_encrypted) {
             let cause = || anyhow!("it could not boot or unseal here; `billet trust sign` it with this host's keys");
             ensure!(manifest.signer == Some(own.id()), cause().context(Refusal));
         }

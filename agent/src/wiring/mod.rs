@@ -210,6 +210,7 @@ async fn connect(foundation: Foundation) -> Result<Infallible> {
         link,
         wanted_release,
         native_outcome: RefCell::default(),
+        turn: Default::default(),
     };
 
     let daemons = Daemons {

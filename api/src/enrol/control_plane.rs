@@ -21,6 +21,8 @@ pub const HOST_INFO_FILE: &str = "/run/billet/control-plane/brief.json";
 pub const OUTCOME_FILE: &str = "/run/billet/control-plane/outcome.json";
 /// On DATA. A reset spares it.
 pub const ETCD_FOLDER: &str = "/var/lib/etcd";
+/// On DATA. The API server writes `audit.log` there, and puts the time in the names of the earlier ones.
+pub const AUDIT_FOLDER: &str = "/var/log/audit";
 /// The made-up registry of the images that are built for the control plane.
 pub const REGISTRY: &str = "control-plane.billet.localhost";
 /// On a Host that `billet cluster init` has put in the control plane: its address.
@@ -69,6 +71,17 @@ pub struct Outcome {
     pub probed_at: u64,
     /// The cluster's floating address, and until when by `CLOCK_MONOTONIC` this host may have it.
     pub floating: Option<(IpAddr, Duration)>,
+    pub upkeep: Upkeep,
+}
+
+/// How this host's etcd is kept, for a person to read.
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Upkeep {
+    /// Its size and its last snapshot, as the end of a sentence.
+    pub summary: String,
+    pub is_full: bool,
+    /// Why the last scheduled snapshot has failed.
+    pub snapshot_fault: Option<String>,
 }
 
 impl Outcome {

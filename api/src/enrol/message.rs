@@ -13,7 +13,7 @@ use crate::identity::succession::Succession;
 use crate::labels::Taint;
 use crate::name::HostName;
 use crate::release::update;
-use crate::trust::Bytes;
+use crate::trust::{Bytes, Digest};
 
 /// Takes an [`Announce`], gives a [`Welcome`].
 pub const ANNOUNCE: &str = "/v1/announce";
@@ -80,6 +80,9 @@ pub struct Welcome {
     /// The claim that the host holds, if that has been released. The host then erases its DATA.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub released: Option<String>,
+    /// How many seconds the host is to let others go first, if new authorities have it restart kubelet.
+    #[serde(default)]
+    pub turn: u64,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
@@ -130,6 +133,11 @@ pub struct ClusterInfo {
 }
 
 impl ClusterInfo {
+    pub fn authorities(&self) -> Digest {
+        let [ca, client_ca] = [&self.ca, &self.client_ca].map(|pem| pem.as_ref().map(ToString::to_string));
+        Digest::of(&[ca.unwrap_or_default().as_bytes(), &[0], client_ca.unwrap_or_default().as_bytes()])
+    }
+
     /// Sets in `cluster` whatever the operator left unset.
     pub fn fill(&self, cluster: &mut Cluster) {
         cluster.api_server = cluster.api_server.take().or_else(|| self.api_server.clone());

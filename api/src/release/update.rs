@@ -43,6 +43,9 @@ pub struct Report {
     /// How etcd's members answer this host, if it is in a control plane.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub etcd: Option<EtcdHealth>,
+    /// Stands for the cluster's authorities as it last took them from the server.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub authorities: Option<crate::trust::Digest>,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]

@@ -14,10 +14,11 @@ pub const CHALLENGE: &str = "/v1/challenge";
 /// Takes the [`Evidence`] for the last challenge on this connection. The next announcement is judged by it.
 pub const ATTEST: &str = "/v1/attest";
 
-/// In the initramfs of a signed image: the [`Signer`] as JSON, and for an install the signed boot loader and the
-/// [`VARIABLES`].
+/// In the initramfs of a signed image: the [`Signer`] and any [`Rotation`] as JSON, the signed boot loader, and for an
+/// install the [`VARIABLES`].
 pub const SIGNING_FOLDER: &str = "billet/signing";
 pub const SIGNER_FILE: &str = "signer.json";
+pub const ROTATION_FILE: &str = "rotation.json";
 pub const LOADER_FILE: &str = "boot-loader.efi";
 /// What enrols the operator's keys, each as `NAME.auth`, in the order of writing: the last ends setup mode.
 pub const VARIABLES: [&str; 3] = ["db", "KEK", "PK"];
@@ -59,12 +60,34 @@ pub struct Signer {
     pub recovery_key: Recipient,
 }
 
+/// What a release has that takes hosts from former keys to those of its [`Signer`]. Both have signed it.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Rotation {
+    pub version: u32,
+    pub former: Signer,
+    /// The value of `db` under the former keys and under the new ones. It may be the same.
+    pub former_db: Bytes,
+    pub db: Bytes,
+    /// What gives the firmware the new one.
+    pub update: Bytes,
+}
+
+/// The first entry in a value of `db`, which is the operator's own: its owner's GUID, and a certificate.
+pub fn own_entry(db: &[u8]) -> Option<&[u8]> {
+    let length = u32::from_le_bytes(*db.get(16..)?.first_chunk()?);
+    db.get(28..usize::try_from(length).ok()?)
+}
+
 /// The `.pcrsig` section of a kernel image.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Approval {
     /// The digest of a TPM policy over PCR 11 and 12.
     pub policy: Digest,
     pub signature: Bytes,
+    /// By the former key, in a [`Rotation`].
+    #[serde(default, rename = "formerSignature", skip_serializing_if = "Option::is_none")]
+    pub former_signature: Option<Bytes>,
 }
 
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]

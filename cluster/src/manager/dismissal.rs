@@ -22,8 +22,9 @@ use crate::{files, revocations};
 const FILE: &str = "/state/dismissal.json";
 /// How the names of this release's drafts begin, and those of the first one's. A power cut can leave one behind.
 const DRAFTS: [&str; 2] = [".billet-", ".tmp"];
-/// What stands before and after the keys in a config, and before those in the revocations.
-const TRACES: [&[u8]; 3] = [b"\"authorities\":{", b"\"serviceAccountKey\":", b"\"keyrings\":["];
+/// What stands beside the keys in a config, and before those in the revocations.
+const TRACES: [&[u8]; 5] =
+    [b"\"authorities\":{", b"\"serviceAccountKey\":", b"\"inUse\":", b"\"secretAccessKey\":", b"\"keyrings\":["];
 const BLOCK: usize = 4096;
 
 #[derive(Serialize, Deserialize)]

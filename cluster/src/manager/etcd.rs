@@ -1,20 +1,24 @@
-//! The host's etcd: its folder on DATA, and etcdctl.
+//! The host's etcd: its folder on DATA, etcdctl and etcdutl.
 
 use std::fs::{self, File};
-use std::net::{IpAddr, Ipv4Addr};
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
-use billet_api::enrol::control_plane::ETCD_FOLDER;
+use billet_api::config::Endpoint;
+use billet_api::enrol::control_plane::{ETCD_FOLDER, endpoint};
 use billet_api::name::HostName;
+use nix::sys::statvfs::statvfs;
+use nix::sys::sysinfo::sysinfo;
 use serde_json::Value;
 
 use super::perform;
 use crate::files;
 use crate::pki::CERTIFICATES;
 use crate::protocol::{ControlPlaneConfig, EtcdBootstrap, Member, peer_url};
+use crate::upkeep;
 
 pub const PORT: u16 = 2379;
 const SHORT: Duration = Duration::from_secs(40);
@@ -34,6 +38,16 @@ pub fn path(name: &str) -> PathBuf {
 
 pub fn data_folder() -> PathBuf {
     path(CURRENT).join(DATA)
+}
+
+/// Of the database, in bytes.
+pub fn size() -> u64 {
+    data_folder().join("member/snap/db").metadata().map_or(0, |file| file.len())
+}
+
+pub fn quota() -> Result<u64> {
+    let disk = statvfs(ETCD_FOLDER).context(ETCD_FOLDER)?;
+    Ok(upkeep::quota(sysinfo()?.ram_total(), disk.blocks() * disk.fragment_size(), size()))
 }
 
 pub fn bootstrap() -> Result<Option<EtcdBootstrap>> {
@@ -97,14 +111,27 @@ fn sync() -> Result<()> {
     Ok(nix::unistd::syncfs(File::open(ETCD_FOLDER)?)?)
 }
 
+/// kubeadm has etcd listen on the loopback address of the host's own family.
+async fn on_loopback(port: u16) -> Option<Endpoint> {
+    for ip in [IpAddr::from(Ipv4Addr::LOCALHOST), Ipv6Addr::LOCALHOST.into()] {
+        if tokio::net::TcpStream::connect((ip, port)).await.is_ok() {
+            return Some(endpoint(ip, port));
+        }
+    }
+    None
+}
+
 pub async fn is_listening(port: u16) -> bool {
-    tokio::net::TcpStream::connect((Ipv4Addr::LOCALHOST, port)).await.is_ok()
+    on_loopback(port).await.is_some()
 }
 
 async fn ask(arguments: &[&str], deadline: Duration) -> Result<Vec<u8>> {
-    ensure!(is_listening(PORT).await, "etcd is not running");
+    ask_at(&on_loopback(PORT).await.context("etcd is not running")?, arguments, deadline).await
+}
+
+async fn ask_at(member: &Endpoint, arguments: &[&str], deadline: Duration) -> Result<Vec<u8>> {
     let access = [
-        format!("--endpoints=https://127.0.0.1:{PORT}"),
+        format!("--endpoints={member}"),
         format!("--cacert={CERTIFICATES}/etcd/ca.crt"),
         format!("--cert={CERTIFICATES}/etcd/healthcheck-client.crt"),
         format!("--key={CERTIFICATES}/etcd/healthcheck-client.key"),
@@ -136,10 +163,45 @@ pub async fn change(verb: &str, id: u64, address: Option<IpAddr>) -> Result<()> 
     ask(&["member", verb, &id].into_iter().chain(url.as_deref()).collect::<Vec<&str>>(), SHORT).await.map(drop)
 }
 
+/// Drops what was overwritten or deleted before this revision.
+pub async fn compact(revision: u64) -> Result<()> {
+    match ask(&["compact", "--physical", &revision.to_string()], LONG).await {
+        Err(error) if error.to_string().contains("has been compacted") => Ok(()),
+        result => result.map(drop),
+    }
+}
+
+pub async fn defragment(member: &Endpoint) -> Result<()> {
+    ask_at(member, &["defrag"], LONG).await.map(drop)
+}
+
+/// Returns whether there was such an alarm. etcdctl can only clear all, so it is not run while another is raised.
+pub async fn clear_no_space() -> Result<bool> {
+    const NO_SPACE: u64 = 1;
+    let listed: Value = serde_json::from_slice(&ask(&["alarm", "list"], SHORT).await?)?;
+    let Some(alarms) = listed["alarms"].as_array() else { return Ok(false) };
+    ensure!(alarms.iter().all(|one| one["alarm"] == NO_SPACE), "a member is corrupt; see `billet cluster status`");
+    ask(&["alarm", "disarm"], SHORT).await.map(|_| true)
+}
+
+pub async fn save(path: &Path) -> Result<()> {
+    ask(&["snapshot", "save", &path.to_string_lossy()], LONG).await.map(drop)
+}
+
+/// Restores a snapshot into a new folder, has every page of the result checked, and returns how many keys it has.
+pub async fn try_restore(snapshot: &Path, folder: &Path) -> Result<u64> {
+    let target = format!("--data-dir={}", folder.display());
+    perform("etcdutl", &["snapshot", "restore", &snapshot.to_string_lossy(), &target], LONG).await?;
+    let database = folder.join("member/snap/db");
+    let status =
+        perform("etcdutl", &["snapshot", "status", "--write-out=json", &database.to_string_lossy()], LONG).await?;
+    serde_json::from_slice::<Value>(&status)?["totalKey"].as_u64().context("etcdutl counts no keys in it")
+}
+
 /// The file has no name left, so it goes when it is closed.
 pub async fn snapshot() -> Result<File> {
     let path = path("outgoing.db");
-    ask(&["snapshot", "save", &path.to_string_lossy()], LONG).await?;
+    save(&path).await?;
     let file = File::open(&path)?;
     files::remove(path).map(|()| file)
 }
@@ -160,7 +222,7 @@ pub async fn restore(snapshot: &Path, config: &ControlPlaneConfig) -> Result<()>
     ];
     let snapshot = snapshot.to_string_lossy();
     let arguments = [&["snapshot", "restore", &snapshot][..], &flags.each_ref().map(String::as_str)];
-    perform("etcdctl", &arguments.concat(), LONG).await?;
+    perform("etcdutl", &arguments.concat(), LONG).await?;
     sync().and_then(|()| files::write(path(RESTORED).join(BOOTSTRAP), serde_json::to_vec(&bootstrap)?))
 }
 

@@ -9,6 +9,7 @@ use std::time::Duration;
 use anyhow::{Context, Result};
 use billet_api::enrol::control_plane::{API_PORT, endpoint};
 use billet_server::now;
+use billet_server::rules::election::Observer;
 use billet_wire::{ApiServer, LinkError, Proof};
 use nix::time::{ClockId, clock_gettime};
 use serde_json::{Value, json};
@@ -25,26 +26,13 @@ const HOLD: Duration = Duration::from_secs(12);
 /// The kernel may take a moment longer to remove an address.
 const TAKEOVER: Duration = Duration::from_secs(15);
 
-/// The version of the Lease that was seen last, and since when.
-#[derive(Default)]
-struct Observer(String, Duration);
-
-impl Observer {
-    fn may_take(&mut self, own: &str, holder: &str, version: &str, now: Duration) -> bool {
-        if self.0 != version {
-            *self = Self(version.into(), now);
-        }
-        holder == own || now >= self.1 + TAKEOVER
-    }
-}
-
 fn uptime() -> Duration {
     clock_gettime(ClockId::CLOCK_MONOTONIC).map(Duration::from).unwrap_or_default()
 }
 
 async fn connect(config: &ControlPlaneConfig) -> Result<ApiServer> {
     let subject = Subject { user: "billet-steward", group: Some("system:masters"), serves: None };
-    let authority = config.authorities.cluster.certificate.parse().ok().context("the authority is damaged")?;
+    let authority = config.trusted().cluster.parse().ok().context("the authority is damaged")?;
     let proof = Proof::Certificate(issue(config, subject, now())?.pem());
     Ok(ApiServer::connect(&endpoint(config.address, API_PORT), &authority, &proof).await?)
 }
@@ -73,7 +61,7 @@ async fn renew(server: &mut ApiServer, own: &str, observer: &mut Observer) -> Re
         found => serde_json::from_slice(&found?)?,
     };
     let version = present["metadata"]["resourceVersion"].as_str().context("the Lease has no version")?;
-    if !observer.may_take(own, present["spec"]["holderIdentity"].as_str().unwrap_or_default(), version, uptime()) {
+    if observer.age(version, uptime()) < TAKEOVER && present["spec"]["holderIdentity"] != own {
         return Ok(false);
     }
     lease["metadata"]["resourceVersion"] = version.into();
@@ -101,20 +89,5 @@ pub async fn keep(manager: &Manager) -> Infallible {
             }
         }
         pause.await;
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn anothers_lease_is_taken_only_after_it_has_stood_still_for_longer_than_it_holds() {
-        let mut observer = Observer::default();
-        let looks =
-            [("b", "1", 500), ("b", "1", 514), ("b", "2", 516), ("b", "2", 530), ("b", "2", 531), ("a", "3", 532)];
-        let verdicts =
-            looks.map(|(holder, version, now)| observer.may_take("a", holder, version, Duration::from_secs(now)));
-        assert_eq!((verdicts, TAKEOVER > HOLD), ([false, false, false, false, true, true], true));
     }
 }

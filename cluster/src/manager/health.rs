@@ -1,68 +1,19 @@
-//! Probes every member of etcd. It speaks HTTPS itself, because starting etcdctl so often would load a small machine.
+//! Probes every member of etcd.
 
 use std::convert::Infallible;
 use std::time::Duration;
 
-use anyhow::{Context, Result, anyhow};
-use billet_api::config::{Certificates, Endpoint};
-use billet_api::enrol::control_plane::endpoint;
+use anyhow::Result;
 use billet_api::release::update::EtcdHealth;
-use billet_wire::{ApiServer, Proof};
 use nix::time::{ClockId, clock_gettime};
-use serde::Deserialize;
-use serde_json::Value;
 use tokio::task::JoinSet;
-use tokio::time::{sleep, timeout};
+use tokio::time::sleep;
 
+use super::members::{Access, Member};
 use super::{Manager, stored_config};
-use crate::pki::{DAY, Subject};
-use crate::protocol::{ControlPlaneConfig, PEER_PORT};
+use crate::protocol::{ControlPlaneConfig, Health};
 
 const PACE: Duration = Duration::from_secs(10);
-const DEADLINE: Duration = Duration::from_secs(10);
-
-/// As a member lists them for its peers, which it does without a majority too.
-#[derive(Clone, Default, Deserialize)]
-#[serde(default)]
-struct Member {
-    /// Empty until it has started, like `client_urls`.
-    name: String,
-    #[serde(rename = "peerURLs")]
-    peer_urls: Vec<String>,
-    #[serde(rename = "clientURLs")]
-    client_urls: Vec<String>,
-}
-
-#[derive(Clone)]
-struct Access {
-    authority: Certificates,
-    proof: Proof,
-}
-
-impl Access {
-    fn new(config: &ControlPlaneConfig) -> Result<Self> {
-        let etcd = &config.authorities.etcd;
-        let end = billet_server::now() + DAY;
-        let own = etcd.issue(Subject { user: "billet-steward", group: None, serves: None }, end, end)?;
-        let authority = etcd.certificate.parse().ok().context("etcd's authority is damaged")?;
-        Ok(Self { authority, proof: Proof::Certificate(own.issued.certificate + &own.key) })
-    }
-
-    async fn get(&self, server: &Endpoint, path: &str) -> Result<Value> {
-        let ask = async {
-            let mut link = ApiServer::connect(server, &self.authority, &self.proof).await?;
-            link.get(path).await?.next(DEADLINE).await
-        };
-        let line = timeout(DEADLINE, ask).await?.map_err(|error| anyhow!("{error}"))?;
-        Ok(serde_json::from_slice(&line.unwrap_or_default())?)
-    }
-
-    /// etcd says so only if it has a leader, has no alarm, and can read with the majority.
-    async fn is_healthy(&self, member: &Member) -> bool {
-        let Some(server) = member.client_urls.first().and_then(|url| url.parse().ok()) else { return false };
-        self.get(&server, "/health").await.is_ok_and(|answer| answer["health"] == "true")
-    }
-}
 
 /// `own` is down unless it is among the members, and healthy.
 fn summary(own: &str, probed: &[(Member, bool)]) -> EtcdHealth {
@@ -78,21 +29,26 @@ fn summary(own: &str, probed: &[(Member, bool)]) -> EtcdHealth {
     EtcdHealth { members, unhealthy }
 }
 
-/// While this host's member is silent, the `members` that it listed last stand.
-async fn probe(config: &ControlPlaneConfig, members: &mut Vec<Member>) -> Result<EtcdHealth> {
+/// While this host's member is silent, the `members` that it listed last stand. Also returns whether etcd is full.
+async fn probe(config: &ControlPlaneConfig, members: &mut Vec<Member>) -> Result<(EtcdHealth, bool)> {
     let access = Access::new(config)?;
-    if let Ok(list) = access.get(&endpoint(config.address, PEER_PORT), "/members").await {
-        *members = serde_json::from_value(list)?;
+    if let Ok(listed) = access.members().await {
+        *members = listed;
     }
     let mut probes = JoinSet::new();
     for member in members.iter().cloned() {
         let access = access.clone();
         probes.spawn(async move {
-            let is_healthy = access.is_healthy(&member).await;
-            (member, is_healthy)
+            match member.server() {
+                Some(server) => (member, access.health(&server).await),
+                None => (member, Health::Down),
+            }
         });
     }
-    Ok(summary(config.name.as_str(), &probes.join_all().await))
+    let probed = probes.join_all().await;
+    let is_full = probed.iter().any(|(_, health)| *health == Health::Full);
+    let probed = Vec::from_iter(probed.into_iter().map(|(member, health)| (member, health == Health::Healthy)));
+    Ok((summary(config.name.as_str(), &probed), is_full))
 }
 
 /// It takes no lock, so a long request does not hold it up.
@@ -107,7 +63,8 @@ pub async fn keep(manager: &Manager) -> Infallible {
         };
         // What cannot be written goes stale, which the agent takes for a member that is down.
         let _ = manager.publish(|outcome| {
-            outcome.etcd = health;
+            outcome.upkeep.is_full = health.as_ref().is_some_and(|(_, is_full)| *is_full);
+            outcome.etcd = health.map(|(health, _)| health);
             outcome.probed_at = begun;
         });
         pause.await;

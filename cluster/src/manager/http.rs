@@ -10,10 +10,9 @@ use anyhow::{Context, Result, anyhow, bail, ensure};
 use billet_api::enrol::control_plane::MANAGER_PORT;
 use billet_api::enrol::message::Refusal;
 use billet_api::identity::{PublicKey, SecretKey};
-use billet_api::input::MAX_FILE;
 use billet_wire::{Stream, tls};
 use http_body_util::{BodyExt, Limited};
-use hyper::body::Incoming;
+use hyper::body::{Bytes, Incoming};
 use hyper::server::conn::http1;
 use hyper::service::service_fn;
 use hyper::{Request, Response, StatusCode};
@@ -23,9 +22,9 @@ use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use tokio::time::timeout;
 use tokio_rustls::TlsAcceptor;
 
-use super::{Manager, etcd, read_host_info, stored_config};
+use super::{Manager, backups, etcd, read_host_info, stored_config};
 use crate::files;
-use crate::protocol::{ControlPlaneRequest, MAX_SNAPSHOT, REQUEST, RESTORE, SNAPSHOT};
+use crate::protocol::{ControlPlaneRequest, MAX_REQUEST, MAX_SNAPSHOT, REQUEST, RESTORE, SAVED, SNAPSHOT};
 
 /// Connections that have not proved the operator's key: how many, and for how long.
 const MAX_STRANGERS: usize = 64;
@@ -45,7 +44,10 @@ pub async fn serve(manager: Arc<Manager>, key: &SecretKey) -> Result<()> {
 /// A host with a config obeys the key in it, whatever its config has come to say.
 fn admit(key: PublicKey) -> Result<()> {
     match stored_config() {
-        Ok(Some(config)) => ensure!(config.operator == key, "this host is in the control plane of another cluster"),
+        Ok(Some(config)) => ensure!(
+            config.operator == key,
+            "this host is in the control plane of another cluster, or these secrets are from before a rotation"
+        ),
         _ => ensure!(
             read_host_info()?.operator_keys.contains(&key),
             "this host's cluster.operator_keys lack {key}; give it the config from `billet cluster config`"
@@ -62,9 +64,12 @@ async fn converse(manager: Arc<Manager>, acceptor: TlsAcceptor, stream: TcpStrea
     let handler = service_fn(move |request| {
         let manager = manager.clone();
         async move {
+            if let Err(error) = admit(key) {
+                return Ok::<_, Infallible>(refusal(StatusCode::FORBIDDEN, &error));
+            }
             // A request is carried to its end, even if the operator goes away.
-            let work = async { admit(key).map(|()| tokio::spawn(route(manager, key, called, request)))?.await? };
-            Ok::<_, Infallible>(work.await.map_or_else(refusal, Response::new))
+            let work = async { tokio::spawn(route(manager, called, request)).await? };
+            Ok(work.await.map_or_else(|error| refusal(StatusCode::CONFLICT, &error), Response::new))
         }
     });
     let deadline = if place.is_some() { STRANGER_DEADLINE } else { OPERATOR_DEADLINE };
@@ -73,29 +78,34 @@ async fn converse(manager: Arc<Manager>, acceptor: TlsAcceptor, stream: TcpStrea
             .await;
 }
 
-fn refusal(error: anyhow::Error) -> Response<Stream> {
+fn refusal(status: StatusCode, error: &anyhow::Error) -> Response<Stream> {
     let mut response =
         Response::new(serde_json::to_vec(&Refusal { cause: format!("{error:#}") }).unwrap_or_default().into());
-    *response.status_mut() = StatusCode::CONFLICT;
+    *response.status_mut() = status;
     response
 }
 
-async fn route(manager: Arc<Manager>, key: PublicKey, called: IpAddr, request: Request<Incoming>) -> Result<Stream> {
+async fn read(body: Incoming) -> Result<Bytes> {
+    Ok(Limited::new(body, MAX_REQUEST).collect().await.map_err(|error| anyhow!(error))?.to_bytes())
+}
+
+async fn route(manager: Arc<Manager>, called: IpAddr, request: Request<Incoming>) -> Result<Stream> {
     let (head, mut body) = request.into_parts();
     match head.uri.path() {
         REQUEST => {
-            let bytes = Limited::new(body, 2 * MAX_FILE).collect().await.map_err(|error| anyhow!(error))?.to_bytes();
-            let request =
-                serde_json::from_slice(&bytes).ok().context("this request needs a later release on the host")?;
-            ensure!(
-                !matches!(&request, ControlPlaneRequest::Configure(new) if new.operator != key),
-                "the control-plane config names another key"
-            );
+            let request = serde_json::from_slice(&read(body).await?);
+            let request: ControlPlaneRequest =
+                request.ok().context("this request needs a later release on the host")?;
             Ok(serde_json::to_vec(&manager.carry_out(request, called).await?)?.into())
         }
         SNAPSHOT => {
             let _alone = manager.lock.lock().await;
             Ok(crate::snapshot::stream(etcd::snapshot().await?))
+        }
+        SAVED => {
+            let (config, name) =
+                (stored_config()?.context("this host has no control-plane config")?, read(body).await?);
+            Ok(crate::snapshot::stream(backups::open(&config, &String::from_utf8_lossy(&name))?))
         }
         RESTORE => {
             let (config, mut size) = (stored_config()?.context("this host has no control-plane config")?, 0);

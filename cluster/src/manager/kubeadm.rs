@@ -7,13 +7,14 @@ use std::path::Path;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
-use billet_api::enrol::control_plane::{API_PORT, HostInfo, REGISTRY, RELAY};
+use billet_api::enrol::control_plane::{API_PORT, AUDIT_FOLDER, HostInfo, REGISTRY, RELAY};
 use billet_api::input;
 use ipnet::IpNet;
 use serde_json::{Value, json};
 
+use super::server_files::{self, ServerFile};
 use super::{etcd, perform};
-use crate::file::Component;
+use crate::file::{Component, FILES};
 use crate::files;
 use crate::pki::CERTIFICATES;
 use crate::protocol::{ControlPlaneConfig, EtcdBootstrap};
@@ -38,8 +39,16 @@ const SKIPPED: [&str; 13] = [
     "show-join-command",
 ];
 
+/// What kubeadm's config is made from.
+struct Plan<'a> {
+    config: &'a ControlPlaneConfig,
+    bootstrap: &'a EtcdBootstrap,
+    files: Vec<ServerFile>,
+    quota: u64,
+}
+
 /// The operator's win over Billet's.
-fn arguments(component: Component, config: &ControlPlaneConfig, bootstrap: &EtcdBootstrap) -> Value {
+fn arguments(component: Component, Plan { config, bootstrap, files, quota }: &Plan<'_>) -> Value {
     let own: Vec<(&str, String)> = match component {
         Component::Etcd => vec![
             ("initial-cluster", bootstrap.peers.join(",")),
@@ -48,6 +57,7 @@ fn arguments(component: Component, config: &ControlPlaneConfig, bootstrap: &Etcd
             // The defaults suit a data centre's disks.
             ("heartbeat-interval", "250".into()),
             ("election-timeout", "2500".into()),
+            ("quota-backend-bytes", quota.to_string()),
         ],
         Component::KubeApiserver => vec![
             ("enable-bootstrap-token-auth", "false".into()),
@@ -59,16 +69,26 @@ fn arguments(component: Component, config: &ControlPlaneConfig, bootstrap: &Etcd
         Component::KubeScheduler => Vec::new(),
     };
     let mut all: BTreeMap<&str, String> = own.into_iter().collect();
+    for file in files {
+        all.extend(file.flag.filter(|(of, _)| *of == component).map(|(_, flag)| (flag, file.path.clone())));
+    }
+    if component == Component::KubeApiserver && config.settings.audit {
+        all.extend(server_files::audit_flags());
+    }
     let given = config.settings.arguments.get(&component).into_iter().flatten();
     all.extend(given.map(|(flag, value)| (flag.as_str(), value.clone())));
     all.into_iter().map(|(name, value)| json!({ "name": name, "value": value })).collect()
 }
 
-fn kubeadm_config(config: &ControlPlaneConfig, bootstrap: &EtcdBootstrap, kubernetes: &str) -> String {
+fn kubeadm_config(plan: &Plan<'_>, kubernetes: &str) -> String {
+    let config = plan.config;
     let (settings, version) = (&config.settings, "kubeadm.k8s.io/v1beta4");
     let ranges = |all: &[IpNet]| all.iter().map(IpNet::to_string).collect::<Vec<String>>().join(",");
-    let [etcd, api_server, manager, scheduler] =
-        Component::ALL.map(|component| arguments(component, config, bootstrap));
+    let [etcd, api_server, manager, scheduler] = Component::ALL.map(|component| arguments(component, plan));
+    let volume = |name: &str, path: &str, is_read_only: bool| json!({ "name": name, "hostPath": path, "mountPath": path, "readOnly": is_read_only, "pathType": "DirectoryOrCreate" });
+    let audit = Vec::from_iter(settings.audit.then(|| volume("audit", AUDIT_FOLDER, false)));
+    // The other two have all of the certificates' folder.
+    let given = Vec::from_iter((!config.files.is_empty()).then(|| volume("files", FILES, true)));
     let names: Vec<IpAddr> = [RELAY.0.into()].into_iter().chain(settings.floating_address).collect();
     let init = json!({
         "apiVersion": version,
@@ -92,10 +112,10 @@ fn kubeadm_config(config: &ControlPlaneConfig, bootstrap: &EtcdBootstrap, kubern
             "dnsDomain": settings.domain,
         },
         // kubeadm chooses etcd's flags by this tag.
-        "etcd": { "local": { "dataDir": etcd::data_folder(), "imageTag": "3.5.16-0", "extraArgs": etcd } },
-        "apiServer": { "certSANs": names, "extraArgs": api_server },
+        "etcd": { "local": { "dataDir": etcd::data_folder(), "imageTag": "3.5.30-0", "extraArgs": etcd } },
+        "apiServer": { "certSANs": names, "extraArgs": api_server, "extraVolumes": audit },
         "controllerManager": { "extraArgs": manager },
-        "scheduler": { "extraArgs": scheduler },
+        "scheduler": { "extraArgs": scheduler, "extraVolumes": given },
     });
     format!("{init}\n---\n{cluster}\n")
 }
@@ -112,7 +132,8 @@ fn copy(from: &Path, to: &Path) -> Result<()> {
 pub async fn run(config: &ControlPlaneConfig, bootstrap: &EtcdBootstrap, host_info: &HostInfo) -> Result<Vec<Value>> {
     files::remove(STAGE)?;
     fs::create_dir_all(format!("{STAGE}/tmp"))?;
-    files::write(format!("{STAGE}/kubeadm.yaml"), kubeadm_config(config, bootstrap, &host_info.kubernetes))?;
+    let plan = Plan { config, bootstrap, files: server_files::all(config)?, quota: etcd::quota()? };
+    files::write(format!("{STAGE}/kubeadm.yaml"), kubeadm_config(&plan, &host_info.kubernetes))?;
     for (name, pem) in config.authorities.files()? {
         files::write(format!("{STAGE}{CERTIFICATES}/{name}"), pem)?;
     }
@@ -121,6 +142,13 @@ pub async fn run(config: &ControlPlaneConfig, bootstrap: &EtcdBootstrap, host_in
     for name in Component::ALL.map(Component::name) {
         pods.extend(input::manifest(name, &fs::read(format!("{STAGE}/etc/kubernetes/manifests/{name}.yaml"))?)?);
     }
+    for (name, pem) in config.trusted().files() {
+        files::write(format!("{STAGE}{CERTIFICATES}/{name}"), pem)?;
+    }
+    let serving = format!("{STAGE}{CERTIFICATES}/apiserver.crt");
+    files::write(&serving, fs::read_to_string(&serving)? + &config.cross_certificates.concat())?;
+    plan.files.iter().try_for_each(|file| files::write(format!("{STAGE}{}", file.path), &file.text))?;
+    files::remove(FILES)?;
     for path in OUTPUTS {
         copy(Path::new(&format!("{STAGE}{path}")), Path::new(path))?;
     }

@@ -1,14 +1,18 @@
 //! Runs on a control-plane host, as a child of PID 1. From its config it makes certificates and static pods at
 //! every boot, and again before the certificates end.
 
+mod backups;
 mod dismissal;
 mod etcd;
 mod floating;
 mod health;
 mod http;
 mod kubeadm;
+mod members;
 mod pods;
 mod revocations;
+mod server_files;
+mod upkeep;
 
 use std::net::IpAddr;
 use std::path::Path;
@@ -18,7 +22,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use billet_api::enrol::control_plane::{
-    API_PORT, Credentials, HOST_INFO_FILE, HostInfo, OUTCOME_FILE, Outcome, PROGRAMS, RELAY, endpoint,
+    API_PORT, Credentials, HOST_INFO_FILE, HostInfo, OUTCOME_FILE, Outcome, PROGRAMS, RELAY, Upkeep, endpoint,
 };
 use billet_api::enrol::message::{ClusterInfo, Credential, NODES_GROUP, node_user};
 use billet_api::identity::SecretKey;
@@ -60,6 +64,8 @@ struct Term {
 struct Manager {
     /// Whoever holds it may change the host.
     lock: Mutex<()>,
+    /// Whoever holds it may compact and defragment.
+    maintenance: Mutex<()>,
     /// What the agent has been told.
     outcome: std::sync::Mutex<Outcome>,
 }
@@ -116,6 +122,8 @@ pub async fn run() -> Result<()> {
         never = tend => never,
         never = health::keep(&manager) => match never {},
         never = floating::keep(&manager) => match never {},
+        never = upkeep::keep(&manager) => match never {},
+        never = backups::keep(&manager) => match never {},
         never = revocations::keep() => match never {},
     }
 }
@@ -143,14 +151,17 @@ fn stand_by() -> Result<(String, bool)> {
 /// Returns how the host stands, and whether that is a problem.
 async fn serve(config: &ControlPlaneConfig, host_info: &HostInfo) -> Result<(String, bool)> {
     let (bootstrap, old, now) = (etcd::bootstrap()?, files::load::<Term>(TERM_FILE)?, now());
-    let basis = digest(&(config, &bootstrap));
+    // A new schedule restarts nothing.
+    let basis = digest(&(ControlPlaneConfig { snapshots: None, ..config.clone() }, &bootstrap));
     let is_fresh = |term: &Term| (term.begun.saturating_sub(BACKDATING)..term.renew_at).contains(&now);
     let mut term = match old {
         Some(term) if term.basis == basis && is_fresh(&term) => term,
         old => {
             let (renew_at, _) = renewal(config, now);
             // kubelet's own are kept if they can be, which spares it a restart.
-            let is_kept = |held: &Credentials| held.name == config.name && held.client.issued.is_fresh(now);
+            let is_kept = |held: &Credentials| {
+                held.name == config.name && held.cluster == cluster_info(config) && held.client.issued.is_fresh(now)
+            };
             let held = old.map(|term| term.credentials).filter(is_kept);
             let renew_at = held.as_ref().and_then(|held| held.client.issued.renew_at).unwrap_or(renew_at).min(renew_at);
             let credentials =
@@ -194,19 +205,22 @@ fn issue(config: &ControlPlaneConfig, subject: Subject<'_>, now: u64) -> Result<
     config.authorities.cluster.issue(subject, renew_at, not_after)
 }
 
+fn cluster_info(config: &ControlPlaneConfig) -> ClusterInfo {
+    ClusterInfo {
+        api_server: Some(endpoint(RELAY.0, RELAY.1)),
+        ca: config.published().parse().ok(),
+        client_ca: config.trusted().cluster.parse().ok(),
+        dns: config.settings.dns(),
+        service_cidrs: config.settings.service_cidrs.clone(),
+    }
+}
+
 fn credentials(config: &ControlPlaneConfig, now: u64) -> Result<Credentials> {
     let client = |user: &str, group| issue(config, Subject { user, group, serves: None }, now);
-    let ca = config.authorities.cluster.certificate.parse().ok();
     Ok(Credentials {
         name: config.name.clone(),
         address: config.address,
-        cluster: ClusterInfo {
-            api_server: Some(endpoint(RELAY.0, RELAY.1)),
-            client_ca: ca.clone(),
-            ca,
-            dns: config.settings.dns(),
-            service_cidrs: config.settings.service_cidrs.clone(),
-        },
+        cluster: cluster_info(config),
         client: client(&node_user(&config.name), Some(NODES_GROUP))?,
         proxy: client("system:kube-proxy", None)?,
         serving: None,
@@ -220,6 +234,10 @@ impl Term {
 }
 
 impl Manager {
+    fn upkeep(&self) -> Upkeep {
+        self.outcome.lock().unwrap_or_else(PoisonError::into_inner).upkeep.clone()
+    }
+
     /// Tells the agent, once there is a state to tell.
     fn publish(&self, change: impl FnOnce(&mut Outcome)) -> Result<()> {
         let mut outcome = self.outcome.lock().unwrap_or_else(PoisonError::into_inner);
@@ -259,15 +277,21 @@ impl Manager {
     }
 
     async fn carry_out(&self, request: ControlPlaneRequest, called: IpAddr) -> Result<Value> {
-        let _alone = self.lock.lock().await;
+        let config = || stored_config()?.context("this host has no control-plane config");
+        // These change nothing on the host, and must not wait for what does.
+        let is_apart = matches!(request, ControlPlaneRequest::Report | ControlPlaneRequest::Scrub);
+        let _alone = if is_apart { None } else { Some(self.lock.lock().await) };
         match request {
-            ControlPlaneRequest::Status => return Ok(json!(status(called).await?)),
+            ControlPlaneRequest::Report => return Ok(json!(upkeep::report(self, &config()?).await?)),
+            ControlPlaneRequest::Scrub => return Ok(json!(upkeep::scrub(self, &config()?).await?)),
+            ControlPlaneRequest::Status => return Ok(json!(status(called, self.upkeep().is_full).await?)),
             ControlPlaneRequest::Members => return Ok(json!(etcd::members().await?)),
             ControlPlaneRequest::Clock(time) => {
                 clock_settime(ClockId::CLOCK_REALTIME, Duration::from_secs(time).into())?
             }
             ControlPlaneRequest::Configure(new) => {
                 new.authorities.files().context("the control-plane config is damaged")?;
+                server_files::all(&new)?;
                 files::write(CONFIG_FILE, serde_json::to_vec(&new)?)?;
             }
             ControlPlaneRequest::StartEtcd(bootstrap) => etcd::take(&bootstrap)?,
@@ -296,7 +320,7 @@ fn own_addresses(mut told: Vec<IpAddr>, called: IpAddr) -> Vec<IpAddr> {
     told
 }
 
-async fn status(called: IpAddr) -> Result<MemberStatus> {
+async fn status(called: IpAddr, is_full: bool) -> Result<MemberStatus> {
     let (HostInfo { kubernetes, addresses, .. }, has_bootstrap) = (read_host_info()?, etcd::bootstrap()?.is_some());
     Ok(MemberStatus {
         revision: REVISION,
@@ -308,6 +332,7 @@ async fn status(called: IpAddr) -> Result<MemberStatus> {
         has_bootstrap,
         is_held: etcd::is_held(),
         etcd: if has_bootstrap { etcd::ids().await.ok() } else { None },
+        is_full,
     })
 }
 

@@ -95,7 +95,7 @@ pub fn install(config: &ControlPlaneConfig, from_kubeadm: Vec<Value>, host_info:
     let account = format!("system:serviceaccount:{NAMESPACE}:billet-server");
     for (name, user, server) in [(DNS, "system:coredns", by_service), (SERVER, &account, endpoint(RELAY.0, RELAY.1))] {
         let credential = issue(config, Subject { user, group: None, serves: None }, billet_server::now())?;
-        let kubeconfig = config.authorities.cluster.kubeconfig(name, &credential, &[("own".into(), server)]);
+        let kubeconfig = config.trusted().kubeconfig(name, &credential, &[("own".into(), server)]);
         files::write(format!("{}/kubeconfig", folder(name)), kubeconfig)?;
     }
     write_corefile(config, &host_info.resolvers)?;

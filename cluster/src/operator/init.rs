@@ -21,7 +21,7 @@ use super::remote::Remote;
 use super::{Operator, objects, origin};
 use crate::file::{Component, Listed};
 use crate::membership::{self, Step};
-use crate::protocol::{ControlPlaneConfig, ControlPlaneRequest, EtcdBootstrap, Member, MemberStatus, digest};
+use crate::protocol::{ControlPlaneRequest, EtcdBootstrap, Member, MemberStatus, digest};
 use crate::revocations::Saved;
 
 /// Needs no binding, which a new cluster lacks.
@@ -71,7 +71,7 @@ impl<'a> Session<'a> {
             let cause = format!("no reviewed Host in {} is named {name}; see `billet host approve`", folder.display());
             let record = records.iter().find(|record| record.name == *name);
             let record = record.ok_or_else(|| InputError::new(&operator.origin, &field, cause))?;
-            Ok(Remote { record, address: *address, key: operator.key() })
+            Ok(Remote { record, address: *address, keys: operator.secrets.operator_keys() })
         };
         let remotes = operator.file.control_plane.iter().enumerate().map(remote).collect::<Result<_>>()?;
         Ok(Self {
@@ -134,8 +134,9 @@ impl<'a> Session<'a> {
     pub(super) async fn inspect(&self) -> Result<Vec<(&'a Listed, MemberStatus)>> {
         let hosts =
             self.status().await.context("nothing was changed; a host that is gone must leave the cluster file")?;
-        let (settings, origin) = (self.operator.file.settings(), &self.operator.origin);
-        for (index, (Listed { name, address }, status)) in hosts.iter().enumerate() {
+        let (settings, origin) = (self.operator.settings(), &self.operator.origin);
+        for (index, (host @ Listed { name, address }, status)) in hosts.iter().enumerate() {
+            self.operator.host_config(host, status.revision)?;
             if !status.addresses.contains(address) {
                 let cause = format!("{address} leads to {name}, but its own are {}", text::list(&status.addresses));
                 bail!(InputError::new(origin, &format!("control_plane[{index}].address"), cause));
@@ -173,16 +174,9 @@ impl<'a> Session<'a> {
 
     /// Gives the host the right time and its config, unless it has them.
     pub(super) async fn config(&self, index: usize) -> Result<()> {
-        let (Operator { file, secrets, .. }, remote) = (self.operator, &self.remotes[index]);
+        let remote = &self.remotes[index];
         let (name, status) = (&remote.record.name, remote.ask::<MemberStatus>(&ControlPlaneRequest::Status).await?);
-        let config = ControlPlaneConfig {
-            version: VERSION,
-            operator: remote.key.public(),
-            name: name.clone(),
-            address: remote.address,
-            settings: file.settings(),
-            authorities: secrets.authorities.clone(),
-        };
+        let config = self.operator.host_config(&self.operator.file.control_plane[index], status.revision)?;
         self.set_clock(remote, &status).await?;
         if status.config.is_some_and(|(held, _)| held == digest(&config)) {
             return Ok(());
@@ -239,6 +233,8 @@ impl<'a> Session<'a> {
         self.plan(&hosts).await?;
         for (index, (_, status)) in hosts.iter().enumerate() {
             match status.etcd {
+                // No host could report its servers ready, and it may take a new quota on all to end that.
+                Some(_) if status.is_full => self.config(index).await?,
                 // A member whose clock is behind would refuse a newcomer's certificates.
                 Some(_) => self.set_clock(&self.remotes[index], status).await?,
                 None => self.config(index).await?,
@@ -249,16 +245,21 @@ impl<'a> Session<'a> {
             self.apply_revocations().await?;
         }
         self.bootstrap_all().await?;
-        // New settings restart a host's servers. So they go to one at a time, and stop at the first that they break.
-        for index in 0..hosts.len() {
-            self.config(index).await?;
-            self.until_it_runs(index, &Component::ALL.map(Component::name)).await?;
-        }
+        self.configure_in_turn(&hosts).await?;
         self.apply_revocations().await?;
         self.apply_objects().await?;
         self.until("the floating address", async || self.operator.reach_floating().await).await?;
         self.until_it_runs(0, &["billet"]).await?;
         self.until("the revocations to be saved", async || self.operator.save_revocations().await).await
+    }
+
+    /// New settings restart a host's servers. So they go to one at a time, and stop at the first that they break.
+    pub(super) async fn configure_in_turn(&self, hosts: &[(&Listed, MemberStatus)]) -> Result<()> {
+        for index in 0..hosts.len() {
+            self.config(index).await?;
+            self.until_it_runs(index, &Component::ALL.map(Component::name)).await?;
+        }
+        Ok(())
     }
 
     async fn bootstrap_all(&self) -> Result<()> {
@@ -347,6 +348,8 @@ impl<'a> Session<'a> {
                 asked.send(&ControlPlaneRequest::Move(id, about(index, "has a new address").address)).await
             }
             Step::Add(index) => {
+                // It may have been away during a rotation.
+                self.config(index).await?;
                 let new = about(index, "joins etcd as a learner");
                 asked.send(&ControlPlaneRequest::AddLearner(new.record.name.clone(), new.address)).await
             }
@@ -398,7 +401,8 @@ impl<'a> Session<'a> {
         let leaving = self.until("the API server to list the Hosts", list).await?;
         self.agree(dismissals(&leaving))?;
         for (record, address) in leaving {
-            let (name, remote) = (&record.name, Remote { record: &record, address, key: self.operator.key() });
+            let (name, remote) =
+                (&record.name, Remote { record: &record, address, keys: self.operator.secrets.operator_keys() });
             self.tell(&match remote.ask::<Option<bool>>(&ControlPlaneRequest::Dismiss).await {
                 Ok(Some(true)) => {
                     format!("{name} has deleted the cluster's secrets and its etcd data, and is now a worker")

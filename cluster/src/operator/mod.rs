@@ -2,19 +2,22 @@
 
 mod backup;
 mod bootstrap;
+mod host_config;
 mod init;
 mod objects;
 mod origin;
 mod plan;
 mod remote;
 mod revocations;
+mod rewrite;
+mod rotate;
 mod secrets;
 
 use std::net::IpAddr;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use anyhow::{Context, Result, anyhow, bail};
+use anyhow::{Context, Result, anyhow, bail, ensure};
 use billet_api::config::{self, ENROL_PORT, Endpoint, Enrol};
 use billet_api::enrol::control_plane::{API_PORT, endpoint};
 use billet_api::identity::{PublicKey, SecretKey, Seed};
@@ -25,6 +28,7 @@ use serde::Serialize;
 pub use self::init::Session;
 pub use self::plan::Change;
 use self::secrets::Secrets;
+use crate::file::Settings;
 use crate::pki::Subject;
 use crate::{ClusterFile, files};
 
@@ -94,10 +98,12 @@ impl Operator {
     /// Keeps the secrets out of Git, and leaves the authority's certificate for a clone to find in their place.
     pub fn prepare_for_git(&self) -> Result<()> {
         secrets::keep_from_git(&self.folder)?;
-        if self.certificate.exists() {
+        let authority = self.authority();
+        if std::fs::read(&self.certificate).is_ok_and(|kept| kept == authority.as_bytes() || !self.secrets.is_rotated())
+        {
             return Ok(());
         }
-        billet_files::create(&self.certificate, self.authority().as_bytes(), 0o644)
+        billet_files::write(&self.certificate, authority.as_bytes(), 0o644)
             .with_context(|| format!("cannot write {}", self.certificate.display()))
     }
 
@@ -107,12 +113,20 @@ impl Operator {
     }
 
     /// The certificate of the cluster's authority, in PEM.
-    pub fn authority(&self) -> &str {
-        &self.secrets.authorities.cluster.certificate
+    pub fn authority(&self) -> String {
+        self.secrets.share().authorities.cluster.certificate
     }
 
-    fn key(&self) -> SecretKey {
-        SecretKey::for_operator(&self.secrets.operator_seed.0)
+    pub fn is_rotating(&self) -> bool {
+        self.secrets.rotation.is_some()
+    }
+
+    fn settings(&self) -> Settings {
+        self.file.settings(self.secrets.has_safe_defaults)
+    }
+
+    fn has_seccomp(&self) -> bool {
+        self.file.has_seccomp(self.secrets.has_safe_defaults)
     }
 
     fn servers(&self, port: u16) -> Vec<Endpoint> {
@@ -128,16 +142,16 @@ impl Operator {
             cluster: config::Cluster,
         }
 
-        let (settings, server_key) =
-            (self.file.settings(), SecretKey::for_server(&self.secrets.server_seed.0).public());
+        ensure!(!self.is_rotating(), "a rotation is under way; `billet cluster rotate` finishes it");
+        let (settings, server_key) = (self.settings(), SecretKey::for_server(&self.secrets.server_seed.0).public());
         let cluster = config::Cluster {
             api_servers: self.servers(API_PORT),
-            operator_keys: vec![self.key().public()],
+            operator_keys: vec![self.secrets.operator_key().public()],
             dns: settings.dns(),
             domain: settings.domain.parse().ok(),
             pod_cidrs: settings.pod_cidrs,
             service_cidrs: settings.service_cidrs,
-            ca: self.secrets.authorities.cluster.certificate.parse().ok(),
+            ca: self.authority().parse().ok(),
             ..config::Cluster::default()
         };
         let enrol = Enrol { servers: self.servers(ENROL_PORT), server_keys: vec![server_key] };
@@ -145,20 +159,22 @@ impl Operator {
         if !release_keys.is_empty() {
             text += &format!("\n[update]\nkeys = {}\n", toml::Value::try_from(release_keys)?);
         }
+        if self.has_seccomp() {
+            text += "\n[kubelet]\nseccompDefault = true\n";
+        }
         Ok(text + "\n[network]\nkeep_leases = true\n")
     }
 
     /// With a context for each API server. The current one is that at `first`.
     fn kubeconfig_as(&self, group: &str, lifetime: Duration, first: Option<IpAddr>) -> Result<String> {
-        let (authority, end, cluster) =
-            (&self.secrets.authorities.cluster, now() + lifetime.as_secs(), &self.file.name);
-        let credential =
-            authority.issue(Subject { user: "billet-admin", group: Some(group), serves: None }, end, end)?;
+        let (share, end, cluster) = (self.secrets.share(), now() + lifetime.as_secs(), &self.file.name);
+        let subject = Subject { user: "billet-admin", group: Some(group), serves: None };
+        let credential = share.authorities.cluster.issue(subject, end, end)?;
         let named = self.file.control_plane.iter().map(|host| format!("{cluster}-{}", host.name));
         let mut servers: Vec<(String, Endpoint)> = named.zip(self.servers(API_PORT)).collect();
         servers.extend(self.file.floating_address.map(|address| (cluster.to_string(), endpoint(address, API_PORT))));
         servers.sort_by_key(|(_, server)| server.ip() != first);
-        Ok(authority.kubeconfig(&format!("{cluster}-admin"), &credential, &servers))
+        Ok(share.trusted().kubeconfig(&format!("{cluster}-admin"), &credential, &servers))
     }
 
     /// The first API server that is ready, and its address.

@@ -20,11 +20,15 @@ fn binding(kind: &str, subject: &str, role: &str) -> Value {
 }
 
 pub fn all(operator: &Operator) -> Vec<Value> {
-    let (dns, label) = (operator.file.settings().dns(), json!({ "k8s-app": "kube-dns" }));
+    let (dns, label) = (operator.settings().dns(), json!({ "k8s-app": "kube-dns" }));
     let reads =
         |group: &str, all: &[&str]| json!({ "apiGroups": [group], "resources": all, "verbs": ["list", "watch"] });
     let (servers, api_servers) = (json!(operator.servers(ENROL_PORT)), json!(operator.servers(API_PORT)));
-    let config = format!("version = 1\nenrol.servers = {servers}\ncluster.api_servers = {api_servers}\n");
+    let mut config = format!("version = 1\nenrol.servers = {servers}\ncluster.api_servers = {api_servers}\n");
+    // Once it has been in site configs, it takes `false` to undo it.
+    if operator.has_seccomp() || operator.secrets.has_safe_defaults {
+        config += &format!("kubelet.seccompDefault = {}\n", operator.has_seccomp());
+    }
     vec![
         binding("Group", ADMINS, "cluster-admin"),
         binding("User", "system:coredns", "system:coredns"),

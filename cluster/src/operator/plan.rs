@@ -1,4 +1,4 @@
-//! What `billet cluster init` and `restore` do only after a person, or a script's flag, has agreed to it.
+//! What `billet cluster init`, `restore` and `rotate` do only after a person, or a script's flag, has agreed to it.
 
 use std::fmt;
 use std::net::IpAddr;
@@ -22,6 +22,7 @@ pub enum Change {
     Readmit(HostName),
     /// Have a host of the first release set data aside, which deletes what it set aside before.
     ReplaceSaved(HostName),
+    Rotate,
 }
 
 impl fmt::Display for Change {
@@ -40,6 +41,11 @@ impl fmt::Display for Change {
                  does not list it"
             ),
             Self::Readmit(name) => write!(f, "approve {name}, which was revoked, and give it the cluster's secrets"),
+            Self::Rotate => write!(
+                f,
+                "replace its authorities and keys, which restarts the servers of each host four times, and ends every \
+                 kubeconfig and every ServiceAccount token that is kept outside the cluster"
+            ),
             Self::ReplaceSaved(name) => {
                 write!(f, "delete any etcd data that {name} set aside earlier; a host with this release would keep it")
             }

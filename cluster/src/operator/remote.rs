@@ -3,7 +3,7 @@
 use std::net::IpAddr;
 use std::time::Duration;
 
-use anyhow::{Context, Result, anyhow};
+use anyhow::{Context, Result, anyhow, bail};
 use billet_api::enrol::control_plane::{MANAGER_PORT, endpoint};
 use billet_api::identity::SecretKey;
 use billet_api::identity::record::Record;
@@ -21,13 +21,19 @@ const MAX_ANSWER: usize = 8 << 20;
 pub struct Remote<'a> {
     pub record: &'a Record,
     pub address: IpAddr,
-    pub key: SecretKey,
+    /// The operator's, the newest first.
+    pub keys: Vec<SecretKey>,
 }
 
 impl Remote<'_> {
-    /// The answer can be read for as long as the connection is kept.
-    pub async fn transfer(&self, route: &str, body: Stream, deadline: Duration) -> Result<(Download, Client)> {
-        let (Self { record, address, key }, server) = (self, endpoint(self.address, MANAGER_PORT));
+    async fn call(
+        &self,
+        key: &SecretKey,
+        route: &str,
+        body: Stream,
+        deadline: Duration,
+    ) -> Result<Result<(Download, Client), LinkError>> {
+        let (Self { record, address, .. }, server) = (self, endpoint(self.address, MANAGER_PORT));
         let mut client = Client::connect(&server, key, &[record.statement.key]).await.map_err(|error| {
             let cause = match error {
                 ConnectError::UnknownKey(_) => "another machine answers there than that of its record".into(),
@@ -35,17 +41,32 @@ impl Remote<'_> {
             };
             anyhow!("{} at {address}: {cause}", record.name)
         })?;
-        match client.transfer(route, body, deadline).await {
-            Ok(answer) => Ok((answer, client)),
-            Err(LinkError::Refused { cause, .. } | LinkError::Unreachable(cause)) => {
-                Err(anyhow!("{}: {cause}", record.name))
+        Ok(client.transfer(route, body, deadline).await.map(|answer| (answer, client)))
+    }
+
+    /// The answer can be read for as long as the connection is kept. `body` is asked again for each key that is refused.
+    pub async fn transfer(
+        &self,
+        route: &str,
+        body: impl Fn() -> Result<Stream>,
+        deadline: Duration,
+    ) -> Result<(Download, Client)> {
+        let mut refusal = None;
+        for key in &self.keys {
+            match self.call(key, route, body()?, deadline).await? {
+                Ok(answer) => return Ok(answer),
+                Err(LinkError::Refused { status: 403, cause }) => refusal = refusal.or(Some(cause)),
+                Err(LinkError::Refused { cause, .. } | LinkError::Unreachable(cause)) => {
+                    bail!("{}: {cause}", self.record.name)
+                }
             }
         }
+        bail!("{}: {}", self.record.name, refusal.unwrap_or_default())
     }
 
     pub async fn ask<T: DeserializeOwned>(&self, request: &ControlPlaneRequest) -> Result<T> {
-        let (mut answer, _connection) =
-            self.transfer(REQUEST, serde_json::to_vec(request)?.into(), REQUEST_DEADLINE).await?;
+        let body = || Ok(serde_json::to_vec(request)?.into());
+        let (mut answer, _connection) = self.transfer(REQUEST, body, REQUEST_DEADLINE).await?;
         serde_json::from_slice(&answer.take(MAX_ANSWER).await?).with_context(|| self.record.name.to_string())
     }
 

@@ -7,7 +7,7 @@ use billet_server::now;
 use billet_server::operator::revoke::Revocations;
 
 use super::init::MASTERS;
-use super::{Operator, Session, bootstrap, origin};
+use super::{Operator, Session, bootstrap, origin, rewrite};
 use crate::file::Listed;
 use crate::protocol::{ControlPlaneRequest, MemberStatus};
 use crate::revocations::Saved;
@@ -85,6 +85,9 @@ impl Session<'_> {
         let apply = async || {
             let cluster = self.operator.reach(MASTERS).await?.0;
             bootstrap::define(&cluster).await?;
+            // The snapshot may be from before a rotation.
+            rewrite::forget_client_authorities(&cluster).await?;
+            rewrite::rewrite_secrets(&cluster, false).await?;
             saved.revocations.apply(&cluster, |line| self.tell(line)).await
         };
         self.until("the API server to take the revocations", apply).await?;

@@ -24,7 +24,7 @@ pub struct Args {
     json: bool,
     #[command(flatten)]
     target: Target,
-    /// agent, kernel, containerd, kubelet, kube-proxy, steward, or a pod as NAMESPACE/NAME[/CONTAINER]
+    /// agent, kernel, containerd, kubelet, kube-proxy, steward, audit, or a pod as NAMESPACE/NAME[/CONTAINER]
     #[arg(value_name = "LOG", default_value = "agent", help_heading = None)]
     source: String,
 }

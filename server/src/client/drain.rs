@@ -23,6 +23,12 @@ async fn pods_on(cluster: &Cluster, node: &str) -> Result<Vec<Pod>> {
     Ok(Api::<Pod>::all(cluster.client.clone()).list(&on_node).await.map_err(cluster.failed("list pods"))?.items)
 }
 
+/// The pods that a drain of this Node would move or wait for.
+pub(crate) async fn remaining(cluster: &Cluster, node: &str) -> Result<Vec<String>> {
+    let is_left = |pod: &&Pod| must_go(pod) && !is_overdue(pod, crate::now());
+    Ok(pods_on(cluster, node).await?.iter().filter(is_left).map(full_name).collect())
+}
+
 /// What a drain of this Node would destroy.
 pub async fn losses(cluster: &Cluster, node: &str) -> Result<Vec<Loss>> {
     Ok(pods_on(cluster, node).await?.iter().filter_map(Loss::of).collect())

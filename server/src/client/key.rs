@@ -78,10 +78,17 @@ impl Keyring {
 
     /// Retires the key in favour of a new one.
     pub fn rotate(&mut self) -> Result<()> {
-        let old = self.key();
-        self.seed = random_seed()?;
-        self.endorse(&old);
+        self.rotate_to(random_seed()?);
         Ok(())
+    }
+
+    /// The same with this key, unless it has had its turn.
+    pub fn rotate_to(&mut self, seed: Seed) {
+        let (old, new) = (self.key(), SecretKey::for_server(&seed).public());
+        if self.seed != seed && self.successions.iter().all(|step| step.by != new) {
+            self.seed = seed;
+            self.endorse(&old);
+        }
     }
 
     fn endorse(&mut self, by: &SecretKey) {

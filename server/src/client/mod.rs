@@ -13,6 +13,7 @@ pub(crate) mod register;
 pub mod rescue;
 pub mod review;
 pub mod tickets;
+pub(crate) mod token;
 pub(crate) mod view;
 
 pub use self::cluster::Cluster;

@@ -187,6 +187,10 @@ impl View {
         self.rollouts.lock().get(fleet::NAME)?.clone().ok()
     }
 
+    pub fn authorities(&self) -> billet_api::trust::Digest {
+        self.info.borrow().authorities()
+    }
+
     pub fn with_names<T>(&self, read: impl FnOnce(Names<'_>) -> T) -> T {
         read(Names { hosts: &self.hosts.lock(), nodes: &self.nodes.lock() })
     }

@@ -10,6 +10,9 @@ use serde::{Deserialize, Serialize};
 /// The one namespace whose Machines are served. Whoever can write there can run anything on the pool's hosts.
 pub const NAMESPACE: &str = "billet-machines";
 
+/// There: the ServiceAccount as which Cluster API drains and deletes Nodes.
+pub const ACCOUNT: &str = "billet-cluster-api";
+
 macro_rules! kinds {
     ($($(#[$about:meta])* $group:literal $kind:literal $(($($more:tt)*))? struct $spec:ident $fields:tt)*) => { $(
         $(#[$about])*
@@ -32,6 +35,10 @@ kinds! {
     "infrastructure.cluster.x-k8s.io" "BilletClusterTemplate" struct ClusterTemplateSpec {
         pub template: Template<ClusterSpec>,
     }
+
+    /// Stands for that cluster's control plane, which Cluster API does not manage. Without it, Cluster API drains no
+    /// Node and finds no Machine Ready.
+    "controlplane.cluster.x-k8s.io" "BilletControlPlane" (status = "Status") struct ControlPlaneSpec {}
 
     /// One host out of a pool.
     "infrastructure.cluster.x-k8s.io" "BilletMachine" (
@@ -89,7 +96,13 @@ pub struct Endpoint {
 pub struct Status {
     /// For the contract v1beta1.
     pub ready: bool,
+    /// Of a BilletControlPlane, for the contract v1beta1.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub initialized: Option<bool>,
     pub initialization: Initialization,
+    /// Of a BilletControlPlane: it has no Machines.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub external_managed_control_plane: Option<bool>,
     /// Of a BilletConfig.
     pub data_secret_name: Option<String>,
     /// Of a BilletMachine.
@@ -102,6 +115,8 @@ pub struct Status {
 pub struct Initialization {
     pub provisioned: Option<bool>,
     pub data_secret_created: Option<bool>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub control_plane_initialized: Option<bool>,
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]

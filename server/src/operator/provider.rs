@@ -5,17 +5,52 @@ use kube::CustomResourceExt;
 use serde_json::{Value, json};
 
 use crate::crds::capi::{
-    BilletCluster, BilletClusterTemplate, BilletConfig, BilletConfigTemplate, BilletMachine, BilletMachineTemplate,
-    NAMESPACE,
+    ACCOUNT, BilletCluster, BilletClusterTemplate, BilletConfig, BilletConfigTemplate, BilletControlPlane,
+    BilletMachine, BilletMachineTemplate, NAMESPACE,
 };
 
-const PROVIDERS: [&str; 2] = ["infrastructure", "bootstrap"];
+const PROVIDERS: [&str; 3] = ["infrastructure", "bootstrap", "control-plane"];
+const RBAC: &str = "rbac.authorization.k8s.io";
+
+/// What Cluster API's core controllers do in a workload cluster.
+fn workload_access() -> [Value; 3] {
+    let rule = |group: &str, resources: &[&str], verbs: &[&str]| json!({ "apiGroups": [group], "resources": resources, "verbs": verbs });
+    let read = ["get", "list", "watch"];
+    let rules = [
+        rule("", &["nodes"], &["get", "list", "watch", "patch", "delete"]),
+        rule("", &["namespaces", "persistentvolumes", "pods"], &read),
+        rule("", &["pods/eviction"], &["create"]),
+        rule("apps", &["daemonsets"], &read),
+        rule("storage.k8s.io", &["volumeattachments"], &read),
+        // Its probe of the connection.
+        json!({ "nonResourceURLs": ["/"], "verbs": ["get"] }),
+    ];
+    let (version, metadata) = (format!("{RBAC}/v1"), json!({ "name": ACCOUNT }));
+    [
+        json!({ "apiVersion": "v1", "kind": "ServiceAccount", "metadata": { "name": ACCOUNT, "namespace": NAMESPACE } }),
+        json!({ "apiVersion": version, "kind": "ClusterRole", "metadata": metadata, "rules": rules }),
+        json!({
+            "apiVersion": version,
+            "kind": "ClusterRoleBinding",
+            "metadata": metadata,
+            "roleRef": { "apiGroup": RBAC, "kind": "ClusterRole", "name": ACCOUNT },
+            "subjects": [{ "kind": "ServiceAccount", "name": ACCOUNT, "namespace": NAMESPACE }],
+        }),
+    ]
+}
 
 fn of(provider: &str) -> Vec<Value> {
     let (crds, rights): (Vec<CustomResourceDefinition>, Value) = match provider {
         "bootstrap" => (
             vec![BilletConfig::crd(), BilletConfigTemplate::crd()],
             json!([{ "apiGroups": [""], "resources": ["secrets"], "verbs": ["create"] }]),
+        ),
+        "control-plane" => (
+            vec![BilletControlPlane::crd()],
+            json!([
+                { "apiGroups": [""], "resources": ["secrets"], "verbs": ["create", "get", "update"] },
+                { "apiGroups": [""], "resources": ["serviceaccounts/token"], "resourceNames": [ACCOUNT], "verbs": ["create"] },
+            ]),
         ),
         _ => (
             vec![
@@ -30,12 +65,12 @@ fn of(provider: &str) -> Vec<Value> {
             ]),
         ),
     };
-    let (name, group) = (format!("billet-{provider}"), format!("{provider}.cluster.x-k8s.io"));
+    let (name, group) = (format!("billet-{provider}"), format!("{}.cluster.x-k8s.io", provider.replace('-', "")));
     let plurals = crds.iter().map(|crd| &crd.spec.names.plural).filter(|plural| !plural.ends_with("templates"));
     let resources: Vec<String> = plurals.flat_map(|plural| [plural.clone(), format!("{plural}/status")]).collect();
     let own = json!({ "apiGroups": [group], "resources": resources, "verbs": ["list", "watch", "patch", "update"] });
     let rules: Vec<&Value> = rights.as_array().into_iter().flatten().chain([&own]).collect();
-    let (rbac, metadata) = ("rbac.authorization.k8s.io", json!({ "name": name, "namespace": NAMESPACE }));
+    let (rbac, metadata) = (RBAC, json!({ "name": name, "namespace": NAMESPACE }));
     // clusterctl would move a ServiceAccount into the provider's namespace. It leaves a user alone.
     let server = json!({ "apiGroup": rbac, "kind": "User", "name": "system:serviceaccount:kops-system:billet-server" });
     let mut objects = vec![
@@ -49,6 +84,7 @@ fn of(provider: &str) -> Vec<Value> {
             "subjects": [server],
         }),
     ];
+    objects.extend(workload_access().into_iter().filter(|_| provider == "control-plane"));
     for mut crd in crds.iter().map(|crd| json!(crd)) {
         crd["metadata"]["labels"] =
             json!({ "cluster.x-k8s.io/v1beta1": "v1alpha1", "cluster.x-k8s.io/v1beta2": "v1alpha1" });
@@ -64,7 +100,7 @@ fn yaml(objects: &[Value]) -> String {
     objects.iter().map(super::install::yaml).collect::<Vec<_>>().join("---\n")
 }
 
-/// Of both providers.
+/// Of all three providers.
 pub fn components() -> String {
     yaml(&PROVIDERS.map(of).concat())
 }

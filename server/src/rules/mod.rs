@@ -6,6 +6,7 @@ pub(crate) mod certified;
 pub(crate) mod claim;
 pub(crate) mod csr;
 pub mod drain;
+pub mod election;
 pub(crate) mod limits;
 pub(crate) mod names;
 pub(crate) mod node;

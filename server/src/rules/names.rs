@@ -22,6 +22,11 @@ impl<'a> Names<'a> {
         self.hosts.values().flatten().filter(move |record| record.statement.key == key)
     }
 
+    /// How many seconds this host lets others go first. Up to ten go one at a time, and more a tenth at a time.
+    pub fn turn(self, name: &str) -> u64 {
+        20 * (self.hosts.keys().take_while(|other| *other != name).count() % 10) as u64
+    }
+
     /// The Host that lets a key join: `None` if there is none, an error if there is one that cannot be honoured.
     pub fn approval(self, key: PublicKey) -> Result<Option<&'a Record>, String> {
         match self.hosts_of(key).collect::<Vec<&Record>>()[..] {

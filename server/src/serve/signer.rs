@@ -8,15 +8,12 @@ use billet_api::identity::record::NAMESPACE;
 use billet_api::name::HostName;
 use futures_util::TryStreamExt;
 use k8s_openapi::ByteString;
-use k8s_openapi::api::authentication::v1::TokenRequest;
 use k8s_openapi::api::certificates::v1::{CertificateSigningRequest, CertificateSigningRequestSpec};
-use k8s_openapi::api::core::v1::ServiceAccount;
-use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 use kube::ResourceExt;
 use kube::api::{Api, DeleteParams, ObjectMeta, Patch, PatchParams, PostParams, WatchEvent, WatchParams};
 use serde_json::json;
 
-use crate::client::Cluster;
+use crate::client::{Cluster, token};
 
 const DEADLINE: Duration = Duration::from_secs(30);
 
@@ -75,12 +72,5 @@ async fn approve(cluster: &Cluster, api: &Api<CertificateSigningRequest>, id: &s
 
 /// A token for kube-proxy, which must read more than a kubelet may, and when it expires.
 pub async fn node_token(cluster: &Cluster, lifetime: Duration) -> Result<(String, u64)> {
-    let request = json!({ "spec": { "audiences": [], "expirationSeconds": lifetime.as_secs() } });
-    let request: TokenRequest = serde_json::from_value(request)?;
-    let api: Api<ServiceAccount> = Api::namespaced(cluster.client.clone(), NAMESPACE);
-    let answer = api.create_token_request("billet-node", &PostParams::default(), &request).await;
-    let answer = serde_json::to_value(answer.map_err(cluster.failed("get a token for kube-proxy"))?)?;
-    let token = answer["status"]["token"].as_str().context("the API server returned no token")?;
-    let expires: Time = serde_json::from_value(answer["status"]["expirationTimestamp"].clone())?;
-    Ok((token.into(), expires.0.as_second().try_into()?))
+    token::request(cluster, NAMESPACE, "billet-node", lifetime.as_secs()).await
 }

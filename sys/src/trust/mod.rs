@@ -1,5 +1,6 @@
 //! The host's side of Secure Boot and the TPM, as far as PID 1 and its child both need it.
 
+pub mod rotation;
 pub mod seal;
 pub mod secure_boot;
 
@@ -7,7 +8,8 @@ use std::fs::{self, File};
 use std::sync::OnceLock;
 
 use anyhow::{Context, Result};
-use billet_api::trust::{Bytes, SIGNER_FILE, SIGNING_FOLDER, Signer, Tpm as Identity};
+use billet_api::release::BOOT_LOADER;
+use billet_api::trust::{Bytes, LOADER_FILE, SIGNER_FILE, SIGNING_FOLDER, Signer, Tpm as Identity};
 use billet_tpm::Tpm;
 
 use crate::files;
@@ -34,6 +36,11 @@ pub fn keep_signing() -> Result<()> {
 
 pub fn signing_file(name: &str) -> Option<Vec<u8>> {
     fs::read(format!("/run/{SIGNING_FOLDER}/{name}")).ok()
+}
+
+/// The boot loader that belongs to this release.
+pub fn boot_loader() -> std::io::Result<Vec<u8>> {
+    signing_file(LOADER_FILE).map_or_else(|| fs::read(format!("/{BOOT_LOADER}")), Ok)
 }
 
 /// Whose image this is, if it is signed.

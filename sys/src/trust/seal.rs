@@ -8,9 +8,10 @@ use std::fs;
 use std::process::{Child, Command};
 
 use anyhow::{Context, Result, ensure};
-use billet_api::trust::{Approval, Digest};
+use billet_api::trust::{Approval, Digest, Signer};
 use billet_tpm::measure::{INHERITED, LEAVE_INITRD};
 
+use super::rotation;
 use crate::paths::SEAL;
 use crate::{console, files, firmware};
 
@@ -33,6 +34,20 @@ pub enum Purpose {
     Inherited,
 }
 
+/// Which of the TPM's secrets a key is from. The other two exist only in a release that rotates the operator's keys.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Generation {
+    Current,
+    /// Under the former policy key.
+    Former,
+    /// The same with the firmware's former keys and with its new ones.
+    Bridge,
+}
+
+impl Generation {
+    pub const ALL: [Self; 3] = [Self::Current, Self::Former, Self::Bridge];
+}
+
 impl Purpose {
     const ALL: [Self; 3] = [Self::Identity, Self::Clean, Self::Inherited];
 
@@ -52,14 +67,22 @@ impl Purpose {
         secret.derive(self.name())
     }
 
-    fn path(self) -> String {
-        beside_keys(self.name())
+    fn path(self, generation: Generation) -> String {
+        let ending = match generation {
+            Generation::Current => "",
+            Generation::Former => "-former",
+            Generation::Bridge => "-bridge",
+        };
+        beside_keys(self.name()) + ending
+    }
+
+    pub fn key_of(self, generation: Generation) -> Option<Digest> {
+        fs::read(self.path(generation)).ok().and_then(|key| key.try_into().ok()).map(Digest)
     }
 
     /// An error says why this boot has none.
     pub fn key(self) -> Result<Digest> {
-        let key = fs::read(self.path()).ok().and_then(|key| key.try_into().ok()).map(Digest);
-        key.with_context(|| match fs::read_to_string(beside_keys(FAULT)) {
+        self.key_of(Generation::Current).with_context(|| match fs::read_to_string(beside_keys(FAULT)) {
             Ok(fault) => fault,
             Err(_) if !super::has_tpm() => "there is no TPM 2.0".into(),
             Err(_) if super::signer().is_none() => "this image is not signed".into(),
@@ -68,7 +91,12 @@ impl Purpose {
     }
 
     pub fn forget(self) -> Result<()> {
-        Ok(if fs::exists(self.path())? { fs::remove_file(self.path()) } else { Ok(()) }?)
+        for path in Generation::ALL.map(|generation| self.path(generation)) {
+            if fs::exists(&path)? {
+                fs::remove_file(path)?;
+            }
+        }
+        Ok(())
     }
 }
 
@@ -95,6 +123,23 @@ pub fn finish(child: Option<Child>) -> Result<()> {
     Ok(())
 }
 
+/// What can be had of a rotation's secrets. Without one, the host stays with the keys that it has.
+fn of_rotation(signer: &Signer) -> Vec<(Generation, Digest)> {
+    let (Some(rotation), Ok(approval)) = (rotation::of_release(), files::read_json::<Approval>(APPROVAL)) else {
+        return Vec::new();
+    };
+    let by_former = Approval { signature: approval.former_signature.clone().unwrap_or_default(), ..approval.clone() };
+    let former = super::tpm().and_then(|mut tpm| tpm.secret(Some((&rotation.former.policy_key, &by_former))));
+    let bridge = || {
+        let other = rotation::other_pcr7(&rotation)?;
+        super::tpm()?.bridge((&signer.policy_key, &approval), other)
+    };
+    let bridge = (rotation.db != rotation.former_db).then(bridge);
+    let all = [(Generation::Former, former)].into_iter().chain(bridge.map(|secret| (Generation::Bridge, secret)));
+    let tell = |error: &anyhow::Error| console::line(&format!("tpm: for the rotation of keys: {error:#}"));
+    all.filter_map(|(generation, secret)| Some((generation, secret.inspect_err(tell).ok()?))).collect()
+}
+
 /// `billet-agent seal`
 pub fn run() -> Result<()> {
     let signer = super::signer();
@@ -106,13 +151,16 @@ pub fn run() -> Result<()> {
         }
     };
     let secret = ask();
+    let others = signer.as_ref().map(of_rotation).unwrap_or_default();
     let closed = super::tpm().and_then(|mut tpm| tpm.extend(11, LEAVE_INITRD));
     closed.inspect_err(|error| console::line(&format!("tpm: {error:#}")))?;
     let purposes = if signer.is_some() { &Purpose::ALL[..] } else { &[Purpose::Identity] };
+    let keep = |generation: Generation, secret: &Digest| {
+        purposes.iter().try_for_each(|one| files::write(one.path(generation), one.derive(secret).0, files::SECRET))
+    };
+    others.iter().try_for_each(|(generation, secret)| keep(*generation, secret))?;
     match secret {
-        Ok(secret) => {
-            purposes.iter().try_for_each(|one| files::write(one.path(), one.derive(&secret).0, files::SECRET))
-        }
+        Ok(secret) => keep(Generation::Current, &secret),
         Err(error) => files::write(beside_keys(FAULT), format!("{error:#}"), files::PUBLIC),
     }
 }

@@ -5,7 +5,7 @@ use billet_api::trust::{AUTHENTICATED, KeyEnrolment, SecureBoot, VARIABLES};
 
 use crate::firmware::{self, GLOBAL};
 
-const SECURITY_DATABASE: &str = "d719b2cb-3d3a-4596-a3bc-dad00e67656f";
+pub(super) const SECURITY_DATABASE: &str = "d719b2cb-3d3a-4596-a3bc-dad00e67656f";
 
 pub fn state() -> SecureBoot {
     match ["SecureBoot", "SetupMode"].map(|name| firmware::global(name).is_some_and(|value| value == [1])) {

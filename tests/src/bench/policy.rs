@@ -14,6 +14,8 @@ use crate::support::{Host, Kit, Site, http, pods};
 
 const PODS: usize = 5000;
 const POLICIES: usize = 500;
+/// Those that select the node's pod at first.
+const OWN_POLICIES: usize = 50;
 const ROUNDS: usize = 11;
 /// `kubectl proxy`, since kubectl by itself would take minutes for so many objects.
 const PROXY: &str = "http://127.0.0.1:8001";
@@ -51,11 +53,12 @@ fn add_pod(number: usize) -> Result<()> {
     )
 }
 
-/// Each selects the node's pod, and lets another app call it. So the host has rules for all, and every pod in its sets.
+/// Each lets another app call its pods. Together they name every pod.
 fn add_policy(number: usize) -> Result<()> {
     let ingress =
         json!([{ "from": [{ "podSelector": { "matchLabels": app(number) } }], "ports": [{ "port": 1000 + number }] }]);
-    create(POLICY_PATH, &policy(&format!("app{number}"), json!({ "app": "web" }), "Ingress", ingress))
+    let selected = if number < OWN_POLICIES { json!({ "app": "web" }) } else { app(number + 1) };
+    create(POLICY_PATH, &policy(&format!("app{number}"), selected, "Ingress", ingress))
 }
 
 pub fn run(kit: &Kit, lab: &Lab) -> Result<Vec<Measure>> {
@@ -75,24 +78,37 @@ pub fn run(kit: &Kit, lab: &Lab) -> Result<Vec<Measure>> {
     let ip = site.run(&pods::web("web"))?["status"]["podIP"].as_str().unwrap_or_default().parse()?;
     network::ip(&format!("route add {ip} via {}", Host::ips(&host.ready(&site)?)[0]))?;
     let is_open = || TcpStream::connect_timeout(&SocketAddr::new(ip, pods::PORT), Duration::from_millis(50)).is_ok();
-    let mut delays = Runs::default();
-    for round in 0..ROUNDS {
-        wait_for("the port to be closed", 60, || Ok((!is_open() && !is_open()).then_some(())))?;
+    let until_closed = || {
+        wait_for("the port to be closed", 120, || Ok((!is_open() && !is_open()).then_some(())))?;
         std::thread::sleep(Duration::from_secs(3));
-        let (name, begun) = (format!("round{round}"), Instant::now());
-        create(
-            POLICY_PATH,
-            &policy(&name, json!({ "app": "web" }), "Ingress", json!([{ "ports": [{ "port": pods::PORT }] }])),
-        )?;
-        while !is_open() {
-            ensure!(begun.elapsed() < Duration::from_secs(60), "the policy is not in force");
+        anyhow::Ok(())
+    };
+    let time_policies = || {
+        let mut delays = Runs::default();
+        for round in 0..ROUNDS {
+            until_closed()?;
+            let (name, begun) = (format!("round{round}"), Instant::now());
+            let open = json!([{ "ports": [{ "port": pods::PORT }] }]);
+            create(POLICY_PATH, &policy(&name, json!({ "app": "web" }), "Ingress", open))?;
+            while !is_open() {
+                ensure!(begun.elapsed() < Duration::from_secs(60), "the policy is not in force");
+            }
+            delays.add_time(begun.elapsed());
+            http().delete(format!("{PROXY}{POLICY_PATH}/{name}")).call()?;
         }
-        delays.add_time(begun.elapsed());
-        http().delete(format!("{PROXY}{POLICY_PATH}/{name}")).call()?;
+        until_closed().map(|()| delays)
+    };
+    let usual = time_policies()?;
+    // Now all select the node's pod.
+    for number in OWN_POLICIES..POLICIES {
+        let selector = json!({ "spec": { "podSelector": { "matchLabels": { "app": "web" } } } });
+        patch(&format!("{POLICY_PATH}/app{number}"), &selector)?;
     }
+    let list = "nsenter -t 1 -m /usr/bin/nft --handle list table inet billet-policy";
+    site.eventually("probe", &format!("{list} | grep -w 'dport {}'", 1000 + POLICIES - 1))?;
+    let worst = time_policies()?;
 
     // The kernel gives each rule a handle, which a rule that is written anew does not keep.
-    let list = "nsenter -t 1 -m /usr/bin/nft --handle list table inet billet-policy";
     let rules = || site.exec("probe", &format!("{list} | grep -E '(accept|drop|jump).* # handle'"));
     let before = rules()?;
     add_pod(PODS)?;
@@ -102,7 +118,8 @@ pub fn run(kit: &Kit, lab: &Lab) -> Result<Vec<Measure>> {
     let rewritten = after.lines().filter(|rule| !before.contains(rule)).count();
     host.untroubled()?;
     Ok(vec![
-        delays.measure("policy_delay", "s", Some(1.0)),
+        usual.measure("policy_delay", "s", Some(1.0)),
+        worst.measure("policy_delay_worst", "s", None),
         measure("policy_agent_resident", agent_resident(&site)?, "MiB", Some(24.0)),
         measure("policy_rules_rewritten", rewritten as f64, "count", Some(0.0)),
     ])

@@ -58,7 +58,13 @@ impl Scenario {
             "cluster-upgrade" => kit
                 .fetch_for(&["--control-plane"])
                 .and_then(|()| kit.fetch_for(&["--control-plane", "--kubernetes", OLD])),
-            "cluster-safeguards" | "cluster-claims" => Ok(()),
+            "trust-rotate" => kit.released().fetch_for(&[]),
+            "cluster-from-release" => {
+                kit.released().fetch_for(&["--control-plane"]).and_then(|()| kit.fetch_for(&["--control-plane"]))
+            }
+            "cluster-snapshots" => cluster::etcd::rclone().map(drop),
+            "cluster-safeguards" | "cluster-claims" | "cluster-machines" | "cluster-rotate" => Ok(()),
+            "cluster-etcd-full" | "cluster-failover" => Ok(()),
             name if name.starts_with("cluster-") => kit.fetch_for(&["--control-plane"]),
             _ => Ok(()),
         }
@@ -186,6 +192,12 @@ pub const SCENARIOS: &[Scenario] = &[
     long("update-forged", Containers, update::forgeries::refused),
     long("update-cuts", Vms, update::cuts::update),
     default("cluster-safeguards", Processes, cluster::manager::safeguards),
+    long("cluster-etcd-full", Processes, cluster::etcd::full),
+    long("cluster-snapshots", Processes, cluster::etcd::snapshots),
+    long("cluster-failover", Processes, cluster::etcd::failover),
+    long("cluster-rotate", Containers, cluster::rotation::interrupted),
+    long("cluster-from-release", Vms, cluster::rotation::from_release),
+    long("cluster-ipv6", Vms, cluster::ipv6),
     long("cluster-single", Containers, cluster::single),
     long("cluster-cold", Vms, cluster::cold),
     long("cluster-restore", Containers, cluster::restore),
@@ -201,5 +213,6 @@ pub const SCENARIOS: &[Scenario] = &[
     long("trust-option-roms", Vms, trust::option_roms::enrolment),
     long("trust-theft", Vms, trust::theft::stolen),
     long("trust-update", Vms, trust::updates::sealed),
+    long("trust-rotate", Vms, trust::rotation::keys),
     long("trust-earlier", Vms, trust::updates::earlier),
 ];

@@ -1,6 +1,6 @@
 //! A site that has nothing but Billet hosts, and an operator's folder with a cluster file and reviewed Hosts.
 
-use std::net::Ipv4Addr;
+use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use std::process::Command;
 
 use anyhow::{Result, ensure};
@@ -54,9 +54,16 @@ impl<'a> Site<'a> {
         let [pods, services] =
             [POD_RANGES, SERVICE_RANGES].map(|ranges| json!(ranges.split(',').collect::<Vec<&str>>()));
         let host = |number: &u8| format!("\n[[control_plane]]\nname = 'h{number}'\naddress = '{}'\n", address(*number));
-        let head = format!("version = 1\nname = 'edge'\npod_cidrs = {pods}\nservice_cidrs = {services}\n{more}\n");
-        self.lab.write("cluster.toml", head + &numbers.iter().map(host).collect::<String>())?;
-        self.config = output(&mut self.operate(&["cluster", "config", "--new"]))? + &registry::config();
+        let hosts: String = numbers.iter().map(host).collect();
+        self.declare_as(&format!("pod_cidrs = {pods}\nservice_cidrs = {services}\n{more}\n{hosts}"))
+    }
+
+    /// The same from all of the file but its version and its name.
+    pub fn declare_as(&mut self, text: &str) -> Result<()> {
+        self.lab.write("cluster.toml", format!("version = 1\nname = 'edge'\n{text}"))?;
+        // The first release has no such flag.
+        let new = (self.kit.billet != self.kit.released().billet).then_some("--new");
+        self.config = output(self.operate(&["cluster", "config"]).args(new))? + &registry::config();
         Ok(())
     }
 
@@ -78,8 +85,12 @@ impl<'a> Site<'a> {
 
     /// Boots a machine, and puts its Host in the folder as `hNUMBER`.
     pub fn review(&self, machine: &Machine) -> Result<Host> {
+        self.review_at(machine, address(machine.number).into())
+    }
+
+    pub fn review_at(&self, machine: &Machine, ip: IpAddr) -> Result<Host> {
         let (host, name) = (Host::boot(self.lab, machine)?, format!("h{}", machine.number));
-        let url = format!("http://{}:7480/host.yaml", address(machine.number));
+        let url = format!("http://{}/host.yaml", SocketAddr::from((ip, 7480)));
         let record = wait_for("the record", 300, || Ok(super::get(&url).ok()))?;
         let approve = ["host", "approve", &self.lab.write("host.yaml", record)?, "--fingerprint", &host.fingerprint];
         let reviewed = output(self.operate(&approve).args(["--name", &name, "--output", "yaml", "--beside", "hosts"]))?;

@@ -89,6 +89,7 @@ async fn play(state: State, server: Server, story: impl AsyncFnOnce(&Host)) {
         link: Output::default(),
         wanted_release: Output::default(),
         native_outcome: RefCell::default(),
+        turn: Default::default(),
     };
     let host = Host { session, node_ips, server };
     let tick = async {

@@ -2,6 +2,7 @@
 
 use std::net::IpAddr;
 
+use billet_api::enrol::control_plane::Upkeep;
 use billet_api::ops::{Finding, ServiceState, Space, Step, Verdict};
 use billet_api::release::update::EtcdHealth;
 use billet_api::text::{list, span};
@@ -55,6 +56,7 @@ pub struct Observations {
     pub built_in: Option<String>,
     /// `None` unless the host is in a control plane.
     pub etcd: Option<EtcdHealth>,
+    pub upkeep: Upkeep,
     pub config: ConfigState,
     /// Each part of the agent that has a problem, with its message.
     pub problems: Vec<(String, String)>,
@@ -328,11 +330,17 @@ fn node(seen: &Observations) -> Judgement {
 }
 
 fn etcd(seen: &Observations) -> Judgement {
+    let Upkeep { summary, is_full, snapshot_fault } = &seen.upkeep;
     match &seen.etcd {
         None => unknown(),
-        Some(EtcdHealth { members, unhealthy }) if unhealthy.is_empty() => {
-            ok(format!("{members} of {members} members are up"))
-        }
+        Some(_) if *is_full => broken(
+            format!("etcd is full, and takes no writes{summary}"),
+            "if this lasts, delete objects, or raise arguments.etcd.quota-backend-bytes and run `billet cluster init`",
+        ),
+        Some(EtcdHealth { members, unhealthy }) if unhealthy.is_empty() => match snapshot_fault {
+            Some(fault) => broken(format!("its snapshot has failed: {fault}{summary}"), "it is tried again by itself"),
+            None => ok(format!("{members} of {members} members are up{summary}")),
+        },
         Some(EtcdHealth { members, unhealthy }) => broken(
             format!(
                 "{} of {members} members are up; down: {}",
@@ -414,7 +422,7 @@ mod tests {
     type Fault = (fn(&mut Observations), Step, &'static str);
 
     /// In the order of their steps, each with a word of its cause.
-    const FAULTS: [Fault; 28] = [
+    const FAULTS: [Fault; 30] = [
         (|seen| seen.ports[0].1 = false, Step::Link, "no carrier on eth0, eth1"),
         (|seen| (seen.addresses, seen.awaited) = (vec![], vec!["DHCP".into()]), Step::Address, "no answer from DHCP"),
         (|seen| seen.api_server.as_mut().unwrap().is_routed = Some(false), Step::Route, "no route to a.test"),
@@ -434,6 +442,8 @@ mod tests {
         (|seen| seen.unhealthy.push((old_service(), "hangs".into())), Step::Runtime, "kube-proxy hangs"),
         (|seen| seen.networks.clear(), Step::Cni, "no network plugin"),
         (|seen| seen.api = Api::Unready("PLEG".into()), Step::Node, "PLEG"),
+        (|seen| seen.upkeep.is_full = true, Step::Etcd, "etcd is full"),
+        (|seen| seen.upkeep.snapshot_fault = Some("403".into()), Step::Etcd, "snapshot has failed: 403"),
         (|seen| seen.etcd = etcd_without(1, "a"), Step::Etcd, "0 of 1 members are up; down: a"),
         (|seen| seen.etcd = etcd_without(3, "c"), Step::Etcd, "2 of 3 members are up; down: c"),
         (|seen| seen.config.fault = Some("undone".into()), Step::Config, "undone"),

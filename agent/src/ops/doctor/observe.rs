@@ -4,6 +4,7 @@ use std::net::{IpAddr, SocketAddr};
 use std::time::Duration;
 
 use billet_api::config::{Cni, Config, Endpoint};
+use billet_api::enrol::control_plane::{OUTCOME_FILE, Outcome};
 use billet_api::ops::{Level, ServiceState};
 use billet_api::release::update::EtcdHealth;
 use billet_api::version::Version;
@@ -95,6 +96,7 @@ pub async fn observe(host: &Observer, thorough: bool) -> Observations {
         built_in: (config.cluster.cni == Cni::Builtin && !kube.has_other_plugin)
             .then(|| kube.pod_network_obstacle.clone()),
         etcd: Option::clone(&host.etcd.get()),
+        upkeep: files::read_json::<Outcome>(OUTCOME_FILE).unwrap_or_default().upkeep,
         config: config_state(host, config),
         problems: problems(),
         lacking_sets,

@@ -20,14 +20,14 @@ use billet_sys::boot::{Boot, Live, Start};
 use billet_sys::files::{self, STATE};
 use billet_sys::paths::{INSTALL_CAME_BACK, INSTALL_HANDLED, INSTALL_STATE, INSTALL_UKI, SYSTEM_DISK};
 use billet_sys::trust::seal::Purpose;
-use billet_sys::{disks, system_disk};
+use billet_sys::{boot_entry, disks, system_disk};
 use serde::{Deserialize, Serialize};
 use tokio::task::spawn_blocking;
 
 use self::plan::Situation;
 use super::note::Data;
 use super::publish::Storage;
-use super::{boot_entry, state_volume, survey, vault};
+use super::{state_volume, survey, vault};
 use crate::model::channel::Input;
 use crate::model::config::EffectiveConfig;
 use crate::model::state::{State, Stored};

@@ -6,8 +6,7 @@ use std::os::unix::fs::FileExt;
 
 use anyhow::{Context, Result, ensure};
 use billet_api::disk::Drive;
-use billet_api::release::BOOT_LOADER;
-use billet_api::trust::{KEYS_ON_ESP, LOADER_FILE, VARIABLES};
+use billet_api::trust::{KEYS_ON_ESP, VARIABLES};
 use billet_disk::esp::{CONFIG, Esp};
 use billet_disk::layout::{Part, Table};
 use billet_sys::{disks, files, trust};
@@ -53,7 +52,7 @@ pub fn system(disk: &str, slot: &str, uki: &str, config: &str) -> Result<()> {
     })?;
 
     let esp = Esp::format(&file, disks::sector_size(disk)?, u32::from_ne_bytes(files::random()?))?;
-    let loader = trust::signing_file(LOADER_FILE).map_or_else(|| fs::read(format!("/{BOOT_LOADER}")), Ok)?;
+    let loader = trust::boot_loader()?;
     esp.make_bootable(&loader, &fs::read(uki)?)?;
     for name in VARIABLES.map(|name| format!("{name}.auth")) {
         trust::signing_file(&name).map(|bytes| esp.write(&format!("{KEYS_ON_ESP}/{name}"), &bytes)).transpose()?;

@@ -93,7 +93,7 @@ pub fn mount(boot: &Boot, disk: &str) -> Result<bool> {
         let header = header.context("its header is gone")?;
         Ok((Vault::unseal(&header)?, header))
     });
-    let (vault, header) = match opened {
+    let (vault, mut header) = match opened {
         Ok(opened) => opened,
         Err(error) => {
             let message = format!("STATE is locked, and is left as it is: {error:#}; see `billet trust unlock`");
@@ -105,6 +105,14 @@ pub fn mount(boot: &Boot, disk: &str) -> Result<bool> {
     vault.note_open()?;
     let mapped = vault.map(Part::State.label(), &header, &partition)?;
     vault::repair_header(&header, &partition);
+    // A host that runs from memory boots what it is served, and has no other release to give up.
+    let give_up_former = || match (&boot.start, firmware::booted_side()) {
+        (Start::Disk(disk), Some(booted)) => esp::keep_only(disk, booted),
+        (start, _) => Ok(!matches!(start, Start::Disk(_))),
+    };
+    if let Err(error) = vault.follow_rotation(&mut header, &partition, give_up_former) {
+        status::problem("keys", format!("cannot seal STATE to the new keys: {error:#}"));
+    }
     let backup = Backup::new(&spare, Some(&vault.disk));
     if !mount_or_restore(disk, &mapped, &backup)? {
         return leave_closed(disk);

@@ -96,7 +96,7 @@ pub(crate) async fn allocates_pod_ranges(cluster: &Cluster) -> bool {
 }
 
 /// What the server's own narrow role can read.
-pub(crate) async fn info(cluster: &Cluster) -> Result<ClusterInfo> {
+pub async fn info(cluster: &Cluster) -> Result<ClusterInfo> {
     let certificates = |pem: Option<String>| pem.and_then(|pem| pem.parse::<Certificates>().ok());
     let ca = certificates(config_map(cluster, "kube-system", "kube-root-ca.crt", "ca.crt").await?);
     let client_ca = config_map(cluster, "kube-system", "extension-apiserver-authentication", "client-ca-file").await?;

@@ -148,6 +148,16 @@ impl<'a> Review<'a> {
         entries
     }
 
+    /// The hosts with a Ready Node that have said that they go by other `authorities` than these.
+    pub fn lagging(&self, authorities: billet_api::trust::Digest) -> Vec<&str> {
+        let lags = |(name, host): &(&String, &Host)| {
+            let report = host.as_ref().ok().and_then(|host| self.reports.get(&host.fingerprint().label())?.as_ref());
+            let taken = report.and_then(|report| report.update.as_ref()?.authorities);
+            taken.is_some_and(|taken| taken != authorities) && self.nodes.get(*name).is_some_and(|node| node.ready)
+        };
+        self.hosts.iter().filter(lags).map(|(name, _)| name.as_str()).collect()
+    }
+
     /// The machine that an order for this name or fingerprint goes to.
     pub fn addressee(&self, word: &str) -> Result<Entry> {
         let wanted = access::addressee(word, &self.hosts, &self.reports).map_err(anyhow::Error::msg)?.fingerprint;

@@ -190,9 +190,12 @@ impl Service {
         // A host that has just booted may not have looked at its slots yet.
         let update = announce.update.filter(|_| self.view.knows(caller.key));
         let update = update.or_else(|| known.as_ref()?.update.clone());
+        let (taken, current) = (update.as_ref().and_then(|report| report.authorities), self.view.authorities());
+        let lagging = approved.as_ref().filter(|_| taken.is_some_and(|taken| taken != current));
+        let turn = lagging.map_or(0, |host| self.view.with_names(|names| names.turn(host.name.as_str())));
         let outage = self.view.outage.load(Ordering::Relaxed);
         if outage && known.is_some() {
-            return Ok(Welcome { time: now(), standing, update: wanted, outage, attest, released });
+            return Ok(Welcome { time: now(), standing, update: wanted, outage, attest, released, turn });
         }
         // Only a newcomer depends on its report: without one, nobody could review it.
         let needs_report = known.is_none() && !self.view.knows(caller.key);
@@ -216,7 +219,7 @@ impl Service {
         };
         match tokio::time::timeout(WRITE_DEADLINE, self.file_report(caller, report, known)).await.unwrap_or_else(away) {
             Err(refused) if needs_report => Err(refused),
-            _ => Ok(Welcome { time: now(), standing, update: wanted, outage, attest, released }),
+            _ => Ok(Welcome { time: now(), standing, update: wanted, outage, attest, released, turn }),
         }
     }
 

@@ -1,32 +1,14 @@
-//! The Cluster API provider, against a real API server. The scenario does what Cluster API's controllers would.
+//! The Cluster API provider, against a real API server.
 
 use anyhow::{Context, Result};
 use billet_api::enrol::message::{Announce, Holding, Standing, Welcome};
 use billet_qemu::{Lab, output, wait_for};
 use serde_json::{Value, json};
 
-use crate::support::{Host, Kit, Simulated, Site, pods, words};
+use super::cluster_api::{self, CORE, Controllers, NAMESPACE};
+use crate::support::{Host, Kit, Simulated, Site, is_ready, pods, words};
 
-const NAMESPACE: &str = "billet-machines";
-const CORE: &str = "cluster.x-k8s.io/v1beta2";
 const INFRASTRUCTURE: &str = "infrastructure.cluster.x-k8s.io/v1alpha1";
-
-/// Stands in for one of Cluster API's own kinds. It takes any fields.
-fn define(site: &Site, kind: &str) -> Result<()> {
-    let plural = format!("{}s", kind.to_lowercase());
-    let schema = json!({ "openAPIV3Schema": { "type": "object", "x-kubernetes-preserve-unknown-fields": true } });
-    site.apply(&json!({
-        "apiVersion": "apiextensions.k8s.io/v1",
-        "kind": "CustomResourceDefinition",
-        "metadata": { "name": format!("{plural}.cluster.x-k8s.io") },
-        "spec": {
-            "group": "cluster.x-k8s.io",
-            "scope": "Namespaced",
-            "names": { "kind": kind, "plural": plural },
-            "versions": [{ "name": "v1beta2", "served": true, "storage": true, "schema": schema }],
-        },
-    }))
-}
 
 fn when(site: &Site, kind: &str, name: &str, expected: impl Fn(&Value) -> bool) -> Result<Value> {
     let get = || site.kubectl(&["get", kind, name, "-n", NAMESPACE, "--ignore-not-found", "-o", "json"]);
@@ -61,24 +43,10 @@ fn machine(site: &Site, name: &str, most_pods: u8) -> Result<()> {
     put(site, CORE, "Machine", name, None, json!({ "bootstrap": { "dataSecretName": status["dataSecretName"] } }))
 }
 
-/// Checks the contract's fields against the Node.
-fn provisioned(site: &Site, host: &Host, name: &str, most_pods: &str) -> Result<()> {
-    let (node, machine) = (host.ready(site)?, when(site, "billetmachine", name, is("Ready"))?);
-    let status = &machine["status"];
-    assert_eq!((&status["ready"], &status["initialization"]["provisioned"]), (&json!(true), &json!(true)));
-    assert!(machine["spec"]["providerID"].is_string() && machine["spec"]["providerID"] == node["spec"]["providerID"]);
-    assert_eq!(
-        (&status["addresses"][0], &node["status"]["capacity"]["pods"]),
-        (&node["status"]["addresses"][0], &json!(most_pods))
-    );
-    site.run(&pods::probe("probe")).map(drop)
-}
-
 fn site_with_provider<'a>(kit: &'a Kit, lab: &'a Lab) -> Result<Site<'a>> {
     let site = Site::start(kit, lab)?;
     site.billet(&["install", "--cluster-api"])?;
-    ["Cluster", "Machine", "MachineDeployment"].into_iter().try_for_each(|kind| define(&site, kind))?;
-    site.kubectl(&["wait", "--for=condition=Established", "crd", "--all"])?;
+    cluster_api::install(&site)?;
     Ok(site)
 }
 
@@ -86,63 +54,87 @@ fn delete_claim(site: &Site, host: &str) -> Result<()> {
     site.kubectl(&["delete", "hostconfig", &format!("0-machine.{host}"), "-n", "kops-system"]).map(drop)
 }
 
-/// A Machine claims the one host, another waits, and gets it once the first is deleted and the host is reset.
+/// The manual's template gets two Ready Machines, and a rolling update replaces both. A host is reset only after its
+/// Node is drained.
 pub fn claims(kit: &Kit, lab: &Lab) -> Result<()> {
     let site = site_with_provider(kit, lab)?;
-    // What clusterctl would apply is what the API server takes.
+    let core = Controllers(&site);
+    // What clusterctl would apply.
     let files = output(site.command(&["cluster", "provider"]).arg(lab.path("repository")))?;
+    let manual = include_str!("../../../../docs/cluster-api.md");
     for file in files.lines().filter(|file| !file.ends_with("metadata.yaml")) {
         let text =
-            std::fs::read_to_string(file)?.replace("${CLUSTER_NAME}", "a").replace("${WORKER_MACHINE_COUNT}", "1");
+            std::fs::read_to_string(file)?.replace("${CLUSTER_NAME}", "edge").replace("${WORKER_MACHINE_COUNT}", "2");
         let path = lab.write("filled.yaml", text.replace("${BILLET_POOL:=workers}", "workers"))?;
-        site.kubectl(&["apply", "--server-side", "--force-conflicts", "--dry-run=server", "-f", &path])?;
+        site.kubectl(&["apply", "--server-side", "--force-conflicts", "-f", &path])?;
+        let own = file.rsplit_once("/repository/").context("it is elsewhere")?.1;
+        let version = own.split('/').nth(1).unwrap_or_default();
+        assert!(
+            manual.contains(
+                if own.ends_with("template.yaml") { format!("billet:{version}") } else { own.into() }.as_str()
+            ),
+            "{own}"
+        );
     }
-    put(&site, CORE, "Cluster", "edge", None, json!({}))?;
-    put(&site, INFRASTRUCTURE, "BilletCluster", "edge", Some("Cluster"), json!({}))?;
-    let cluster = when(&site, "billetcluster", "edge", |one| one["status"]["initialization"]["provisioned"] == true)?;
-    assert_eq!(cluster["spec"]["controlPlaneEndpoint"], json!({ "host": "192.0.2.1", "port": 6443 }));
-    machine(&site, "first", 21)?;
-    when(&site, "billetmachine", "first", is("NoHostFree"))?;
+    let are_all = |reason: &str| Ok(core.list("billetmachines")?.iter().filter(|one| is(reason)(one)).count() == 2);
+    core.until("the Machines to want hosts", |_| are_all("NoHostFree"))?;
 
-    put(&site, CORE, "Cluster", "edge", None, json!({ "paused": true }))?;
-    let mut host = Host::boot(lab, &site.machine(1, "")?)?;
-    host.name = host.listed(&site)?["name"].as_str().unwrap_or_default().into();
-    site.billet(&[
-        "host",
-        "approve",
-        &host.name,
-        "--fingerprint",
-        &host.fingerprint,
-        "--label=billet.dev/pool=workers",
-    ])?;
-    host.vm.expect("free in its pool")?;
-    assert!(site.get("node", &host.name)?.is_null() && host.vm.find("phase kubelet").is_none());
-    put(&site, CORE, "Cluster", "edge", None, json!({ "paused": false }))?;
-    provisioned(&site, &host, "first", "21")?;
+    let pause = |is_paused: bool| {
+        let patch = json!({ "spec": { "paused": is_paused } }).to_string();
+        site.kubectl(&["patch", "cluster", "edge", "-n", NAMESPACE, "--type=merge", "-p", &patch])
+    };
+    pause(true)?;
+    let mut hosts = [Host::boot(lab, &site.machine(1, "")?)?, Host::boot(lab, &site.machine(2, "")?)?];
+    for host in &mut hosts {
+        host.name = host.listed(&site)?["name"].as_str().unwrap_or_default().into();
+        let approve =
+            format!("host approve {} --fingerprint {} --label=billet.dev/pool=workers", host.name, host.fingerprint);
+        site.billet(&words(&approve))?;
+        host.vm.expect("free in its pool")?;
+        assert!(site.get("node", &host.name)?.is_null() && host.vm.find("phase kubelet").is_none());
+    }
+    pause(false)?;
+    let first = core.until("two Ready Machines", |all| Ok(all.iter().filter(|one| is_ready(one)).count() == 2))?;
+    let host = hosts.iter().find(|host| first[0]["status"]["nodeRef"]["name"] == host.name).context("no such Node")?;
+    let earlier = host.ready(&site)?;
+    assert_eq!(first[0]["status"]["addresses"][0], earlier["status"]["addresses"][0]);
+    let mut probe = pods::probe("probe");
+    probe["spec"]["nodeName"] = json!(host.name);
+    site.run(&probe)?;
     site.exec("probe", "echo private > /host/var/mark && sync")?;
 
     // A claim that is only missing erases nothing, and its Machine makes it again.
-    put(&site, CORE, "Cluster", "edge", None, json!({ "paused": true }))?;
+    pause(true)?;
     delete_claim(&site, &host.name)?;
     host.vm.expect("but the cluster has no claim on it")?;
     host.vm.forget();
-    put(&site, CORE, "Cluster", "edge", None, json!({ "paused": false }))?;
+    pause(false)?;
     host.vm.expect("enrolment: approved as")?;
-    site.eventually("probe", "test -e /host/var/mark")?;
-    machine(&site, "second", 22)?;
-    when(&site, "billetmachine", "second", is("NoHostFree"))?;
 
-    // Cluster API drains the Node, deletes the infrastructure, and then the Node.
-    site.kubectl(&["delete", "pod", "probe"])?;
-    host.vm.forget();
-    site.kubectl(&["delete", "machine", "first", "-n", NAMESPACE])?;
-    site.kubectl(&["delete", "billetmachine", "first", "-n", NAMESPACE, "--wait=false", "--ignore-not-found"])?;
-    host.vm.expect("its claim has ended")?;
-    when(&site, "billetmachine", "first", Value::is_null)?;
-    // At worst, that is when the host already serves the next Machine.
-    when(&site, "billetmachine", "second", is("Ready"))?;
-    site.kubectl(&["delete", "node", &host.name])?;
-    provisioned(&site, &host, "second", "22")?;
+    site.kubectl(&words("create poddisruptionbudget probe --selector=app=probe --min-available=1"))?;
+    let config = json!({ "template": { "spec": { "config": "version = 1\nkubelet.maxPods = 22" } } });
+    put(&site, "bootstrap.cluster.x-k8s.io/v1alpha1", "BilletConfigTemplate", "next", None, config)?;
+    let next = json!({ "spec": { "template": { "spec": { "bootstrap": { "configRef": { "name": "next" } } } } } });
+    site.kubectl(&[
+        "patch",
+        "machinedeployment",
+        "edge-workers",
+        "-n",
+        NAMESPACE,
+        "--type=merge",
+        "-p",
+        &next.to_string(),
+    ])?;
+    core.until("the drain to be held up", |all| Ok(all[0]["status"]["deletion"] == "DrainingNode"))?;
+    assert_eq!(site.eventually("probe", "cat /host/var/mark")?, "private");
+    site.kubectl(&words("delete poddisruptionbudget probe"))?;
+    let is_new = |machine: &&Value| first.iter().all(|old| cluster_api::name(old) != cluster_api::name(machine));
+    core.until("two new Ready Machines", |all| Ok(all.iter().filter(is_new).filter(|one| is_ready(one)).count() == 2))?;
+    for host in &hosts {
+        let node = host.ready(&site)?;
+        assert!(node["status"]["capacity"]["pods"] == "22" && node["metadata"]["uid"] != earlier["metadata"]["uid"]);
+    }
+    site.run(&probe)?;
     site.exec("probe", "test ! -e /host/var/mark").map(drop)
 }
 
@@ -228,7 +220,15 @@ pub fn restore(kit: &Kit, lab: &Lab) -> Result<()> {
         own(json!({ "host": name, "released": held }))?;
         agent.until(Some(&held), |welcome| agent.erases(&held, welcome))?;
         let held = agent.take(&site, &second)?;
+        // Cluster API drains nothing in a Cluster that has no control plane, as those from the first template.
+        put(&site, CORE, "Cluster", "edge", None, json!({}))?;
+        let mut pod = pods::web("web");
+        pod["spec"]["nodeName"] = json!(name);
+        site.apply(&pod)?;
         site.kubectl(&["delete", "billetmachine", &second, "-n", NAMESPACE, "--wait=false"])?;
+        when(&site, "billetmachine", &second, is("NotDrained"))?;
+        agent.until(Some(&held), |welcome| assigned(welcome) == Some(&held))?;
+        site.kubectl(&words("delete pod web --force"))?;
         agent.until(Some(&held), |welcome| agent.erases(&held, welcome))?;
         when(&site, "billetmachine", &second, is("Resetting"))?;
         agent.until(None, |welcome| matches!(welcome.standing, Standing::Free { .. }))?;

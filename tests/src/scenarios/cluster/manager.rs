@@ -6,41 +6,57 @@ use std::process::{Command, Stdio};
 use std::sync::atomic::Ordering;
 
 use anyhow::{Context, Result, ensure};
-use billet_api::enrol::control_plane::ETCD_FOLDER;
+use billet_api::enrol::control_plane::{AUDIT_FOLDER, ETCD_FOLDER};
 use billet_api::release::update::EtcdHealth;
 use billet_qemu::{Lab, output, wait_for};
 use serde_json::Value;
 
-use super::manager_host::ManagerHost;
-use crate::container::isolate_mounts;
+use super::manager_host::{ManagerHost, with_hosts};
 use crate::scenarios::update::in_order;
-use crate::support::{Kit, Simulated, Site, refused, words};
+use crate::support::{Kit, Simulated, Site, pods, refused, words};
 
 const CONFIG: &str = "/state/control-plane.json";
 
-/// Ends the hosts' threads even if a check panics.
-struct PowerOff<'a>(&'a [ManagerHost]);
-
-impl Drop for PowerOff<'_> {
-    fn drop(&mut self) {
-        self.0.iter().for_each(|host| host.is_off.store(true, Ordering::Relaxed));
-    }
+pub fn safeguards(kit: &Kit, lab: &Lab) -> Result<()> {
+    with_hosts(Site::planned(kit, lab, &[1], "")?, false, |site, hosts| {
+        found(site, &hosts[0])?;
+        check_defaults(site, &hosts[0])?;
+        restore_twice(site, &hosts[0])?;
+        shrink(site, hosts)?;
+        lose_config(site, &hosts[0])
+    })
 }
 
-pub fn safeguards(kit: &Kit, lab: &Lab) -> Result<()> {
-    isolate_mounts()?;
-    let mut site = Site::planned(kit, lab, &[1], "")?;
-    let hosts = [ManagerHost::start(&site, 1)?, ManagerHost::start(&site, 2)?];
-    std::thread::scope(|scope| {
-        let _power = PowerOff(&hosts);
-        for host in &hosts {
-            scope.spawn(move || host.run_pods(kit, lab).expect("the pods to run"));
-        }
-        found(&mut site, &hosts[0])?;
-        restore_twice(&site, &hosts[0])?;
-        shrink(&mut site, &hosts)?;
-        lose_config(&site, &hosts[0])
-    })
+/// A new cluster encrypts Secrets, refuses privileged pods outside the system's namespaces, and audits.
+fn check_defaults(site: &Site, host: &ManagerHost) -> Result<()> {
+    site.kubectl(&words("create secret generic unseen --from-literal=word=hunter2"))?;
+    site.kubectl(&words("create configmap seen --from-literal=word=open-sesame"))?;
+    wait_for("etcd to write its database", 30, || Ok(host.stores("open-sesame")?.then_some(())))?;
+    assert!(host.stores("k8s:enc:secretbox:v1:key-1")? && !host.stores("hunter2")?);
+
+    let admit = |namespace: &str, pod: Value| {
+        // No controller manager makes this.
+        let _ = site.kubectl(&["create", "serviceaccount", "default", "-n", namespace]);
+        site.kubectl(&[
+            "create",
+            "--dry-run=server",
+            "-n",
+            namespace,
+            "-f",
+            &site.lab.write("pod.json", pod.to_string())?,
+        ])
+    };
+    admit("default", pods::web("web"))?;
+    admit("kube-system", pods::probe("probe"))?;
+    assert!(
+        admit("default", pods::probe("probe")).unwrap_err().to_string().contains("violates PodSecurity \"baseline")
+    );
+    assert!(site.config.contains("seccompDefault = true"));
+
+    let log = fs::read_to_string(host.path(&format!("{AUDIT_FOLDER}/audit.log")))?;
+    assert!(log.lines().any(|line| line.contains("\"name\":\"unseen\"") && line.contains("billet-admin")));
+    assert!(!log.contains("aHVudGVyMg") && !log.contains("\"resource\":\"leases\""));
+    Ok(())
 }
 
 fn until_etcd(host: &ManagerHost, members: usize, unhealthy: &[&str]) -> Result<()> {

@@ -1,5 +1,6 @@
 //! A control-plane host without a VM: the real manager in a root and a network of its own, with STATE on a loop
-//! device. In kubelet's place, a thread runs the static pods of etcd, the API server and `billet serve` as processes.
+//! device. In kubelet's place, a thread runs the static pods of etcd, the API server, `billet serve` and, if asked, the controller manager as
+//! processes.
 
 use std::collections::BTreeMap;
 use std::fs::{self, File};
@@ -12,7 +13,7 @@ use std::time::Duration;
 use anyhow::{Context, Result};
 use billet_api::config::Source;
 use billet_api::enrol::control_plane::{
-    API_PORT, HOST_INFO_FILE, HostInfo, MANAGER, OUTCOME_FILE, Outcome, PROGRAMS, REGISTRY, RELAY,
+    API_PORT, ETCD_FOLDER, HOST_INFO_FILE, HostInfo, MANAGER, OUTCOME_FILE, Outcome, PROGRAMS, REGISTRY, RELAY,
 };
 use billet_api::identity::record::Record;
 use billet_qemu::network::{self, Neighbour};
@@ -20,6 +21,7 @@ use billet_qemu::{Lab, Process, output, system_command, wait_for};
 use nix::sched::{CloneFlags, setns};
 use serde_json::{Value, json};
 
+use crate::container::isolate_mounts;
 use crate::support::own_cluster::address;
 use crate::support::{Kit, Simulated, Site, get, words};
 
@@ -33,7 +35,9 @@ pub struct ManagerHost {
     pub disk: PathBuf,
     /// Set, it stops etcd until the manager writes its pod anew.
     pub is_etcd_broken: AtomicBool,
-    pub is_off: AtomicBool,
+    /// Set, it runs no pod.
+    pub is_down: AtomicBool,
+    is_off: AtomicBool,
     manager: Process,
 }
 
@@ -47,9 +51,36 @@ fn mount(options: &str, source: impl AsRef<Path>, target: &Path) -> Result<()> {
     output(system_command("mount", "mount")?.args(words(options)).arg(source.as_ref()).arg(target)).map(drop)
 }
 
+/// Ends the hosts' threads even if a check panics.
+struct PowerOff<'a>(&'a [ManagerHost]);
+
+impl Drop for PowerOff<'_> {
+    fn drop(&mut self) {
+        self.0.iter().for_each(|host| host.is_off.store(true, Ordering::Relaxed));
+    }
+}
+
+/// Tells a story with the hosts h1 to hN.
+pub fn with_hosts<const N: usize>(
+    mut site: Site,
+    has_controllers: bool,
+    story: impl FnOnce(&mut Site, &[ManagerHost; N]) -> Result<()>,
+) -> Result<()> {
+    isolate_mounts()?;
+    let hosts = (1..).take(N).map(|number| ManagerHost::start(&site, number)).collect::<Result<Vec<_>>>()?;
+    let (kit, lab) = (site.kit, site.lab);
+    std::thread::scope(|scope| {
+        let _power = PowerOff(&hosts);
+        for host in &hosts {
+            scope.spawn(move || host.run_pods(kit, lab, 3 + usize::from(has_controllers)).expect("the pods to run"));
+        }
+        story(&mut site, hosts[..].try_into()?)
+    })
+}
+
 impl ManagerHost {
     /// Starts the manager, and puts the reviewed Host in the operator's folder.
-    pub fn start(site: &Site, number: u8) -> Result<Self> {
+    fn start(site: &Site, number: u8) -> Result<Self> {
         let (kit, lab) = (site.kit, site.lab);
         let name = format!("h{number}");
         let root = lab.path(&name);
@@ -60,7 +91,9 @@ impl ManagerHost {
         }
         let kubeadm = kit.tools.program("kubernetes-node", "kubeadm")?;
         let etcdctl = kit.tools.program("etcdctl", "etcdctl")?;
-        for (program, source) in [("billet", &kit.billet), ("kubeadm", &kubeadm), ("etcdctl", &etcdctl)] {
+        let etcdutl = kit.tools.program("etcd", "etcdutl")?;
+        let programs = [("billet", &kit.billet), ("kubeadm", &kubeadm), ("etcdctl", &etcdctl), ("etcdutl", &etcdutl)];
+        for (program, source) in programs {
             mount("--bind -r", source, &root.join(PROGRAMS).join(program))?;
         }
         let disk = lab.path(&format!("{name}-state.img"));
@@ -88,7 +121,15 @@ impl ManagerHost {
         let mut command = system_command("chroot", "coreutils")?;
         command.arg(&root).args([&format!("/{PROGRAMS}/billet"), MANAGER]).env_clear();
         let manager = lab.spawn(&format!("{name}-manager"), neighbour.enter(command)?)?;
-        let host = Self { name, root, disk, is_etcd_broken: false.into(), is_off: false.into(), manager };
+        let host = Self {
+            name,
+            root,
+            disk,
+            is_etcd_broken: false.into(),
+            is_down: false.into(),
+            is_off: false.into(),
+            manager,
+        };
         host.until("the manager to start", |outcome| outcome.state.contains("in none yet"))?;
         Ok(host)
     }
@@ -105,6 +146,12 @@ impl ManagerHost {
             let bytes = fs::read(self.path(OUTCOME_FILE)).unwrap_or_default();
             Ok(serde_json::from_slice(&bytes).ok().filter(&expected))
         })
+    }
+
+    /// Whether etcd's database has this text anywhere, also in pages that are free.
+    pub fn stores(&self, text: &str) -> Result<bool> {
+        let database = fs::read(self.path(&format!("{ETCD_FOLDER}/current/data/member/snap/db")))?;
+        Ok(memchr::memmem::find(&database, text.as_bytes()).is_some())
     }
 
     fn manifests(&self) -> BTreeMap<&'static str, Value> {
@@ -161,8 +208,8 @@ impl ManagerHost {
         Ok(())
     }
 
-    /// Runs the pods until the host is off. It moves its thread into the host's network.
-    pub fn run_pods(&self, kit: &Kit, lab: &Lab) -> Result<()> {
+    /// Runs the first `count` of the [`PODS`] until the host is off. It moves its thread into the host's network.
+    fn run_pods(&self, kit: &Kit, lab: &Lab, count: usize) -> Result<()> {
         setns(File::open(format!("/proc/{}/ns/net", self.manager.id()))?, CloneFlags::CLONE_NEWNET)?;
         network::forward(TcpListener::bind(RELAY)?, (Ipv4Addr::LOCALHOST, API_PORT).into());
         let mut running: BTreeMap<&str, (Value, Process)> = BTreeMap::new();
@@ -174,8 +221,11 @@ impl ManagerHost {
             } else if self.is_etcd_broken.load(Ordering::Relaxed) {
                 wanted.remove("etcd");
             }
+            if self.is_down.load(Ordering::Relaxed) {
+                wanted.clear();
+            }
             running.retain(|pod, (manifest, process)| wanted.get(pod) == Some(manifest) && process.is_running());
-            for pod in &PODS[..3] {
+            for pod in &PODS[..count] {
                 if let Some(manifest) = wanted.get(pod).filter(|_| !running.contains_key(pod)) {
                     let process = lab.spawn(&format!("{}-{pod}", self.name), self.command(kit, pod, manifest)?)?;
                     running.insert(pod, (manifest.clone(), process));

@@ -1,17 +1,20 @@
 //! Whole clusters on Billet hosts.
 
+mod cluster_api;
+pub mod etcd;
 pub mod machines;
 pub mod manager;
 mod manager_host;
+pub mod rotation;
 pub mod several;
 
 use anyhow::{Result, ensure};
-use billet_qemu::{Lab, output, wait_for};
+use billet_qemu::{Lab, network, output, wait_for};
 use serde_json::{Value, json};
 
 use crate::support::own_cluster::{PATIENT, address};
 use crate::support::pods::{self, PORT};
-use crate::support::{Host, Kit, Simulated, Site, refused};
+use crate::support::{Host, Kit, Simulated, Site, refused, words};
 
 /// A pod behind a Service of both families.
 fn publish(site: &Site, name: &str) -> Result<()> {
@@ -34,6 +37,11 @@ fn resolves(site: &Site, from: &str, name: &str) -> Result<()> {
         assert_eq!(site.eventually(from, &format!("timeout 10 wget -qO- http://{host}:{PORT}"))?, name);
     }
     Ok(())
+}
+
+/// The step that the manual gives for a namespace whose pods need the host.
+fn allow_probes(site: &Site) -> Result<()> {
+    site.kubectl(&words("label namespace default pod-security.kubernetes.io/enforce=privileged")).map(drop)
 }
 
 fn system_pods(site: &Site) -> Result<String> {
@@ -88,6 +96,39 @@ pub fn single(kit: &Kit, lab: &Lab) -> Result<()> {
     refused(&mut site.operate(&init), "domain: the cluster runs with cluster.local")
 }
 
+/// One host on a network with no IPv4, from nothing to a pod that finds a Service by name.
+pub fn ipv6(kit: &Kit, lab: &Lab) -> Result<()> {
+    const ADDRESS: &str = "2001:db8:0:1::11";
+    let mut site = Site::planned(kit, lab, &[1], "")?;
+    site.dnsmasq = None;
+    site.dnsmasq = Some(network::dnsmasq(lab, &[network::SLAAC])?);
+    site.declare_as(&format!(
+        "pod_cidrs = ['fd00:10:244::/48']\nservice_cidrs = ['fd00:10:96::/108']\n{PATIENT}\n\
+         snapshots.every_minutes = 1\n[[control_plane]]\nname = 'h1'\naddress = '{ADDRESS}'"
+    ))?;
+    site.config += &format!("\n[network.links.uplink]\nmatch.name = 'eth0'\naddresses = ['{ADDRESS}/64']\n");
+    let mut machine = site.control_plane_machine(1)?;
+    // One emulated CPU cannot keep up with a control plane.
+    machine.extra.extend(["-smp", "2"].map(String::from));
+    let host = site.review_at(&machine, ADDRESS.parse()?)?;
+    host.vm.expect("control plane: in none yet")?;
+    site.tend(&["init"])?;
+    assert_eq!(host.node_ips(&site)?, ADDRESS);
+
+    wait_for("the default ServiceAccount", 300, || Ok(site.kubectl(&["get", "serviceaccount/default"]).ok()))?;
+    site.run(&pods::web("web"))?;
+    site.kubectl(&["expose", "pod", "web", &format!("--port={PORT}")])?;
+    assert_eq!(site.eventually("web", &format!("timeout 10 wget -qO- http://web:{PORT}"))?, "web");
+    assert_eq!(site.exec("web", "grep Seccomp: /proc/1/status")?, "Seccomp:\t2");
+    ensure!(site.billet(&words("logs h1 audit"))?.contains("\"name\":\"web\""), "the audit log lacks the pod");
+    let diagnosis = || Ok(String::from_utf8(site.command(&words("doctor h1")).output()?.stdout)?);
+    wait_for("doctor to tell of a snapshot", 300, || {
+        diagnosis().map(|said| said.contains("last snapshot is from").then_some(()))
+    })?;
+    ensure!(site.tend(&["status"])?.contains("healthy, leads"));
+    Ok(())
+}
+
 /// After a power cut and 400 days, with no DHCP server, router or operator. Then DATA is reset, but for etcd.
 pub fn cold(kit: &Kit, lab: &Lab) -> Result<()> {
     let mut site = Site::planned(kit, lab, &[1], PATIENT)?;
@@ -96,6 +137,7 @@ pub fn cold(kit: &Kit, lab: &Lab) -> Result<()> {
     machine.extra.extend(["-smp", "2"].map(String::from));
     let host = site.found(&machine)?;
     publish(&site, "web")?;
+    allow_probes(&site)?;
     site.run(&pods::probe("probe"))?;
     site.exec("probe", "echo kept > /host/var/mark && sync")?;
     let earlier = site.get("node", "h1")?;

@@ -2,6 +2,7 @@
 
 pub mod option_roms;
 pub mod quotes;
+pub mod rotation;
 pub mod theft;
 pub mod updates;
 

@@ -65,6 +65,7 @@ fn sim(hosts: &str, fleet: Value) -> Sim {
             work: None,
             failed: vec![],
             etcd: None,
+            authorities: None,
         }),
         config: no_config(),
         declared_config: fleet.config_for(fleet.group(&name[..1]).1),

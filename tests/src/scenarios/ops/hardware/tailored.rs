@@ -62,7 +62,10 @@ fn health(site: &Site, host: &Host) -> Result<()> {
     ensure!(page.contains("billet_disk_wear_ratio{disk=\"nvme0\"} 0"), "{page}");
     let said = site.billet(&["status", &host.name])?;
     ensure!(["nvme0 49 °C", "nvme0 0 %", "Microcode"].iter().all(|text| said.contains(text)), "{said}");
-    host.vm.qmp("qom-set", json!({ "path": "flash", "property": "smart_critical_warning", "value": 4 }))?;
+    host.vm.qmp(
+        "qom-set",
+        json!({ "path": "/machine/peripheral/flash", "property": "smart_critical_warning", "value": 4 }),
+    )?;
     site.diagnosed(&host.name, "agent", "nvme0 says that it is no longer reliable").map(drop)
 }
 

@@ -1,8 +1,10 @@
 //! The cluster file: what an operator declares. `docs/clusters.md` describes each key.
 
+mod snapshots;
+
 use std::collections::BTreeMap;
 use std::net::IpAddr;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use billet_api::config;
 use billet_api::identity::PublicKey;
@@ -12,14 +14,20 @@ use billet_api::name::{DnsName, HostName};
 use ipnet::IpNet;
 use serde::{Deserialize, Serialize};
 
+pub use self::snapshots::Snapshots;
+
+/// Where the servers find the cluster file's `files`.
+pub const FILES: &str = "/etc/kubernetes/control-plane/files";
+const MAX_FILES: usize = 16;
 /// etcd gains nothing by more.
 const MAX_HOSTS: usize = 7;
 /// As many as `update.keys` may have.
 const MAX_RELEASE_KEYS: usize = 16;
 /// What the manager must be able to rely on.
-const OWN_ARGUMENTS: [&str; 8] = [
+const OWN_ARGUMENTS: [&str; 9] = [
     "advertise-address",
     "data-dir",
+    "encryption-provider-config",
     "initial-",
     "listen-",
     "name",
@@ -49,6 +57,21 @@ pub struct ClusterFile {
     certificate_days: Option<u32>,
     #[serde(default)]
     arguments: BTreeMap<Component, BTreeMap<String, String>>,
+    /// For the servers, from the folder of this file.
+    #[serde(default)]
+    pub(crate) files: Vec<PathBuf>,
+    pod_security: Option<PodSecurity>,
+    seccomp_default: Option<bool>,
+    audit: Option<bool>,
+    pub(crate) snapshots: Option<Snapshots>,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum PodSecurity {
+    Privileged,
+    Baseline,
+    Restricted,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Deserialize)]
@@ -79,12 +102,22 @@ pub struct Settings {
     pub arguments: BTreeMap<Component, BTreeMap<String, String>>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub floating_address: Option<IpAddr>,
+    /// What namespaces get that choose no level. `None` leaves Kubernetes's default, which allows all.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub pod_security: Option<PodSecurity>,
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub audit: bool,
 }
 
 type Fault = (String, String);
 
 fn require(is_met: bool, field: impl Into<String>, cause: impl Into<String>) -> Result<(), Fault> {
     if is_met { Ok(()) } else { Err((field.into(), cause.into())) }
+}
+
+/// What the servers know one of the `files` by.
+pub fn name_of(path: &Path) -> &str {
+    path.file_name().and_then(|name| name.to_str()).unwrap_or_default()
 }
 
 impl Component {
@@ -100,6 +133,8 @@ impl ClusterFile {
         config::read_toml(file, bytes, |cluster: &Self| {
             cluster.check_ranges()?;
             cluster.check_hosts()?;
+            cluster.check_files()?;
+            cluster.snapshots.iter().try_for_each(Snapshots::check)?;
             cluster.check_settings()
         })
     }
@@ -125,7 +160,13 @@ impl ClusterFile {
         count.is_multiple_of(2).then(even).into_iter().collect()
     }
 
-    pub(crate) fn settings(&self) -> Settings {
+    pub(crate) fn has_seccomp(&self, has_safe_defaults: bool) -> bool {
+        self.seccomp_default.unwrap_or(has_safe_defaults)
+    }
+
+    /// A cluster that the first release began has no safe defaults, since its pods may rely on the others.
+    pub(crate) fn settings(&self, has_safe_defaults: bool) -> Settings {
+        let pod_security = self.pod_security.or(has_safe_defaults.then_some(PodSecurity::Baseline));
         Settings {
             name: self.name.clone(),
             pod_cidrs: self.pod_cidrs.clone(),
@@ -134,6 +175,8 @@ impl ClusterFile {
             certificate_days: self.certificate_days.unwrap_or(365),
             arguments: self.arguments.clone(),
             floating_address: self.floating_address,
+            pod_security: pod_security.filter(|level| *level != PodSecurity::Privileged),
+            audit: self.audit.unwrap_or(has_safe_defaults),
         }
     }
 
@@ -183,6 +226,27 @@ impl ClusterFile {
         check(!ranges.any(|range| range.contains(&address)), "lies in a pod or service range")
     }
 
+    fn check_files(&self) -> Result<(), Fault> {
+        require(self.files.len() <= MAX_FILES, "files", format!("give at most {MAX_FILES}"))?;
+        let names: Vec<&str> = self.files.iter().map(|path| name_of(path)).collect();
+        for (index, name) in names.iter().enumerate() {
+            let is_plain = name.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-_.".contains(&byte));
+            let cause = "its name must have only letters, digits, `-`, `_` and `.`, and not begin with a dot";
+            require(is_plain && !name.is_empty() && !name.starts_with('.'), format!("files[{index}]"), cause)?;
+            require(!names[..index].contains(name), format!("files[{index}]"), format!("two are named {name}"))?;
+        }
+        for (component, flags) in &self.arguments {
+            for (flag, value) in flags {
+                let Some(name) = value.strip_prefix(FILES) else { continue };
+                let field = format!("arguments.{}.{flag}", component.name());
+                require(*component != Component::Etcd, &field, "etcd is given no files")?;
+                let name = name.trim_start_matches('/');
+                require(names.contains(&name), field, format!("`files` has none that is named {name}"))?;
+            }
+        }
+        Ok(())
+    }
+
     fn check_settings(&self) -> Result<(), Fault> {
         let is_within = self.certificate_days.is_none_or(|days| (1..=3650).contains(&days));
         require(is_within, "certificate_days", "give a number from 1 to 3650")?;
@@ -228,21 +292,43 @@ mod tests {
         let clean = ClusterFile::parse("f", GOOD.as_bytes()).unwrap();
         let saved = format!("\u{feff}\r\n{}", GOOD.replace('\n', "\r\n\r\n"));
         assert_eq!(ClusterFile::parse("f", saved.as_bytes()).unwrap(), clean);
-        assert_eq!(billet_api::text::list(clean.settings().dns()), "10.96.0.10, fd00:2::a");
+        assert_eq!(billet_api::text::list(clean.settings(true).dns()), "10.96.0.10, fd00:2::a");
         assert!(clean.warnings().is_empty());
         let two = ClusterFile::parse("f", format!("{GOOD}{SECOND}").as_bytes()).unwrap();
         assert!(two.warnings()[0].contains("2 hosts outlast no more failures than 1"));
     }
 
     #[test]
-    fn the_manuals_example_is_valid() {
-        let example = include_str!("../../docs/clusters.md").split("```").nth(1).unwrap().strip_prefix("toml").unwrap();
-        ClusterFile::parse("f", example.as_bytes()).unwrap();
+    fn only_a_new_cluster_has_the_safe_defaults_unasked() {
+        for (more, is_new, expected) in [
+            ("", true, (Some(PodSecurity::Baseline), true, true)),
+            ("", false, (None, false, false)),
+            ("pod_security = 'privileged'\naudit = false\nseccomp_default = false", true, (None, false, false)),
+            ("pod_security = 'restricted'\naudit = true", false, (Some(PodSecurity::Restricted), true, false)),
+        ] {
+            let file = ClusterFile::parse("f", format!("{more}\n{GOOD}").as_bytes()).unwrap();
+            let settings = file.settings(is_new);
+            assert_eq!((settings.pod_security, settings.audit, file.has_seccomp(is_new)), expected, "{more}");
+        }
+    }
+
+    #[test]
+    fn the_manuals_examples_are_valid() {
+        let manual =
+            [include_str!("../../../docs/clusters.md"), include_str!("../../../docs/cluster-upkeep.md")].concat();
+        let examples: Vec<&str> =
+            manual.split("# In cluster.toml\n").skip(1).flat_map(|rest| rest.split("```").next()).collect();
+        let (head, host) = examples[0].split_once("[[").unwrap();
+        assert_eq!(examples.len(), 3);
+        for part in [""].iter().chain(&examples[1..]) {
+            ClusterFile::parse("f", format!("{head}{part}\n[[{host}").as_bytes()).unwrap();
+        }
     }
 
     #[test]
     fn a_fault_is_named_with_its_line_and_field() {
         let with = |more: &str| format!("{GOOD}{more}");
+        let top = |more: &str| GOOD.replace("version = 1", &format!("version = 1\n{more}"));
         for (text, expected) in [
             (GOOD.replace("10.96.0.0/12", "10.240.0.0/12"), "f:4: service_cidrs[0]: 10.240.0.0/12 overlaps pod range"),
             (GOOD.replace("FD00:2", "fd00:1"), "f:4: service_cidrs[1]: fd00:1::/108 overlaps"),
@@ -261,6 +347,14 @@ mod tests {
             (with(&SECOND.replace("2.2", "2.1")), "f:10: control_plane[1].address: 192.0.2.1 is there twice"),
             (with("[arguments.etcd]\ninitial-cluster = ''"), "f:9: arguments.etcd.initial-cluster: Billet sets"),
             (with("[arguments.etcd]\n--debug = ''"), "f:9: arguments.etcd.--debug: give the flag's name alone"),
+            (top("files = ['a/x.pem', 'b/x.pem']"), "f:2: files[1]: two are named x.pem"),
+            (top("files = ['..']"), "f:2: files[0]: its name must"),
+            (top("pod_security = 'base'"), "f:2: pod_security"),
+            (with(&format!("[arguments.kube-apiserver]\noidc-ca-file = '{FILES}/x'")), "f:9: arguments.kube-apiserver"),
+            (with("[snapshots]\nkeep = 0"), "f:9: snapshots.keep: give a number from 1"),
+            (with("[snapshots]\nfolder = 'backups'"), "f:9: snapshots.folder: give a folder of the hosts"),
+            (with("[snapshots]\nfolder = '/var/../run'"), "f:9: snapshots.folder"),
+            (with("[snapshots.s3]\nendpoint = 's3.test'\nbucket = 'a'"), "f:9: snapshots.s3.endpoint: give a URL"),
             (with("[arguments.apiserver]"), "did you mean `kube-apiserver`?"),
         ] {
             let error = ClusterFile::parse("f", text.as_bytes()).unwrap_err().to_string();

@@ -1,5 +1,7 @@
 //! `billet cluster`
 
+mod status;
+
 use std::io::IsTerminal;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
@@ -41,14 +43,33 @@ pub enum Command {
         #[arg(long, value_name = "TIME", default_value = "30d", value_parser = |text: &str| crate::serve::lifetime(text, 3650))]
         lifetime: Duration,
     },
-    /// Save a snapshot of etcd. It holds every Secret of the cluster
+    /// Show each etcd member's health, size and last snapshot
+    Status {
+        /// Print JSON
+        #[arg(long)]
+        json: bool,
+    },
+    /// Save a snapshot of etcd. It holds every object of the cluster
     Snapshot {
         /// A new file
         file: PathBuf,
+        /// Copy this scheduled snapshot, and take no new one
+        #[arg(long, value_name = "NAME")]
+        saved: Option<String>,
+    },
+    /// List the scheduled snapshots that the hosts have
+    Snapshots,
+    /// Replace the cluster's authorities and keys, or go on with that
+    Rotate {
+        /// How long pods get to read their new tokens
+        #[arg(long, value_name = "SECONDS", default_value_t = 120)]
+        grace: u32,
+        #[command(flatten)]
+        options: Options,
     },
     /// Take the cluster back to a snapshot, on the hosts that the cluster file lists now
     Restore {
-        /// From `billet cluster snapshot`
+        /// From `billet cluster snapshot`, or a scheduled one
         file: PathBuf,
         #[command(flatten)]
         options: Options,
@@ -75,7 +96,7 @@ pub struct Options {
 /// if the command acted on that cluster.
 pub fn remember(arguments: &ClusterArgs) {
     let Ok(operator) = open(path_of(arguments)) else { return };
-    let is_same = arguments.with(async |cluster| Ok(cluster.has_authority(operator.authority())));
+    let is_same = arguments.with(async |cluster| Ok(cluster.has_authority(&operator.authority())));
     if is_same.unwrap_or(false) {
         save_revocations(&operator);
     }
@@ -167,7 +188,14 @@ pub fn run(cluster: &ClusterArgs, command: Command) -> Result<()> {
         Command::Kubeconfig { lifetime } => {
             io::print(&runtime()?.block_on(prepare(path, read(path)?)?.kubeconfig(lifetime))?);
         }
-        Command::Snapshot { file } => {
+        Command::Status { json } => status::show(&reports(path)?, json)?,
+        Command::Snapshots => status::list_snapshots(&reports(path)?)?,
+        Command::Rotate { grace, options } => rotate(path, Duration::from_secs(grace.into()), &options)?,
+        Command::Snapshot { file, saved: Some(name) } => {
+            let fetch = async |session: &Session| session.fetch_saved(&name, &file).await;
+            with_hosts(path, &prepare(path, read(path)?)?, &Options::default(), false, fetch)?;
+        }
+        Command::Snapshot { file, saved: None } => {
             let operator = prepare(path, read(path)?)?;
             with_hosts(path, &operator, &Options::default(), false, async |session| session.snapshot(&file).await)?;
             save_revocations(&operator);
@@ -194,13 +222,30 @@ pub fn run(cluster: &ClusterArgs, command: Command) -> Result<()> {
     Ok(())
 }
 
-fn with_hosts(
+fn reports(path: &Path) -> Result<Vec<status::Answer>> {
+    with_hosts(path, &open(path)?, &Options::default(), false, async |session| Ok(session.reports().await))
+}
+
+fn rotate(path: &Path, grace: Duration, options: &Options) -> Result<()> {
+    let file = read_and_warn(path)?;
+    let stage = async |session: &Session| session.rotate(grace).await;
+    while !with_hosts(path, &prepare(path, file.clone())?, options, false, stage)? {}
+    hand_over(&prepare(path, file)?)?;
+    say!("The rotation is over. What is left to you:");
+    say!("  - Keep a new copy of the secrets, and destroy the earlier ones.");
+    say!("  - Run `billet cluster config` for the site config of new machines.");
+    say!("  - Restart the pods that call the API server or kubelet: until then they trust the old authority.");
+    say!("  - Change the login for S3 and any secret among the `files`, if a host that has left had them.");
+    Ok(())
+}
+
+fn with_hosts<T>(
     path: &Path,
     operator: &Operator,
     options: &Options,
     is_new: bool,
-    work: impl AsyncFnOnce(&Session) -> Result<()>,
-) -> Result<()> {
+    work: impl AsyncFnOnce(&Session) -> Result<T>,
+) -> Result<T> {
     let folder = path.with_file_name("").join(operator.file.hosts());
     let reviewed = Reviewed::read(std::slice::from_ref(&folder), false).into_result()?;
     ensure!(

@@ -5,6 +5,8 @@
 //! notes the host on itself first, so it never holds two. When the Machine is deleted, the same HostConfig becomes a
 //! release that names the claim, and stays until the next claim.
 
+mod control_plane;
+
 use std::collections::BTreeMap;
 use std::fmt::Debug;
 use std::net::IpAddr;
@@ -25,10 +27,10 @@ use serde_json::{Value, json};
 use tokio::sync::OnceCell;
 use tokio::time::sleep;
 
-use crate::client::Cluster;
 use crate::client::mirror::{Mirror, Source};
 use crate::client::view::View;
-use crate::crds::capi::{Address, BilletCluster, BilletConfig, BilletMachine, NAMESPACE, Status};
+use crate::client::{Cluster, drain};
+use crate::crds::capi::{Address, BilletCluster, BilletConfig, BilletControlPlane, BilletMachine, NAMESPACE, Status};
 use crate::now;
 use crate::rules::capi::{self, Claimant, PoolHost, Step};
 use crate::rules::claim::Claims;
@@ -45,12 +47,30 @@ const TICK: Duration = Duration::from_secs(1);
 const PAUSE: Duration = Duration::from_secs(10);
 
 #[derive(Default)]
-pub struct Provider(OnceCell<Mirrors>);
+pub struct Provider {
+    mirrors: OnceCell<Mirrors>,
+    /// Apart, since an installation from the first release lacks this kind.
+    control_planes: OnceCell<Mirror<BilletControlPlane>>,
+}
+
+/// What counts of Cluster API's own Cluster.
+#[derive(Clone, PartialEq)]
+struct CoreCluster {
+    is_paused: bool,
+    /// Whether a Machine of it is deleted with no drain, though the Cluster goes on.
+    skips_drain: bool,
+}
+
+#[derive(Clone, PartialEq)]
+struct CoreMachine {
+    bootstrap_secret: Option<String>,
+    /// The Node that Cluster API deletes along with it, after the BilletMachine has gone.
+    node: Option<String>,
+}
 
 struct Mirrors {
-    /// Whether each of Cluster API's Clusters is paused, and the bootstrap Secret of each of its Machines.
-    paused: Mirror<bool>,
-    owners: Mirror<Option<String>>,
+    core_clusters: Mirror<CoreCluster>,
+    owners: Mirror<CoreMachine>,
     clusters: Mirror<BilletCluster>,
     configs: Mirror<BilletConfig>,
     machines: Mirror<BilletMachine>,
@@ -78,13 +98,13 @@ trait Kind: Resource<Scope = NamespaceResourceScope, DynamicType = ()> + Clone +
 
 impl<K: Resource<Scope = NamespaceResourceScope, DynamicType = ()> + Clone + DeserializeOwned + Debug> Kind for K {}
 
+async fn own<K: Kind + PartialEq + Send + 'static>(cluster: &Cluster) -> Result<Mirror<K>> {
+    let source = Source { api: K::api(cluster), kind: "the provider's kinds", only: None, read: K::clone };
+    Mirror::start(cluster, source, |_, _, _| {}).await
+}
+
 impl Mirrors {
     async fn start(cluster: &Cluster) -> Result<Self> {
-        async fn own<K: Kind + PartialEq + Send + 'static>(cluster: &Cluster) -> Result<Mirror<K>> {
-            let source = Source { api: K::api(cluster), kind: "the provider's kinds", only: None, read: K::clone };
-            Mirror::start(cluster, source, |_, _, _| {}).await
-        }
-
         // Nothing is watched before all can be, because a watch never ends.
         let one = ListParams::default().limit(1);
         BilletMachine::api(cluster).list(&one).await?;
@@ -97,13 +117,19 @@ impl Mirrors {
             Api::<DynamicObject>::namespaced_with(cluster.client.clone(), NAMESPACE, &resource)
         });
         machines.list(&one).await?;
-        let read = |cluster: &DynamicObject| cluster.data["spec"]["paused"] == true;
-        let paused = Source { api: clusters, kind: "Clusters", only: None, read };
-        let read =
-            |machine: &DynamicObject| machine.data["spec"]["bootstrap"]["dataSecretName"].as_str().map(Into::into);
+        let read = |cluster: &DynamicObject| CoreCluster {
+            is_paused: cluster.data["spec"]["paused"] == true,
+            skips_drain: cluster.data["spec"]["controlPlaneRef"].is_null()
+                && cluster.metadata.deletion_timestamp.is_none(),
+        };
+        let clusters = Source { api: clusters, kind: "Clusters", only: None, read };
+        let read = |machine: &DynamicObject| CoreMachine {
+            bootstrap_secret: machine.data["spec"]["bootstrap"]["dataSecretName"].as_str().map(Into::into),
+            node: machine.data["status"]["nodeRef"]["name"].as_str().map(Into::into),
+        };
         let owners = Source { api: machines, kind: "Machines", only: None, read };
         Ok(Self {
-            paused: Mirror::start(cluster, paused, |_, _, _| {}).await?,
+            core_clusters: Mirror::start(cluster, clusters, |_, _, _| {}).await?,
             owners: Mirror::start(cluster, owners, |_, _, _| {}).await?,
             clusters: own(cluster).await?,
             configs: own(cluster).await?,
@@ -117,17 +143,23 @@ impl Provider {
     pub async fn run(&self, cluster: &Cluster, view: &View) {
         let mut since = now();
         let mirrors = loop {
-            match self.0.get_or_try_init(|| Mirrors::start(cluster)).await {
+            match self.mirrors.get_or_try_init(|| Mirrors::start(cluster)).await {
                 Ok(mirrors) => break mirrors,
                 Err(_) => sleep(PAUSE).await,
             }
         };
         tracing::info!("serving the Machines of {NAMESPACE}");
+        let mut looked = 0;
         loop {
             if view.outage.load(Ordering::Relaxed) {
                 since = now();
             }
-            let faults = Round { cluster, view, mirrors, since }.run().await;
+            let round = Round { cluster, view, mirrors, since };
+            let mut faults = round.run().await;
+            if now().abs_diff(looked) >= PAUSE.as_secs() {
+                faults.extend(round.control_planes(&self.control_planes).await);
+                looked = now();
+            }
             faults.iter().for_each(|fault| tracing::warn!("{}", text::brief(&format!("{fault:#}"), 400)));
             sleep(if faults.is_empty() { TICK } else { PAUSE }).await;
         }
@@ -171,17 +203,22 @@ impl Round<'_> {
         let (machines, pool) = (self.unpaused(&self.mirrors.machines), self.pool());
         let noted = |machine: &BilletMachine| machine.annotations().get(HOST_ANNOTATION).cloned();
         let mut wanted: Vec<String> = self.mirrors.machines.lock().values().filter_map(noted).collect();
+        wanted.extend(self.mirrors.owners.lock().values().filter_map(|machine| machine.node.clone()));
         for machine in machines {
             outcomes.push(self.machine(&machine, &pool, &mut wanted).await.with_context(|| machine.name_any()));
         }
         outcomes.into_iter().filter_map(Result::err).collect()
     }
 
+    fn core_cluster<K: Kind>(&self, object: &K) -> Option<CoreCluster> {
+        let name = object.labels().get(CLUSTER_LABEL).cloned().or_else(|| object.owner("Cluster"))?;
+        self.mirrors.core_clusters.lock().get(&name).cloned()
+    }
+
     fn unpaused<K: Kind + PartialEq + Send + 'static>(&self, mirror: &Mirror<K>) -> Vec<K> {
         let is_paused = |object: &K| {
-            let cluster = object.labels().get(CLUSTER_LABEL).cloned().or_else(|| object.owner("Cluster"));
             object.annotations().contains_key("cluster.x-k8s.io/paused")
-                || cluster.is_some_and(|name| self.mirrors.paused.lock().get(&name) == Some(&true))
+                || self.core_cluster(object).is_some_and(|cluster| cluster.is_paused)
         };
         mirror.lock().values().filter(|object| !is_paused(object)).cloned().collect()
     }
@@ -288,7 +325,8 @@ impl Round<'_> {
         pool: &BTreeMap<String, PoolHost>,
         wanted: &mut Vec<String>,
     ) -> Result<()> {
-        let secret = machine.owner("Machine").and_then(|owner| self.mirrors.owners.lock().get(&owner).cloned()?);
+        let owner = machine.owner("Machine").and_then(|owner| self.mirrors.owners.lock().get(&owner).cloned());
+        let secret = owner.and_then(|owner| owner.bootstrap_secret);
         let deleted = machine.metadata.deletion_timestamp.as_ref();
         let Ok(selector) = machine.spec.host_selector.clone().unwrap_or_default().try_into() else {
             return self
@@ -336,7 +374,9 @@ impl Round<'_> {
                     None => step == Step::Release,
                 };
                 let is_seen = pool.get(&name).is_some_and(|host| host.claim.as_ref() == Some(&claimant.uid));
-                if must_release {
+                if must_release && let Some(cause) = self.undrained(machine, &name).await? {
+                    self.tell(machine, "NotDrained", &cause).await
+                } else if must_release {
                     self.write_claim(&name, live, json!({ "config": null, "claim": null, "released": claimant.uid }))
                         .await
                 } else if is_seen || finalizers == machine.finalizers() {
@@ -348,6 +388,16 @@ impl Round<'_> {
             Step::Wait(reason, message) => self.tell(machine, reason, &message).await,
             Step::Ready => self.tell(machine, "Ready", "").await,
         }
+    }
+
+    /// Why the host must not be reset yet, if Cluster API has not drained its Node.
+    async fn undrained(&self, machine: &BilletMachine, host: &str) -> Result<Option<String>> {
+        if !self.core_cluster(machine).is_some_and(|cluster| cluster.skips_drain) {
+            return Ok(None);
+        }
+        let pods = text::list(drain::remaining(self.cluster, host).await?);
+        let advice = format!("run `kubectl drain {host}`, and give the Cluster a BilletControlPlane");
+        Ok((!pods.is_empty()).then(|| format!("its Cluster has no controlPlaneRef; {advice}. It still runs {pods}")))
     }
 
     /// The HostConfig with the host's claim or last release, as the API server has it now.
