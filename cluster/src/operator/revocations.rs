@@ -86,7 +86,7 @@ impl Session<'_> {
             let cluster = self.operator.reach(MASTERS).await?.0;
             bootstrap::define(&cluster).await?;
             // The snapshot may be from before a rotation.
-            rewrite::forget_client_authorities(&cluster).await?;
+            rewrite::forget_authorities(&cluster).await?;
             rewrite::rewrite_secrets(&cluster, false).await?;
             saved.revocations.apply(&cluster, |line| self.tell(line)).await
         };

@@ -6,17 +6,20 @@ use k8s_openapi::api::core::v1::{ConfigMap, Secret};
 use kube::api::{DeleteParams, ListParams, PostParams};
 use kube::{Api, ResourceExt};
 
-/// Where the API servers list the authorities of clients, for kubelet and others. They only ever add to it.
-const CLIENT_AUTHORITIES: &str = "extension-apiserver-authentication";
+/// The API servers list the authorities of clients in the first, and only ever add to it. Hosts learn from both.
+const AUTHORITIES: [&str; 2] = ["extension-apiserver-authentication", "kube-root-ca.crt"];
 const TOKEN_TYPE: &str = "kubernetes.io/service-account-token";
 
-/// The API servers write it anew, with what they trust now.
-pub async fn forget_client_authorities(cluster: &Cluster) -> Result<()> {
+/// The servers write them anew, with what they trust now.
+pub async fn forget_authorities(cluster: &Cluster) -> Result<()> {
     let maps = Api::<ConfigMap>::namespaced(cluster.client(), "kube-system");
-    match maps.delete(CLIENT_AUTHORITIES, &DeleteParams::default()).await {
-        Err(kube::Error::Api(status)) if status.code == 404 => Ok(()),
-        deleted => deleted.map(drop).map_err(cluster.failed("delete the list of client authorities")),
+    for name in AUTHORITIES {
+        match maps.delete(name, &DeleteParams::default()).await {
+            Err(kube::Error::Api(status)) if status.code == 404 => {}
+            deleted => drop(deleted.map_err(cluster.failed(&format!("delete the ConfigMap {name}")))?),
+        }
     }
+    Ok(())
 }
 
 /// The API server encrypts a Secret anew when it is written, also unchanged. With `renews_tokens`, it empties those

@@ -10,7 +10,7 @@ use billet_server::client::{Cluster, discover, key};
 
 use super::init::MASTERS;
 use super::plan::Change;
-use super::rewrite::{forget_client_authorities, rewrite_secrets};
+use super::rewrite::{forget_authorities, rewrite_secrets};
 use super::secrets::Stage;
 use super::{Session, origin};
 use crate::membership::Step;
@@ -77,10 +77,8 @@ impl Session<'_> {
         let hosts = self.inspect().await?;
         self.configure_in_turn(&hosts).await?;
         if rotation.stage == Stage::Retire {
-            self.until("the old authority to be forgotten", async || {
-                forget_client_authorities(&self.cluster().await?).await
-            })
-            .await?;
+            self.until("the old authority to be forgotten", async || forget_authorities(&self.cluster().await?).await)
+                .await?;
         }
         let config = self.operator.host_config(hosts[0].0, hosts[0].1.revision)?;
         self.until("the hosts to follow", async || check_followed(&self.cluster().await?, &config).await).await?;

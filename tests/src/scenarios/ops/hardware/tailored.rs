@@ -81,7 +81,8 @@ fn endings(site: &Site, host: &Host) -> Result<()> {
     host.ready_after(site, &node)?;
     let trace = site.billet(&["logs", &host.name, "panic", "--previous"])?;
     ensure!(trace.contains("sysrq_handle_crash"), "{trace}");
-    site.eventually("probe", "test -z \"$(ls /host/sys/firmware/efi/efivars | grep dump-)\"")?;
+    // efivarfs lists what was there when it was mounted, but reads from the firmware.
+    assert_eq!(site.eventually("probe", "cat /host/sys/firmware/efi/efivars/dump-* | wc -c")?, "0");
 
     site.exec("probe", "nsenter -t 1 -m /sbin/poweroff")?;
     host.vm.expect("pods of priority 0")?;
