@@ -1,6 +1,7 @@
 //! How the child tells PID 1 what to run: a file per service, then a signal. The files outlive the child.
 
 use std::collections::BTreeMap;
+use std::os::unix::fs::MetadataExt;
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
@@ -70,6 +71,11 @@ pub fn send_heartbeat() -> Result<()> {
 
 fn tell_init(signal: Signal) -> Result<()> {
     // Run by hand or in a test, this would restart or stop somebody's own machine.
-    ensure!(getppid() == Pid::from_raw(1), "PID 1 has not started this program");
-    Ok(kill(getppid(), signal)?)
+    let program =
+        |process: &str| std::fs::metadata(format!("/proc/{process}/exe")).map(|file| (file.dev(), file.ino()));
+    // What the kernel runs, as for a thermal trip, is no child of PID 1.
+    let is_same_program = || matches!((program("1"), program("self")), (Ok(init), Ok(own)) if init == own);
+    let init = Pid::from_raw(1);
+    ensure!(getppid() == init || is_same_program(), "PID 1 is not Billet");
+    Ok(kill(init, signal)?)
 }
