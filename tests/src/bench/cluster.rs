@@ -29,6 +29,7 @@ pub fn run(kit: &Kit, lab: &Lab) -> Result<Vec<Measure>> {
     site.tend(&["init"])?;
     let (node, time) = (host.ready(&site)?, begun.elapsed());
     let at_first = restarts(&site)?;
+    site.allow_probes()?;
     site.run(&pods::probe("probe"))?;
     std::thread::sleep(IDLE);
     let available: f64 = site.exec("probe", "awk '/MemAvailable/ { print $2 }' /proc/meminfo")?.parse()?;

@@ -111,6 +111,11 @@ impl<'a> Site<'a> {
         Ok(said)
     }
 
+    /// The manual's step for a namespace whose pods need the host.
+    pub fn allow_probes(&self) -> Result<()> {
+        self.kubectl(&["label", "namespace", "default", "pod-security.kubernetes.io/enforce=privileged"]).map(drop)
+    }
+
     /// From a blank disk to a Ready control plane of one host.
     pub fn found(&self, machine: &Machine) -> Result<Host> {
         let host = self.review_manager(machine)?;

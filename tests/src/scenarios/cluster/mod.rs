@@ -39,11 +39,6 @@ fn resolves(site: &Site, from: &str, name: &str) -> Result<()> {
     Ok(())
 }
 
-/// The step that the manual gives for a namespace whose pods need the host.
-fn allow_probes(site: &Site) -> Result<()> {
-    site.kubectl(&words("label namespace default pod-security.kubernetes.io/enforce=privileged")).map(drop)
-}
-
 fn system_pods(site: &Site) -> Result<String> {
     let fields = "jsonpath={range .items[*]}{.metadata.name} {.metadata.uid}{'\\n'}{end}";
     site.kubectl(&["get", "pods", "-n", "kube-system", "-o", fields])
@@ -137,7 +132,7 @@ pub fn cold(kit: &Kit, lab: &Lab) -> Result<()> {
     machine.extra.extend(["-smp", "2"].map(String::from));
     let host = site.found(&machine)?;
     publish(&site, "web")?;
-    allow_probes(&site)?;
+    site.allow_probes()?;
     site.run(&pods::probe("probe"))?;
     site.exec("probe", "echo kept > /host/var/mark && sync")?;
     let earlier = site.get("node", "h1")?;

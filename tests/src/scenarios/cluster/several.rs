@@ -123,7 +123,7 @@ pub fn moved(kit: &Kit, lab: &Lab) -> Result<()> {
     refused(&mut site.operate(&["cluster", "init"]), "remove h1 at")?;
     in_order(&site.tend(&AGREED)?, &["is removed", "h1 has deleted the cluster's secrets"])?;
     assert_eq!(site.get("configmap", "kept")?["data"]["by"], "h1");
-    super::allow_probes(&site)?;
+    site.allow_probes()?;
     let mut probe = pods::probe("probe");
     probe["spec"]["nodeName"] = json!("h1");
     site.run(&probe)?;
