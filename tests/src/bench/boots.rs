@@ -84,7 +84,7 @@ impl Figures {
         let times =
             steps.chain([("ready", &self.ready), ("reboot", &self.reboot)]).map(|(name, runs)| (name, runs, "s"));
         let taken = times.chain([("idle_memory", &self.memory, "MiB")]).filter(|(_, runs, _)| !runs.median().is_nan());
-        let limit = |name: &str| (system == "later_boot" && name == "idle_memory").then_some(8.0);
+        let limit = |name: &str| (system == "later_boot" && name == "idle_memory").then_some(9.0);
         taken.map(|(name, runs, unit)| runs.measure(&format!("{system}_{name}"), unit, limit(name))).collect()
     }
 

@@ -119,7 +119,7 @@ pub fn run(kit: &Kit, lab: &Lab) -> Result<Vec<Measure>> {
     host.untroubled()?;
     Ok(vec![
         usual.measure("policy_delay", "s", Some(1.0)),
-        worst.measure("policy_delay_worst", "s", None),
+        worst.measure("policy_delay_worst", "s", Some(1.0)),
         measure("policy_agent_resident", agent_resident(&site)?, "MiB", Some(24.0)),
         measure("policy_rules_rewritten", rewritten as f64, "count", Some(0.0)),
     ])

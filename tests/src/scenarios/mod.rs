@@ -196,7 +196,7 @@ pub const SCENARIOS: &[Scenario] = &[
     long("cluster-snapshots", Processes, cluster::etcd::snapshots),
     long("cluster-failover", Processes, cluster::etcd::failover),
     long("cluster-rotate", Containers, cluster::rotation::interrupted),
-    long("cluster-from-release", Vms, cluster::rotation::from_release),
+    long("cluster-from-release", Containers, cluster::rotation::from_release),
     long("cluster-ipv6", Vms, cluster::ipv6),
     long("cluster-single", Containers, cluster::single),
     long("cluster-cold", Vms, cluster::cold),
