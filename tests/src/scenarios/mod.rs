@@ -64,7 +64,7 @@ impl Scenario {
             }
             "cluster-snapshots" => cluster::etcd::rclone().map(drop),
             "cluster-safeguards" | "cluster-claims" | "cluster-machines" | "cluster-rotate" => Ok(()),
-            "cluster-etcd-full" | "cluster-failover" => Ok(()),
+            "cluster-etcd-full" | "cluster-failover" | "cluster-first-secrets" => Ok(()),
             name if name.starts_with("cluster-") => kit.fetch_for(&["--control-plane"]),
             _ => Ok(()),
         }
@@ -195,8 +195,9 @@ pub const SCENARIOS: &[Scenario] = &[
     long("cluster-etcd-full", Processes, cluster::etcd::full),
     long("cluster-snapshots", Processes, cluster::etcd::snapshots),
     long("cluster-failover", Processes, cluster::etcd::failover),
+    long("cluster-first-secrets", Processes, cluster::rotation::first_secrets),
     long("cluster-rotate", Containers, cluster::rotation::interrupted),
-    long("cluster-from-release", Containers, cluster::rotation::from_release),
+    long("cluster-from-release", Vms, cluster::rotation::from_release),
     long("cluster-ipv6", Vms, cluster::ipv6),
     long("cluster-single", Containers, cluster::single),
     long("cluster-cold", Vms, cluster::cold),

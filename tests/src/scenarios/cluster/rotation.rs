@@ -144,6 +144,33 @@ fn opens_nothing(site: &Site, thief: &str, token: &str, worker: &Host) -> Result
     refused(&mut site.operate(&words("cluster init --cluster former.toml")), "from before a rotation")
 }
 
+/// A cluster with the first release's secrets has none of the safe defaults, until it takes the changelog's steps.
+pub fn first_secrets(kit: &Kit, lab: &Lab) -> Result<()> {
+    fs::create_dir(lab.path("secrets"))?;
+    lab.write("secrets/cluster.json", include_str!("../../../fixtures/v1/cluster/secrets/cluster.json"))?;
+    with_hosts(Site::planned(kit, lab, &[1], KEPT_PODS)?, true, |site, [host]| {
+        site.tend(&words("init --new --timeout=240"))?;
+        site.kubectl(&words("create secret generic kept --from-literal=word=hunter2"))?;
+        wait_for("the Secret in clear", 30, || Ok(host.stores("hunter2")?.then_some(())))?;
+        wait_for("a privileged pod", 120, || Ok(site.apply(&pods::probe("probe")).ok()))?;
+        let warned = "label --dry-run=server --overwrite namespace --all pod-security.kubernetes.io/enforce=baseline";
+        assert!(String::from_utf8(site.cluster.kubectl().args(words(warned)).output()?.stderr)?.contains("probe"));
+        assert!(!site.config.contains("seccompDefault") && !host.path("/var/log/audit/audit.log").exists());
+        site.tend(&words("snapshot clear.db"))?;
+
+        site.declare(&[1], &format!("pod_security = 'baseline'\nseccomp_default = true\naudit = true\n{KEPT_PODS}"))?;
+        site.tend(&words("init --timeout=240"))?;
+        assert!(site.apply(&pods::probe("another")).is_err() && host.path("/var/log/audit/audit.log").exists());
+        assert!(site.kubectl(&words("get hostconfig 0-cluster -n kops-system -o yaml"))?.contains("seccompDefault"));
+        let before = objects(site)?;
+        site.tend(&words("rotate --yes --grace=0 --timeout=240"))?;
+        assert_eq!((objects(site)?, host.stores("hunter2")?), (before, false));
+        site.tend(&words("restore clear.db --yes --timeout=240"))?;
+        assert_eq!(site.get("secret", "kept")?["data"]["word"], "aHVudGVyMg==");
+        Ok(())
+    })
+}
+
 /// Every object of the kinds that people make, by its identity.
 fn objects(site: &Site) -> Result<String> {
     let kinds = "namespaces,serviceaccounts,secrets,services,hosts,hostconfigs,nodes";
