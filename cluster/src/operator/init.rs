@@ -190,7 +190,7 @@ impl<'a> Session<'a> {
         if hosts.iter().all(|(_, status)| status.etcd.is_none()) {
             return None;
         }
-        Some(self.operator.reach(MASTERS).await.ok()?.0)
+        self.operator.cluster().await.ok()
     }
 
     pub(super) fn readmissions(&self, saved: &Saved) -> Vec<Change> {
@@ -373,7 +373,7 @@ impl<'a> Session<'a> {
     async fn until_it_runs(&self, index: usize, pods: &[&str]) -> Result<()> {
         let (remote, name) = (&self.remotes[index], &self.remotes[index].record.name);
         let check = async || {
-            let cluster = self.operator.reach(MASTERS).await?.0;
+            let cluster = self.operator.cluster().await?;
             bootstrap::check_pods(
                 &cluster,
                 name,
@@ -394,10 +394,9 @@ impl<'a> Session<'a> {
             is_dedicated: self.operator.file.is_dedicated(),
             objects: objects::all(self.operator),
         };
-        let apply =
-            async || bootstrap::apply(&self.operator.reach(MASTERS).await?.0, &wanted, |line| self.tell(line)).await;
+        let apply = async || bootstrap::apply(&self.operator.cluster().await?, &wanted, |line| self.tell(line)).await;
         self.until("the API server to take Billet's objects", apply).await?;
-        let list = async || bootstrap::leaving(&self.operator.reach(MASTERS).await?.0, &self.listed()).await;
+        let list = async || bootstrap::leaving(&self.operator.cluster().await?, &self.listed()).await;
         let leaving = self.until("the API server to list the Hosts", list).await?;
         self.agree(dismissals(&leaving))?;
         for (record, address) in leaving {
@@ -416,7 +415,7 @@ impl<'a> Session<'a> {
                      erase its disk, and run `billet host revoke {name}`"
                 ),
             });
-            let demote = async || bootstrap::demote(&self.operator.reach(MASTERS).await?.0, record.clone()).await;
+            let demote = async || bootstrap::demote(&self.operator.cluster().await?, record.clone()).await;
             self.until(&format!("the Host {name} to lose its role"), demote).await?;
         }
         Ok(())

@@ -177,6 +177,11 @@ impl Operator {
         Ok(share.trusted().kubeconfig(&format!("{cluster}-admin"), &credential, &servers))
     }
 
+    /// The first API server that is ready, with full rights.
+    async fn cluster(&self) -> Result<Cluster> {
+        Ok(self.reach(init::MASTERS).await?.0)
+    }
+
     /// The first API server that is ready, and its address.
     async fn reach(&self, group: &str) -> Result<(Cluster, IpAddr)> {
         let mut faults = Vec::new();

@@ -6,7 +6,6 @@ use billet_server::client::Cluster;
 use billet_server::now;
 use billet_server::operator::revoke::Revocations;
 
-use super::init::MASTERS;
 use super::{Operator, Session, bootstrap, origin, rewrite};
 use crate::file::Listed;
 use crate::protocol::{ControlPlaneRequest, MemberStatus};
@@ -30,7 +29,7 @@ impl Saved {
 impl Operator {
     /// Brings the folder's record up to date, for a restore after every control-plane host is lost.
     pub async fn save_revocations(&self) -> Result<()> {
-        let cluster = self.reach(MASTERS).await?.0;
+        let cluster = self.cluster().await?;
         // Another copy of the secrets may have begun it.
         origin::mark_founded(&self.folder)?;
         let mut saved = Saved::load(&self.folder)?;
@@ -83,7 +82,7 @@ impl Session<'_> {
             saved.revocations.hosts.remove(&remote.record.fingerprint());
         }
         let apply = async || {
-            let cluster = self.operator.reach(MASTERS).await?.0;
+            let cluster = self.operator.cluster().await?;
             bootstrap::define(&cluster).await?;
             // The snapshot may be from before a rotation.
             rewrite::forget_authorities(&cluster).await?;

@@ -8,7 +8,6 @@ use billet_api::text;
 use billet_server::client::review::Review;
 use billet_server::client::{Cluster, discover, key};
 
-use super::init::MASTERS;
 use super::plan::Change;
 use super::rewrite::{forget_authorities, rewrite_secrets};
 use super::secrets::Stage;
@@ -30,10 +29,6 @@ async fn check_followed(cluster: &Cluster, config: &ControlPlaneConfig) -> Resul
 }
 
 impl Session<'_> {
-    async fn cluster(&self) -> Result<Cluster> {
-        Ok(self.operator.reach(MASTERS).await?.0)
-    }
-
     async fn check_healthy(&self) -> Result<()> {
         for remote in &self.remotes {
             let report: MemberReport = remote.ask(&ControlPlaneRequest::Report).await?;
@@ -56,7 +51,7 @@ impl Session<'_> {
         ensure!(step == Step::Done, "etcd has other members than are listed; run `billet cluster init`");
         self.agree(vec![Change::Rotate])?;
         // The server must be able to note which hosts have followed.
-        super::bootstrap::define(&self.cluster().await?).await?;
+        super::bootstrap::define(&self.operator.cluster().await?).await?;
         self.operator.secrets.advanced()?.save(&self.operator.folder)?;
         self.tell(&format!("{} has new secrets, and its copies are out of date", self.operator.folder.display()));
         Ok(())
@@ -77,15 +72,18 @@ impl Session<'_> {
         let hosts = self.inspect().await?;
         self.configure_in_turn(&hosts).await?;
         if rotation.stage == Stage::Retire {
-            self.until("the old authority to be forgotten", async || forget_authorities(&self.cluster().await?).await)
-                .await?;
+            self.until("the old authority to be forgotten", async || {
+                forget_authorities(&self.operator.cluster().await?).await
+            })
+            .await?;
         }
         let config = self.operator.host_config(hosts[0].0, hosts[0].1.revision)?;
-        self.until("the hosts to follow", async || check_followed(&self.cluster().await?, &config).await).await?;
+        self.until("the hosts to follow", async || check_followed(&self.operator.cluster().await?, &config).await)
+            .await?;
         match rotation.stage {
             Stage::Trust | Stage::Sign => {}
             Stage::Publish => {
-                let rewrite = async || rewrite_secrets(&self.cluster().await?, true).await;
+                let rewrite = async || rewrite_secrets(&self.operator.cluster().await?, true).await;
                 for name in self.until("every Secret to be encrypted anew", rewrite).await? {
                     self.tell(&format!("the Secret {name} has a new token; whoever uses it must read it again"));
                 }
@@ -104,8 +102,10 @@ impl Session<'_> {
             keyring.rotate_to(server_seed);
             Ok(())
         };
-        self.until("the server's key to change", async || key::change(&self.cluster().await?, false, rotate).await)
-            .await?;
+        self.until("the server's key to change", async || {
+            key::change(&self.operator.cluster().await?, false, rotate).await
+        })
+        .await?;
         self.until("the revocations to be saved", async || self.operator.save_revocations().await).await?;
         let scrub = async || {
             self.check_healthy().await?;
