@@ -108,7 +108,8 @@ pub fn review(kit: &Kit, lab: &Lab) -> Result<()> {
     let request = Request::client(&old.statement.name)?;
     let issued = old.ask(&request)?;
     assert!((3 * 86_400..3 * 86_400 + 600).contains(&(issued.not_after - issued.not_before)));
-    assert!((59 * 3600..61 * 3600).contains(&(issued.not_after - issued.renew_at.unwrap_or_default())));
+    // Renewal is due after 12 hours, or up to a fifth sooner.
+    assert!((59 * 3600..63 * 3600).contains(&(issued.not_after - issued.renew_at.unwrap_or_default())));
     let pem = lab.write("a.pem", issued.certificate + &request.key)?;
     let user = site.kubectl(&[
         "auth",
