@@ -12,6 +12,8 @@ use crate::{console, files};
 
 /// What a driver answers that finds its hardware absent, switched off in the firmware, or served by another driver.
 const DECLINED: [Errno; 4] = [Errno::ENODEV, Errno::ENXIO, Errno::EOPNOTSUPP, Errno::EBUSY];
+/// The milliseconds without an event after which the index of modules is let go. It is a third of the agent's heap.
+const KEEP_INDEX: u16 = 3000;
 
 /// The modaliases that have been dealt with.
 #[derive(Default)]
@@ -54,13 +56,18 @@ impl Drivers {
     /// input or a node that pods may open.
     pub fn follow(mut self, mut changed: impl FnMut()) -> Result<Infallible> {
         let events = Uevents::subscribe()?;
-        let index = Index::open()?;
         loop {
-            self.scan(&index);
+            let mut kept = Index::open().inspect(|index| self.scan(index)).map(Some)?;
             changed();
             // Until events are lost.
-            while let Some(event) = events.receive()? {
-                self.offer(&index, event.field("MODALIAS"));
+            loop {
+                kept.take_if(|_| events.stays_quiet(KEEP_INDEX));
+                let Some(event) = events.receive()? else { break };
+                let alias = event.field("MODALIAS").trim_end();
+                if !alias.is_empty() && !self.0.contains(alias) {
+                    let index = kept.take().map_or_else(Index::open, Ok)?;
+                    self.offer(kept.insert(index), alias);
+                }
                 if ["block", "drm", "input", "misc"].contains(&event.field("SUBSYSTEM")) {
                     changed();
                 }

@@ -3,6 +3,7 @@
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 
 use nix::errno::Errno;
+use nix::poll::{PollFd, PollFlags, poll};
 use nix::sys::socket::{self, AddressFamily, MsgFlags, NetlinkAddr, SockFlag, SockProtocol, SockType};
 
 pub struct Uevents(OwnedFd);
@@ -17,6 +18,11 @@ impl Uevents {
         let _ = socket::setsockopt(&events, socket::sockopt::RcvBufForce, &(128 << 20));
         socket::bind(events.as_raw_fd(), &NetlinkAddr::new(0, 1))?;
         Ok(Self(events))
+    }
+
+    /// Whether none comes for so many milliseconds.
+    pub fn stays_quiet(&self, milliseconds: u16) -> bool {
+        poll(&mut [PollFd::new(self.as_fd(), PollFlags::POLLIN)], milliseconds) == Ok(0)
     }
 
     /// Waits for one. `None` means that some were lost.

@@ -42,9 +42,13 @@ pub struct Daemons {
     pub status: Output<KubeStatus>,
 }
 
-/// Has kubelet unpacked and verified while the host waits for its addresses.
-pub fn read_ahead() -> io::Result<u64> {
-    io::copy(&mut io::BufReader::with_capacity(1 << 17, File::open(kubelet::PROGRAM)?), &mut io::sink())
+/// Has programs unpacked and verified while the host waits for its addresses. containerd runs the first two before it
+/// serves, and kubelet starts only then.
+pub fn read_ahead() -> io::Result<()> {
+    for program in ["/usr/bin/containerd-shim-runc-v2", "/usr/bin/runc", kubelet::PROGRAM] {
+        io::copy(&mut io::BufReader::with_capacity(1 << 17, File::open(program)?), &mut io::sink())?;
+    }
+    Ok(())
 }
 
 impl Daemons {

@@ -24,7 +24,7 @@ use chacha20poly1305::ChaCha20Poly1305;
 use chacha20poly1305::aead::{Aead, KeyInit};
 use serde::{Deserialize, Serialize};
 
-use super::snapshot::{self, Listing, Snapshot};
+use super::snapshot::{self, Listing, Snapshot, Stamp};
 use crate::model::status;
 use crate::storage::vault;
 
@@ -47,12 +47,14 @@ pub struct Backup {
 struct Progress {
     /// What both slots are known to hold.
     written: Option<Snapshot>,
+    /// Of STATE's files, from just before they were read for that.
+    stamps: Option<Vec<Stamp>>,
     failing_since: Option<Instant>,
 }
 
 /// Also keeps a backup from being written over the mark of a reset.
 fn progress() -> MutexGuard<'static, Progress> {
-    static PROGRESS: Mutex<Progress> = Mutex::new(Progress { written: None, failing_since: None });
+    static PROGRESS: Mutex<Progress> = Mutex::new(Progress { written: None, stamps: None, failing_since: None });
     PROGRESS.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
@@ -188,13 +190,17 @@ pub fn stop() -> Result<()> {
 /// Brings the backup up to date. A failure is shown and does not stop the caller, whose write to STATE has succeeded.
 pub fn refresh() {
     let mut progress = progress();
+    let stamps = snapshot::stamps(Path::new(files::STATE)).ok();
+    if progress.written.is_some() && stamps.is_some() && stamps == progress.stamps {
+        return;
+    }
     let Ok(backup) = files::read_json::<Backup>(STATE_BACKUP) else { return };
     if has_reset_mark(&backup.device) {
         return;
     }
     match backup.update(Path::new(files::STATE), progress.written.take()) {
         Ok(written) => {
-            *progress = Progress { written: Some(written), failing_since: None };
+            *progress = Progress { written: Some(written), stamps, failing_since: None };
             status::clear(COMPONENT);
         }
         Err(error) if progress.failing_since.is_none_or(|since| since.elapsed() < PATIENCE) => {

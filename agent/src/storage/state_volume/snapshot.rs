@@ -65,6 +65,15 @@ pub fn is_backed_up(name: &str) -> bool {
     !name.starts_with('.') && !name.contains('/') && !name.ends_with(".new") && name != INDEX_FILE
 }
 
+/// What a file's inode says: its number, its size, and when it last changed.
+pub type Stamp = (u64, u64, i64, i64);
+
+/// They are the same for as long as no file is written, added or deleted, and cost far less than a [`Listing`].
+pub fn stamps(folder: &Path) -> io::Result<Vec<Stamp>> {
+    let stamp = |file: fs::Metadata| (file.ino(), file.len(), file.ctime(), file.ctime_nsec());
+    fs::read_dir(folder)?.map(|entry| entry?.metadata().map(stamp)).collect()
+}
+
 pub fn has_had_key(files: &Files) -> bool {
     AFTER_KEY.iter().any(|name| files.contains_key(*name))
 }

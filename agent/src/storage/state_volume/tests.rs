@@ -6,10 +6,11 @@ use std::path::{Path, PathBuf};
 use billet_api::trust::{Bytes, Digest, DiskSecret};
 use billet_disk::layout::Part;
 use billet_disk::luks::Header;
+use billet_sys::files;
 
 use super::backup::{self, Backup, SLOTS};
 use super::salvage;
-use super::snapshot::{Listing, Saved, Snapshot};
+use super::snapshot::{self, Listing, Saved, Snapshot};
 use crate::identity::load_or_create;
 use crate::model::key_file::IDENTITY;
 use crate::model::state::State;
@@ -283,4 +284,21 @@ fn a_backup_of_version_1_opens_whole() {
     let secret = DiskSecret { secret: Digest([1; 32]), inherited: false };
     let snapshot = Backup::new(spare.path(), Some(&secret)).read().unwrap();
     assert_eq!((snapshot.generation, contents(&snapshot)), (1, files()));
+}
+
+#[test]
+fn stamps_change_with_every_write_and_with_nothing_else() {
+    let folder = tempfile::tempdir().unwrap();
+    let (path, stamps) = (folder.path().join("a.json"), || snapshot::stamps(folder.path()).unwrap());
+    let mut seen = vec![stamps()];
+    for text in ["1", "2"] {
+        files::write(&path, text, files::SECRET).unwrap();
+        assert!(!seen.contains(&stamps()), "{text}");
+        seen.push(stamps());
+        Listing::of(folder.path()).unwrap();
+        files::write(&path, text, files::SECRET).unwrap();
+        assert_eq!(seen.last(), Some(&stamps()));
+    }
+    fs::remove_file(path).unwrap();
+    assert_ne!(seen.last(), Some(&stamps()));
 }
