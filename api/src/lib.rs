@@ -1,5 +1,6 @@
 //! Types and decisions that hosts, the server and the tools share. Nothing here does I/O.
 
+pub mod arch;
 pub mod config;
 pub mod disk;
 pub mod enrol;

@@ -48,6 +48,10 @@ impl Version {
     pub fn minor(&self) -> (u64, u64) {
         (self.0.major, self.0.minor)
     }
+
+    pub fn is_pre_release(&self) -> bool {
+        !self.0.pre.is_empty()
+    }
 }
 
 impl FromStr for Version {

@@ -1,11 +1,13 @@
 //! `billet image`
 
 use std::path::{Path, PathBuf};
+use std::time::UNIX_EPOCH;
 
 use anyhow::{Context, Result};
 use billet_api::config::Source;
+use billet_api::text;
 use billet_api::version::Version;
-use billet_image::inputs::{Inputs, Options, Replacement};
+use billet_image::inputs::{Choice, Inputs, Options, Replacement, Wanted, With};
 use billet_image::{BuildRequest, Format, Hardware, SiteConfig, preload};
 
 use crate::io;
@@ -27,9 +29,18 @@ pub struct Args {
     /// Take only the drivers, firmware and microcode that the hosts with these records need
     #[arg(long = "for", value_name = "RECORDS", num_args = 1.., conflicts_with = "drivers")]
     hosts: Vec<PathBuf>,
-    /// Version of kubelet and kube-proxy, such as 1.33 or 1.33.4 [default: the pinned one]
+    /// Version of Kubernetes, such as 1.36 or 1.36.2 [default: the pinned one]
     #[arg(long, value_name = "VERSION")]
-    kubernetes: Option<String>,
+    kubernetes: Option<Wanted>,
+    /// Take Kubernetes and what is paired with it from their official releases [default: for a version past the pinned one]
+    #[arg(long)]
+    upstream: bool,
+    /// Take this official release of containerd, runc, cni-plugins, etcd or coredns
+    #[arg(long, value_name = "NAME=VERSION")]
+    with: Vec<With>,
+    /// Where the checksums of official releases are kept [default: billet.lock, beside the config]
+    #[arg(long, value_name = "FILE")]
+    lock: Option<PathBuf>,
     /// Add etcd, Kubernetes's servers, CoreDNS and this `billet`, for `billet cluster init`
     #[arg(long)]
     control_plane: bool,
@@ -51,7 +62,7 @@ pub struct Args {
     /// Use only what the cache holds
     #[arg(long)]
     offline: bool,
-    /// Fail if a pinned version has left its archive, instead of taking its signed successor
+    /// Take nothing that is not pinned: no successor of a Debian package, and no release that the lock file lacks
     #[arg(long)]
     locked: bool,
     /// Only fill the cache, so that later builds are quick and work offline
@@ -60,12 +71,19 @@ pub struct Args {
 }
 
 pub fn run(args: Args) -> Result<()> {
-    let mut inputs = Inputs::pinned(&Options { cache: args.cache, offline: args.offline, locked: args.locked })?;
-    if let Some(version) = &args.kubernetes {
-        inputs.follow("kubernetes-node", version)?;
-        args.control_plane.then(|| inputs.follow("kubernetes-server", version)).transpose()?;
+    let options = Options { cache: args.cache, offline: args.offline, locked: args.locked, ..Options::default() };
+    let mut inputs = Inputs::pinned(&options)?;
+    let choice = Choice {
+        kubernetes: args.kubernetes,
+        upstream: args.upstream,
+        with: args.with,
+        replacements: args.input,
+        is_control_plane: args.control_plane,
+        lock: args.lock.unwrap_or_else(|| args.config.clone().unwrap_or_default().with_file_name("billet.lock")),
+    };
+    for warning in inputs.choose(&choice, &text::timestamp(UNIX_EPOCH.elapsed()?.as_secs()))? {
+        io::remark("warning", &warning);
     }
-    args.input.iter().try_for_each(|replacement| inputs.replace(replacement))?;
     let kubernetes = inputs.pin("kubernetes-node")?.version.parse().ok();
     let config = args.config.as_deref().map(|path| site_config(path, kubernetes.as_ref())).transpose()?;
     let needs = (!args.hosts.is_empty()).then(|| crate::hardware::needs(&mut inputs, &args.hosts)).transpose()?;

@@ -88,7 +88,7 @@ pub struct Cache {
 
 impl Cache {
     fn inputs(self) -> Result<Inputs> {
-        Inputs::pinned(&Options { cache: self.cache, offline: self.offline, locked: false })
+        Inputs::pinned(&Options { cache: self.cache, offline: self.offline, ..Options::default() })
     }
 }
 

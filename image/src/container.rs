@@ -3,7 +3,8 @@
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result};
+use billet_api::arch::Arch;
 use serde_json::{Value, json};
 
 use crate::inputs::{Inputs, Unpacked};
@@ -40,20 +41,14 @@ pub fn bundle(
     Image::new(&entries.into_iter().collect::<Vec<(&str, Entry)>>(), entrypoint, user)
 }
 
-pub(crate) fn check_runs(tools: &Unpacked, billet: &Path) -> Result<()> {
-    let library = tools.path("libc").join(LIBRARIES);
-    let mut trial = std::process::Command::new(library.join(LOADER));
-    trial.arg("--library-path").arg(std::env::join_paths([library, tools.path("gcc-runtime").join(LIBRARIES)])?);
-    let trial = trial.arg(billet).arg("--version").output()?;
-    let fault = String::from_utf8_lossy(&trial.stderr);
-    ensure!(trial.status.success(), "this `billet` does not run on the pinned C library; build it on Debian: {fault}");
-    Ok(())
+pub(crate) fn check_billet(tools: &Unpacked, billet: &Path, arch: Arch) -> Result<()> {
+    tools.check(&crate::read_file(billet)?, arch).with_context(|| format!("the image cannot run {}", billet.display()))
 }
 
 /// An OCI archive whose entry point is `billet`, as an unprivileged user.
 pub fn server(inputs: &mut Inputs, billet: &Path, name: &str) -> Result<Vec<u8>> {
     let tools = inputs.tools(&["libc".into(), "gcc-runtime".into()])?;
-    check_runs(&tools, billet)?;
+    check_billet(&tools, billet, inputs.arch())?;
     let image = bundle(&tools, &[("bin/billet".into(), billet.into())], &[], &["/bin/billet"], "65532:65532")?;
     let mut archive = tar::Builder::new(Vec::new());
     for (path, mut bytes) in image.layout() {

@@ -34,10 +34,11 @@ pub fn tools(inputs: &mut Inputs) -> Result<Unpacked> {
 
 pub fn gather(inputs: &mut Inputs, billet: &Path) -> Result<Additions> {
     let tools = tools(inputs)?;
-    container::check_runs(&tools, billet)?;
+    let program = |input: &str, name: &str| tools.checked_program(input, name, inputs.arch());
+    container::check_billet(&tools, billet, inputs.arch())?;
     let mut contained = vec![("billet", billet.to_owned())];
     for (name, input) in CONTAINED {
-        contained.push((name, tools.program(input, name)?));
+        contained.push((name, program(input, name)?));
     }
     let mut images = Vec::new();
     for (name, program) in contained {
@@ -46,9 +47,9 @@ pub fn gather(inputs: &mut Inputs, billet: &Path) -> Result<Additions> {
     }
     let programs = [
         ("billet", billet.to_owned()),
-        ("etcdctl", tools.program("etcdctl", "etcdctl")?),
-        ("etcdutl", tools.program("etcd", "etcdutl")?),
-        ("kubeadm", tools.program("kubernetes-node", "kubeadm")?),
+        ("etcdctl", program("etcdctl", "etcdctl")?),
+        ("etcdutl", program("etcd", "etcdutl")?),
+        ("kubeadm", program("kubernetes-node", "kubeadm")?),
     ];
     Ok(Additions { programs: programs.map(|(name, from)| (format!("{PROGRAMS}/{name}"), from)).into(), images })
 }

@@ -1,6 +1,7 @@
 //! What the builder needs to know of programs and kernel modules.
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, bail};
+use billet_api::arch::Arch;
 use object::read::elf::{ElfFile64, SectionHeader};
 use object::{Endianness, Object, ObjectSection, ObjectSegment, elf, pod};
 
@@ -10,6 +11,45 @@ fn parse(bytes: &[u8]) -> Result<ElfFile64<'_, Endianness>> {
 
 pub fn is_elf(bytes: &[u8]) -> bool {
     bytes.starts_with(b"\x7fELF")
+}
+
+/// Refuses a file for another processor.
+pub fn check_machine(bytes: &[u8], arch: Arch) -> Result<()> {
+    let file = parse(bytes).with_context(|| format!("it is not for {arch}"))?;
+    let own = match file.elf_header().e_machine.get(file.endian()) {
+        elf::EM_X86_64 => Arch::Amd64,
+        elf::EM_AARCH64 => Arch::Arm64,
+        _ => bail!("it is for another processor, not {arch}"),
+    };
+    if own == arch { Ok(()) } else { bail!("it is for {own}, not {arch}") }
+}
+
+/// The versions of symbols that a program asks of each library, such as `GLIBC_2.34`.
+pub fn versions_needed(bytes: &[u8]) -> Result<Vec<(String, Vec<String>)>> {
+    let (file, mut all) = (parse(bytes)?, Vec::new());
+    let (sections, endian) = (file.elf_section_table(), file.endian());
+    let Some((libraries, link)) = sections.gnu_verneed(endian, bytes)? else { return Ok(all) };
+    let strings = sections.strings(endian, bytes, link)?;
+    for library in libraries {
+        let (library, versions) = library?;
+        let names = versions.map(|version| Ok(String::from_utf8_lossy(version?.name(endian, strings)?).into_owned()));
+        all.push((String::from_utf8_lossy(library.file(endian, strings)?).into_owned(), names.collect::<Result<_>>()?));
+    }
+    Ok(all)
+}
+
+/// Those that a library has.
+pub fn versions_defined(bytes: &[u8]) -> Result<Vec<String>> {
+    let (file, mut all) = (parse(bytes)?, Vec::new());
+    let (sections, endian) = (file.elf_section_table(), file.endian());
+    let Some((versions, link)) = sections.gnu_verdef(endian, bytes)? else { return Ok(all) };
+    let strings = sections.strings(endian, bytes, link)?;
+    for version in versions {
+        for name in version?.1 {
+            all.push(String::from_utf8_lossy(name?.name(endian, strings)?).into_owned());
+        }
+    }
+    Ok(all)
 }
 
 /// The libraries that a program or library names.
@@ -46,4 +86,29 @@ pub fn module_info(bytes: &[u8]) -> Result<Vec<(String, String)>> {
     let file = parse(bytes)?;
     let text = String::from_utf8_lossy(file.section_by_name(".modinfo").context("not a kernel module")?.data()?);
     Ok(text.split('\0').filter_map(|entry| entry.split_once('=')).map(|(k, v)| (k.into(), v.into())).collect())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::inputs::{Inputs, Options};
+
+    #[test]
+    fn a_program_is_refused_for_another_processor_or_a_later_c_library() {
+        let tools = Inputs::pinned(&Options::default()).unwrap().tools(&["libc".into(), "runc".into()]).unwrap();
+        let runc = crate::read_file(&tools.program("runc", "runc").unwrap()).unwrap();
+        let version = runc.windows(10).position(|name| name == b"GLIBC_2.34").unwrap();
+        let said = |(at, bytes): (usize, &[u8]), arch: Arch| {
+            let changed = [&runc[..at], bytes, &runc[at + bytes.len()..]].concat();
+            tools.check(&changed, arch).err().map(|error| format!("{error:#}")).unwrap_or_default()
+        };
+        assert_eq!(said((0, b""), Arch::Amd64), "");
+        assert_eq!(said((0, b""), Arch::Arm64), "it is for amd64, not arm64");
+        assert_eq!(said((18, &[243]), Arch::Amd64), "it is for another processor, not amd64");
+        assert_eq!(
+            said((version, b"GLIBC_2.99"), Arch::Amd64),
+            "it needs GLIBC_2.99 of libc.so.6, and the image's is older"
+        );
+        assert!(said((0, b"#!/bin/sh"), Arch::Amd64).starts_with("it is not for amd64"));
+    }
 }

@@ -89,6 +89,7 @@ pub fn prepare(inputs: &mut Inputs, request: &BuildRequest<'_>) -> Result<()> {
 /// Builds the artefacts into `out`. Equal inputs give equal bytes.
 pub fn build(inputs: &mut Inputs, request: &BuildRequest<'_>, out: &Path) -> Result<()> {
     let BuildRequest { agent, name, config, images, formats, hardware, needs, control_plane } = *request;
+    elf::check_machine(agent, inputs.arch()).context("the agent")?;
     ensure!(elf::is_static(agent)?, "the agent must be a static program; build it for the musl target");
     let mut base = Base::get(inputs, hardware)?;
     let (mut programs, mut built) = (Vec::new(), Vec::new());

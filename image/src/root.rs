@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::str::FromStr;
 
 use anyhow::{Context, Result, ensure};
+use billet_api::arch::Arch;
 use billet_api::release::{BOOT_LOADER, PAUSE_LAYOUT};
 use serde::{Deserialize, Serialize};
 use wildmatch::WildMatch;
@@ -49,6 +50,8 @@ impl FromStr for Hardware {
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Recipe {
+    #[serde(skip)]
+    arch: Arch,
     folders: Vec<String>,
     programs: BTreeMap<String, String>,
     files: BTreeMap<String, Vec<String>>,
@@ -113,7 +116,6 @@ impl Recipe {
 pub fn fill(recipe: &Recipe, kernel: &Kernel, firmware: &Firmware, inputs: &Unpacked, tree: &Tree) -> Result<()> {
     add_listed(recipe, inputs, tree)?;
     add_libraries(inputs, tree, &[])?;
-    check_runtime(inputs)?;
     add_generated(inputs, tree)?;
     let [.., modules] = recipe.modules.lists(&[]);
     kernel.install(&modules, Form::Plain, firmware, inputs, tree)
@@ -133,7 +135,11 @@ fn add_listed(recipe: &Recipe, inputs: &Unpacked, tree: &Tree) -> Result<()> {
     recipe.text.iter().try_for_each(|(path, text)| tree.file(path, text.as_bytes(), 0o644))?;
     for (path, input) in &recipe.programs {
         let name = path.rsplit('/').next().unwrap_or(path);
-        tree.file(path, &elf::without_debugging(read_file(&inputs.program(input, name)?)?)?, 0o755)?;
+        tree.file(
+            path,
+            &elf::without_debugging(read_file(&inputs.checked_program(input, name, recipe.arch)?)?)?,
+            0o755,
+        )?;
     }
     for (input, patterns) in &recipe.files {
         let folder = inputs.path(input);
@@ -174,17 +180,6 @@ pub fn add_libraries(inputs: &Unpacked, tree: &Tree, below: &[String]) -> Result
                 tree.file(&target, &read_file(&source)?, if library.starts_with("ld-") { 0o755 } else { 0o644 })?;
                 pending.push(target);
             }
-        }
-    }
-    Ok(())
-}
-
-/// These are from a later suite of Debian than the C library, and their successors may need a newer one.
-fn check_runtime(inputs: &Unpacked) -> Result<()> {
-    for name in ["containerd", "runc"] {
-        if !elf::is_static(&read_file(&inputs.program(name, name)?)?)? {
-            let advice = || format!("{name} does not run on the image's C library; give another with --input");
-            inputs.run(name, name, &["--version"]).with_context(advice)?;
         }
     }
     Ok(())

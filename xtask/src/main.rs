@@ -164,7 +164,7 @@ fn lab(workspace: &Workspace, verb: &str, passed: &Passed) -> Result<()> {
         let agent = roots::compress_during(&mut roots::command(workspace, &["all"]), || musl::agent(workspace))?;
         program.env("BILLET_AGENT", agent);
     }
-    if runs("main-image") {
+    if runs("main-image") || runs("main-upstream") {
         packages::spdx_tools(&workspace.target.join("spdx-tools"))?;
     }
     if runs("main-package") {

@@ -10,6 +10,7 @@ use anyhow::{Context, Result, ensure};
 use billet_api::config::Endpoint;
 use billet_api::enrol::control_plane::{ETCD_FOLDER, endpoint};
 use billet_api::name::HostName;
+use billet_api::version::Version;
 use nix::sys::statvfs::statvfs;
 use nix::sys::sysinfo::sysinfo;
 use serde_json::Value;
@@ -43,6 +44,11 @@ pub fn data_folder() -> PathBuf {
 /// Of the database, in bytes.
 pub fn size() -> u64 {
     data_folder().join("member/snap/db").metadata().map_or(0, |file| file.len())
+}
+
+pub async fn version() -> Result<Version> {
+    let said = String::from_utf8(perform("etcdutl", &["version"], SHORT).await?)?;
+    said.split_whitespace().find_map(|word| word.parse().ok()).context("etcdutl names no version")
 }
 
 pub fn quota() -> Result<u64> {
@@ -165,7 +171,7 @@ pub async fn change(verb: &str, id: u64, address: Option<IpAddr>) -> Result<()> 
 
 /// Drops what was overwritten or deleted before this revision.
 pub async fn compact(revision: u64) -> Result<()> {
-    match ask(&["compact", "--physical", &revision.to_string()], LONG).await {
+    match ask(&["compaction", "--physical", &revision.to_string()], LONG).await {
         Err(error) if error.to_string().contains("has been compacted") => Ok(()),
         result => result.map(drop),
     }

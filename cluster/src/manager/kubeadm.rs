@@ -9,6 +9,7 @@ use std::time::Duration;
 use anyhow::{Context, Result};
 use billet_api::enrol::control_plane::{API_PORT, AUDIT_FOLDER, HostInfo, REGISTRY, RELAY};
 use billet_api::input;
+use billet_api::version::Version;
 use ipnet::IpNet;
 use serde_json::{Value, json};
 
@@ -45,10 +46,12 @@ struct Plan<'a> {
     bootstrap: &'a EtcdBootstrap,
     files: Vec<ServerFile>,
     quota: u64,
+    /// kubeadm chooses etcd's flags by it.
+    etcd_version: Version,
 }
 
 /// The operator's win over Billet's.
-fn arguments(component: Component, Plan { config, bootstrap, files, quota }: &Plan<'_>) -> Value {
+fn arguments(component: Component, Plan { config, bootstrap, files, quota, .. }: &Plan<'_>) -> Value {
     let own: Vec<(&str, String)> = match component {
         Component::Etcd => vec![
             ("initial-cluster", bootstrap.peers.join(",")),
@@ -90,6 +93,7 @@ fn kubeadm_config(plan: &Plan<'_>, kubernetes: &str) -> String {
     // The other two have all of the certificates' folder.
     let given = Vec::from_iter((!config.files.is_empty()).then(|| volume("files", FILES, true)));
     let names: Vec<IpAddr> = [RELAY.0.into()].into_iter().chain(settings.floating_address).collect();
+    let tag = format!("{}-0", plan.etcd_version);
     let init = json!({
         "apiVersion": version,
         "kind": "InitConfiguration",
@@ -111,8 +115,7 @@ fn kubeadm_config(plan: &Plan<'_>, kubernetes: &str) -> String {
             "serviceSubnet": ranges(&settings.service_cidrs),
             "dnsDomain": settings.domain,
         },
-        // kubeadm chooses etcd's flags by this tag.
-        "etcd": { "local": { "dataDir": etcd::data_folder(), "imageTag": "3.5.30-0", "extraArgs": etcd } },
+        "etcd": { "local": { "dataDir": etcd::data_folder(), "imageTag": tag, "extraArgs": etcd } },
         "apiServer": { "certSANs": names, "extraArgs": api_server, "extraVolumes": audit },
         "controllerManager": { "extraArgs": manager },
         "scheduler": { "extraArgs": scheduler, "extraVolumes": given },
@@ -132,7 +135,8 @@ fn copy(from: &Path, to: &Path) -> Result<()> {
 pub async fn run(config: &ControlPlaneConfig, bootstrap: &EtcdBootstrap, host_info: &HostInfo) -> Result<Vec<Value>> {
     files::remove(STAGE)?;
     fs::create_dir_all(format!("{STAGE}/tmp"))?;
-    let plan = Plan { config, bootstrap, files: server_files::all(config)?, quota: etcd::quota()? };
+    let (quota, etcd_version) = (etcd::quota()?, etcd::version().await?);
+    let plan = Plan { config, bootstrap, files: server_files::all(config)?, quota, etcd_version };
     files::write(format!("{STAGE}/kubeadm.yaml"), kubeadm_config(&plan, &host_info.kubernetes))?;
     for (name, pem) in config.authorities.files()? {
         files::write(format!("{STAGE}{CERTIFICATES}/{name}"), pem)?;

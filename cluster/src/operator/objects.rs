@@ -31,6 +31,8 @@ pub fn all(operator: &Operator) -> Vec<Value> {
     }
     vec![
         binding("Group", ADMINS, "cluster-admin"),
+        // From 1.36 on, kubeadm puts the API server's certificate for kubelets in no group.
+        binding("User", "kube-apiserver-kubelet-client", "system:kubelet-api-admin"),
         binding("User", "system:coredns", "system:coredns"),
         json!({
             "apiVersion": format!("{RBAC}/v1"),

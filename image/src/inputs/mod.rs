@@ -1,10 +1,14 @@
 //! Upstream packages, pinned by version and SHA-256, and the cache that holds them.
 
+mod choice;
 mod conda;
 mod debian;
 mod download;
 mod lock;
+mod pairing;
 mod pin;
+mod project;
+mod site_lock;
 pub(crate) mod unpack;
 
 use std::collections::BTreeMap;
@@ -12,16 +16,21 @@ use std::path::{Path, PathBuf};
 use std::{env, fs};
 
 use anyhow::{Context, Result, bail, ensure};
+use billet_api::arch::Arch;
 
+pub use self::choice::{Choice, Wanted, With};
 use self::download::{Downloader, Gone};
 use self::lock::Lock;
 pub use self::lock::Replacement;
 pub use self::pin::{Archive, Pin};
+pub(crate) use self::project::Project;
 pub use self::unpack::{LIBRARY_FOLDER, Unpacked};
 use crate::{cache, sha256};
 
 #[derive(Debug, Clone, Default)]
 pub struct Options {
+    /// What the inputs are to run on.
+    pub arch: Arch,
     /// The default is `BILLET_CACHE`, or else `billet` in the user's cache folder.
     pub cache: Option<PathBuf>,
     /// Use only the cache.
@@ -31,11 +40,14 @@ pub struct Options {
 }
 
 pub struct Inputs {
+    arch: Arch,
     lock: Lock,
     cache: PathBuf,
     locked: bool,
     downloader: Downloader,
     debian: debian::Archives,
+    /// The addresses of the archives of official releases.
+    mirrors: BTreeMap<Archive, String>,
     /// Where inputs that the user replaced come from.
     replaced: BTreeMap<String, String>,
 }
@@ -44,6 +56,16 @@ fn default_cache() -> Result<PathBuf> {
     let set = |name: &str| env::var_os(name).filter(|value| !value.is_empty()).map(PathBuf::from);
     let shared = || Some(set("XDG_CACHE_HOME").or_else(|| Some(set("HOME")?.join(".cache")))?.join("billet"));
     set("BILLET_CACHE").or_else(shared).context("there is no home folder for the cache; set BILLET_CACHE")
+}
+
+fn mirrors() -> BTreeMap<Archive, String> {
+    let address = |variable: &str, default: &str| {
+        env::var(variable).ok().filter(|url| !url.is_empty()).unwrap_or(default.into()).trim_end_matches('/').into()
+    };
+    BTreeMap::from([
+        (Archive::Kubernetes, address("BILLET_KUBERNETES", "https://dl.k8s.io")),
+        (Archive::Github, address("BILLET_GITHUB", "https://github.com")),
+    ])
 }
 
 /// At most so many bytes of a file on the web, through this machine's proxy and under its authorities.
@@ -58,6 +80,8 @@ impl Inputs {
         fs::create_dir_all(&cache).with_context(|| format!("cannot create the cache {}", cache.display()))?;
         let lock = Lock::builtin()?;
         Ok(Self {
+            arch: options.arch,
+            mirrors: mirrors(),
             downloader: Downloader::new(cache.join("downloads"), options.offline),
             debian: debian::Archives::new(&lock.debian_suite),
             lock,
@@ -70,6 +94,10 @@ impl Inputs {
     /// The text of a new `inputs.lock`, with the newest version of everything in `inputs.toml`.
     pub fn refreshed_lock(&self) -> Result<String> {
         Lock::refresh(&self.downloader)?.to_text()
+    }
+
+    pub fn arch(&self) -> Arch {
+        self.arch
     }
 
     pub fn cache(&self) -> &Path {
@@ -101,7 +129,7 @@ impl Inputs {
         self.lock.inputs.keys().filter(|name| name.starts_with(prefix)).cloned().collect()
     }
 
-    pub fn replace(&mut self, replacement: &Replacement) -> Result<()> {
+    fn replace(&mut self, replacement: &Replacement) -> Result<()> {
         let pin = replacement.pin(self.pin(&replacement.name)?);
         self.lock.inputs.insert(replacement.name.clone(), pin);
         self.replaced.insert(replacement.name.clone(), replacement.location.clone());
@@ -182,14 +210,20 @@ impl Inputs {
         self.lock.inputs.insert(name.into(), successor);
     }
 
+    fn address(&self, archive: Archive) -> Result<String> {
+        match archive {
+            Archive::Debian | Archive::DebianSecurity => debian::address(archive),
+            Archive::CondaForge => Ok(conda::address()),
+            _ => self.mirrors.get(&archive).cloned().context("the lock file names no archive"),
+        }
+    }
+
     fn download(&self, name: &str, pin: &Pin) -> Result<PathBuf> {
         self.downloader.verified(&format!("{} {}", pin.package, pin.version), &pin.sha256, || {
-            let base = match pin.archive {
-                Archive::Debian | Archive::DebianSecurity => debian::address(pin.archive)?,
-                Archive::CondaForge => conda::address(),
-                Archive::User => return self.replaced.get(name).cloned().context("the lock file names no archive"),
-            };
-            Ok(format!("{base}/{}", pin.path))
+            match self.replaced.get(name) {
+                Some(location) => Ok(location.clone()),
+                None => Ok(format!("{}/{}", self.address(pin.archive)?, pin.path)),
+            }
         })
     }
 
@@ -197,6 +231,7 @@ impl Inputs {
     pub(crate) fn unpack_into(&mut self, names: &[String], folder: &Path) -> Result<Unpacked> {
         for name in names {
             let archive = self.fetch(name)?;
+            unpack::check_package(&archive, self.arch).with_context(|| format!("the input `{name}`"))?;
             unpack::unpack(&archive, name, &folder.join(name)).with_context(|| format!("cannot unpack {name}"))?;
         }
         Ok(Unpacked::at(folder))

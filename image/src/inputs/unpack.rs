@@ -8,6 +8,8 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use anyhow::{Context, Result, ensure};
+use billet_api::arch::Arch;
+use deb822_fast::Paragraph;
 
 use crate::{elf, read_file};
 
@@ -17,6 +19,25 @@ const LOADER: &str = "ld-linux-x86-64.so.2";
 /// How their packages begin.
 const DEBIAN: &[u8; 4] = b"!<ar";
 const CONDA: &[u8; 4] = b"PK\x03\x04";
+
+/// Where packages and projects' releases have their programs.
+const PLACES: [&str; 10] = [
+    "usr/bin",
+    "usr/sbin",
+    "bin",
+    "sbin",
+    "lib/cni",
+    "usr/lib/cni",
+    "usr/lib/systemd",
+    "kubernetes/node/bin",
+    "kubernetes/server/bin",
+    "",
+];
+
+/// etcd's are in a folder with the name of its release.
+fn is_of_etcd(folder: &std::ffi::OsStr) -> bool {
+    folder.as_encoded_bytes().starts_with(b"etcd-v")
+}
 
 pub type Tar<'a> = tar::Archive<Box<dyn Read + 'a>>;
 
@@ -67,6 +88,35 @@ pub fn with_member<T>(
     }
 }
 
+/// A file in the tar archive whose name in the package starts with `member`.
+pub fn text(archive: &Path, member: &str, path: &str) -> Result<Option<String>> {
+    let find = |tar: &mut Tar<'_>| {
+        for entry in tar.entries()? {
+            let (mut entry, mut bytes) = (entry?, Vec::new());
+            let name = entry.path()?.into_owned();
+            if name.strip_prefix(".").unwrap_or(&name) == Path::new(path) && entry.header().entry_type().is_file() {
+                entry.read_to_end(&mut bytes)?;
+                return Ok(Some(String::from_utf8_lossy(&bytes).into_owned()));
+            }
+        }
+        Ok(None)
+    };
+    Ok(with_member(archive, &[member], find)?.flatten())
+}
+
+/// That of a Debian package.
+pub fn control_file(archive: &Path) -> Result<Option<Paragraph>> {
+    Ok(text(archive, "control.tar", "control")?.map(|control| control.parse()).transpose()?)
+}
+
+/// Refuses a Debian package that is for another architecture.
+pub fn check_package(archive: &Path, arch: Arch) -> Result<()> {
+    let control = control_file(archive)?;
+    let own = control.as_ref().and_then(|control| control.get("Architecture")).unwrap_or("all");
+    ensure!(own == "all" || own == arch.name(), "it is for {}, not {arch}", billet_api::text::brief(own, 20));
+    Ok(())
+}
+
 fn open_tar<'a>(mut stream: impl Read + 'a) -> Result<Tar<'a>> {
     let mut magic = [0; 2];
     stream.read_exact(&mut magic)?;
@@ -99,9 +149,30 @@ impl Unpacked {
     }
 
     pub fn program(&self, input: &str, name: &str) -> Result<PathBuf> {
-        let places = ["usr/bin", "usr/sbin", "bin", "sbin", "lib/cni", "usr/lib/cni", "usr/lib/systemd", ""];
-        let found = places.iter().map(|place| self.path(input).join(place).join(name)).find(|path| path.is_file());
-        found.with_context(|| format!("the input `{input}` has no program {name}"))
+        let top = self.path(input);
+        let inner = fs::read_dir(&top).into_iter().flatten().flatten();
+        let of_etcd = inner.map(|entry| entry.path()).filter(|path| path.file_name().is_some_and(is_of_etcd));
+        let mut places = PLACES.iter().map(|place| top.join(place)).chain(of_etcd).map(|place| place.join(name));
+        places.find(|path| path.is_file()).with_context(|| format!("the input `{input}` has no program {name}"))
+    }
+
+    /// The same for one that an image is to run.
+    pub(crate) fn checked_program(&self, input: &str, name: &str, arch: Arch) -> Result<PathBuf> {
+        let path = self.program(input, name)?;
+        self.check(&read_file(&path)?, arch).with_context(|| format!("{name} in the input `{input}`"))?;
+        Ok(path)
+    }
+
+    /// Refuses a program that is for another processor, or for later versions of these libraries.
+    pub(crate) fn check(&self, program: &[u8], arch: Arch) -> Result<()> {
+        elf::check_machine(program, arch)?;
+        for (name, needed) in elf::versions_needed(program)? {
+            let Some(library) = self.library(&name) else { continue };
+            let defined = elf::versions_defined(&read_file(&library)?)?;
+            let lacking = billet_api::text::list(needed.iter().filter(|version| !defined.contains(version)));
+            ensure!(lacking.is_empty(), "it needs {lacking} of {name}, and the image's is older");
+        }
+        Ok(())
     }
 
     fn library_folders(&self) -> Vec<PathBuf> {

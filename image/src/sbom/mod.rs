@@ -11,7 +11,7 @@ use billet_api::text;
 use serde_json::{Value, json};
 
 use self::notice::Notice;
-use crate::inputs::{Archive, Inputs, Pin};
+use crate::inputs::{Archive, Inputs, Pin, Project};
 use crate::sha256;
 
 pub const FILE: &str = "sbom.spdx.json";
@@ -85,8 +85,11 @@ impl Document {
         let origin = match pin.archive {
             Archive::Debian | Archive::DebianSecurity => Some(("Debian", "deb/debian", "")),
             Archive::CondaForge => Some(("conda-forge", "conda", "?channel=conda-forge")),
-            Archive::User => None,
+            Archive::Kubernetes | Archive::Github | Archive::User => None,
         };
+        if let Some(project) = Project::of_input(name).filter(|_| pin.archive.is_official()) {
+            package["externalRefs"] = purl("github", project.repository(), &format!("v{}", pin.version), "");
+        }
         if let Some((supplier, kind, qualifiers)) = origin {
             package["supplier"] = format!("Organization: {supplier}").into();
             package["packageFileName"] = json!(pin.path);

@@ -1,15 +1,14 @@
 //! What a package says of its own licence and source.
 
-use std::io::Read;
 use std::path::Path;
 
 use anyhow::{Context, Result};
-use deb822_fast::Paragraph;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use crate::cache;
-use crate::inputs::{Inputs, unpack};
+use crate::inputs::unpack::{control_file, text};
+use crate::inputs::{Inputs, Project};
 
 #[derive(Default, Serialize, Deserialize)]
 pub struct Notice {
@@ -24,6 +23,13 @@ pub struct Notice {
 impl Notice {
     /// It is kept in the cache, because finding it takes unpacking.
     pub fn of(inputs: &mut Inputs, name: &str) -> Result<Self> {
+        let pin = inputs.pin(name)?;
+        if let Some(project) = Project::of_input(name).filter(|_| pin.archive.is_official()) {
+            let home = format!("https://github.com/{}", project.repository());
+            let source = Some(format!("The tag v{} of {home}", pin.version));
+            // All six have this one.
+            return Ok(Self { copyright: None, licence: Some("Apache-2.0".into()), source, homepage: Some(home) });
+        }
         let folder = inputs.cache().join("notices-1");
         let kept = |inputs: &Inputs| anyhow::Ok(folder.join(&inputs.pin(name)?.sha256));
         if let Some(notice) = cache::read_note(&kept(inputs)?) {
@@ -34,8 +40,7 @@ impl Notice {
     }
 
     fn read(archive: &Path) -> Result<Self> {
-        if let Some(control) = text(archive, "control.tar", "control")? {
-            let control: Paragraph = control.parse()?;
+        if let Some(control) = control_file(archive)? {
             let field = |name: &str| control.get(name).with_context(|| format!("its control file has no {name}"));
             let (package, version) = (field("Package")?, field("Version")?);
             let source = control.get("Source").unwrap_or(package);
@@ -57,20 +62,4 @@ impl Notice {
         let source = Some(format!("Built by the recipe in the package's info/recipe{upstream}"));
         Ok(Self { copyright: None, licence: field("license"), source, homepage: field("home") })
     }
-}
-
-/// A file in the tar archive whose name in the package starts with `member`.
-fn text(archive: &Path, member: &str, path: &str) -> Result<Option<String>> {
-    let find = |tar: &mut unpack::Tar<'_>| {
-        for entry in tar.entries()? {
-            let (mut entry, mut bytes) = (entry?, Vec::new());
-            let name = entry.path()?.into_owned();
-            if name.strip_prefix(".").unwrap_or(&name) == Path::new(path) && entry.header().entry_type().is_file() {
-                entry.read_to_end(&mut bytes)?;
-                return Ok(Some(String::from_utf8_lossy(&bytes).into_owned()));
-            }
-        }
-        Ok(None)
-    };
-    Ok(unpack::with_member(archive, &[member], find)?.flatten())
 }

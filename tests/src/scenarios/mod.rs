@@ -11,6 +11,7 @@ mod packages;
 mod tools;
 mod trust;
 mod update;
+mod upstream;
 
 use anyhow::Result;
 use billet_qemu::Lab;
@@ -44,6 +45,7 @@ impl Scenario {
         match self.name {
             "main-image" => kit.fetch_for(&["--drivers=virtual"]),
             "main-package" => kit.fetch_for(&["--kubernetes", OLD]),
+            "main-upstream" => kit.fetch_for(&["--control-plane"]),
             "main-git-install" => packages::fetch_for_git(kit),
             "install-extras" => kit.fetch_package(install::extras::PACKAGE),
             "net-policy" | "net-mesh" => kit.packages(SOCAT.packages).map(drop),
@@ -91,6 +93,7 @@ pub const SCENARIOS: &[Scenario] = &[
     default("main-labs", Vms, tools::labs),
     default("main-command-line", Processes, command_line::all),
     long("main-package", Vms, packages::dist),
+    long("main-upstream", Containers, upstream::official),
     long("main-git-install", Vms, packages::git),
     default("enrol-config", Processes, enrol::config),
     default("enrol-review", Processes, enrol::review),

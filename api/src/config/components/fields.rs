@@ -35,6 +35,9 @@ pub(super) enum Type {
     Ignored(&'static str),
 }
 
+/// A later version may have more fields.
+pub(super) const NEWEST: Minor = 37;
+
 const MAX: i64 = i32::MAX as i64;
 const INT32: Type = Integer(i32::MIN as i64, MAX);
 const INT64: Type = Integer(i64::MIN, i64::MAX);
@@ -99,6 +102,7 @@ pub(super) const KUBELET: Type = Table(&[
     ("cpuManagerPolicyOptions", Map(CPU_MANAGER_OPTIONS, &TRUTH)),
     ("cpuManagerReconcilePeriod", ANY_DURATION),
     ("crashLoopBackOff", Table(&[("maxContainerRestartPeriod", Duration(1.0, 300.0))])),
+    ("defaultPodSysctls", Since(37, &Map("", &Text))),
     ("enableContentionProfiling", Bool),
     ("enableControllerAttachDetach", Bool),
     ("enableDebugFlagsHandler", Bool),

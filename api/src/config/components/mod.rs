@@ -116,6 +116,7 @@ impl Component {
                         // Kubernetes puts its default in the place of an empty text.
                         Some((_, Type::Choice(_) | Type::Format(..))) if entry == "" => {}
                         Some((_, inner)) => self.check(&below(key), entry, inner),
+                        None if self.minor > fields::NEWEST && !known.iter().any(|(name, _)| is_typo(key, name)) => {}
                         None => {
                             let hint = nearest(key, known.iter().map(|(name, _)| *name));
                             self.ignored(&below(key), format!("unknown key `{}`{hint}", text::brief(key, 64)));
@@ -187,6 +188,11 @@ fn unknown_map_key(key: &str, value: &Value, keys: &'static str) -> String {
         return format!("a key with a dot needs quotes: \"{dotted}\"");
     }
     format!("unknown key `{}`{} Known keys: {}", text::brief(key, 64), or_stop(key, keys), keys.replace(' ', ", "))
+}
+
+fn is_typo(word: &str, known: &str) -> bool {
+    word.len().abs_diff(known.len()) <= 2
+        && strsim::damerau_levenshtein(&word.to_lowercase(), &known.to_lowercase()) <= 2
 }
 
 /// Ends a sentence, with a suggestion if there is one.
