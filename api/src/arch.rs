@@ -7,6 +7,7 @@ use serde::{Deserialize, Serialize};
 
 /// Whatever names none is for the default.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
 #[serde(rename_all = "lowercase")]
 pub enum Arch {
     #[default]
@@ -18,6 +19,10 @@ impl Arch {
     pub const ALL: [Self; 2] = [Self::Amd64, Self::Arm64];
     /// That of this program.
     pub const OWN: Self = if cfg!(target_arch = "aarch64") { Self::Arm64 } else { Self::Amd64 };
+
+    pub fn is_default(&self) -> bool {
+        *self == Self::default()
+    }
 
     /// As Debian, Kubernetes and container images have it.
     pub const fn name(self) -> &'static str {

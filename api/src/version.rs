@@ -6,6 +6,7 @@ use std::str::FromStr;
 
 use serde::{Deserialize, Serialize};
 
+use crate::arch::Arch;
 use crate::text::{self, serde_as_text};
 
 /// How many minor versions a kubelet may be behind its API server.
@@ -28,6 +29,17 @@ pub struct Versions {
     /// Whether this is the release's control-plane image.
     #[serde(default, rename = "controlPlane", skip_serializing_if = "std::ops::Not::not")]
     pub control_plane: bool,
+    #[serde(default, skip_serializing_if = "Arch::is_default")]
+    pub architecture: Arch,
+    #[serde(default, rename = "withoutKubernetes", skip_serializing_if = "std::ops::Not::not")]
+    pub without_kubernetes: bool,
+}
+
+/// Which of a release's images a host runs.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Variant {
+    pub control_plane: bool,
+    pub architecture: Arch,
 }
 
 /// A rule that a move would break.
@@ -41,6 +53,8 @@ pub enum Broken {
     TooOld(Version, Version),
     #[error("Kubernetes {0} is more than one minor version from the API server's {1}; go by way of each")]
     Leap(Version, Version),
+    #[error("release {0} has no kubelet, and giving that up needs --allow-downgrade")]
+    NoKubelet(Version),
 }
 
 impl Version {
@@ -95,8 +109,15 @@ pub fn check_order(what: &'static str, from: &Version, to: &Version) -> Result<(
 }
 
 impl Versions {
-    /// Refuses a move by which any of the three goes down.
+    pub fn variant(&self) -> Variant {
+        Variant { control_plane: self.control_plane, architecture: self.architecture }
+    }
+
+    /// Refuses a move by which any of the three goes down, or is lost.
     pub fn check_order(&self, to: &Self) -> Result<(), Broken> {
+        if to.without_kubernetes && !self.without_kubernetes {
+            return Err(Broken::NoKubelet(to.release.clone()));
+        }
         check_order("release", &self.release, &to.release)?;
         check_order("Billet", &self.billet, &to.billet)?;
         self.kubernetes.iter().zip(&to.kubernetes).try_for_each(|(from, to)| check_order("kubelet", from, to))
@@ -116,9 +137,22 @@ impl Versions {
 
 impl fmt::Display for Versions {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let kubernetes = self.kubernetes.as_ref().map_or("of unknown version".into(), Version::to_string);
-        let kind = if self.control_plane { ", control plane" } else { "" };
-        write!(f, "{} (Billet {}, Kubernetes {kubernetes}{kind})", self.release, self.billet)
+        write!(f, "{} (Billet {}, ", self.release, self.billet)?;
+        match &self.kubernetes {
+            Some(version) => write!(f, "Kubernetes {version}"),
+            None if self.without_kubernetes => write!(f, "no Kubernetes"),
+            None => write!(f, "Kubernetes of unknown version"),
+        }?;
+        self.variant().words().try_for_each(|word| write!(f, ", {word}"))?;
+        write!(f, ")")
+    }
+}
+
+impl Variant {
+    /// What sets it apart from a worker's image for amd64.
+    pub fn words(self) -> impl Iterator<Item = &'static str> {
+        let architecture = (!self.architecture.is_default()).then(|| self.architecture.name());
+        architecture.into_iter().chain(self.control_plane.then_some("control plane"))
     }
 }
 
@@ -133,7 +167,7 @@ mod tests {
     fn a_control_plane_moves_by_one_minor_version_at_most() {
         let version = |text: &str| text.parse::<Version>().unwrap();
         let (release, billet, kubernetes) = (version("1.0"), version("1.0"), Some(version("1.34.3")));
-        let target = Versions { release, billet, kubernetes, control_plane: true };
+        let target = Versions { release, billet, kubernetes, control_plane: true, ..plain() };
         for (servers, as_worker, as_server) in [
             (&["1.34"][..], true, true),
             (&["1.33", "1.34"], false, true),
@@ -148,6 +182,17 @@ mod tests {
 
     fn v(text: &str) -> Version {
         text.parse().unwrap()
+    }
+
+    fn plain() -> Versions {
+        serde_json::from_str(r#"{"release": "1.0", "billet": "1.0"}"#).unwrap()
+    }
+
+    #[test]
+    fn a_host_may_gain_a_kubelet_but_not_lose_one() {
+        let [with, without] = [false, true].map(|without_kubernetes| Versions { without_kubernetes, ..plain() });
+        assert_eq!(with.check_order(&without), Err(Broken::NoKubelet(v("1.0"))));
+        assert_eq!((without.check_order(&with), without.check_order(&without)), (Ok(()), Ok(())));
     }
 
     #[test]
@@ -185,7 +230,7 @@ mod tests {
         fn a_move_is_allowed_exactly_if_no_version_falls(from in [0..12_u8, 0..12, 0..12], to in [0..12_u8, 0..12, 0..12]) {
             let versions = |minors: [u8; 3]| {
                 let [release, billet, kubernetes] = minors.map(|minor| v(&format!("v1.{minor}.0+{}", 20 - minor)));
-                Versions { release, billet, kubernetes: Some(kubernetes), control_plane: false }
+                Versions { release, billet, kubernetes: Some(kubernetes), ..plain() }
             };
             let rises = from.iter().zip(to).all(|(from, to)| *from <= to);
             prop_assert_eq!(versions(from).check_order(&versions(to)).is_ok(), rises);

@@ -2,6 +2,7 @@
 
 use std::net::{Ipv4Addr, Ipv6Addr};
 
+use billet_api::arch::Arch;
 use billet_api::config::Mac;
 use billet_api::net::dhcp::Options;
 use billet_api::net::netboot::{Client, Offer, folder_of, v4, v6};
@@ -32,13 +33,30 @@ fn each_kind_of_firmware_is_told_apart() {
         (&[(60, b"PXEClient:Arch:00009")], Some(Client::UefiPxe)),
         (&[pxe, (93, &[0, 7]), ipxe, bare], Some(Client::Ipxe)),
         (&[(60, b"HTTPClient:Arch:00016")], Some(Client::UefiHttp)),
-        (&[pxe, (93, &[0, 11])], Some(Client::Other(11))),
+        (&[pxe, (93, &[0, 27])], Some(Client::Other(27))),
         (&[(60, b"billet")], None),
         (&[], None),
     ] {
         assert_eq!(v4::Request::read(&discover(options)).map(|request| request.client), client, "{options:?}");
     }
-    assert_eq!(Client::Other(11).offer(MAC, SERVER.into(), 80), None);
+    assert_eq!(Client::Other(27).offer(Arch::Amd64, MAC, SERVER.into(), 80), None);
+}
+
+#[test]
+fn firmware_is_offered_the_files_of_its_own_architecture() {
+    for (class, user, file) in [
+        ("PXEClient:Arch:00007", "", "/billet.efi"),
+        ("PXEClient:Arch:00011", "", "/billet-arm64.efi"),
+        ("PXEClient:Arch:00011", "iPXE", "/boot-arm64.ipxe"),
+        ("HTTPClient:Arch:00019", "", "/billet-arm64.efi"),
+    ] {
+        let request = v4::Request::read(&discover(&[(60, class.as_bytes()), (77, user.as_bytes())])).unwrap();
+        let offer = format!("{:?}", request.client.offer(request.arch, MAC, SERVER.into(), 80).unwrap());
+        assert!(
+            offer.contains(file) && offer.starts_with("Tftp") == (class.starts_with('P') && user.is_empty()),
+            "{offer}"
+        );
+    }
 }
 
 #[test]
@@ -53,13 +71,14 @@ fn an_offer_gives_no_address_and_returns_the_machines_id() {
 #[test]
 fn the_agent_finds_its_folder_in_both_families() {
     let request = v4::Request::read(&v4::probe(MAC, 7).unwrap()).unwrap();
-    let answer = request.answer(SERVER, &request.client.offer(request.mac, SERVER.into(), 8480).unwrap()).unwrap();
+    let answer =
+        request.answer(SERVER, &request.client.offer(request.arch, request.mac, SERVER.into(), 8480).unwrap()).unwrap();
     assert_eq!((request.client, v4::probed(&answer, 8)), (Client::Agent, None));
     assert_eq!(v4::probed(&answer, 7).unwrap(), "http://192.0.2.2:8480/52-54-00-00-00-1a/");
 
     for (source, mac) in [("fe80::1", MAC), ("fe80::5054:ff:fe00:2", Mac([0x52, 0x54, 0, 0, 0, 2]))] {
         let request = v6::Request::read(&v6::probe(MAC, 7), source.parse().unwrap()).unwrap();
-        let answer = request.answer(SERVER_6, &request.client.offer(MAC, SERVER_6.into(), 8480).unwrap());
+        let answer = request.answer(SERVER_6, &request.client.offer(request.arch, MAC, SERVER_6.into(), 8480).unwrap());
         assert_eq!((request.client, request.mac, v6::probed(&answer, 8)), (Client::Agent, Some(mac), None));
         assert_eq!(v6::probed(&answer, 7).unwrap(), "http://[2001:db8::2]:8480/52-54-00-00-00-1a/");
     }

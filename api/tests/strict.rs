@@ -107,6 +107,14 @@ fn a_host_keeps_a_config_with_faults_and_can_tell_which_are_fatal() {
 }
 
 #[test]
+fn a_version_past_the_known_fields_may_have_others_but_no_typo() {
+    let text = "version = 1\nkubelet = { maxPod = 5, imagePullThroughput = 1 }".into();
+    let source = Layer { origin: "stored".into(), text }.parse_remote().unwrap();
+    let count = |version: &str| source.config().component_faults(version.parse().ok().as_ref()).len();
+    assert_eq!(["1.37", "1.38"].map(count), [2, 1]);
+}
+
+#[test]
 fn other_settings_that_would_do_nothing_are_refused() {
     assert_refused(&[
         ("install.disk.transport = 'ssd'", "install.disk.transport"),

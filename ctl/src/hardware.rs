@@ -3,7 +3,8 @@
 use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, anyhow, bail, ensure};
+use billet_api::arch::Arch;
 use billet_api::hardware::{self, lspci};
 use billet_api::identity::record::Record;
 use billet_api::identity::statement::{Device, Facts};
@@ -34,6 +35,9 @@ pub struct Explain {
     /// A folder that `billet image` has built [default: the default image]
     #[arg(long, value_name = "DIR")]
     image: Option<PathBuf>,
+    /// The machine's architecture, for --lspci: `amd64` or `arm64`
+    #[arg(long, default_value = "amd64", conflicts_with = "record")]
+    arch: Arch,
     /// Use only what the cache holds
     #[arg(long)]
     offline: bool,
@@ -53,16 +57,20 @@ fn facts(path: &Path) -> Result<Facts> {
     Ok(Record::parse(&name, &bytes)?.statement.facts)
 }
 
-fn devices(args: &Explain) -> Result<Vec<Device>> {
+fn architecture(facts: &Facts, path: &Path) -> Result<Arch> {
+    facts.architecture.parse().map_err(|cause| anyhow!("{}: architecture: {cause}", path.display()))
+}
+
+fn devices(args: &Explain) -> Result<(Arch, Vec<Device>)> {
     if let Some(path) = &args.lspci {
         let (name, bytes) = io::read_up_to(MAX_DUMP, path)?;
-        return Ok(lspci::devices(&name, &bytes)?);
+        return Ok((args.arch, lspci::devices(&name, &bytes)?));
     }
     let path = args.record.as_deref().context("give --lspci or --record")?;
-    let hardware = facts(path)?.hardware;
+    let facts = facts(path)?;
     let advice =
         || format!("{}: it lists no devices; get it anew from a host on this release, or use --lspci", path.display());
-    Ok(hardware.with_context(advice)?.devices)
+    Ok((architecture(&facts, path)?, facts.hardware.with_context(advice)?.devices))
 }
 
 fn modules_of(image: &Path) -> Result<BTreeSet<String>> {
@@ -73,8 +81,8 @@ fn modules_of(image: &Path) -> Result<BTreeSet<String>> {
 }
 
 pub fn run(Command::Explain(args): Command) -> Result<()> {
-    let (devices, own) = (devices(&args)?, args.image.as_deref().map(modules_of).transpose()?);
-    let catalog = Catalog::get(&mut Inputs::pinned(&Options { offline: args.offline, ..Options::default() })?)?;
+    let ((arch, devices), own) = (devices(&args)?, args.image.as_deref().map(modules_of).transpose()?);
+    let catalog = Catalog::get(&mut Inputs::pinned(&Options { arch, offline: args.offline, ..Options::default() })?)?;
     let modules = own.as_ref().unwrap_or(&catalog.in_default_image);
     let judge = |device: Device| {
         let drivers = hardware::drivers(&catalog.aliases, &device);
@@ -121,7 +129,7 @@ fn row(catalog: &Catalog, Verdict { device, driver, is_in_image }: &Verdict<'_>)
     vec![device.address.clone(), device.id.clone(), kind.into(), driver.unwrap_or("-").into(), standing]
 }
 
-/// What the hosts with these records need. A folder stands for the `.yaml` files in it.
+/// What the hosts with these records need, but for those of another architecture. A folder stands for the `.yaml` files in it.
 pub fn needs(inputs: &mut Inputs, paths: &[PathBuf]) -> Result<Needs> {
     let mut files = Vec::new();
     for path in paths {
@@ -135,9 +143,14 @@ pub fn needs(inputs: &mut Inputs, paths: &[PathBuf]) -> Result<Needs> {
             Err(_) => files.push(path.clone()),
         }
     }
-    let all = files.iter().map(|file| facts(file)).collect::<Result<Vec<Facts>>>()?;
+    let mut all = Vec::new();
+    for file in &files {
+        let facts = facts(file)?;
+        all.extend((architecture(&facts, file)? == inputs.arch()).then_some((file, facts)));
+    }
+    ensure!(!all.is_empty(), "--for: none of these hosts is {}; see --arch", inputs.arch());
     let (catalog, mut needs) = (Catalog::get(inputs)?, Needs::default());
-    for (file, facts) in files.iter().zip(&all) {
+    for (file, facts) in &all {
         catalog.add_needs(facts, &mut needs).with_context(|| file.display().to_string())?;
     }
     Ok(needs)

@@ -3,7 +3,8 @@
 use std::path::{Path, PathBuf};
 use std::time::UNIX_EPOCH;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
+use billet_api::arch::Arch;
 use billet_api::config::Source;
 use billet_api::text;
 use billet_api::version::Version;
@@ -17,9 +18,12 @@ pub struct Args {
     /// Site config to build in (`-` reads standard input)
     #[arg(long, value_name = "FILE")]
     config: Option<PathBuf>,
-    /// Where to put the artefacts
-    #[arg(long, value_name = "DIR", default_value = "target/image")]
-    out: PathBuf,
+    /// Where to put the artefacts [default: target/image, or target/image-arm64]
+    #[arg(long, value_name = "DIR")]
+    out: Option<PathBuf>,
+    /// The hosts' architecture: `amd64` or `arm64`
+    #[arg(long, default_value = "amd64")]
+    arch: Arch,
     /// Which of `disk`, `iso` and `netboot` to build
     #[arg(long, value_name = "LIST", value_delimiter = ',', default_value = "disk,iso,netboot")]
     format: Vec<Format>,
@@ -41,6 +45,9 @@ pub struct Args {
     /// Where the checksums of official releases are kept [default: billet.lock, beside the config]
     #[arg(long, value_name = "FILE")]
     lock: Option<PathBuf>,
+    /// Leave out kubelet and kube-proxy: a host enrols and can be managed, but is no Node
+    #[arg(long, conflicts_with_all = ["kubernetes", "control_plane"])]
+    without_kubernetes: bool,
     /// Add etcd, Kubernetes's servers, CoreDNS and this `billet`, for `billet cluster init`
     #[arg(long)]
     control_plane: bool,
@@ -56,6 +63,9 @@ pub struct Args {
     /// The static agent [default: billet-agent beside this program, or one compiled from its source]
     #[arg(long, value_name = "FILE", env = "BILLET_AGENT")]
     agent: Option<PathBuf>,
+    /// For --control-plane: the `billet` that its hosts run [default: this one]
+    #[arg(long, value_name = "FILE", env = "BILLET_MANAGER")]
+    manager: Option<PathBuf>,
     /// Where downloads and compressed roots are kept [default: $BILLET_CACHE, or ~/.cache/billet]
     #[arg(long, value_name = "DIR")]
     cache: Option<PathBuf>,
@@ -71,7 +81,7 @@ pub struct Args {
 }
 
 pub fn run(args: Args) -> Result<()> {
-    let options = Options { cache: args.cache, offline: args.offline, locked: args.locked, ..Options::default() };
+    let options = Options { arch: args.arch, cache: args.cache, offline: args.offline, locked: args.locked };
     let mut inputs = Inputs::pinned(&options)?;
     let choice = Choice {
         kubernetes: args.kubernetes,
@@ -79,17 +89,22 @@ pub fn run(args: Args) -> Result<()> {
         with: args.with,
         replacements: args.input,
         is_control_plane: args.control_plane,
+        without_kubernetes: args.without_kubernetes,
+        is_virtual: args.drivers == Hardware::Virtual,
         lock: args.lock.unwrap_or_else(|| args.config.clone().unwrap_or_default().with_file_name("billet.lock")),
     };
     for warning in inputs.choose(&choice, &text::timestamp(UNIX_EPOCH.elapsed()?.as_secs()))? {
         io::remark("warning", &warning);
     }
-    let kubernetes = inputs.pin("kubernetes-node")?.version.parse().ok();
+    let kubernetes = inputs.pin("kubernetes-node").ok().and_then(|pin| pin.version.parse().ok());
     let config = args.config.as_deref().map(|path| site_config(path, kubernetes.as_ref())).transpose()?;
     let needs = (!args.hosts.is_empty()).then(|| crate::hardware::needs(&mut inputs, &args.hosts)).transpose()?;
     let billet = std::env::current_exe()?;
-    let agent = args.agent.map_or_else(|| crate::agent::find(&billet, inputs.cache(), args.offline), Ok)?;
+    let agent = args.agent.map_or_else(|| crate::agent::find(&billet, args.arch, inputs.cache(), args.offline), Ok)?;
     let agent = std::fs::read(&agent).with_context(|| format!("cannot read the agent {}", agent.display()))?;
+    let is_foreign = args.control_plane && args.manager.is_none() && args.arch != Arch::OWN;
+    ensure!(!is_foreign, "give the `billet` of the package for {} with --manager", args.arch);
+    let manager = args.manager.unwrap_or(billet);
     let request = BuildRequest {
         agent: &agent,
         name: args.release.as_ref(),
@@ -98,14 +113,17 @@ pub fn run(args: Args) -> Result<()> {
         formats: &args.format,
         hardware: if needs.is_some() { Hardware::Chosen } else { args.drivers },
         needs: needs.as_ref(),
-        control_plane: args.control_plane.then_some(&billet),
+        control_plane: args.control_plane.then_some(&manager),
     };
     if args.prepare {
         return billet_image::prepare(&mut inputs, &request);
     }
-    billet_image::build(&mut inputs, &request, &args.out)?;
+    let out = args.out.unwrap_or_else(|| {
+        if args.arch.is_default() { "target/image".into() } else { format!("target/image-{}", args.arch).into() }
+    });
+    billet_image::build(&mut inputs, &request, &out)?;
     for name in args.format.iter().map(|format| format.name()).chain(["billet.efi", "root.erofs", "billet-agent"]) {
-        let path = args.out.join(name);
+        let path = out.join(name);
         let size = if path.is_dir() { String::new() } else { format!("{:.1} MB", path.metadata()?.len() as f64 / 1e6) };
         say!("{size:>11}  {}", path.display());
     }

@@ -182,7 +182,10 @@ fn list(folder: &Folder, json: bool) -> Result<()> {
         });
         let kubernetes = versions.kubernetes.as_ref().map_or("-".into(), Version::to_string);
         let size = format!("{:.1} MB", (root.whole.size + uki.whole.size) as f64 / 1e6);
-        let name = format!("{}{}", versions.release, if versions.control_plane { " (control plane)" } else { "" });
+        let name = match billet_api::text::list(versions.variant().words()) {
+            words if words.is_empty() => versions.release.to_string(),
+            words => format!("{} ({words})", versions.release),
+        };
         vec![name, versions.billet.to_string(), kubernetes, size, billet_api::text::list(roles)]
     };
     let head = ["RELEASE", "BILLET", "KUBERNETES", "SIZE", "CHANNELS"].map(String::from).to_vec();

@@ -113,7 +113,8 @@ pub fn install(cluster: &ClusterArgs, args: Install) -> Result<()> {
 }
 
 pub fn pack(args: Pack) -> Result<()> {
-    let mut inputs = Inputs::pinned(&Options { offline: args.offline, ..Options::default() })?;
+    let mut inputs =
+        Inputs::pinned(&Options { arch: billet_api::arch::Arch::OWN, offline: args.offline, ..Options::default() })?;
     let name = concat!("billet-server:", env!("CARGO_PKG_VERSION"));
     let archive = billet_image::container::server(&mut inputs, &std::env::current_exe()?, name)?;
     billet_files::write(&args.out, &archive, 0o644).with_context(|| format!("cannot write {}", args.out.display()))?;

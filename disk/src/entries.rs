@@ -89,7 +89,7 @@ pub fn next(entries: &[Entry]) -> Option<&Entry> {
 impl Esp<'_> {
     /// Puts the boot loader there, with a first kernel image for it to start.
     pub fn make_bootable(&self, loader: &[u8], uki: &[u8]) -> io::Result<()> {
-        self.write(crate::esp::LOADER, loader)?;
+        self.write(crate::esp::loader_path(loader), loader)?;
         self.write(LOADER_SETTINGS.0, LOADER_SETTINGS.1.as_bytes())?;
         self.write(&Side::A.image(), uki)?;
         self.write(&format!("{FOLDER}/{}", Entry::new(1, Side::A, None).name), Side::A.text().as_bytes())

@@ -17,9 +17,17 @@ pub const CONFIG: &str = "billet.toml";
 /// The record that the host writes there.
 pub const RECORD: &str = "host.yaml";
 /// What firmware starts.
-pub const LOADER: &str = "EFI/BOOT/BOOTX64.EFI";
+pub const LOADER: &str = if cfg!(target_arch = "aarch64") { ARM64_LOADER } else { AMD64_LOADER };
+const AMD64_LOADER: &str = "EFI/BOOT/BOOTX64.EFI";
+const ARM64_LOADER: &str = "EFI/BOOT/BOOTAA64.EFI";
 /// A boot loader that is on trial, or the one before the present.
 pub const NEXT_LOADER: &str = "EFI/BOOT/NEXT.EFI";
+
+/// Where the firmware that can run this program looks for it. The PE header names the processor.
+pub fn loader_path(program: &[u8]) -> &'static str {
+    let header = || program.get(u32::from_le_bytes(*program.get(0x3c..)?.first_chunk()?) as usize..);
+    if header().is_some_and(|header| header.starts_with(b"PE\0\0\x64\xaa")) { ARM64_LOADER } else { AMD64_LOADER }
+}
 
 /// The ESP of a disk or disk image that nothing has mounted.
 pub struct Esp<'a> {

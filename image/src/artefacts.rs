@@ -6,8 +6,9 @@ use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 use std::str::FromStr;
 
-use anyhow::{Context, Result, ensure};
-use billet_api::net::netboot::{INITRAMFS, IPXE_BIOS, IPXE_UEFI, KERNEL, SCRIPT, UKI, URL_ARGUMENT};
+use anyhow::{Context, Result, bail, ensure};
+use billet_api::arch::Arch;
+use billet_api::net::netboot::{Files, URL_ARGUMENT};
 use billet_api::release::{Blob, Medium};
 use billet_api::trust::{KEYS_ON_ESP, LOADER_FILE};
 use billet_disk::esp::Esp;
@@ -60,8 +61,9 @@ pub struct Parts<'a> {
     pub kernel: &'a [u8],
     pub stub: &'a [u8],
     pub boot_loader: &'a [u8],
-    /// For a BIOS, and for UEFI.
-    pub ipxe: [&'a [u8]; 2],
+    pub arch: Arch,
+    /// In the order of [`Files::ipxe`].
+    pub ipxe: &'a [Vec<u8>],
     pub disk_initramfs: Vec<u8>,
     pub network_initramfs: Vec<u8>,
     pub command_line: String,
@@ -70,17 +72,18 @@ pub struct Parts<'a> {
 
 impl<'a> Parts<'a> {
     /// `early` and `common` are the parts of the initramfs that every format has, before and after its drivers.
-    pub fn new(base: &'a Base, early: &[u8], common: &[u8], arguments: &[String]) -> Result<Self> {
+    pub fn new(base: &'a Base, arch: Arch, early: &[u8], common: &[u8], arguments: &[String]) -> Result<Self> {
         ensure!(base.root.len() as u64 <= SLOT_SIZE, "the root is larger than its partition of {SLOT_SIZE} bytes");
         Ok(Self {
             root: &base.root,
             kernel: &base.kernel,
             stub: &base.stub,
             boot_loader: &base.boot_loader,
-            ipxe: [&base.ipxe_bios, &base.ipxe_uefi],
+            arch,
+            ipxe: &base.ipxe,
             disk_initramfs: [early, &base.drivers.disk, common].concat(),
             network_initramfs: [early, &base.drivers.network, common].concat(),
-            command_line: uki::command_line(arguments),
+            command_line: uki::command_line(arguments, arch),
             signing: None,
         })
     }
@@ -94,7 +97,7 @@ impl<'a> Parts<'a> {
     }
 
     pub fn write(&self, formats: &[Format], inputs: &mut Inputs, out: &mut Out) -> Result<()> {
-        let Self { root, kernel, ipxe: [ipxe_bios, ipxe_uefi], .. } = *self;
+        let Self { root, kernel, ipxe, .. } = *self;
         let disk_uki = self.uki(&self.disk_initramfs, &self.command_line)?;
         if formats.contains(&Format::Disk) {
             out.fill(Format::Disk.name(), |disk| self.write_disk(disk, &disk_uki))?;
@@ -121,15 +124,15 @@ impl<'a> Parts<'a> {
             out.file(Format::Iso.name(), &crate::read_file(&draft.path().join("iso"))?, 0o644)?;
         }
         if formats.contains(&Format::Netboot) {
-            let ((uki, initramfs), script) = (live(&self.network_initramfs, false)?, script(&command_line));
-            let rest: [(&str, &[u8]); 6] = [
-                (KERNEL, kernel),
-                (INITRAMFS, &initramfs),
-                (UKI, &uki),
-                (SCRIPT, script.as_bytes()),
-                (IPXE_BIOS, ipxe_bios),
-                (IPXE_UEFI, ipxe_uefi),
+            let names = Files::of(self.arch);
+            let ((uki, initramfs), script) = (live(&self.network_initramfs, false)?, script(&names, &command_line));
+            let own: [(&str, &[u8]); 4] = [
+                (names.kernel, kernel),
+                (names.initramfs, &initramfs),
+                (names.uki, &uki),
+                (names.script, script.as_bytes()),
             ];
+            let rest = own.into_iter().chain(names.ipxe.iter().copied().zip(ipxe.iter().map(Vec::as_slice)));
             // The folder may be served meanwhile, so what is asked for by hash comes before what asks for it.
             for (name, bytes) in blobs.into_iter().chain(rest) {
                 out.file(&format!("{}/{name}", Format::Netboot.name()), bytes, 0o644)?;
@@ -160,12 +163,12 @@ impl<'a> Parts<'a> {
 
 /// Its files are named relative to it, so that the folder works wherever it is served. Under UEFI, some releases of
 /// iPXE hand over the initramfs only if `initrd=` names it.
-fn script(command_line: &str) -> String {
+fn script(Files { kernel, initramfs, .. }: &Files, command_line: &str) -> String {
     format!(
         "#!ipxe\n\
          :again\n\
          imgfree\n\
-         kernel {KERNEL} initrd={INITRAMFS} {command_line} {URL_ARGUMENT}${{cwduri}} && initrd {INITRAMFS} && boot ||\n\
+         kernel {kernel} initrd={initramfs} {command_line} {URL_ARGUMENT}${{cwduri}} && initrd {initramfs} && boot ||\n\
          echo Billet did not load; trying again in 5 s\n\
          sleep 5\n\
          goto again\n"
@@ -182,7 +185,12 @@ pub struct Out {
 }
 
 impl Out {
-    pub fn open(folder: &Path) -> Result<Self> {
+    pub fn open(folder: &Path, arch: Arch) -> Result<Self> {
+        // Its boot files would stay, and lose the root that they name.
+        let is_there = |other: &Arch| folder.join(Format::Netboot.name()).join(Files::of(*other).uki).exists();
+        if let Some(other) = Arch::ALL.into_iter().find(|other| *other != arch && is_there(other)) {
+            bail!("{} holds an image for {other}; give another folder with --out", folder.display());
+        }
         fs::create_dir_all(folder).with_context(|| format!("cannot create {}", folder.display()))?;
         let earlier = fs::read_to_string(folder.join(SUMS)).unwrap_or_default();
         // A stale list must not vouch for a half-written set of files.

@@ -5,7 +5,8 @@ use std::fs;
 use std::path::Path;
 
 use anyhow::{Context, Result};
-use billet_api::net::netboot::{IPXE_BIOS, IPXE_UEFI};
+use billet_api::net::netboot::Files;
+use billet_api::release::NO_KUBERNETES;
 use billet_disk::verity::Verity;
 use serde::{Deserialize, Serialize};
 
@@ -35,8 +36,8 @@ const FILES: [&str; 8] = [
     "net-modules.cpio",
     "stub.efi",
     "boot-loader.efi",
-    IPXE_BIOS,
-    IPXE_UEFI,
+    "ipxe.efi",
+    "ipxe.kpxe",
 ];
 
 pub struct Base {
@@ -47,8 +48,8 @@ pub struct Base {
     pub drivers: initramfs::Drivers,
     pub stub: Vec<u8>,
     pub boot_loader: Vec<u8>,
-    pub ipxe_bios: Vec<u8>,
-    pub ipxe_uefi: Vec<u8>,
+    /// For UEFI, and for a BIOS if the architecture has one.
+    pub ipxe: [Vec<u8>; 2],
 }
 
 #[derive(Serialize, Deserialize)]
@@ -69,12 +70,24 @@ pub struct About {
     sums: [String; 8],
 }
 
+/// Those of these inputs, and of the tools that build with them.
+fn pins(inputs: &mut Inputs, names: &[String]) -> Result<BTreeMap<String, Pin>> {
+    let mut all = BTreeMap::new();
+    for name in root::TOOLS {
+        all.insert(name.into(), inputs.own().pin(name)?.clone());
+    }
+    for name in names {
+        all.insert(name.clone(), inputs.pin(name)?.clone());
+    }
+    Ok(all)
+}
+
 impl Base {
     pub fn get(inputs: &mut Inputs, hardware: Hardware) -> Result<Self> {
-        let recipe = Recipe::builtin(hardware)?;
+        let recipe = Recipe::of(inputs, hardware)?;
         let names = recipe.inputs(inputs);
-        let folder = |inputs: &Inputs| -> Result<_> {
-            let sums = names.iter().map(|name| Ok(inputs.pin(name)?.sha256.as_str())).collect::<Result<Vec<&str>>>()?;
+        let folder = |inputs: &mut Inputs| -> Result<_> {
+            let sums: Vec<String> = pins(inputs, &names)?.into_values().map(|pin| pin.sha256).collect();
             let (version, epoch) = (env!("CARGO_PKG_VERSION"), inputs.epoch());
             let key = format!("{version} {epoch} {hardware:?} {} {}", sums.concat(), RECIPE.concat());
             Ok(inputs.cache().join("bases").join(sha256(key.as_bytes())))
@@ -84,6 +97,7 @@ impl Base {
         }
         // Fetching may put a successor in the place of a pin, and so change the key.
         names.iter().try_for_each(|name| inputs.fetch(name).map(drop))?;
+        root::TOOLS.iter().try_for_each(|name| inputs.own().fetch(name).map(drop))?;
         let folder = folder(inputs)?;
         if let Some(base) = Self::load(&folder) {
             return Ok(base);
@@ -97,31 +111,31 @@ impl Base {
         billet_files::note!("Unpacking {} inputs", names.len());
         let scratch = crate::scratch_in(inputs.cache())?;
         let unpacked = inputs.unpack_into(names, &scratch.path().join("inputs"))?;
-        let kernel = Kernel::open(&unpacked.path("linux"))?;
+        let (kernel, tools) = (Kernel::open(&unpacked)?, inputs.own_tools(&root::TOOLS)?);
         let firmware = Firmware::of(
             inputs.named("firmware").iter().map(|name| unpacked.path(name)),
             &recipe.modules.without_firmware,
         );
         let drivers =
-            initramfs::Drivers::gather(&kernel, recipe.modules.lists(&[]), &firmware, &unpacked, scratch.path())?;
+            initramfs::Drivers::gather(&kernel, recipe.modules.lists(&[]), &firmware, &tools, scratch.path())?;
         let tree = Tree::create(&scratch.path().join("root"))?;
-        root::fill(recipe, &kernel, &firmware, &unpacked, &tree)?;
+        root::fill(recipe, &kernel, &firmware, &unpacked, &tools, &tree)?;
         billet_files::note!("Compressing the root file system; later builds reuse it");
-        let mut root = root::compress(&tree, &unpacked, inputs.epoch(), root::LEVEL)?;
+        let mut root = root::compress(&tree, &tools, inputs.epoch(), root::LEVEL)?;
         let verity = Verity::append(&mut root);
-        let loader = unpacked.path("systemd-boot").join(root::SYSTEMD_BOOT);
-        let ipxe = |name: &str| read_file(&unpacked.path("ipxe").join("usr/lib/ipxe").join(name));
+        let (boot_loader, stub) = root::systemd_boot(&unpacked)?;
+        let mut ipxe: [Vec<u8>; 2] = Default::default();
+        for (bytes, name) in ipxe.iter_mut().zip(Files::of(inputs.arch()).ipxe) {
+            *bytes = read_file(&unpacked.path("ipxe").join("usr/lib/ipxe").join(name))?;
+        }
         let paths = tree::files_below(tree.path())?;
         let taken_from = names.iter().filter(|name| unpacked.has_any(name, &paths)).cloned();
         let mut base = Self {
             about: About {
                 verity,
                 kernel: kernel.release.clone(),
-                kubernetes: inputs.pin("kubernetes-node")?.version.clone(),
-                inputs: names
-                    .iter()
-                    .map(|name| Ok((name.clone(), inputs.pin(name)?.clone())))
-                    .collect::<Result<_>>()?,
+                kubernetes: inputs.pin("kubernetes-node").map_or(NO_KUBERNETES.into(), |pin| pin.version.clone()),
+                inputs: pins(inputs, names)?,
                 shipped: recipe.shipped().into_iter().chain(taken_from).collect(),
                 hardware,
                 executables: tree.executables()?,
@@ -132,27 +146,26 @@ impl Base {
             root,
             kernel: read_file(&kernel.image)?,
             drivers,
-            stub: read_file(&loader.with_file_name("linuxx64.efi.stub"))?,
-            boot_loader: read_file(&loader)?,
-            ipxe_bios: ipxe(IPXE_BIOS)?,
-            ipxe_uefi: ipxe(IPXE_UEFI)?,
+            stub,
+            boot_loader,
+            ipxe,
         };
         base.about.sums = base.contents().map(sha256);
         Ok(base)
     }
 
     fn contents(&self) -> [&[u8]; 8] {
-        let Self { root, kernel, drivers, stub, boot_loader, ipxe_bios, ipxe_uefi, .. } = self;
-        [root, kernel, &drivers.disk, &drivers.network, stub, boot_loader, ipxe_bios, ipxe_uefi]
+        let Self { root, kernel, drivers, stub, boot_loader, ipxe: [ipxe_uefi, ipxe_bios], .. } = self;
+        [root, kernel, &drivers.disk, &drivers.network, stub, boot_loader, ipxe_uefi, ipxe_bios]
     }
 
     /// The cached base, unless any of it is missing or damaged.
     fn load(folder: &Path) -> Option<Self> {
         let about: About = cache::read_note(&folder.join("about.json"))?;
-        let [root, kernel, disk, network, stub, boot_loader, ipxe_bios, ipxe_uefi] =
+        let [root, kernel, disk, network, stub, boot_loader, ipxe_uefi, ipxe_bios] =
             FILES.map(|name| fs::read(folder.join(name)).unwrap_or_default());
         let drivers = initramfs::Drivers { disk, network };
-        let base = Self { about, root, kernel, drivers, stub, boot_loader, ipxe_bios, ipxe_uefi };
+        let base = Self { about, root, kernel, drivers, stub, boot_loader, ipxe: [ipxe_uefi, ipxe_bios] };
         (base.contents().map(sha256) == base.about.sums).then_some(base)
     }
 

@@ -41,7 +41,7 @@ impl Catalog {
         }
         let unpacked = inputs.tools(&["linux".into()])?;
         billet_files::note!("Reading the kernel's modules; later runs reuse that");
-        let catalog = Self::build(&Kernel::open(&unpacked.path("linux"))?, &Recipe::builtin(Hardware::All)?)?;
+        let catalog = Self::build(&Kernel::open(&unpacked)?, &Recipe::of(inputs, Hardware::All)?)?;
         cache::write_note(&note(inputs)?, &catalog)?;
         Ok(catalog)
     }

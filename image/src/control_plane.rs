@@ -34,11 +34,10 @@ pub fn tools(inputs: &mut Inputs) -> Result<Unpacked> {
 
 pub fn gather(inputs: &mut Inputs, billet: &Path) -> Result<Additions> {
     let tools = tools(inputs)?;
-    let program = |input: &str, name: &str| tools.checked_program(input, name, inputs.arch());
-    container::check_billet(&tools, billet, inputs.arch())?;
+    container::check_billet(&tools, billet)?;
     let mut contained = vec![("billet", billet.to_owned())];
     for (name, input) in CONTAINED {
-        contained.push((name, program(input, name)?));
+        contained.push((name, tools.checked_program(input, name)?));
     }
     let mut images = Vec::new();
     for (name, program) in contained {
@@ -47,9 +46,9 @@ pub fn gather(inputs: &mut Inputs, billet: &Path) -> Result<Additions> {
     }
     let programs = [
         ("billet", billet.to_owned()),
-        ("etcdctl", program("etcdctl", "etcdctl")?),
-        ("etcdutl", program("etcd", "etcdutl")?),
-        ("kubeadm", program("kubernetes-node", "kubeadm")?),
+        ("etcdctl", tools.checked_program("etcdctl", "etcdctl")?),
+        ("etcdutl", tools.checked_program("etcd", "etcdutl")?),
+        ("kubeadm", tools.checked_program("kubernetes-node", "kubeadm")?),
     ];
     Ok(Additions { programs: programs.map(|(name, from)| (format!("{PROGRAMS}/{name}"), from)).into(), images })
 }

@@ -90,7 +90,6 @@ pub fn module_info(bytes: &[u8]) -> Result<Vec<(String, String)>> {
 
 #[cfg(test)]
 mod tests {
-    use super::*;
     use crate::inputs::{Inputs, Options};
 
     #[test]
@@ -98,17 +97,14 @@ mod tests {
         let tools = Inputs::pinned(&Options::default()).unwrap().tools(&["libc".into(), "runc".into()]).unwrap();
         let runc = crate::read_file(&tools.program("runc", "runc").unwrap()).unwrap();
         let version = runc.windows(10).position(|name| name == b"GLIBC_2.34").unwrap();
-        let said = |(at, bytes): (usize, &[u8]), arch: Arch| {
+        let said = |at: usize, bytes: &[u8]| {
             let changed = [&runc[..at], bytes, &runc[at + bytes.len()..]].concat();
-            tools.check(&changed, arch).err().map(|error| format!("{error:#}")).unwrap_or_default()
+            tools.check(&changed).err().map(|error| format!("{error:#}")).unwrap_or_default()
         };
-        assert_eq!(said((0, b""), Arch::Amd64), "");
-        assert_eq!(said((0, b""), Arch::Arm64), "it is for amd64, not arm64");
-        assert_eq!(said((18, &[243]), Arch::Amd64), "it is for another processor, not amd64");
-        assert_eq!(
-            said((version, b"GLIBC_2.99"), Arch::Amd64),
-            "it needs GLIBC_2.99 of libc.so.6, and the image's is older"
-        );
-        assert!(said((0, b"#!/bin/sh"), Arch::Amd64).starts_with("it is not for amd64"));
+        assert_eq!(said(0, b""), "");
+        assert_eq!(said(18, &[183]), "it is for arm64, not amd64");
+        assert_eq!(said(18, &[243]), "it is for another processor, not amd64");
+        assert_eq!(said(version, b"GLIBC_2.99"), "it needs GLIBC_2.99 of libc.so.6, and the image's is older");
+        assert!(said(0, b"#!/bin/sh").starts_with("it is not for amd64"));
     }
 }

@@ -17,7 +17,7 @@ use crate::inputs::Inputs;
 use crate::modules::{self, Form, Kernel, module_name};
 use crate::root::{self, Recipe};
 use crate::tree::{self, Tree};
-use crate::{SiteConfig, read_file};
+use crate::{SiteConfig, elf, read_file};
 
 const MAX_FILE: u64 = 256 << 20;
 /// What is left out of packages.
@@ -51,12 +51,12 @@ pub fn build(
     let packages = add("packages", &wanted.packages)?;
     let added_firmware = add("firmware", &wanted.firmware)?;
     let firmware = [inputs.named("firmware"), added_firmware.concat()].concat();
-    let mut names = [inputs.named("lib"), inputs.named("site-"), vec!["erofs-utils".into()]].concat();
+    let mut names = [inputs.named("lib"), inputs.named("site-")].concat();
     if !wanted.modules.is_empty() {
-        names.extend(inputs.named("firmware").into_iter().chain(["kmod".into(), "linux".into()]));
+        names.extend(inputs.named("firmware").into_iter().chain(["linux".into()]));
     }
     names.extend(programs.first().map(|_| "gcc-runtime".into()));
-    let unpacked = inputs.tools(&names)?;
+    let (unpacked, tools) = (inputs.tools(&names)?, inputs.own_tools(&root::TOOLS)?);
     for name in inputs.named("site-") {
         base.about.inputs.insert(name.clone(), inputs.pin(&name)?.clone());
     }
@@ -79,22 +79,29 @@ pub fn build(
     };
     // Only programs get libraries: firmware can look like one, for another processor.
     add_files(true)?;
+    for (index, file) in wanted.files.iter().enumerate().filter(|(_, file)| file.executable) {
+        let bytes = read_file(&tree.path().join(file.path.relative()))?;
+        elf::is_elf(&bytes)
+            .then(|| unpacked.check(&bytes))
+            .transpose()
+            .with_context(|| format!("image.files[{index}]"))?;
+    }
     programs.iter().try_for_each(|(path, source)| tree.file(path, &read_file(source)?, 0o755))?;
     root::add_libraries(&unpacked, &tree, &base.about.paths).context("add its package to image.packages")?;
     add_files(false)?;
 
     if !wanted.modules.is_empty() {
-        let (kernel, recipe) = (Kernel::open(&unpacked.path("linux"))?, Recipe::builtin(base.about.hardware)?);
+        let (kernel, recipe) = (Kernel::open(&unpacked)?, Recipe::of(inputs, base.about.hardware)?);
         let lists = recipe.modules.lists(&wanted.modules);
         let folders = firmware.iter().map(|name| unpacked.path(name)).chain([tree.path().into()]);
         let firmware =
             Firmware::of(folders, &[&recipe.modules.without_firmware[..], &wanted.without_firmware].concat());
         let own = tree::files_below(tree.path())?;
         // The indexes must cover every module, so all are installed, and those that the root has are taken out again.
-        kernel.install(&lists[2], Form::Plain, &firmware, &unpacked, &tree).context("image.modules")?;
+        kernel.install(&lists[2], Form::Plain, &firmware, &tools, &tree).context("image.modules")?;
         let firmware_folders: Vec<PathBuf> = added_firmware.iter().map(|names| unpacked.path(&names[0])).collect();
         check_firmware_is_used(wanted, &firmware_folders, &tree::files_below(tree.path())?)?;
-        base.drivers = Drivers::gather(&kernel, lists, &firmware, &unpacked, scratch.path())?;
+        base.drivers = Drivers::gather(&kernel, lists, &firmware, &tools, scratch.path())?;
         for path in base.about.paths.iter().filter(|path| !path.contains("/modules.") && !own.contains(path)) {
             let _ = fs::remove_file(tree.path().join(path));
         }
@@ -105,7 +112,7 @@ pub fn build(
     base.about.modules.extend(modules::among(&paths));
     base.about.executables.extend(tree.executables()?);
     // Nothing here is cached, and the Go programs would take minutes at the root's level.
-    root::compress(&tree, &unpacked, inputs.epoch(), if programs.is_empty() { root::LEVEL } else { 3 }).map(Some)
+    root::compress(&tree, &tools, inputs.epoch(), if programs.is_empty() { root::LEVEL } else { 3 }).map(Some)
 }
 
 /// Paths in the root, with their sources.

@@ -10,7 +10,7 @@ use billet_disk::esp::{self, Esp};
 use crate::inputs::{Inputs, Unpacked};
 
 pub fn tools(inputs: &mut Inputs) -> Result<Unpacked> {
-    inputs.tools(&[inputs.named("lib"), inputs.named("xorriso")].concat())
+    inputs.own_tools(&["xorriso"])
 }
 
 /// Writes an ISO that boots `uki` and holds `files`.
@@ -21,7 +21,7 @@ pub fn write(inputs: &mut Inputs, uki: &[u8], files: &[(&str, &[u8])], target: &
     // With room for the tables, and for a site config.
     image.set_len((uki.len() as u64 + (1 << 20)).next_multiple_of(1 << 20))?;
     let esp = Esp::format_whole(&image, 1)?;
-    esp.write(esp::LOADER, uki)?;
+    esp.write(esp::loader_path(uki), uki)?;
     esp.close()?;
     fs::create_dir(&folder)?;
     files.iter().try_for_each(|(name, bytes)| fs::write(folder.join(name), bytes))?;

@@ -43,7 +43,7 @@ pub struct Keys {
 }
 
 pub fn tools(inputs: &mut Inputs) -> Result<Unpacked> {
-    inputs.tools(&[inputs.named("lib"), vec!["openssl".into(), "sbsigntool".into()]].concat())
+    inputs.own_tools(&["openssl", "sbsigntool"])
 }
 
 pub fn read_seed(name: &str, bytes: &[u8]) -> Result<Digest> {

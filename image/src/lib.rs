@@ -31,6 +31,7 @@ use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
+use billet_api::arch::Arch;
 use billet_api::config::Source;
 use billet_api::release::{Extent, Release};
 use billet_api::version::Version;
@@ -110,14 +111,16 @@ pub fn build(inputs: &mut Inputs, request: &BuildRequest<'_>, out: &Path) -> Res
             extension = Some(Extent { offset: base.root.len() as u64, size: bytes.len() as u64 });
             base.root.extend(bytes);
         }
-        preloaded =
-            (images.len() + built.len() > 0).then(|| preload::append(&mut base.root, images, &built)).transpose()?;
+        preloaded = (images.len() + built.len() > 0)
+            .then(|| preload::append(&mut base.root, inputs.arch(), images, &built))
+            .transpose()?;
         base.about.verity = Verity::append(&mut base.root);
     }
     let release = Release {
         version: env!("CARGO_PKG_VERSION").into(),
         name: name.cloned(),
         kubernetes: base.about.kubernetes.clone(),
+        architecture: inputs.arch(),
         root_hash: base.about.verity.root_hash.clone(),
         root_blocks: base.about.verity.data_blocks,
         built: inputs.epoch(),
@@ -130,7 +133,7 @@ pub fn build(inputs: &mut Inputs, request: &BuildRequest<'_>, out: &Path) -> Res
         note!("warning: {warning}");
     }
     let common = initramfs::agent(agent, &release, config.map(|config| &config.bytes[..]))?;
-    let parts = Parts::new(&base, &microcode, &common, &settings.image.kernel_arguments)?;
+    let parts = Parts::new(&base, inputs.arch(), &microcode, &common, &settings.image.kernel_arguments)?;
 
     let (billet, images) = (control_plane.map(read_file).transpose()?, preloaded.map(|(_, list)| list.images));
     let images = &images.unwrap_or_default();
@@ -139,7 +142,7 @@ pub fn build(inputs: &mut Inputs, request: &BuildRequest<'_>, out: &Path) -> Res
         sbom::Contents { release: &release, inputs: &base.about.shipped, programs: &Vec::from_iter(own), images };
     let sbom = sbom::write(inputs, &contents)?;
 
-    let mut out = Out::open(out)?;
+    let mut out = Out::open(out, inputs.arch())?;
     parts.write(formats, inputs, &mut out)?;
     out.file("billet-agent", agent, 0o755)?;
     out.file(sbom::FILE, sbom.as_bytes(), 0o644)?;
@@ -157,9 +160,9 @@ pub fn build(inputs: &mut Inputs, request: &BuildRequest<'_>, out: &Path) -> Res
     }))
 }
 
-/// Returns its part of the initramfs, and notes the inputs. A guest loads none.
+/// Returns its part of the initramfs, and notes the inputs. Neither a guest nor an Arm processor loads any.
 fn add_microcode(inputs: &mut Inputs, base: &mut Base, needs: Option<&Needs>) -> Result<Vec<u8>> {
-    if base.about.hardware == Hardware::Virtual {
+    if base.about.hardware == Hardware::Virtual || inputs.arch() != Arch::Amd64 {
         return Ok(Vec::new());
     }
     let names = microcode::INPUTS.map(String::from);

@@ -2,9 +2,10 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 use anyhow::{Context, Result, ensure};
+use billet_api::arch::Arch;
 use wildmatch::WildMatch;
 
 use crate::firmware::Firmware;
@@ -19,6 +20,7 @@ const PROVIDERS: [(&str, &str); 2] = [("crc32c", "crc32c_generic"), ("crct10dif"
 pub struct Kernel {
     pub release: String,
     pub image: PathBuf,
+    arch: Arch,
     folder: PathBuf,
     /// Paths below `folder`, by module name.
     pub modules: BTreeMap<String, String>,
@@ -51,7 +53,8 @@ pub struct Module {
 }
 
 impl Kernel {
-    pub fn open(package: &Path) -> Result<Self> {
+    pub fn open(inputs: &Unpacked) -> Result<Self> {
+        let package = &inputs.path("linux");
         let files = tree::files_below(package)?;
         let release = files.iter().find_map(|path| path.strip_prefix("boot/vmlinuz-"));
         let release = release.context("the input `linux` has no boot/vmlinuz-*")?;
@@ -60,6 +63,7 @@ impl Kernel {
         let paths = tree::files_below(&folder)?.into_iter().filter(|path| path.starts_with("kernel/"));
         Ok(Self {
             release: release.into(),
+            arch: inputs.arch,
             image: package.join(format!("boot/vmlinuz-{release}")),
             modules: paths.map(|path| (module_name(&path), path)).collect(),
             built_in: fs::read_to_string(folder.join("modules.builtin"))?.lines().map(module_name).collect(),
@@ -107,6 +111,7 @@ impl Kernel {
     pub fn read(&self, path: &str) -> Result<Module> {
         let packed = read_file(&self.folder.join(path))?;
         let plain = if path.ends_with(".xz") { liblzma::decode_all(&packed[..])? } else { packed.clone() };
+        elf::check_machine(&plain, self.arch).with_context(|| format!("{path} in the input `linux`"))?;
         Ok(Module { info: elf::module_info(&plain).with_context(|| path.to_owned())?, packed, plain })
     }
 

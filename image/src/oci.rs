@@ -1,6 +1,7 @@
 //! One-layer container images in the OCI format.
 
 use anyhow::Result;
+use billet_api::arch::Arch;
 use serde_json::{Value, json};
 
 use crate::sha256;
@@ -30,7 +31,12 @@ fn descriptor(media_type: &str, blob: &[u8]) -> Value {
 }
 
 impl Image {
+    /// For this machine.
     pub fn new(entries: &[(&str, Entry)], entrypoint: &[&str], user: &str) -> Result<Self> {
+        Self::for_arch(Arch::OWN, entries, entrypoint, user)
+    }
+
+    pub fn for_arch(arch: Arch, entries: &[(&str, Entry)], entrypoint: &[&str], user: &str) -> Result<Self> {
         let mut archive = tar::Builder::new(Vec::new());
         for (path, entry) in entries {
             let mut header = tar::Header::new_gnu();
@@ -51,7 +57,7 @@ impl Image {
         }
         let layer = archive.into_inner()?;
         let config = serde_json::to_vec(&json!({
-            "architecture": "amd64",
+            "architecture": arch,
             "os": "linux",
             "config": { "Entrypoint": entrypoint, "User": user, "Env": ["PATH=/bin"] },
             "rootfs": { "type": "layers", "diff_ids": [digest(&layer)] },

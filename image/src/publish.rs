@@ -120,9 +120,10 @@ impl Folder {
         namesakes.retain(|other| other.versions.release == *name);
         let is_taken = namesakes.iter().any(|other| other.path() == manifest.path() && *other != manifest);
         for other in namesakes.iter().filter(|other| other.path() != manifest.path()).map(|other| &other.versions) {
-            let is_alike =
-                (&other.billet, &other.kubernetes) == (&manifest.versions.billet, &manifest.versions.kubernetes);
-            ensure!(is_alike, "both images of a release must have the same versions, and the other is {other}");
+            let own = &manifest.versions;
+            let is_either_without = own.without_kubernetes || other.without_kubernetes;
+            let is_alike = own.billet == other.billet && (is_either_without || own.kubernetes == other.kubernetes);
+            ensure!(is_alike, "all images of a release must have the same versions, and another is {other}");
         }
         ensure!(!is_taken, "another image is release {name} already; build this one with a new `--release`");
         blobs.iter().try_for_each(|(path, bytes)| self.write(path, bytes))?;

@@ -10,14 +10,15 @@ use serde::{Deserialize, Serialize};
 use wildmatch::WildMatch;
 
 use crate::firmware::Firmware;
-use crate::inputs::{Inputs, LIBRARY_FOLDER, Unpacked};
+use crate::inputs::{Inputs, Unpacked, library_folder, loader};
 use crate::modules::{Form, Kernel};
 use crate::tree::{self, Tree};
 use crate::{elf, oci, read_file};
 
 pub const RECIPE: &str = include_str!("../root.toml");
 
-pub const SYSTEMD_BOOT: &str = "usr/lib/systemd/boot/efi/systemd-bootx64.efi";
+/// The inputs of the programs that build a root.
+pub const TOOLS: [&str; 2] = ["erofs-utils", "kmod"];
 
 /// Larger extents pack better, but every page that is read costs a whole extent's unpacking. A cluster that any extent
 /// fits in spares mkfs.erofs from compressing each one again and again to find how much does.
@@ -50,8 +51,6 @@ impl FromStr for Hardware {
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Recipe {
-    #[serde(skip)]
-    arch: Arch,
     folders: Vec<String>,
     programs: BTreeMap<String, String>,
     files: BTreeMap<String, Vec<String>>,
@@ -72,9 +71,33 @@ pub struct Modules {
     sets: BTreeMap<String, Vec<String>>,
     /// By the reason.
     pub left_out: BTreeMap<String, Vec<String>>,
+    arm64: Arm64Modules,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(deny_unknown_fields)]
+struct Arm64Modules {
+    lacking: Vec<String>,
+    boot: Vec<String>,
+    cloud_lacking: Vec<String>,
+    cloud_boot: Vec<String>,
+    sets: BTreeMap<String, Vec<String>>,
 }
 
 impl Modules {
+    fn adapt_to_arm64(&mut self, is_cloud: bool) {
+        let Arm64Modules { mut lacking, mut boot, cloud_lacking, cloud_boot, sets } = std::mem::take(&mut self.arm64);
+        if is_cloud {
+            lacking.extend(cloud_lacking);
+            boot.extend(cloud_boot);
+        }
+        for list in self.sets.values_mut().chain([&mut self.boot]) {
+            list.retain(|module| !lacking.contains(module));
+        }
+        self.boot.extend(boot);
+        sets.into_iter().for_each(|(name, more)| self.sets.entry(name).or_default().extend(more));
+    }
+
     /// Those of the disk's initramfs, those of a netboot's, and those of the root. Each has `extra` too.
     pub fn lists(&self, extra: &[String]) -> [Vec<String>; 3] {
         let with = |is_wanted: &dyn Fn(&String) -> bool| {
@@ -87,8 +110,15 @@ impl Modules {
 }
 
 impl Recipe {
-    pub fn builtin(hardware: Hardware) -> Result<Self> {
+    pub fn of(inputs: &Inputs, hardware: Hardware) -> Result<Self> {
         let mut recipe: Self = toml::from_str(RECIPE).context("root.toml")?;
+        recipe.programs.retain(|_, input| input != "kubernetes-node" || inputs.has(input));
+        let (folder, name) = loader(inputs.arch());
+        recipe.links.insert(folder.into(), format!("usr/{folder}"));
+        recipe.links.insert(format!("usr/{folder}/{name}"), format!("../../{}/{name}", library_folder(inputs.arch())));
+        if inputs.arch() == Arch::Arm64 {
+            recipe.modules.adapt_to_arm64(hardware == Hardware::Virtual);
+        }
         let Modules { physical, chosen, sets, .. } = &mut recipe.modules;
         sets.retain(|name, _| match hardware {
             Hardware::All => true,
@@ -98,11 +128,10 @@ impl Recipe {
         Ok(recipe)
     }
 
-    /// The inputs that an image is made from or with.
+    /// The inputs that an image is made from.
     pub fn inputs(&self, inputs: &Inputs) -> Vec<String> {
         let mut all = self.shipped();
         all.extend(["firmware", "lib"].into_iter().flat_map(|prefix| inputs.named(prefix)));
-        all.extend(["erofs-utils", "kmod"].map(String::from));
         all.into_iter().collect()
     }
 
@@ -113,19 +142,26 @@ impl Recipe {
     }
 }
 
-pub fn fill(recipe: &Recipe, kernel: &Kernel, firmware: &Firmware, inputs: &Unpacked, tree: &Tree) -> Result<()> {
+pub fn fill(
+    recipe: &Recipe,
+    kernel: &Kernel,
+    firmware: &Firmware,
+    inputs: &Unpacked,
+    tools: &Unpacked,
+    tree: &Tree,
+) -> Result<()> {
     add_listed(recipe, inputs, tree)?;
     add_libraries(inputs, tree, &[])?;
     add_generated(inputs, tree)?;
     let [.., modules] = recipe.modules.lists(&[]);
-    kernel.install(&modules, Form::Plain, firmware, inputs, tree)
+    kernel.install(&modules, Form::Plain, firmware, tools, tree)
 }
 
-pub fn compress(tree: &Tree, inputs: &Unpacked, epoch: u64, level: u8) -> Result<Vec<u8>> {
+pub fn compress(tree: &Tree, tools: &Unpacked, epoch: u64, level: u8) -> Result<Vec<u8>> {
     let (image, method) = (tree.path().with_extension("erofs"), format!("-zzstd,level={level},dictsize=1048576"));
     let (time, target, source) = (format!("-T{epoch}"), image.to_string_lossy(), tree.path().to_string_lossy());
     let fixed = [&method, "--quiet", "--all-root", "-b4096", "-x-1", "-Uclear", &time, &target, &source];
-    inputs.run("erofs-utils", "mkfs.erofs", &[&COMPRESSION[..], &fixed].concat())?;
+    tools.run("erofs-utils", "mkfs.erofs", &[&COMPRESSION[..], &fixed].concat())?;
     read_file(&image)
 }
 
@@ -135,11 +171,7 @@ fn add_listed(recipe: &Recipe, inputs: &Unpacked, tree: &Tree) -> Result<()> {
     recipe.text.iter().try_for_each(|(path, text)| tree.file(path, text.as_bytes(), 0o644))?;
     for (path, input) in &recipe.programs {
         let name = path.rsplit('/').next().unwrap_or(path);
-        tree.file(
-            path,
-            &elf::without_debugging(read_file(&inputs.checked_program(input, name, recipe.arch)?)?)?,
-            0o755,
-        )?;
+        tree.file(path, &elf::without_debugging(read_file(&inputs.checked_program(input, name)?)?)?, 0o755)?;
     }
     for (input, patterns) in &recipe.files {
         let folder = inputs.path(input);
@@ -157,11 +189,13 @@ fn add_listed(recipe: &Recipe, inputs: &Unpacked, tree: &Tree) -> Result<()> {
 /// Adds every library that a file in the tree needs, directly or not, unless it is one of the paths `below` it.
 pub fn add_libraries(inputs: &Unpacked, tree: &Tree, below: &[String]) -> Result<()> {
     let mut pending = tree::files_below(tree.path())?;
+    let (folder, name) = loader(inputs.arch);
+    let link = format!("usr/{folder}/{name}");
     // A package may keep a library in a folder of its own.
     let mut present: BTreeSet<String> = pending
         .iter()
         .chain(below)
-        .filter(|path| !path.starts_with("usr/lib64/"))
+        .filter(|path| **path != link)
         .filter_map(|path| path.rsplit('/').next())
         .map(String::from)
         .collect();
@@ -172,7 +206,7 @@ pub fn add_libraries(inputs: &Unpacked, tree: &Tree, below: &[String]) -> Result
             continue;
         }
         for library in elf::needed(&bytes).with_context(|| path.clone())? {
-            let target = format!("{LIBRARY_FOLDER}/{library}");
+            let target = format!("{}/{library}", library_folder(inputs.arch));
             if present.insert(library.clone()) {
                 let source = inputs.library(&library);
                 let source = source.with_context(|| format!("{path} needs {library}, which no input has"))?;
@@ -185,20 +219,33 @@ pub fn add_libraries(inputs: &Unpacked, tree: &Tree, below: &[String]) -> Result
     Ok(())
 }
 
+/// The boot loader, and the stub of a kernel image.
+pub fn systemd_boot(inputs: &Unpacked) -> Result<(Vec<u8>, Vec<u8>)> {
+    let folder = inputs.path("systemd-boot").join("usr/lib/systemd/boot/efi");
+    let arch = if inputs.arch == Arch::Arm64 { "aa64" } else { "x64" };
+    let read = |name: String| read_file(&folder.join(name));
+    Ok((read(format!("systemd-boot{arch}.efi"))?, read(format!("linux{arch}.efi.stub"))?))
+}
+
 fn add_generated(inputs: &Unpacked, tree: &Tree) -> Result<()> {
     let version = env!("CARGO_PKG_VERSION");
     let release = format!("NAME=Billet\nID=billet\nVERSION_ID={version}\nPRETTY_NAME=\"Billet {version}\"\n");
     tree.file("etc/os-release", release.as_bytes(), 0o644)?;
 
-    tree.file(BOOT_LOADER, &read_file(&inputs.path("systemd-boot").join(SYSTEMD_BOOT))?, 0o644)?;
+    tree.file(BOOT_LOADER, &systemd_boot(inputs)?.0, 0o644)?;
 
     let authorities = inputs.path("ca-certificates").join("usr/share/ca-certificates/mozilla");
     let files = tree::files_below(&authorities)?;
     let bundle = files.iter().map(|file| read_file(&authorities.join(file))).collect::<Result<Vec<Vec<u8>>>>()?;
     tree.file("etc/ssl/certs/ca-certificates.crt", &bundle.join(&b'\n'), 0o644)?;
 
-    let program = read_file(&inputs.program("catatonit", "catatonit")?)?;
+    let program = read_file(&inputs.checked_program("catatonit", "catatonit")?)?;
     ensure!(elf::is_static(&program)?, "the input `catatonit` must be a static program");
-    let pause = oci::Image::new(&[("pause", oci::Entry::Program(&program))], &["/pause", "-P"], "65535:65535")?;
+    let pause = oci::Image::for_arch(
+        inputs.arch,
+        &[("pause", oci::Entry::Program(&program))],
+        &["/pause", "-P"],
+        "65535:65535",
+    )?;
     pause.layout().iter().try_for_each(|(path, bytes)| tree.file(&format!("{PAUSE_LAYOUT}/{path}"), bytes, 0o644))
 }

@@ -5,7 +5,7 @@ use std::path::Path;
 
 use anyhow::{Context, Result, anyhow, ensure};
 use billet_api::identity::record::NAMESPACE;
-use billet_api::net::netboot::{INITRAMFS, IPXE_BIOS, IPXE_UEFI};
+use billet_api::net::netboot::Files;
 use billet_api::release::Release;
 use billet_api::stored;
 use billet_api::trust::policy::{self, Policy, Reference};
@@ -54,11 +54,13 @@ pub fn sign(
         ensure!(is_as_built, "{} is not the file that manifest.json lists", image.join(file).display());
         Ok(bytes)
     };
-    let netboot = [INITRAMFS, IPXE_BIOS, IPXE_UEFI].map(|file| format!("{}/{file}", Format::Netboot.name()));
+    let (arch, in_netboot) = (release.architecture, |file: &str| format!("{}/{file}", Format::Netboot.name()));
+    let names = Files::of(arch);
     let mut formats = Vec::from_iter([Format::Disk, Format::Iso].into_iter().filter(|format| has(format.name())));
-    formats.extend(has(&netboot[0]).then_some(Format::Netboot));
-    let [network, bios, uefi] = netboot.map(|file| if has(&file) { read(&file) } else { Ok(Vec::new()) });
-    let (network, ipxe, root, built) = (network?, [bios?, uefi?], read("root.erofs")?, read("billet.efi")?);
+    formats.extend(has(&in_netboot(names.initramfs)).then_some(Format::Netboot));
+    let of_netboot = |file: &str| if has(&in_netboot(file)) { read(&in_netboot(file)) } else { Ok(Vec::new()) };
+    let ipxe = names.ipxe.iter().map(|file| of_netboot(file)).collect::<Result<Vec<Vec<u8>>>>()?;
+    let (network, root, built) = (of_netboot(names.initramfs)?, read("root.erofs")?, read("billet.efi")?);
     let (stub, sections, agent) = (uki::stub(&built)?, uki::sections(&built)?, read("billet-agent")?);
     let section = |name: &str| sections.get(name).copied().with_context(|| format!("billet.efi has no {name}"));
 
@@ -78,13 +80,14 @@ pub fn sign(
         kernel: section(".linux")?,
         stub: &stub,
         boot_loader: &loader,
-        ipxe: [&ipxe[0], &ipxe[1]],
+        arch,
+        ipxe: &ipxe,
         disk_initramfs: [section(".initrd")?, &common].concat(),
         network_initramfs: [network, common].concat(),
         command_line: format!("{} {LOCKDOWN}", str::from_utf8(section(".cmdline")?)?),
         signing: Some(&signing),
     };
-    let mut out = Out::open(out)?;
+    let mut out = Out::open(out, arch)?;
     parts.write(&formats, inputs, &mut out)?;
     out.file("billet-agent", &agent, 0o755)?;
     if has(sbom::FILE) {

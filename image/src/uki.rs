@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 
 use anyhow::{Context, Result, anyhow, ensure};
+use billet_api::arch::Arch;
 use billet_api::release::DEFAULT_CONSOLE;
 use object::pe::{self, ImageNtHeaders64, ImageSectionHeader};
 use object::read::pe::PeFile64;
@@ -11,10 +12,15 @@ use object::{LittleEndian as LE, pod};
 const OS_RELEASE: &str = "ID=billet\nPRETTY_NAME=Billet\n";
 
 /// A site that names a console gets no serial one beside it: the kernel would take only the first.
-pub fn command_line(arguments: &[String]) -> String {
-    let serial = Some(DEFAULT_CONSOLE).filter(|_| !arguments.iter().any(|word| word.starts_with("console=")));
+pub fn command_line(arguments: &[String], arch: Arch) -> String {
+    let consoles: &[&str] = match arch {
+        _ if arguments.iter().any(|word| word.starts_with("console=")) => &["console=tty0"],
+        Arch::Amd64 => &["console=tty0", DEFAULT_CONSOLE],
+        // The kernel takes the port that a device tree names only if it is given no console at all.
+        Arch::Arm64 => &[],
+    };
     // `gpt` lets the kernel use the backup partition table when a power cut has torn the primary.
-    let own = ["console=tty0"].into_iter().chain(serial).chain(["quiet", "panic=10", "gpt"]);
+    let own = consoles.iter().copied().chain(["quiet", "panic=10", "gpt"]);
     own.chain(arguments.iter().map(String::as_str)).collect::<Vec<&str>>().join(" ")
 }
 

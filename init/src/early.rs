@@ -41,6 +41,10 @@ pub fn enter_root() -> Result<()> {
     if modules.require("efivarfs").is_ok() {
         let _ = mount("efivarfs", files::EFI_VARIABLES, "efivarfs", HARDENED | MsFlags::MS_RDONLY, "");
     }
+    // Only the kernel for arm64 VMs has this as a module.
+    if cfg!(target_arch = "aarch64") {
+        let _ = modules.load("tpm_tis");
+    }
     let sealing = seal::begin()?;
     let (start, slot) = if fs::exists(format!("/{MEDIUM_FILE}"))? {
         (Start::Live(fetch()?), loops::attach(&modules, LIVE_ROOT, Extent { offset: 0, size: 0 })?)

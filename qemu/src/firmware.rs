@@ -18,3 +18,10 @@ pub(crate) fn find(secure_boot: bool) -> Result<(PathBuf, PathBuf)> {
         .find(|(code, vars)| code.exists() && vars.exists())
         .context("OVMF is missing; run `sudo apt-get install ovmf`")
 }
+
+/// The same for arm64. Older packages have one build, which is capable of Secure Boot.
+pub(crate) fn find_for_arm64(secure_boot: bool) -> Result<(PathBuf, PathBuf)> {
+    let path = |name: &str| PathBuf::from(format!("/usr/share/AAVMF/AAVMF_{name}.fd"));
+    let code = secure_boot.then(|| path("CODE.secboot")).into_iter().chain([path("CODE")]).find(|code| code.exists());
+    Ok((code.context("AAVMF is missing; run `sudo apt-get install qemu-efi-aarch64`")?, path("VARS")))
+}

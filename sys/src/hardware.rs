@@ -62,7 +62,8 @@ pub(crate) fn cpu_info() -> Vec<(String, String)> {
 
 fn processor(info: &[(String, String)]) -> String {
     let field = |name: &str| info.iter().find(|(key, _)| key == name).map_or("", |(_, value)| value.as_str());
-    if field("flags").split(' ').any(|flag| flag == "hypervisor") {
+    // Only an x86 processor has a vendor here, or takes microcode.
+    if field("vendor_id").is_empty() || field("flags").split(' ').any(|flag| flag == "hypervisor") {
         return String::new();
     }
     let [family, model, stepping] = ["cpu family", "model", "stepping"].map(|name| field(name).parse().unwrap_or(0_u8));

@@ -1,4 +1,5 @@
-//! Which serial ports are consoles: those that `console=` names, and the one in ACPI's SPCR table.
+//! Which serial ports are consoles: those that `console=` names, and the one in ACPI's SPCR table. An image for
+//! arm64 names none, and the kernel takes the firmware's.
 
 use billet_api::release::DEFAULT_CONSOLE;
 use nix::sys::termios::BaudRate;
@@ -31,7 +32,16 @@ pub fn ports() -> Vec<Port> {
     };
     // Before /proc is mounted there is no command line.
     let command_line = std::fs::read_to_string("/proc/cmdline").unwrap_or(DEFAULT_CONSOLE.into());
+    if !command_line.contains("console=") {
+        return of_kernel(&files::attribute("/sys/class/tty/console/active"));
+    }
     choose(&command_line, &std::fs::read("/sys/firmware/acpi/tables/SPCR").unwrap_or_default(), at)
+}
+
+/// The ports among the kernel's consoles, whose speed it has set.
+fn of_kernel(active: &str) -> Vec<Port> {
+    let ports = active.split_whitespace().filter(|name| name.trim_start_matches("tty").parse::<u8>().is_err());
+    ports.map(|name| Port { name: name.into(), speed: None }).collect()
 }
 
 fn number(text: &str) -> Option<u64> {
@@ -70,6 +80,11 @@ fn choose(command_line: &str, spcr: &[u8], at: impl Fn(u64) -> Option<String>) -
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_screen_is_not_among_the_kernels_ports() {
+        assert_eq!(of_kernel("tty0 ttyAMA0\n"), [Port { name: "ttyAMA0".into(), speed: None }]);
+    }
 
     #[test]
     fn the_named_ports_are_used_and_the_firmwares_only_beside_the_default() {

@@ -45,11 +45,16 @@ impl Workspace {
 
     /// The folder that a package of conda-forge is unpacked in.
     pub fn unpack(&self, package: &str, version: &str) -> Result<PathBuf> {
+        self.inputs(&["unpack", package, version])
+    }
+
+    /// The path that `billet-inputs` prints.
+    pub fn inputs(&self, arguments: &[&str]) -> Result<PathBuf> {
         let inputs = self.tool("billet-inputs");
         if !inputs.exists() {
             run(self.cargo().args(["build", "--locked", "--package", "billet-image", "--bin", "billet-inputs"]))?;
         }
-        Ok(output(Command::new(inputs).args(["unpack", package, version]))?.trim_end().into())
+        Ok(output(Command::new(inputs).args(arguments))?.trim_end().into())
     }
 }
 

@@ -16,7 +16,15 @@ pub fn list(workspace: &Workspace) -> Result<String> {
     let mut all = Map::new();
     for program in ["billet", "billet-agent"] {
         let mut cargo = workspace.cargo();
-        cargo.args(["tree", "--locked", "--package", program, "--target", musl::TARGET, "--prefix=none"]);
+        cargo.args([
+            "tree",
+            "--locked",
+            "--package",
+            program,
+            "--target",
+            &musl::Arch::Amd64.target(),
+            "--prefix=none",
+        ]);
         let tree = output(cargo.args(["--edges=normal,no-proc-macro", "--format={p}|{l}|"]))?;
         let mut crates = Map::new();
         for line in tree.lines().filter(|line| !line.starts_with("billet")) {

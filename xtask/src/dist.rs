@@ -8,7 +8,7 @@ use anyhow::{Context, Result};
 use billet_files::Scratch;
 
 use crate::cargo::{Workspace, output, run};
-use crate::musl;
+use crate::musl::{self, Arch};
 
 const NAME: &str = concat!("billet-", env!("CARGO_PKG_VERSION"));
 
@@ -19,8 +19,9 @@ fn pack(archive: &Path, folder: &Path, members: &[&str], top: &str) -> Result<()
     run(tar.arg(format!("--transform=s,^,{top}/,")).arg("-czf").arg(archive).arg("-C").arg(folder).args(members))
 }
 
-pub fn build(workspace: &Workspace, out: &Path) -> Result<()> {
-    let (billet, agent) = (musl::billet(workspace)?, musl::agent(workspace)?);
+/// There are images only for amd64, for which Kubernetes is pinned.
+pub fn build(workspace: &Workspace, arch: Arch, out: &Path) -> Result<()> {
+    let (billet, agent) = (musl::billet(workspace, arch)?, musl::agent(workspace, arch)?);
     fs::create_dir_all(out).with_context(|| format!("cannot create {}", out.display()))?;
     // A stale list must not vouch for a half-written set of files.
     let _ = fs::remove_file(out.join("SHA256SUMS"));
@@ -34,9 +35,10 @@ pub fn build(workspace: &Workspace, out: &Path) -> Result<()> {
     let contents = ["CHANGELOG.md", "LICENSE", "README.md", "docs"];
     run(Command::new("cp").arg("-R").args(contents).args([&billet, &agent]).arg(stage).current_dir(&workspace.root))?;
     let members = [&contents[..], &["billet", "billet-agent"]].concat();
-    pack(&place(format!("{NAME}-x86_64-linux.tar.gz")), stage, &members, NAME)?;
+    pack(&place(format!("{NAME}-{}-linux.tar.gz", arch.machine())), stage, &members, NAME)?;
 
-    for (name, drivers) in [(NAME.to_owned(), "all"), (format!("{NAME}-virtual"), "virtual")] {
+    let images = [(NAME.to_owned(), "all"), (format!("{NAME}-virtual"), "virtual")];
+    for (name, drivers) in images.into_iter().filter(|_| arch == Arch::Amd64) {
         let (image, mut build) = (stage.join(drivers), Command::new(stage.join("billet")));
         build.args(["image", "--drivers", drivers, "--out"]).arg(&image);
         output(build.env_remove("BILLET_AGENT"))?;

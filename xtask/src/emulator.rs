@@ -5,6 +5,7 @@ use std::process::Command;
 use anyhow::{Result, ensure};
 
 use crate::cargo::output;
+use crate::musl::Arch;
 use crate::packages::{self, Suite};
 
 /// This version mends one of the races in which a virtual CPU runs code that another has already patched.
@@ -12,18 +13,16 @@ const OLDEST: (u32, u32) = (8, 1);
 /// Debian 12 has 7.2, and a later version here.
 const BACKPORTS: &str = "bookworm-backports";
 
-pub fn ensure() -> Result<()> {
+pub fn ensure(arch: Arch) -> Result<()> {
+    let installed = || version(&output(Command::new(format!("qemu-system-{}", arch.machine())).arg("--version")).ok()?);
     if installed() < Some(OLDEST) {
         let mut apt = Command::new("apt-get");
         apt.args(["indextargets", "--no-release-info", "--format", "$(REPO_URI) $(RELEASE)"]);
-        packages::install(&["qemu-system-x86"], backports(&output(&mut apt).unwrap_or_default()))?;
+        let package = if arch == Arch::Arm64 { "qemu-system-arm" } else { "qemu-system-x86" };
+        packages::install(&[package], backports(&output(&mut apt).unwrap_or_default()))?;
     }
     ensure!(installed() >= Some(OLDEST), "the labs need QEMU {}.{} or later", OLDEST.0, OLDEST.1);
     Ok(())
-}
-
-fn installed() -> Option<(u32, u32)> {
-    version(&output(Command::new("qemu-system-x86_64").arg("--version")).ok()?)
 }
 
 fn version(banner: &str) -> Option<(u32, u32)> {

@@ -16,10 +16,11 @@ use std::path::PathBuf;
 use std::process::{Command, ExitCode};
 
 use anyhow::Result;
-use clap::Parser;
+use clap::{Parser, ValueEnum};
 
 use self::cargo::{Workspace, output, run};
-use self::packages::{BENCH, BROWSER, BUILD, DIST, LAB, TESTS};
+use self::musl::Arch;
+use self::packages::{ARM64_LAB, BENCH, BROWSER, BUILD, DIST, LAB, TESTS};
 
 #[derive(Parser)]
 #[command(bin_name = "cargo xtask", about = "Builds, runs and tests Billet")]
@@ -38,22 +39,39 @@ enum Verb {
     Bench(Passed),
     /// Make the static `billet`, the images and their checksums
     Dist {
-        /// Where to put them [default: target/dist]
+        /// Where to put them [default: target/dist, or target/dist-arm64]
         #[arg(long, value_name = "DIR")]
         out: Option<PathBuf>,
+        #[command(flatten)]
+        target: Target,
     },
     /// Check that a second build, elsewhere and from nothing, gives the same bytes
-    Reproduce,
+    Reproduce(Target),
     /// Check the licences, duplicates and sources of the crates
     Deny,
     /// Compile the static agent, and print its path
-    Agent,
+    Agent(Target),
     /// Pin the newest version of every input, and list the crates for the bill of materials
     Lock {
         /// Only list the crates
         #[arg(long)]
         crates: bool,
+        /// Pin only the inputs for this architecture
+        #[arg(long, conflicts_with = "crates")]
+        arch: Option<Arch>,
     },
+}
+
+#[derive(clap::Args)]
+struct Target {
+    /// What it is to run on
+    #[arg(long, default_value = "amd64")]
+    arch: Arch,
+}
+
+/// That of a file or folder for an architecture.
+fn name_for(name: &str, arch: Arch) -> String {
+    if arch == Arch::Amd64 { name.into() } else { format!("{name}-{}", arch.name()) }
 }
 
 /// Arguments for the program that does the work, `--help` among them.
@@ -67,6 +85,13 @@ struct Passed {
 impl Passed {
     fn has(&self, flags: &[&str]) -> bool {
         self.arguments.iter().any(|argument| flags.iter().any(|flag| argument == flag))
+    }
+
+    /// `billet` itself refuses one that is unknown.
+    fn arch(&self) -> Arch {
+        let words: Vec<_> = self.arguments.iter().map(|word| word.to_string_lossy()).collect();
+        let mut words = words.iter().flat_map(|word| word.splitn(2, '=')).skip_while(|word| *word != "--arch");
+        words.nth(1).and_then(|word| Arch::from_str(word, true).ok()).unwrap_or(Arch::Amd64)
     }
 
     fn out_unless_given(&self, path: PathBuf) -> Vec<OsString> {
@@ -102,40 +127,46 @@ fn perform(verb: Verb) -> Result<()> {
             workspace.build_tools()?;
             roots::compress_during(&mut roots::command(&workspace, &["all", "virtual"]), || {
                 run(workspace.cargo().args(["test", "--workspace", "--locked"]))?;
-                musl::agent(&workspace)
+                musl::agent(&workspace, Arch::Amd64)
             })?;
             lab(&workspace, "qemu-e2e", &Passed { arguments: Vec::new() })
         }
         Verb::Image(passed) => {
             let mut billet = image_builder(&workspace, &passed)?;
             billet.arg("image").args(&passed.arguments);
-            Err(billet.args(passed.out_unless_given(workspace.target.join("image"))).exec().into())
+            Err(billet
+                .args(passed.out_unless_given(workspace.target.join(name_for("image", passed.arch()))))
+                .exec()
+                .into())
         }
         Verb::ServerImage(passed) => {
             packages::ensure(BUILD)?;
-            let mut billet = Command::new(musl::billet(&workspace)?);
+            let mut billet = Command::new(musl::billet(&workspace, Arch::OWN)?);
             billet.arg("server-image").args(&passed.arguments);
             Err(billet.args(passed.out_unless_given(workspace.target.join("billet-server.tar"))).exec().into())
         }
-        Verb::Dist { out } => {
+        Verb::Dist { out, target: Target { arch } } => {
             packages::ensure(&[BUILD, DIST].concat())?;
-            dist::build(&workspace, &out.unwrap_or_else(|| workspace.target.join("dist")))
+            dist::build(&workspace, arch, &out.unwrap_or_else(|| workspace.target.join(name_for("dist", arch))))
         }
-        Verb::Reproduce => packages::ensure(BUILD).and_then(|()| reproduce::check(&workspace)),
+        Verb::Reproduce(Target { arch }) => packages::ensure(BUILD).and_then(|()| reproduce::check(&workspace, arch)),
         Verb::Deny => workspace.build_tools().and_then(|()| crates::deny(&workspace)),
-        Verb::Agent => {
+        Verb::Agent(Target { arch }) => {
             packages::ensure(BUILD)?;
-            println!("{}", musl::agent(&workspace)?.display());
+            println!("{}", musl::agent(&workspace, arch)?.display());
             Ok(())
         }
-        Verb::Lock { crates } => {
+        Verb::Lock { crates, arch } => {
             std::fs::write(workspace.root.join(crates::LIST), crates::list(&workspace)?)?;
             if crates {
                 return Ok(());
             }
             workspace.build_tools()?;
-            let lock = output(Command::new(workspace.tool("billet-inputs")).arg("lock"))?;
-            Ok(std::fs::write(workspace.root.join("image/inputs.lock"), lock)?)
+            for arch in arch.map_or(vec![Arch::Amd64, Arch::Arm64], |arch| vec![arch]) {
+                let lock = output(Command::new(workspace.tool("billet-inputs")).args(["lock", arch.name()]))?;
+                std::fs::write(workspace.root.join(format!("image/{}.lock", name_for("inputs", arch))), lock)?;
+            }
+            Ok(())
         }
     }
 }
@@ -159,16 +190,21 @@ fn lab(workspace: &Workspace, verb: &str, passed: &Passed) -> Result<()> {
     };
     let mut program = Command::new(workspace.tool("billet-e2e"));
     if !passed.only_prints() {
-        emulator::ensure()?;
+        emulator::ensure(Arch::Amd64)?;
         packages::ensure(&[LAB, more].concat())?;
-        let agent = roots::compress_during(&mut roots::command(workspace, &["all"]), || musl::agent(workspace))?;
+        let agent =
+            roots::compress_during(&mut roots::command(workspace, &["all"]), || musl::agent(workspace, Arch::Amd64))?;
         program.env("BILLET_AGENT", agent);
+    }
+    if scenarios.contains("arm64-") {
+        emulator::ensure(Arch::Arm64).and_then(|()| packages::ensure(ARM64_LAB))?;
+        musl::agent(workspace, Arch::Arm64)?;
     }
     if runs("main-image") || runs("main-upstream") {
         packages::spdx_tools(&workspace.target.join("spdx-tools"))?;
     }
     if runs("main-package") {
-        packages::ensure(DIST).and_then(|()| dist::build(workspace, &workspace.target.join("dist")))?;
+        packages::ensure(DIST).and_then(|()| dist::build(workspace, Arch::Amd64, &workspace.target.join("dist")))?;
     }
     if ["update-from-release", "cluster-from-release", "trust-rotate"].into_iter().any(runs) {
         released::build(workspace)?;
@@ -191,9 +227,10 @@ fn image_builder(workspace: &Workspace, passed: &Passed) -> Result<Command> {
     }
     packages::ensure(BUILD)?;
     workspace.build_tools()?;
-    // A control-plane image has the `billet` that builds it.
-    let program = if passed.has(&["--control-plane"]) { musl::billet(workspace)? } else { workspace.tool("billet") };
-    let mut billet = Command::new(program);
-    billet.env("BILLET_AGENT", musl::agent(workspace)?);
+    let (mut billet, arch) = (Command::new(workspace.tool("billet")), passed.arch());
+    if passed.has(&["--control-plane"]) {
+        billet.env("BILLET_MANAGER", musl::billet(workspace, arch)?);
+    }
+    billet.env("BILLET_AGENT", musl::agent(workspace, arch)?);
     Ok(billet)
 }

@@ -4,34 +4,83 @@ use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 use std::{env, fs};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 
 use crate::cargo::{Workspace, output, run};
+use crate::packages::{self, CROSS};
 
-pub const TARGET: &str = "x86_64-unknown-linux-musl";
+#[derive(Clone, Copy, PartialEq, Eq, clap::ValueEnum)]
+pub enum Arch {
+    #[value(alias = "x86_64", alias = "x86-64")]
+    Amd64,
+    #[value(alias = "aarch64")]
+    Arm64,
+}
 
-pub fn agent(workspace: &Workspace) -> Result<PathBuf> {
+impl Arch {
+    pub const OWN: Self = if cfg!(target_arch = "aarch64") { Self::Arm64 } else { Self::Amd64 };
+
+    pub fn name(self) -> &'static str {
+        if self == Self::Arm64 { "arm64" } else { "amd64" }
+    }
+
+    pub fn machine(self) -> &'static str {
+        if self == Self::Arm64 { "aarch64" } else { "x86_64" }
+    }
+
+    pub fn target(self) -> String {
+        format!("{}-unknown-linux-musl", self.machine())
+    }
+}
+
+pub fn agent(workspace: &Workspace, arch: Arch) -> Result<PathBuf> {
     // The agent has too little to encrypt or sign for their vector code to earn its size.
     let portable = [("chacha20", "soft"), ("curve25519_dalek", "serial"), ("poly1305", "soft")];
     let portable = portable.map(|(name, backend)| format!("--cfg={name}_backend=\"{backend}\""));
     let flags = ["-Cforce-unwind-tables=no".into()].into_iter().chain(portable).collect();
-    build(workspace, "billet-agent", "agent", "panic_abort", flags)
+    build(workspace, arch, "billet-agent", "agent", "panic_abort", flags)
 }
 
 /// Optimised, and with no path of the machine that built it.
-pub fn billet(workspace: &Workspace) -> Result<PathBuf> {
-    build(workspace, "billet", "release", "panic_unwind", Vec::new())
+pub fn billet(workspace: &Workspace, arch: Arch) -> Result<PathBuf> {
+    build(workspace, arch, "billet", "release", "panic_unwind", Vec::new())
 }
 
-fn build(workspace: &Workspace, package: &str, profile: &str, panic: &str, mut flags: Vec<String>) -> Result<PathBuf> {
-    let mut cargo = workspace.cargo();
-    cargo.args(["build", "--locked", "--package", package, "--profile", profile, "--target", TARGET]);
-    cargo.env("CC_x86_64_unknown_linux_musl", "musl-gcc").env("BILLET_PACKAGED", "1");
+/// Has C compiled for arm64 by Debian's cross compiler, with musl's headers in place of its own C library's.
+fn cross_compile(workspace: &Workspace, cargo: &mut Command, flags: &mut Vec<String>) -> Result<()> {
+    const COMPILER: &str = "aarch64-linux-gnu-gcc";
+    packages::ensure(CROSS)?;
+    let musl = workspace.inputs(&["pinned", "arm64", "musl"])?.join("usr/include/aarch64-linux-musl");
+    let own = output(Command::new(COMPILER).arg("-print-file-name=include"))?;
+    // The outlined atomics are in a libgcc that needs glibc.
+    let c_flags = format!("-nostdinc -mno-outline-atomics -isystem '{}' -isystem '{}'", musl.display(), own.trim());
+    cargo.env("CC_aarch64_unknown_linux_musl", COMPILER).env("CFLAGS_aarch64_unknown_linux_musl", c_flags);
+    cargo.env("CC_SHELL_ESCAPED_FLAGS", "1");
+    flags.push(format!("-Clinker={COMPILER}"));
+    Ok(())
+}
+
+fn build(
+    workspace: &Workspace,
+    arch: Arch,
+    package: &str,
+    profile: &str,
+    panic: &str,
+    mut flags: Vec<String>,
+) -> Result<PathBuf> {
+    let (mut cargo, target) = (workspace.cargo(), arch.target());
+    cargo.args(["build", "--locked", "--package", package, "--profile", profile, "--target", &target]);
+    cargo.env(format!("CC_{}", Arch::OWN.target().replace('-', "_")), "musl-gcc").env("BILLET_PACKAGED", "1");
     // Source paths end up in panic messages.
     let home = env::var_os("CARGO_HOME").map(PathBuf::from).or_else(|| Some(env::home_dir()?.join(".cargo")));
     flags.extend(home.map(|home| format!("--remap-path-prefix={}=cargo", home.display())));
 
-    if env::var_os("BILLET_BUILD_STD").is_some() || !(has_target()? || add_target()) {
+    if arch != Arch::OWN {
+        ensure!(arch == Arch::Arm64, "programs for amd64 are compiled on amd64");
+        ensure!(has_target(&target)? || add_target(&target), "compiling for arm64 needs rustup's target {target}");
+        cross_compile(workspace, &mut cargo, &mut flags)?;
+    } else if env::var_os("BILLET_BUILD_STD").is_some() || !(has_target(&target)? || add_target(&target)) {
+        eprintln!("The standard library for {target} is built from source");
         let source = standard_library_source(workspace)?;
         flags.push(format!("-Lnative={}", c_runtime(workspace, &source)?.display()));
         flags.push(format!("--remap-path-prefix={}=rust", source.display()));
@@ -39,24 +88,20 @@ fn build(workspace: &Workspace, package: &str, profile: &str, panic: &str, mut f
         cargo.args([format!("-Zbuild-std=std,{panic}"), format!("-Zbuild-std-features={features}")]);
         // The only way to name the source without writing into the toolchain.
         cargo.env("RUSTC_BOOTSTRAP", "1").env("__CARGO_TESTS_ONLY_SRC_ROOT", source.join("library"));
-    } else {
+    } else if arch == Arch::Amd64 {
         // This needs musl 1.2.4, which rustup's target has and a system may not.
         flags.push("-Clink-arg=-Wl,-z,pack-relative-relocs".into());
     }
     run(cargo.env("CARGO_ENCODED_RUSTFLAGS", flags.join("\x1f")))?;
-    Ok(workspace.target.join(TARGET).join(profile).join(package))
+    Ok(workspace.target.join(target).join(profile).join(package))
 }
 
-fn has_target() -> Result<bool> {
-    Ok(Path::new(output(Command::new("rustc").args(["--print", "target-libdir", "--target", TARGET]))?.trim()).is_dir())
+fn has_target(target: &str) -> Result<bool> {
+    Ok(Path::new(output(Command::new("rustc").args(["--print", "target-libdir", "--target", target]))?.trim()).is_dir())
 }
 
-fn add_target() -> bool {
-    let added = run(Command::new("rustup").args(["target", "add", TARGET]).stdout(Stdio::null())).is_ok();
-    if !added {
-        eprintln!("rustup cannot add {TARGET}, so its standard library is built from source");
-    }
-    added
+fn add_target(target: &str) -> bool {
+    run(Command::new("rustup").args(["target", "add", target]).stdout(Stdio::null())).is_ok()
 }
 
 fn standard_library_source(workspace: &Workspace) -> Result<PathBuf> {
@@ -73,7 +118,7 @@ fn c_runtime(workspace: &Workspace, source: &Path) -> Result<PathBuf> {
     }
     fs::create_dir_all(&folder)?;
     for name in ["crt1.o", "crti.o", "crtn.o", "rcrt1.o", "Scrt1.o", "libc.a"] {
-        let file = Path::new("/usr/lib/x86_64-linux-musl").join(name);
+        let file = PathBuf::from(format!("/usr/lib/{}-linux-musl/{name}", Arch::OWN.machine()));
         fs::copy(&file, folder.join(name)).with_context(|| format!("cannot copy {}", file.display()))?;
     }
     for name in ["crtbegin.o", "crtbeginS.o", "crtend.o", "crtendS.o"] {

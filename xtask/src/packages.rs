@@ -28,6 +28,8 @@ pub const LAB: &[Package] = &[
     ("swtpm-tools", &["swtpm_setup"]),
     ("tpm2-tools", &["tpm2_eventlog"]),
 ];
+pub const CROSS: &[Package] = &[("gcc-aarch64-linux-gnu", &["aarch64-linux-gnu-gcc"])];
+pub const ARM64_LAB: &[Package] = &[("qemu-efi-aarch64", &["/usr/share/AAVMF"]), ("curl", &["curl"])];
 pub const BROWSER: &[Package] = &[("chromium", &["chromium"]), ("chromium-driver", &["chromedriver"])];
 pub const BENCH: &[Package] = &[("mmdebstrap", &["mmdebstrap"]), ("zstd", &["zstd"])];
 pub const DIST: &[Package] = &[("zstd", &["zstd"])];

@@ -26,7 +26,7 @@ pub fn build(workspace: &Workspace) -> Result<()> {
     let released = Workspace { root: source, tools: target.join("debug"), target };
     released.build_tools()?;
     fs::copy(released.tool("billet"), folder.join("billet"))?;
-    fs::copy(musl::agent(&released)?, folder.join("billet-agent"))?;
+    fs::copy(musl::agent(&released, musl::Arch::Amd64)?, folder.join("billet-agent"))?;
     fs::write(folder.join("commit"), COMMIT)?;
     Ok(fs::remove_dir_all(scratch)?)
 }

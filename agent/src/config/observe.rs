@@ -79,6 +79,7 @@ impl Observer {
         let is_free = link.standing == Standing::Free && link.last_approval.is_none();
         match applied.map(|applied| applied.kubelet) {
             Some(Kubelet::Declared) => Start::Done,
+            Some(Kubelet::Absent) => Start::Unwanted,
             Some(Kubelet::Held) if is_free => Start::Unwanted,
             Some(Kubelet::Held) => Start::Held,
             None if !self.volumes.get().has_data() => Start::Held,

@@ -97,7 +97,10 @@ impl Daemons {
             };
             let may_start = skew == VersionSkew::Fits && !ips.is_empty();
             let mut left = Duration::ZERO;
-            if is_held {
+            if !self.boot.release.has_kubernetes() {
+                tell(Kubelet::Absent);
+                status::fine(KUBELET, "this image has no kubelet, so the host will not become a Node");
+            } else if is_held {
                 tell(Kubelet::Held);
                 services::declare(KUBELET, None)?;
                 serving::forget();

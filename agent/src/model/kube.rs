@@ -62,6 +62,8 @@ pub struct Applied {
 pub enum Kubelet {
     /// It is paused, or the host lacks credentials, node IPs or a fitting API server.
     Held,
+    /// The image has none.
+    Absent,
     Starting,
     Declared,
 }

@@ -159,6 +159,8 @@ mod tests {
             billet: "0.1.0".parse().unwrap(),
             kubernetes: None,
             control_plane: false,
+            architecture: Default::default(),
+            without_kubernetes: false,
         }
     }
 

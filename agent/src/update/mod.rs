@@ -177,7 +177,7 @@ pub async fn roll_back(updates: &Updates, rollback_cause: &str) -> Result<Versio
             let contact = contact(&updates.api, &updates.link).await.ok();
             let servers = Vec::from_iter(contact.as_ref().map(|contact| contact.api_server.clone()));
             let skew = previous.check_fit(&servers, updates.api.config.get().control_plane().is_some());
-            let baseline = if contact.is_some() { probe::baseline(&updates.api).await } else { None };
+            let baseline = if contact.is_some() { probe::baseline(&updates.api, &updater.running).await } else { None };
             let was_ready = contact.is_some_and(|contact| contact.unready.is_none());
             async { updater.arm(skew.map(|()| previous)?, was_ready, baseline, Some(rollback_cause.into())).await }
                 .await
@@ -236,7 +236,8 @@ impl<'a> Updater<'a> {
             if baseline.is_none() {
                 baseline = self.reconstruct_baseline(was_ready).await;
             }
-            let health = probe::health(&self.updates.api, &self.updates.link, was_ready, baseline.as_ref()).await;
+            let health =
+                probe::health(&self.updates.api, &self.updates.link, &self.running, was_ready, baseline.as_ref()).await;
             let verdict = trial.judge(health, uptime());
             last_resort::postpone(trial.deadline - length, trial.deadline)?;
             match verdict {
@@ -383,8 +384,13 @@ impl<'a> Updater<'a> {
                     versions
                         .check_fit(&[contact.api_server], self.updates.api.config.get().control_plane().is_some())
                         .context(stage::Refusal)?;
-                    self.arm(versions, contact.unready.is_none(), probe::baseline(&self.updates.api).await, None)
-                        .await?;
+                    self.arm(
+                        versions,
+                        contact.unready.is_none(),
+                        probe::baseline(&self.updates.api, &self.running).await,
+                        None,
+                    )
+                    .await?;
                     let next = self.slots.on_esp(|esp| Ok(entries::next(&esp.entries()?).map(|entry| entry.side)));
                     ensure!(next.await? == Some(idle), "the ESP has not taken the new boot entry");
                     self.updates.is_leaving.set(true);

@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use billet_api::ops::ServiceState;
 use billet_api::text;
+use billet_api::version::Versions;
 use billet_init::services;
 use billet_sys::{now, uptime};
 use billet_wire::web;
@@ -32,12 +33,13 @@ pub async fn own_pods(api: &ApiAccess) -> Option<Vec<Object>> {
 }
 
 /// Of each service that the host should run, whether it does or not.
-async fn check_services(api: &ApiAccess) -> Vec<(ServiceState, Result<(), String>)> {
+async fn check_services(api: &ApiAccess, running: &Versions) -> Vec<(ServiceState, Result<(), String>)> {
     let config = api.config.get().config.clone();
     let states = services::states();
     let mut all = Vec::new();
     for name in liveness::SERVICES {
-        if name != liveness::KUBE_PROXY || config.cluster.runs_kube_proxy() {
+        let is_in_image = name == liveness::CONTAINERD || !running.without_kubernetes;
+        if is_in_image && (name != liveness::KUBE_PROXY || config.cluster.runs_kube_proxy()) {
             let state = states.iter().find(|state| state.name == name).cloned();
             let state = state.unwrap_or(ServiceState { name: name.into(), ..ServiceState::default() });
             let check = liveness::check(&state, &config).await;
@@ -48,10 +50,10 @@ async fn check_services(api: &ApiAccess) -> Vec<(ServiceState, Result<(), String
 }
 
 /// What works now.
-pub async fn baseline(api: &ApiAccess) -> Option<Baseline> {
+pub async fn baseline(api: &ApiAccess, running: &Versions) -> Option<Baseline> {
     let daemon_sets = workloads::ready_now(&own_pods(api).await?, now());
     let mut baseline = Baseline { daemon_sets, ..Baseline::default() };
-    for (state, check) in check_services(api).await {
+    for (state, check) in check_services(api, running).await {
         if let Health::Ill(_) = workloads::judge_service(&state, check, uptime().as_secs()) {
             baseline.broken_services.insert(state.name);
         }
@@ -59,13 +61,19 @@ pub async fn baseline(api: &ApiAccess) -> Option<Baseline> {
     Some(baseline)
 }
 
-pub async fn health(api: &ApiAccess, link: &Input<LinkStatus>, was_ready: bool, before: Option<&Baseline>) -> Health {
+pub async fn health(
+    api: &ApiAccess,
+    link: &Input<LinkStatus>,
+    running: &Versions,
+    was_ready: bool,
+    before: Option<&Baseline>,
+) -> Health {
     let unready = match contact(api, link).await {
         Ok(contact) => contact.unready,
         Err(cause) => return cause.into(),
     };
     let mut health = Health::Well;
-    for (state, check) in check_services(api).await {
+    for (state, check) in check_services(api, running).await {
         match workloads::judge_service(&state, check, uptime().as_secs()) {
             _ if before.is_some_and(|before| before.broken_services.contains(&state.name)) => {}
             Health::Well => {}
@@ -73,7 +81,9 @@ pub async fn health(api: &ApiAccess, link: &Input<LinkStatus>, was_ready: bool, 
             ill => return ill,
         }
     }
-    if let Some(cause) = unready.filter(|_| was_ready) {
+    if running.without_kubernetes {
+        return check(api).await.map_or_else(Health::Ill, |()| health);
+    } else if let Some(cause) = unready.filter(|_| was_ready) {
         return Health::Ill(format!("the Node is not Ready: {cause}"));
     }
     let Some((before, pods)) = before.zip(own_pods(api).await) else {

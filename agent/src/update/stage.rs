@@ -138,7 +138,7 @@ impl Job<'_> {
     }
 
     async fn manifest(&mut self) -> Result<Manifest> {
-        let path = signed::release_path(&self.wanted.release, self.updater.running.control_plane);
+        let path = signed::release_path(&self.wanted.release, self.updater.running.variant());
         let keys = Keys::parse(&self.source.read(KEYS_FILE, MAX_FILE).await?)?;
         let follow = |ledger: &mut super::ledger::Ledger| {
             ledger.keys = succession::follow(&ledger.keys, &keys.successions).into();

@@ -7,6 +7,7 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
+use crate::arch::Arch;
 use crate::config::Cluster;
 use crate::version::{self, Version, Versions};
 
@@ -16,7 +17,8 @@ pub const RELEASE_FILE: &str = "billet/release.json";
 pub const CONFIG_FILE: &str = "billet/site.toml";
 /// In the initramfs of the ISO and of a netboot: the [`Medium`], as JSON.
 pub const MEDIUM_FILE: &str = "billet/medium.json";
-/// On the kernel's command line, unless the site names a console.
+pub const NO_KUBERNETES: &str = "none";
+/// On the kernel's command line of an image for amd64, unless the site names a console.
 pub const DEFAULT_CONSOLE: &str = "console=ttyS0,115200";
 /// In the root: systemd-boot, for a host that installs itself.
 pub const BOOT_LOADER: &str = "usr/share/billet/boot-loader.efi";
@@ -31,7 +33,10 @@ pub struct Release {
     /// The operator's version for this image, if they gave one.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub name: Option<Version>,
+    /// Its version, or [`NO_KUBERNETES`].
     pub kubernetes: String,
+    #[serde(default, skip_serializing_if = "Arch::is_default")]
+    pub architecture: Arch,
     /// The dm-verity root hash, and the number of blocks that it covers.
     pub root_hash: String,
     pub root_blocks: u64,
@@ -106,11 +111,22 @@ pub struct Preload {
 pub const DEFAULT_REGISTRY: (&str, &str) = ("docker.io", "registry-1.docker.io");
 
 impl Release {
+    pub fn has_kubernetes(&self) -> bool {
+        self.kubernetes != NO_KUBERNETES
+    }
+
     /// An image that has no name of its own goes by Billet's version.
     pub fn versions(&self) -> Result<Versions, String> {
         let billet: Version = self.version.parse()?;
         let release = self.name.clone().unwrap_or_else(|| billet.clone());
-        Ok(Versions { release, billet, kubernetes: self.kubernetes.parse().ok(), control_plane: self.control_plane })
+        Ok(Versions {
+            release,
+            billet,
+            kubernetes: self.kubernetes.parse().ok(),
+            control_plane: self.control_plane,
+            architecture: self.architecture,
+            without_kubernetes: !self.has_kubernetes(),
+        })
     }
 
     /// Says so if this release's kubelet does not suit the version that the config gives for the cluster.

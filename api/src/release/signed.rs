@@ -11,7 +11,7 @@ use crate::identity::{PublicKey, SecretKey};
 use crate::input::InputError;
 use crate::name::HostName;
 use crate::stored::{self, VERSION};
-use crate::version::{Version, Versions};
+use crate::version::{Variant, Version, Versions};
 
 pub const KEYS_FILE: &str = "keys.json";
 pub const RELEASES: &str = "releases";
@@ -20,7 +20,8 @@ pub const BLOBS: &str = "blobs";
 
 /// What is signed as a file of its own.
 pub trait Kind: Serialize + DeserializeOwned {
-    const DOMAIN: &[u8];
+    /// What the signature of a file at this path covers, before the file.
+    fn domain(path: &str) -> &'static [u8];
 
     /// Its place in the folder. It is refused anywhere else, so that an old file cannot stand in for a new one.
     fn path(&self) -> String;
@@ -91,9 +92,10 @@ struct Envelope {
     signature: String,
 }
 
-/// No version has an underscore, so the two images of a release cannot be taken for each other's.
-pub fn release_path(release: &Version, control_plane: bool) -> String {
-    format!("{RELEASES}/{release}{}.json", if control_plane { "_control-plane" } else { "" })
+/// No version has an underscore, so the images of a release cannot be taken for each other's.
+pub fn release_path(release: &Version, variant: Variant) -> String {
+    let ending: String = variant.words().map(|word| format!("_{}", word.replace(' ', "-"))).collect();
+    format!("{RELEASES}/{release}{ending}.json")
 }
 
 pub fn channel_path(name: &HostName) -> String {
@@ -101,15 +103,20 @@ pub fn channel_path(name: &HostName) -> String {
 }
 
 impl Kind for Manifest {
-    const DOMAIN: &[u8] = b"billet release v1\0";
+    /// A host of the first release reads no architecture. It must find no good signature on an image for another.
+    fn domain(path: &str) -> &'static [u8] {
+        if path.contains("_arm64") { b"billet arm64 release v1\0" } else { b"billet release v1\0" }
+    }
 
     fn path(&self) -> String {
-        release_path(&self.versions.release, self.versions.control_plane)
+        release_path(&self.versions.release, self.versions.variant())
     }
 }
 
 impl Kind for Channel {
-    const DOMAIN: &[u8] = b"billet channel v1\0";
+    fn domain(_: &str) -> &'static [u8] {
+        b"billet channel v1\0"
+    }
 
     fn path(&self) -> String {
         channel_path(&self.name)
@@ -150,7 +157,7 @@ impl Channel {
 
 pub fn seal<T: Kind>(body: &T, key: &SecretKey) -> String {
     let signed = serde_json::to_string(body).unwrap_or_default();
-    let signature = BASE64.encode(&key.sign(&[T::DOMAIN, signed.as_bytes()].concat()));
+    let signature = BASE64.encode(&key.sign(&[T::domain(&body.path()), signed.as_bytes()].concat()));
     let envelope = Envelope { version: VERSION, signed, key: key.public(), signature };
     serde_json::to_string_pretty(&envelope).unwrap_or_default() + "\n"
 }
@@ -163,7 +170,8 @@ pub fn open<T: Kind>(path: &str, bytes: &[u8], trusted: &[PublicKey]) -> Result<
     let signature = BASE64.decode(signature.as_bytes()).ok().and_then(|bytes| bytes.try_into().ok());
     if !trusted.contains(&key) {
         return Err(InputError::new(path, "key", format!("it is signed by {key}, which is not a trusted release key")));
-    } else if !signature.is_some_and(|signature| key.signed(&[T::DOMAIN, signed.as_bytes()].concat(), &signature)) {
+    } else if !signature.is_some_and(|signature| key.signed(&[T::domain(path), signed.as_bytes()].concat(), &signature))
+    {
         return Err(InputError::new(path, "signature", "it does not match, so the file was altered after signing"));
     }
     let body: T = serde_json::from_str(&signed).map_err(|error| InputError::new(path, "signed", error))?;
@@ -203,6 +211,34 @@ mod tests {
         }
         let as_release = super::open::<Manifest>("channels/stable.json", good.as_bytes(), &[ours.public()]);
         assert_eq!(as_release.unwrap_err().field, "signature");
+    }
+
+    #[test]
+    fn an_image_opens_in_no_place_but_its_own_and_another_architecture_fails_at_the_signature() {
+        let (key, blob) = (SecretKey::for_release(&[1; 32]), Blob::of(b""));
+        let part = Part { whole: blob.clone(), index: blob };
+        let manifests = ["", r#", "controlPlane": true"#, r#", "architecture": "arm64""#].map(|more| {
+            let versions = format!(r#"{{"release": "1.0", "billet": "1.0"{more}}}"#);
+            let (versions, root, uki) = (serde_json::from_str(&versions).unwrap(), part.clone(), part.clone());
+            Manifest {
+                versions,
+                root_hash: String::new(),
+                root_blocks: 0,
+                root,
+                uki,
+                signer: None,
+                modules: String::new(),
+            }
+        });
+        let paths = ["releases/1.0.0.json", "releases/1.0.0_control-plane.json", "releases/1.0.0_arm64.json"];
+        let refusals = manifests.map(|manifest| {
+            let opened = |path| open::<Manifest>(path, seal(&manifest, &key).as_bytes(), &[key.public()]);
+            paths.map(|path| opened(path).err().map(|error| error.field).unwrap_or_default())
+        });
+        assert_eq!(
+            refusals,
+            [["", "signed", "signature"], ["signed", "", "signature"], ["signature", "signature", ""]]
+        );
     }
 
     #[test]

@@ -4,6 +4,7 @@ use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, SocketAddrV6};
 use std::sync::Arc;
 
 use anyhow::Result;
+use billet_api::arch::Arch;
 use billet_api::config::Mac;
 use billet_api::net::netboot::{BOOT_SERVER_PORT, Client, Offer, v4, v6};
 use socket2::Type;
@@ -44,12 +45,12 @@ async fn serve(socket: UdpSocket, own: IpAddr, site: Arc<Site>) -> Result<()> {
             (IpAddr::V6(server), IpAddr::V6(source)) => {
                 let request =
                     v6::Request::read(&packet[..length], source).filter(|request| is_ours(request.is_discovery))?;
-                Some((request.answer(server, &site.offer(request.client, request.mac?, own)?), from))
+                Some((request.answer(server, &site.offer(request.client, request.arch, request.mac?, own)?), from))
             }
             (IpAddr::V4(server), _) => {
                 let request = v4::Request::read(&packet[..length]).filter(|request| is_ours(request.is_discovery))?;
                 let to = if is_boot_server { from } else { (Ipv4Addr::BROADCAST, 68).into() };
-                Some((request.answer(server, &site.offer(request.client, request.mac, own)?)?, to))
+                Some((request.answer(server, &site.offer(request.client, request.arch, request.mac, own)?)?, to))
             }
             _ => None,
         };
@@ -61,19 +62,21 @@ async fn serve(socket: UdpSocket, own: IpAddr, site: Arc<Site>) -> Result<()> {
 }
 
 impl Site {
-    fn offer(&self, client: Client, mac: Mac, own: IpAddr) -> Option<Offer> {
+    fn offer(&self, client: Client, arch: Arch, mac: Mac, own: IpAddr) -> Option<Offer> {
         let family = if own.is_ipv4() { "IPv4" } else { "IPv6" };
         let is_allowed = self.allowed.as_ref().is_none_or(|allowed| allowed.contains(&mac));
+        let is_served = self.folder.serves(arch);
         let event = match client {
             _ if !is_allowed => "ignored: it is not on the allow list".into(),
+            Client::Other(number) => format!("ignored: its firmware is of type {number}, for which there is no image"),
+            _ if !is_served => format!("ignored: it needs an image for {arch}; give that one's folder too"),
             Client::Bios => format!("asks by BIOS PXE over {family}; it can run from memory, but not be installed"),
             Client::UefiPxe => format!("asks by UEFI PXE over {family}"),
             Client::UefiHttp => format!("asks by UEFI HTTP over {family}"),
             Client::Ipxe => format!("asks by iPXE over {family}"),
             Client::Agent => "has started Billet's kernel".into(),
-            Client::Other(number) => format!("ignored: its firmware is of type {number}, and the image is for x86-64"),
         };
         self.journal.note(&mac.to_string(), &event);
-        client.offer(mac, own, self.http_port).filter(|_| is_allowed)
+        client.offer(arch, mac, own, self.http_port).filter(|_| is_allowed && is_served)
     }
 }

@@ -1,6 +1,6 @@
 //! Which file a path means. Only Billet's own files are served, whatever else lies in the folder.
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
 use std::fs::{self, File};
 use std::io::{self, Read, Seek, SeekFrom};
 use std::net::IpAddr;
@@ -9,20 +9,23 @@ use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex, PoisonError};
 
 use anyhow::{Context, Result, bail, ensure};
+use billet_api::arch::Arch;
 use billet_api::config::{Mac, Source};
-use billet_api::net::netboot::{HOSTS, INITRAMFS, IPXE_BIOS, IPXE_UEFI, KERNEL, SCRIPT, SITE_CONFIG, UKI};
+use billet_api::net::netboot::{Files, HOSTS, SITE_CONFIG};
 use billet_api::release::Blob;
 
 use super::{Site, wipe};
 
-const FIXED: [&str; 7] = [UKI, KERNEL, INITRAMFS, SCRIPT, IPXE_BIOS, IPXE_UEFI, SITE_CONFIG];
 /// Firmware opens a file just to learn its size. Such a start is not worth a line.
 const GLANCE: u64 = 256 * 1024;
 const WIPES: &str =
     "any machine that netboots here could lose a disk; name the machines with --allow, or give --allow-all";
 
 pub struct Folder {
+    /// That with the configs.
     path: PathBuf,
+    /// That with the image, for each architecture that is served.
+    images: BTreeMap<Arch, PathBuf>,
     /// Whether someone has said which machines may boot.
     may_wipe: bool,
     /// What each boot file was last found to be, since unpacking one takes a while.
@@ -43,20 +46,12 @@ fn owner(name: &str) -> Option<Mac> {
 
 impl Folder {
     /// Checks every config in it, so that a mistake shows here and not on a console far away.
-    pub fn open(path: &Path, may_wipe: bool) -> Result<Self> {
-        let inner = path.join("netboot");
-        let folder =
-            Self { path: if inner.is_dir() { inner } else { path.into() }, may_wipe, checked: Mutex::default() };
-        let names = names(&folder.path).with_context(|| folder.name())?;
-        let has_root = names.iter().any(|name| name.starts_with(Blob::ROOT[0]) && Blob::hash_in(name).is_some());
-        ensure!(has_root, "{}: this is not a netboot folder; `billet image` makes one", folder.name());
-        for name in FIXED.iter().filter(|name| **name != SITE_CONFIG && !names.contains(&(**name).into())) {
-            crate::io::remark("warning", &format!("{} has no {name}, so some machines cannot boot", folder.name()));
-        }
-        for name in wipe::BOOT_FILES.into_iter().filter(|name| names.contains(&(*name).into())) {
-            let file = File::open(folder.path.join(name)).with_context(|| format!("{}/{name}", folder.name()))?;
-            folder.check_boot_file(name, &file)?;
-        }
+    pub fn open(paths: &[PathBuf], may_wipe: bool) -> Result<Self> {
+        let inner = |path: &PathBuf| Some(path.join("netboot")).filter(|inner| inner.is_dir()).unwrap_or(path.clone());
+        let paths: Vec<PathBuf> = paths.iter().map(inner).collect();
+        let path = paths.first().context("no folder is given")?.clone();
+        let mut folder = Self { path, images: BTreeMap::new(), may_wipe, checked: Mutex::default() };
+        paths.iter().try_for_each(|path| folder.add_images(path))?;
         folder.check(None)?;
         let mut owners: Vec<Mac> = Vec::new();
         for name in
@@ -74,8 +69,54 @@ impl Folder {
         Ok(folder)
     }
 
+    fn add_images(&mut self, path: &Path) -> Result<()> {
+        let shown = path.display();
+        let names = names(path).with_context(|| shown.to_string())?;
+        let has = |name: &str| names.iter().any(|own| own == name);
+        let has_root = names.iter().any(|name| name.starts_with(Blob::ROOT[0]) && Blob::hash_in(name).is_some());
+        let present = Arch::ALL.into_iter().filter(|arch| Files::of(*arch).all().into_iter().any(has));
+        ensure!(
+            has_root && present.clone().count() > 0,
+            "{shown}: this is not a netboot folder; `billet image` makes one"
+        );
+        let unread = [SITE_CONFIG, HOSTS].into_iter().find(|name| has(name) && path != self.path);
+        ensure!(
+            unread.is_none(),
+            "{shown} has {}, but configs are served only from the first folder",
+            unread.unwrap_or_default()
+        );
+        for arch in present {
+            ensure!(self.images.insert(arch, path.into()).is_none(), "both folders have an image for {arch}");
+            for name in Files::of(arch).all() {
+                if has(name) {
+                    self.check_boot_file(
+                        name,
+                        &File::open(path.join(name)).with_context(|| format!("{shown}/{name}"))?,
+                    )?;
+                } else {
+                    crate::io::remark("warning", &format!("{shown} has no {name}, so some machines cannot boot"));
+                }
+            }
+        }
+        Ok(())
+    }
+
     pub fn name(&self) -> String {
-        self.path.display().to_string()
+        let others = self.images.values().filter(|path| **path != self.path);
+        billet_api::text::list([&self.path].into_iter().chain(others).map(|path| path.display()))
+    }
+
+    pub fn serves(&self, arch: Arch) -> bool {
+        self.images.contains_key(&arch)
+    }
+
+    /// Where a file of an image is.
+    fn find(&self, name: &str) -> Option<PathBuf> {
+        let is_blob = |folder: &Path| Blob::hash_in(name).is_some() && folder.join(name).exists();
+        let mut images = self.images.iter();
+        images
+            .find(|(arch, folder)| Files::of(**arch).all().contains(&name) || is_blob(folder))
+            .map(|(_, folder)| folder.join(name))
     }
 
     /// The site's config, and a machine's over it.
@@ -99,7 +140,7 @@ impl Folder {
     /// Refuses a file that could erase the disk of a machine that nobody has named. It looks at the open file, which
     /// is what will be sent even if a build replaces it meanwhile.
     fn check_boot_file(&self, name: &str, mut file: &File) -> Result<()> {
-        if self.may_wipe || !wipe::BOOT_FILES.contains(&name) {
+        if self.may_wipe || !wipe::is_boot_file(name) {
             return Ok(());
         }
         let about = file.metadata()?;
@@ -157,8 +198,12 @@ impl Transfer {
             .and_then(|mac| names(&top.join(HOSTS)).ok()?.into_iter().find(|name| owner(name) == Some(mac)));
         let path = match &own {
             Some(own) => top.join(HOSTS).join(own),
-            None if FIXED.contains(&name) || Blob::hash_in(name).is_some() => top.join(name),
-            None => return Err(Refusal::Missing),
+            // A blob that no folder has is worth a line in the journal.
+            None => site
+                .folder
+                .find(name)
+                .or_else(|| (name == SITE_CONFIG || Blob::hash_in(name).is_some()).then(|| top.join(name)))
+                .ok_or(Refusal::Missing)?,
         };
         let attempt = || -> Result<(File, u64)> {
             let file = File::open(&path)?;

@@ -1,4 +1,4 @@
-//! `billet netboot`: proxyDHCP, TFTP and HTTP for one folder. It hands out no address, and writes no file.
+//! `billet netboot`: proxyDHCP, TFTP and HTTP for netboot folders. It hands out no address, and writes no file.
 
 mod allow;
 mod dhcp;
@@ -30,8 +30,10 @@ use crate::io;
 #[derive(clap::Args)]
 pub struct Args {
     /// The `netboot` folder that `billet image` made, or the folder above it
-    #[arg(value_name = "DIR")]
-    folder: PathBuf,
+    ///
+    /// A second is that of the other architecture. The configs for both are in the first.
+    #[arg(value_name = "DIR", num_args = 1..=2, required = true)]
+    folders: Vec<PathBuf>,
     /// Serve only this interface; may be repeated [default: every Ethernet interface that is up]
     #[arg(short, long, value_name = "NAME")]
     interface: Vec<String>,
@@ -63,7 +65,7 @@ struct Site {
 
 pub fn run(args: Args) -> Result<()> {
     let allowed = (!args.allow.is_empty()).then(|| allow::read(&args.allow)).transpose()?;
-    let folder = Folder::open(&args.folder, allowed.is_some() || args.allow_all)?;
+    let folder = Folder::open(&args.folders, allowed.is_some() || args.allow_all)?;
     let links = links::find(&args.interface)?;
     let site = Arc::new(Site { folder, allowed, http_port: args.http_port, journal: Journal::start()? });
     // Each transfer holds a socket and a file.

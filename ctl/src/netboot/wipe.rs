@@ -4,26 +4,29 @@
 use std::io::Read;
 
 use anyhow::{Context, Result, ensure};
+use billet_api::arch::Arch;
 use billet_api::config::{Source, parse_toml};
 use billet_api::input;
-use billet_api::net::netboot::{INITRAMFS, SCRIPT, UKI};
+use billet_api::net::netboot::Files;
 use billet_api::release::CONFIG_FILE;
 use object::read::pe::PeFile64;
 use object::{Object, ObjectSection};
 
-/// The files that can carry settings, apart from the configs themselves.
-pub const BOOT_FILES: [&str; 3] = [UKI, INITRAMFS, SCRIPT];
+/// Whether a file can carry settings, and is not a config itself.
+pub fn is_boot_file(name: &str) -> bool {
+    Arch::ALL.map(Files::of).iter().any(|files| [files.uki, files.initramfs, files.script].contains(&name))
+}
 
 pub fn is_set_in(name: &str, bytes: &[u8]) -> Result<bool> {
-    match name {
-        UKI => {
+    match name.rsplit('.').next() {
+        Some("efi") => {
             let image = PeFile64::parse(bytes)?;
             let section = |name: &str| -> Result<&[u8]> {
                 Ok(image.section_by_name(name).with_context(|| format!("it has no {name}"))?.data()?)
             };
             Ok(in_initramfs(section(".initrd")?)? || in_arguments(section(".cmdline")?)?)
         }
-        INITRAMFS => in_initramfs(bytes),
+        Some("img") => in_initramfs(bytes),
         _ => in_arguments(bytes),
     }
 }

@@ -94,7 +94,7 @@ async fn plan(cluster: &Cluster, args: &Args, given: Option<Manifest>) -> Result
         io::remark("warning", &error.to_string());
     }
     let mut spec = RolloutSpec { fleet: declared, ..old.clone() };
-    let keys = target::resolve(&mut spec, &source, snapshot.kinds()).await?;
+    let keys = target::resolve(&mut spec, &source, snapshot.variants()).await?;
     let allowed = Allowed { force: args.force, delete_empty_dir_data: args.delete_emptydir_data };
     let flags = Flags { allow_downgrade: args.allow_downgrade, retry: args.retry, allowed };
     let spec = request::complete(spec, &before, flags, billet_server::now());

@@ -1,5 +1,6 @@
 //! Works out which release a Fleet means, from the folder of releases.
 
+use std::collections::BTreeSet;
 use std::path::PathBuf;
 
 use anyhow::{Context, Result, anyhow};
@@ -8,6 +9,7 @@ use billet_api::identity::SecretKey;
 use billet_api::input::MAX_FILE;
 use billet_api::ops::Via;
 use billet_api::release::signed::{self, Channel, KEYS_FILE, Keys, Manifest};
+use billet_api::version::Variant;
 use billet_server::crds::rollout::RolloutSpec;
 use billet_server::rules::rollout::request;
 use billet_wire::{Client, web};
@@ -46,11 +48,7 @@ impl Source {
 }
 
 /// Sets the spec's target, and notes the channel's serial number. Whether hosts trust the keys is for the plan.
-pub async fn resolve(
-    spec: &mut RolloutSpec,
-    source: &Source,
-    [workers, control_plane]: [bool; 2],
-) -> Result<Option<Keys>> {
+pub async fn resolve(spec: &mut RolloutSpec, source: &Source, mut variants: BTreeSet<Variant>) -> Result<Option<Keys>> {
     if spec.fleet.release.is_none() && spec.fleet.channel.is_none() {
         spec.target = None;
         return Ok(None);
@@ -61,12 +59,18 @@ pub async fn resolve(
         release = Some(request::follow_channel(spec, &path, channel)?);
     }
     let release = release.context("there is no release")?;
-    // Each kind of image that a host runs must be there. The two have the same versions.
-    for kind in [control_plane, !workers && control_plane] {
-        let path = signed::release_path(&release, kind);
-        let missing = || format!("is there a {} image of {release}?", if kind { "control-plane" } else { "worker's" });
-        let bytes = source.read(&path).await.with_context(missing)?;
-        spec.target = Some(signed::open::<Manifest>(&path, &bytes, &[keys.signer])?.versions);
+    if variants.is_empty() {
+        variants.insert(Variant::default());
     }
+    // Each image that a host runs must be there. They have the same versions, if they have Kubernetes at all.
+    let mut images = Vec::new();
+    for variant in variants {
+        let (path, kind) =
+            (signed::release_path(&release, variant), if variant.control_plane { "control-plane" } else { "worker's" });
+        let missing = || format!("is there a {kind} image of {release} for {}?", variant.architecture);
+        let bytes = source.read(&path).await.with_context(missing)?;
+        images.push(signed::open::<Manifest>(&path, &bytes, &[keys.signer])?.versions);
+    }
+    spec.target = images.into_iter().min_by_key(|versions| versions.without_kubernetes);
     Ok(Some(keys))
 }

@@ -4,11 +4,13 @@ use std::path::PathBuf;
 use std::str::FromStr;
 
 use anyhow::{Context, Result, bail, ensure};
+use billet_api::arch::Arch;
 use billet_api::text;
 use billet_api::trust::Digest;
 use billet_api::version::Version;
 
 use super::download::Gone;
+use super::lock::Lock;
 use super::pairing::{Table, Versions, series_of};
 use super::project::{Asset, Project};
 use super::site_lock::SiteLock;
@@ -58,6 +60,9 @@ pub struct Choice {
     pub with: Vec<With>,
     pub replacements: Vec<Replacement>,
     pub is_control_plane: bool,
+    pub without_kubernetes: bool,
+    /// Whether the image is for virtual machines only.
+    pub is_virtual: bool,
     /// The site's lock file.
     pub lock: PathBuf,
 }
@@ -66,7 +71,8 @@ impl Choice {
     /// Those of a project that the image needs, and that `--input` does not give.
     fn inputs(&self, project: Project) -> Vec<&'static str> {
         let is_given = |input: &str| self.replacements.iter().any(|replacement| replacement.name == input);
-        project.inputs(self.is_control_plane).iter().copied().filter(|input| !is_given(input)).collect()
+        let is_left_out = self.without_kubernetes && project == Project::Kubernetes;
+        project.inputs(self.is_control_plane).iter().copied().filter(|input| !is_given(input) && !is_left_out).collect()
     }
 }
 
@@ -74,10 +80,11 @@ impl Inputs {
     /// Returns warnings. `today` begins with the date.
     pub fn choose(&mut self, choice: &Choice, today: &str) -> Result<Vec<String>> {
         let (table, mut official) = (Table::builtin()?, Versions::new());
-        let pinned = self.pin(NODE)?.upstream_version();
+        let pinned = Lock::builtin(Arch::Amd64)?.inputs.get(NODE).and_then(Pin::upstream_version);
+        let is_unpinned = !self.has(NODE) && !choice.inputs(Project::Kubernetes).is_empty();
         let is_newer = choice.kubernetes.as_ref().is_some_and(|wanted| Some(&wanted.version) > pinned.as_ref());
-        if choice.upstream || is_newer {
-            let of_pin = pinned.map(|version| Wanted { version, is_series: true });
+        if choice.upstream || is_newer || is_unpinned {
+            let of_pin = pinned.map(|version| Wanted { version, is_series: false });
             let wanted = choice.kubernetes.clone().or(of_pin).context("name a version with --kubernetes")?;
             official = table.paired(&wanted.version)?.clone();
             if !choice.inputs(Project::Kubernetes).is_empty() {
@@ -96,7 +103,14 @@ impl Inputs {
             official.insert(*project, version.clone());
         }
         official.retain(|project, _| !choice.inputs(*project).is_empty());
+        if let Some(kernel) = self.lock.inputs.remove("linux-cloud").filter(|_| choice.is_virtual) {
+            self.lock.inputs.insert("linux".into(), kernel);
+        }
         choice.replacements.iter().try_for_each(|replacement| self.replace(replacement))?;
+        if choice.without_kubernetes {
+            ensure!(!self.replaced.contains_key(NODE), "both --without-kubernetes and --input name {NODE}");
+            self.lock.inputs.remove(NODE);
+        }
 
         let of_pin = |project: Project| self.pin(choice.inputs(project).first()?).ok()?.upstream_version();
         let version = |project: Project| Some((project, official.get(&project).cloned().or_else(|| of_pin(project))?));

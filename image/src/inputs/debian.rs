@@ -4,6 +4,7 @@ use std::process::Command;
 use std::{env, fs};
 
 use anyhow::{Context, Result, bail, ensure};
+use billet_api::arch::Arch;
 use deb822_fast::{Deb822, Paragraph};
 use debversion::Version;
 
@@ -11,7 +12,6 @@ use super::download::Downloader;
 use super::{Archive, Pin};
 use crate::sha256;
 
-const KERNEL: &str = "linux-image-amd64";
 const COMPONENTS: [&str; 2] = ["main", "non-free-firmware"];
 
 /// An archive's address: from the environment, or from this machine's apt sources.
@@ -50,21 +50,27 @@ fn pick_source(targets: &str, archive: Archive) -> Option<String> {
 /// A suite and its security updates. Their indexes are fetched when first needed.
 pub struct Archives {
     suite: String,
+    arch: Arch,
     packages: Vec<(Archive, Paragraph)>,
 }
 
 impl Archives {
-    pub fn new(suite: &str) -> Self {
-        Self { suite: suite.into(), packages: Vec::new() }
+    pub fn new(suite: &str, arch: Arch) -> Self {
+        Self { suite: suite.into(), arch, packages: Vec::new() }
+    }
+
+    /// For a kernel, the package that always depends on the newest of its kind.
+    fn lasting_name(&self, package: &str) -> Option<String> {
+        let kind = if package.contains("-cloud-") { "cloud-" } else { "" };
+        package.starts_with("linux-image-").then(|| format!("linux-image-{kind}{}", self.arch))
     }
 
     /// What has taken the place of a pin. A signed but stale index cannot pass off an older version as that.
     pub fn successor(&mut self, downloader: &Downloader, pin: &Pin) -> Result<Pin> {
         if let Some(suite) = pin.suite.as_ref().filter(|suite| **suite != self.suite) {
-            return Self::new(suite).successor(downloader, pin);
+            return Self::new(suite, self.arch).successor(downloader, pin);
         }
-        let newest =
-            self.newest(downloader, if pin.package.starts_with("linux-image-") { KERNEL } else { &pin.package })?;
+        let newest = self.newest(downloader, &self.lasting_name(&pin.package).unwrap_or(pin.package.clone()))?;
         let older = newest.version.parse::<Version>().ok() < pin.version.parse().ok();
         ensure!(!older, "the mirror has only the older {}; it may be out of date", newest.version);
         Ok(Pin { suite: pin.suite.clone(), ..newest })
@@ -85,14 +91,15 @@ impl Archives {
             let security = format!("{}-security", self.suite);
             // The main archive comes last and so wins a tie: its files stay longer.
             for (archive, suite) in [(Archive::DebianSecurity, &security), (Archive::Debian, &self.suite)] {
-                self.packages.extend(index(downloader, archive, suite)?.into_iter().map(|entry| (archive, entry)));
+                self.packages
+                    .extend(index(downloader, archive, suite, self.arch)?.into_iter().map(|entry| (archive, entry)));
             }
         }
         let versions = self.packages.iter().filter(|(_, entry)| entry.get("Package") == Some(package));
         let newest = versions.max_by_key(|(_, entry)| entry.get("Version").and_then(|v| v.parse::<Version>().ok()));
         let (archive, entry) = newest.with_context(|| format!("Debian {} has no package {package}", self.suite))?;
         let field = |name: &str| entry.get(name).map(String::from).with_context(|| format!("{package} has no {name}"));
-        if package == KERNEL {
+        if self.lasting_name(package).is_some_and(|name| name == package) {
             let depends = field("Depends")?;
             return self.newest(downloader, depends.split(' ').next().unwrap_or_default());
         }
@@ -107,14 +114,14 @@ impl Archives {
     }
 }
 
-fn index(downloader: &Downloader, archive: Archive, suite: &str) -> Result<Vec<Paragraph>> {
+fn index(downloader: &Downloader, archive: Archive, suite: &str, arch: Arch) -> Result<Vec<Paragraph>> {
     let top = format!("{}/dists/{suite}", address(archive)?);
     let release =
         verify(&downloader.index(&format!("{top}/InRelease"))?).with_context(|| format!("{top}/InRelease"))?;
     let release: Paragraph = release.parse()?;
     ensure!(release.get("Codename") == Some(suite), "{top}/InRelease is signed for another suite");
     let mut packages = Vec::new();
-    for path in COMPONENTS.map(|component| format!("{component}/binary-amd64/Packages.xz")) {
+    for path in COMPONENTS.map(|component| format!("{component}/binary-{arch}/Packages.xz")) {
         let line = release.get("SHA256").unwrap_or_default().lines().find(|line| line.ends_with(&format!(" {path}")));
         let sum = line.and_then(|line| line.split_whitespace().next());
         let sum = sum.with_context(|| format!("{top}/InRelease does not list {path}"))?;

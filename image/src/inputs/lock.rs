@@ -5,6 +5,7 @@ use std::str::FromStr;
 use std::time::{SystemTime, UNIX_EPOCH};
 
 use anyhow::{Context, Result};
+use billet_api::arch::Arch;
 use serde::{Deserialize, Serialize};
 
 use super::download::Downloader;
@@ -26,37 +27,64 @@ struct Wanted {
     debian: BTreeMap<String, String>,
     debian_other: BTreeMap<String, BTreeMap<String, String>>,
     conda: BTreeMap<String, String>,
+    arm64: ForArm64,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(deny_unknown_fields)]
+struct ForArm64 {
+    same: Vec<String>,
+    debian: BTreeMap<String, String>,
+    debian_other: BTreeMap<String, BTreeMap<String, String>>,
 }
 
 impl Wanted {
-    fn builtin() -> Result<Self> {
-        toml::from_str(include_str!("../../inputs.toml")).context("inputs.toml")
+    fn builtin(arch: Arch) -> Result<Self> {
+        let mut wanted: Self = toml::from_str(include_str!("../../inputs.toml")).context("inputs.toml")?;
+        if arch == Arch::Arm64 {
+            let ForArm64 { same, debian, debian_other } = std::mem::take(&mut wanted.arm64);
+            for table in wanted.debian_other.values_mut().chain([&mut wanted.debian]) {
+                table.retain(|name, _| same.iter().any(|start| name.starts_with(start)));
+            }
+            wanted.debian.extend(debian);
+            debian_other
+                .into_iter()
+                .for_each(|(suite, more)| wanted.debian_other.entry(suite).or_default().extend(more));
+            wanted.conda.clear();
+        }
+        Ok(wanted)
     }
 }
 
 impl Lock {
-    pub fn builtin() -> Result<Self> {
-        toml::from_str(include_str!("../../inputs.lock")).context("inputs.lock")
+    pub fn builtin(arch: Arch) -> Result<Self> {
+        match arch {
+            Arch::Amd64 => toml::from_str(include_str!("../../inputs.lock")).context("inputs.lock"),
+            Arch::Arm64 => toml::from_str(include_str!("../../inputs-arm64.lock")).context("inputs-arm64.lock"),
+        }
     }
 
-    pub fn refresh(downloader: &Downloader) -> Result<Self> {
-        let wanted = Wanted::builtin()?;
-        let (mut debian, conda) = (debian::Archives::new(&wanted.debian_suite), conda::Index::fetch(downloader)?);
+    pub fn refresh(downloader: &Downloader, arch: Arch) -> Result<Self> {
+        let wanted = Wanted::builtin(arch)?;
+        let mut debian = debian::Archives::new(&wanted.debian_suite, arch);
         let mut inputs = BTreeMap::new();
         for (name, package) in wanted.debian {
             inputs.insert(name, debian.newest(downloader, &package)?);
         }
         for (suite, packages) in wanted.debian_other {
-            let mut other = debian::Archives::new(&suite);
+            let mut other = debian::Archives::new(&suite, arch);
             for (name, package) in packages {
                 inputs.insert(name, Pin { suite: Some(suite.clone()), ..other.newest(downloader, &package)? });
             }
         }
-        for (package, version) in wanted.conda {
-            inputs.insert(package.clone(), conda.newest(&package, &version)?);
+        if !wanted.conda.is_empty() {
+            let conda = conda::Index::fetch(downloader)?;
+            for (package, version) in wanted.conda {
+                inputs.insert(package.clone(), conda.newest(&package, &version)?);
+            }
         }
         // Unchanged pins keep their date, and so give unchanged images.
-        let old = Self::builtin()?;
+        let old = Self::builtin(arch)?;
         let now = SystemTime::now().duration_since(UNIX_EPOCH)?.as_secs();
         let epoch = if old.inputs == inputs { old.epoch } else { now - now % 86_400 };
         Ok(Self { version: 1, epoch, debian_suite: wanted.debian_suite, inputs })
@@ -77,11 +105,11 @@ pub struct Replacement {
 
 impl Replacement {
     /// The location stays out of the pin, because pins are published and a URL may hold a secret.
-    pub(super) fn pin(&self, old: &Pin) -> Pin {
+    pub(super) fn pin(&self, package: &str) -> Pin {
         Pin {
             archive: Archive::User,
             suite: None,
-            package: old.package.clone(),
+            package: package.into(),
             version: format!("custom-{}", &self.sha256[..12]),
             path: String::new(),
             sha256: self.sha256.clone(),
@@ -110,12 +138,14 @@ mod tests {
 
     #[test]
     fn the_lock_file_pins_exactly_what_is_wanted() {
-        let (wanted, lock) = (Wanted::builtin().unwrap(), Lock::builtin().unwrap());
-        let others = wanted.debian_other.values().flat_map(BTreeMap::keys);
-        let mut names: Vec<&String> = wanted.debian.keys().chain(others).chain(wanted.conda.keys()).collect();
-        names.sort();
-        assert_eq!(lock.inputs.keys().collect::<Vec<_>>(), names, "run `cargo xtask lock`");
-        assert!(wanted.conda.iter().all(|(name, version)| conda::is_within(&lock.inputs[name].version, version)));
+        for arch in Arch::ALL {
+            let (wanted, lock) = (Wanted::builtin(arch).unwrap(), Lock::builtin(arch).unwrap());
+            let others = wanted.debian_other.values().flat_map(BTreeMap::keys);
+            let mut names: Vec<&String> = wanted.debian.keys().chain(others).chain(wanted.conda.keys()).collect();
+            names.sort();
+            assert_eq!(lock.inputs.keys().collect::<Vec<_>>(), names, "run `cargo xtask lock`");
+            assert!(wanted.conda.iter().all(|(name, version)| conda::is_within(&lock.inputs[name].version, version)));
+        }
     }
 
     #[test]

@@ -24,7 +24,7 @@ use self::lock::Lock;
 pub use self::lock::Replacement;
 pub use self::pin::{Archive, Pin};
 pub(crate) use self::project::Project;
-pub use self::unpack::{LIBRARY_FOLDER, Unpacked};
+pub use self::unpack::{Unpacked, library_folder, loader};
 use crate::{cache, sha256};
 
 #[derive(Debug, Clone, Default)]
@@ -41,6 +41,8 @@ pub struct Options {
 
 pub struct Inputs {
     arch: Arch,
+    /// Those for this machine, if it is of another architecture.
+    own: Option<Box<Self>>,
     lock: Lock,
     cache: PathBuf,
     locked: bool,
@@ -78,12 +80,14 @@ impl Inputs {
     pub fn pinned(options: &Options) -> Result<Self> {
         let cache = std::path::absolute(options.cache.clone().map_or_else(default_cache, Ok)?)?;
         fs::create_dir_all(&cache).with_context(|| format!("cannot create the cache {}", cache.display()))?;
-        let lock = Lock::builtin()?;
+        let lock = Lock::builtin(options.arch)?;
+        let own = (options.arch != Arch::OWN).then(|| Self::pinned(&Options { arch: Arch::OWN, ..options.clone() }));
         Ok(Self {
             arch: options.arch,
+            own: own.transpose()?.map(Box::new),
             mirrors: mirrors(),
             downloader: Downloader::new(cache.join("downloads"), options.offline),
-            debian: debian::Archives::new(&lock.debian_suite),
+            debian: debian::Archives::new(&lock.debian_suite, options.arch),
             lock,
             cache,
             locked: options.locked,
@@ -93,7 +97,7 @@ impl Inputs {
 
     /// The text of a new `inputs.lock`, with the newest version of everything in `inputs.toml`.
     pub fn refreshed_lock(&self) -> Result<String> {
-        Lock::refresh(&self.downloader)?.to_text()
+        Lock::refresh(&self.downloader, self.arch)?.to_text()
     }
 
     pub fn arch(&self) -> Arch {
@@ -124,13 +128,37 @@ impl Inputs {
         self.lock.inputs.get(name).with_context(|| format!("there is no input {name:?}; the inputs are {}", known()))
     }
 
+    pub(crate) fn has(&self, name: &str) -> bool {
+        self.lock.inputs.contains_key(name)
+    }
+
+    /// The inputs of the programs that the builder runs.
+    pub(crate) fn own(&mut self) -> &mut Self {
+        match self.own {
+            Some(ref mut own) => own,
+            None => self,
+        }
+    }
+
+    /// Those of them whose names start with one of these, and the libraries.
+    pub(crate) fn own_tools(&mut self, prefixes: &[&str]) -> Result<Unpacked> {
+        let own = self.own();
+        let names: Vec<String> = ["lib"].iter().chain(prefixes).flat_map(|prefix| own.named(prefix)).collect();
+        own.tools(&names)
+    }
+
     /// The names of the inputs that start with `prefix`.
     pub fn named(&self, prefix: &str) -> Vec<String> {
         self.lock.inputs.keys().filter(|name| name.starts_with(prefix)).cloned().collect()
     }
 
     fn replace(&mut self, replacement: &Replacement) -> Result<()> {
-        let pin = replacement.pin(self.pin(&replacement.name)?);
+        let (name, is_unpinned) = (&replacement.name, !self.has(&replacement.name));
+        let pin = replacement.pin(if is_unpinned && Project::of_input(name).is_some() {
+            name
+        } else {
+            &self.pin(name)?.package
+        });
         self.lock.inputs.insert(replacement.name.clone(), pin);
         self.replaced.insert(replacement.name.clone(), replacement.location.clone());
         Ok(())
@@ -157,7 +185,8 @@ impl Inputs {
     /// Makes a Debian package an input, with the libraries that it needs, and returns their names, its own first.
     /// The versions that the first build finds are kept in the cache, and later builds take the same.
     pub fn add_debian(&mut self, package: &str) -> Result<Vec<String>> {
-        let note = self.cache.join("packages").join(format!("{}-{package}.json", self.lock.epoch));
+        let arch = if self.arch.is_default() { String::new() } else { format!("_{}", self.arch) };
+        let note = self.cache.join("packages").join(format!("{}-{package}{arch}.json", self.lock.epoch));
         let mut pins: Vec<Pin> = cache::read_note(&note).unwrap_or_default();
         let mut pending = Vec::from_iter(pins.is_empty().then(|| package.to_owned()));
         let built_in: Vec<&Pin> = self.named("lib").iter().map(|name| &self.lock.inputs[name]).collect();
@@ -234,14 +263,14 @@ impl Inputs {
             unpack::check_package(&archive, self.arch).with_context(|| format!("the input `{name}`"))?;
             unpack::unpack(&archive, name, &folder.join(name)).with_context(|| format!("cannot unpack {name}"))?;
         }
-        Ok(Unpacked::at(folder))
+        Ok(Unpacked::at(folder, self.arch))
     }
 
-    /// Unpacks inputs into the cache, for programs that run on this machine. A damaged copy is unpacked again.
+    /// Unpacks inputs into the cache. A damaged copy is unpacked again.
     pub fn tools(&mut self, names: &[String]) -> Result<Unpacked> {
         let sums = names.iter().map(|name| Ok(self.pin(name)?.sha256.as_str())).collect::<Result<String>>()?;
         let folder = self.cache.join("tools").join(sha256(sums.as_bytes()));
         cache::ensure_folder(&folder, |staged| self.unpack_into(names, staged).map(drop))?;
-        Ok(Unpacked::at(&folder))
+        Ok(Unpacked::at(&folder, self.arch))
     }
 }

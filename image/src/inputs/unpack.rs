@@ -13,10 +13,7 @@ use deb822_fast::Paragraph;
 
 use crate::{elf, read_file};
 
-/// Where Debian's packages, and the root, keep libraries.
-pub const LIBRARY_FOLDER: &str = "usr/lib/x86_64-linux-gnu";
-const LOADER: &str = "ld-linux-x86-64.so.2";
-/// How their packages begin.
+/// How packages begin.
 const DEBIAN: &[u8; 4] = b"!<ar";
 const CONDA: &[u8; 4] = b"PK\x03\x04";
 
@@ -33,6 +30,19 @@ const PLACES: [&str; 10] = [
     "kubernetes/server/bin",
     "",
 ];
+
+/// Where Debian's packages, and the root, keep libraries.
+pub fn library_folder(arch: Arch) -> String {
+    format!("usr/lib/{}-linux-gnu", arch.machine())
+}
+
+/// The folder in which programs look for the dynamic loader, and its name.
+pub fn loader(arch: Arch) -> (&'static str, &'static str) {
+    match arch {
+        Arch::Amd64 => ("lib64", "ld-linux-x86-64.so.2"),
+        Arch::Arm64 => ("lib", "ld-linux-aarch64.so.1"),
+    }
+}
 
 /// etcd's are in a folder with the name of its release.
 fn is_of_etcd(folder: &std::ffi::OsStr) -> bool {
@@ -132,15 +142,18 @@ fn open_tar<'a>(mut stream: impl Read + 'a) -> Result<Tar<'a>> {
 
 /// A folder with one unpacked input in each folder below it.
 #[derive(Clone)]
-pub struct Unpacked(PathBuf);
+pub struct Unpacked {
+    folder: PathBuf,
+    pub arch: Arch,
+}
 
 impl Unpacked {
-    pub(super) fn at(folder: &Path) -> Self {
-        Self(folder.into())
+    pub(super) fn at(folder: &Path, arch: Arch) -> Self {
+        Self { folder: folder.into(), arch }
     }
 
     pub fn path(&self, input: &str) -> PathBuf {
-        self.0.join(input)
+        self.folder.join(input)
     }
 
     /// Whether an input has a file at any of these paths.
@@ -157,15 +170,15 @@ impl Unpacked {
     }
 
     /// The same for one that an image is to run.
-    pub(crate) fn checked_program(&self, input: &str, name: &str, arch: Arch) -> Result<PathBuf> {
+    pub(crate) fn checked_program(&self, input: &str, name: &str) -> Result<PathBuf> {
         let path = self.program(input, name)?;
-        self.check(&read_file(&path)?, arch).with_context(|| format!("{name} in the input `{input}`"))?;
+        self.check(&read_file(&path)?).with_context(|| format!("{name} in the input `{input}`"))?;
         Ok(path)
     }
 
     /// Refuses a program that is for another processor, or for later versions of these libraries.
-    pub(crate) fn check(&self, program: &[u8], arch: Arch) -> Result<()> {
-        elf::check_machine(program, arch)?;
+    pub(crate) fn check(&self, program: &[u8]) -> Result<()> {
+        elf::check_machine(program, self.arch)?;
         for (name, needed) in elf::versions_needed(program)? {
             let Some(library) = self.library(&name) else { continue };
             let defined = elf::versions_defined(&read_file(&library)?)?;
@@ -176,8 +189,8 @@ impl Unpacked {
     }
 
     fn library_folders(&self) -> Vec<PathBuf> {
-        let inputs = fs::read_dir(&self.0).into_iter().flatten().flatten();
-        let shared = inputs.map(|input| input.path().join(LIBRARY_FOLDER));
+        let inputs = fs::read_dir(&self.folder).into_iter().flatten().flatten();
+        let shared = inputs.map(|input| input.path().join(library_folder(self.arch)));
         let mut folders: Vec<PathBuf> = shared.flat_map(|folder| [folder.join("systemd"), folder]).collect();
         folders.retain(|folder| folder.is_dir());
         folders.sort();
@@ -204,7 +217,7 @@ impl Unpacked {
 
     /// A command for a Debian program that uses the pinned loader and libraries, whatever this machine has.
     pub fn command(&self, input: &str, name: &str) -> Result<Command> {
-        let mut command = Command::new(self.library(LOADER).context("the input `libc` has no loader")?);
+        let mut command = Command::new(self.library(loader(self.arch).1).context("the input `libc` has no loader")?);
         command.arg("--library-path").arg(std::env::join_paths(self.library_folders())?);
         command.args(["--argv0", name]).arg(self.program(input, name)?).env_clear();
         Ok(command)
@@ -212,7 +225,7 @@ impl Unpacked {
 
     pub(crate) fn run(&self, input: &str, name: &str, arguments: &[&str]) -> Result<()> {
         let output = self.command(input, name)?.args(arguments).env("TZ", "UTC").output();
-        let output = output.with_context(|| format!("cannot run {name}; images are built on x86-64 Linux"))?;
+        let output = output.with_context(|| format!("cannot run {name}"))?;
         ensure!(output.status.success(), "{name} failed: {}", String::from_utf8_lossy(&output.stderr).trim());
         Ok(())
     }

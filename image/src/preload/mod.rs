@@ -13,6 +13,7 @@ use std::path::{Path, PathBuf};
 use std::str::FromStr;
 
 use anyhow::{Context, Result, bail, ensure};
+use billet_api::arch::Arch;
 use billet_api::release::{Extent, Preload};
 use billet_api::text;
 use billet_files::note;
@@ -53,12 +54,18 @@ type Files = BTreeMap<String, Vec<u8>>;
 
 struct Packer<'a> {
     root: &'a mut Vec<u8>,
+    arch: Arch,
     list: Preload,
 }
 
 /// Appends the images and their list to the root's data, and returns where the list is.
-pub fn append(root: &mut Vec<u8>, archives: &[Archive], built: &[(String, Image)]) -> Result<(Extent, Preload)> {
-    let mut packer = Packer { root, list: Preload::default() };
+pub fn append(
+    root: &mut Vec<u8>,
+    arch: Arch,
+    archives: &[Archive],
+    built: &[(String, Image)],
+) -> Result<(Extent, Preload)> {
+    let mut packer = Packer { root, arch, list: Preload::default() };
     for (name, image) in built {
         packer.add(&image.layout().into_iter().collect(), Some(&name.parse().map_err(anyhow::Error::msg)?))?;
     }
@@ -177,8 +184,8 @@ impl Packer<'_> {
             let digest = text::brief(entry["digest"].as_str().unwrap_or_default(), 80);
             if is_artifact(files, entry, 1) {
                 note!("Passing over {digest}, which is a signature or the like, and no image");
-            } else if !is_for_us(&entry["platform"]) {
-                note!("Passing over {digest}, which is not for linux/amd64");
+            } else if !is_for(self.arch, &entry["platform"]) {
+                note!("Passing over {digest}, which is not for linux/{}", self.arch);
             } else {
                 images.push((name_in(entry), self.manifest(files, entry, 1)?));
             }
@@ -194,7 +201,7 @@ impl Packer<'_> {
                 images.extend(names.into_iter().map(|name| (Some(name.into()), digest.clone())));
             }
         }
-        ensure!(!images.is_empty(), "it holds no image for linux/amd64");
+        ensure!(!images.is_empty(), "it holds no image for linux/{}", self.arch);
         Ok(images)
     }
 
@@ -219,17 +226,18 @@ impl Packer<'_> {
         }
         self.list.media_types.insert(digest.clone(), media_type.into());
         if is_index {
+            let lowest = if self.arch == Arch::Arm64 { "v8" } else { "v1" };
             let is_needed = |entry: &&Value| {
-                // Docker saves only the level of amd64 that it pulled, and a host asks for the lowest.
-                let is_higher = entry["platform"]["variant"].as_str().is_some_and(|level| level != "v1");
+                // Docker saves only the level of the architecture that it pulled, and a host asks for the lowest.
+                let is_higher = entry["platform"]["variant"].as_str().is_some_and(|level| level != lowest);
                 let is_left_out = is_higher && blob(files, entry).is_none();
-                is_for_us(&entry["platform"]) && !is_left_out && !is_artifact(files, entry, depth + 1)
+                is_for(self.arch, &entry["platform"]) && !is_left_out && !is_artifact(files, entry, depth + 1)
             };
             let ours: Vec<&Value> = items(&manifest["manifests"]).filter(is_needed).collect();
-            ensure!(!ours.is_empty(), "it has no image for linux/amd64");
+            ensure!(!ours.is_empty(), "it has no image for linux/{}", self.arch);
             ours.into_iter().try_for_each(|entry| self.manifest(files, entry, depth + 1).map(drop))?;
         } else {
-            check_platform(self.take(files, &manifest["config"])?.0)?;
+            check_platform(self.arch, self.take(files, &manifest["config"])?.0)?;
             items(&manifest["layers"]).try_for_each(|layer| self.take(files, layer).map(drop))?;
         }
         Ok(digest)
@@ -239,8 +247,8 @@ impl Packer<'_> {
     fn convert(&mut self, files: &Files, image: &Value) -> Result<String> {
         let file =
             |path: &Value| path.as_str().and_then(|path| files.get(path)).with_context(|| format!("it lacks {path}"));
+        check_platform(self.arch, file(&image["Config"])?)?;
         let mut describe = |media_type: &str, bytes: &[u8]| json!({ "mediaType": media_type, "digest": self.blob(bytes), "size": bytes.len() });
-        check_platform(file(&image["Config"])?)?;
         let config = describe(CONFIG_TYPES[0], file(&image["Config"])?);
         let mut layers = Vec::new();
         for path in items(&image["Layers"]) {
@@ -293,12 +301,12 @@ fn is_artifact(files: &Files, entry: &Value, depth: usize) -> bool {
         || items(&manifest["layers"]).any(is_json)
 }
 
-fn is_for_us(platform: &Value) -> bool {
-    platform.is_null() || (platform["os"] == "linux" && platform["architecture"] == "amd64")
+fn is_for(arch: Arch, platform: &Value) -> bool {
+    platform.is_null() || (platform["os"] == "linux" && platform["architecture"] == arch.name())
 }
 
-fn check_platform(config: &[u8]) -> Result<()> {
+fn check_platform(arch: Arch, config: &[u8]) -> Result<()> {
     let config: Value = serde_json::from_slice(config).context("the image's config")?;
-    ensure!(is_for_us(&config), "its image is for {}/{}, not linux/amd64", config["os"], config["architecture"]);
+    ensure!(is_for(arch, &config), "its image is for {}/{}, not linux/{arch}", config["os"], config["architecture"]);
     Ok(())
 }

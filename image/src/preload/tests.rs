@@ -10,7 +10,7 @@ fn pack(files: &[(String, Vec<u8>)], prefix: &str) -> Result<(Vec<u8>, Preload),
     }
     let (file, mut root) = (archive.into_inner().unwrap(), vec![7; 5]);
     let archives = [format!("{prefix}{}", file.path().display()).parse()?];
-    let (_, list) = append(&mut root, &archives, &[]).map_err(|error| format!("{error:#}"))?;
+    let (_, list) = append(&mut root, Arch::Amd64, &archives, &[]).map_err(|error| format!("{error:#}"))?;
     Ok((root, list))
 }
 

@@ -57,6 +57,8 @@ pub enum Netboot {
 pub struct Machine {
     /// Sets its name, MAC addresses and serial numbers.
     pub number: u8,
+    /// Whether it is QEMU's `virt` machine, which is always emulated.
+    pub is_arm64: bool,
     pub memory_mib: u32,
     pub disk: PathBuf,
     /// QEMU's names for the devices that hold the disk, the outermost first. With none, it has no disk.
@@ -92,6 +94,7 @@ impl Machine {
         File::create(&disk)?.set_len(DISK_SIZE)?;
         Ok(Self {
             number,
+            is_arm64: false,
             memory_mib: 1024,
             disk,
             controller: &["virtio-blk-pci"],
@@ -129,7 +132,11 @@ impl Machine {
     fn cpu_and_extra(&self) -> (&'static str, Vec<String>) {
         // The emulated model is one that needs no Meltdown defences, which emulation makes very slow.
         let mut machine = self.clone();
-        let cpu = if accelerator() == "kvm" {
+        let cpu = if self.is_arm64 {
+            // A Raspberry Pi 4's. It has no instruction for random numbers, which firmware needs for the network.
+            machine.extra.extend(["-device", "virtio-rng-pci"].map(String::from));
+            "cortex-a72"
+        } else if accelerator() == "kvm" {
             "host"
         } else if IS_LEAN.load(Ordering::Relaxed) && !self.secure_boot && self.tpm.is_none() {
             machine.kernel_arguments("highres=off mitigations=off init_on_alloc=0 norandmaps");
@@ -168,7 +175,8 @@ impl Machine {
 
     /// QEMU's flags for the firmware and the disk, with their values.
     fn boot_flags(&self, vars: &Path) -> Result<Vec<(&'static str, String)>> {
-        let ((code, template), mut flags) = (firmware::find(self.secure_boot)?, Vec::new());
+        let find = if self.is_arm64 { firmware::find_for_arm64 } else { firmware::find };
+        let ((code, template), mut flags) = (find(self.secure_boot)?, Vec::new());
         if !vars.exists() {
             fs::write(vars, fs::read(template)?)?;
         }
@@ -176,7 +184,7 @@ impl Machine {
             flags.push(("-drive", format!("if=pflash,format=raw,readonly=on,file={}", file(&code))));
             flags.push(("-drive", format!("if=pflash,format=raw,cache=unsafe,file={}", file(vars))));
         }
-        if self.secure_boot {
+        if self.secure_boot && !self.is_arm64 {
             flags.extend([
                 ("-machine", "smm=on".into()),
                 ("-global", "driver=cfi.pflash01,property=secure,value=on".into()),
@@ -184,8 +192,8 @@ impl Machine {
         }
         if let Some(chip) = &self.tpm {
             flags.push(("-chardev", format!("socket,id=chip,path={}", chip.control())));
-            flags
-                .extend([("-tpmdev", "emulator,id=tpm,chardev=chip".into()), ("-device", "tpm-crb,tpmdev=tpm".into())]);
+            let device = format!("{},tpmdev=tpm", if self.is_arm64 { "tpm-tis-device" } else { "tpm-crb" });
+            flags.extend([("-tpmdev", "emulator,id=tpm,chardev=chip".into()), ("-device", device)]);
         }
         // OVMF tries PXE before HTTP and IPv4 before IPv6, each for a minute or more.
         let off: &[&str] = match self.netboot {
@@ -223,11 +231,14 @@ impl Machine {
         }
         lab.take_turn();
         let (cpu, extra) = self.cpu_and_extra();
-        let mut qemu = system_command("qemu-system-x86_64", "qemu-system-x86")?;
-        qemu.args(["-nodefaults", "-display", "none", "-serial", "stdio", "-machine", "q35"]);
-        let has_two_cpus = accelerator() == "kvm" || EMULATES_TWO_CPUS.load(Ordering::Relaxed);
+        let (mut qemu, board, accelerator) = match self.is_arm64 {
+            true => (system_command("qemu-system-aarch64", "qemu-system-arm")?, "virt", "tcg"),
+            false => (system_command("qemu-system-x86_64", "qemu-system-x86")?, "q35", accelerator()),
+        };
+        qemu.args(["-nodefaults", "-display", "none", "-serial", "stdio", "-machine", board]);
+        let has_two_cpus = accelerator == "kvm" || EMULATES_TWO_CPUS.load(Ordering::Relaxed);
         qemu.args(["-smp", if has_two_cpus { "2" } else { "1" }]);
-        qemu.args(["-accel", accelerator(), "-cpu", cpu, "-m", &self.memory_mib.to_string()]);
+        qemu.args(["-accel", accelerator, "-cpu", cpu, "-m", &self.memory_mib.to_string()]);
         let fixed = [
             ("-smbios", format!("type=1,serial=LAB-{}", self.number)),
             // An abstract socket belongs to the lab's namespace, and has no path that could be too long.

@@ -1,9 +1,11 @@
 //! What `billet reconcile` reads from a cluster, and writes to it.
 
+use std::collections::BTreeSet;
+
 use anyhow::{Context, Result, anyhow, bail};
 use billet_api::ops::Via;
 use billet_api::release::signed::Keys;
-use billet_api::version::Version;
+use billet_api::version::{Variant, Version};
 use kube::ResourceExt;
 use kube::api::{Api, DynamicObject, ListParams, PostParams};
 use serde_json::{Value, json};
@@ -60,11 +62,11 @@ impl Snapshot {
         found
     }
 
-    /// Whether a host runs the worker's image, and whether one runs the control plane's.
-    pub fn kinds(&self) -> [bool; 2] {
+    /// The images that hosts run.
+    pub fn variants(&self) -> BTreeSet<Variant> {
         let reports = self.hosts.values().flatten().filter_map(|host| self.reports.get(&host.fingerprint().label()));
         let updates = reports.flatten().filter_map(|report| report.update.as_ref());
-        [false, true].map(|kind| updates.clone().any(|update| update.running.control_plane == kind))
+        updates.map(|update| update.running.variant()).collect()
     }
 
     fn objects(&self) -> Objects<'_> {

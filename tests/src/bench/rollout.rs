@@ -9,8 +9,9 @@ use std::sync::Barrier;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
+use billet_api::arch::Arch;
 use billet_api::config::Mac;
-use billet_api::net::netboot::{BOOT_SERVER_PORT, IPXE_BIOS, UKI, v4};
+use billet_api::net::netboot::{BOOT_SERVER_PORT, Files, IPXE_BIOS, v4};
 use billet_api::release::Blob;
 use billet_qemu::network::Neighbour;
 use billet_qemu::vm::{Machine, Netboot};
@@ -20,6 +21,7 @@ use super::{Measure, capacity, measure, peak};
 use crate::support::media::{self, build};
 use crate::support::{Host, Kit, Site, pods};
 
+const UKI: &str = Files::of(Arch::Amd64).uki;
 const CLIENTS: u8 = 200;
 
 pub fn run(kit: &Kit, lab: &Lab) -> Result<Vec<Measure>> {

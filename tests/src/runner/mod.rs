@@ -15,6 +15,8 @@ use crate::support::Kit;
 
 /// The VMs decide how long a run takes, so the scenarios beside them get less of the processors.
 const BESIDE_VMS_NICENESS: i32 = 6;
+/// This one runs only by its whole name.
+const NEEDS_INPUT: &str = "arm64-ready";
 
 #[derive(clap::Args)]
 pub struct Selection {
@@ -33,6 +35,9 @@ pub struct Selection {
     /// Run only the I-th of N shares, counting from 1
     #[arg(long, value_name = "I/N", value_parser = parse_shard, default_value = "1/1")]
     shard: (usize, usize),
+    /// For `arm64-ready`: kubelet and kube-proxy for arm64, as `billet image` takes them
+    #[arg(long, value_name = "kubernetes-node=PATH@sha256:HASH")]
+    input: Vec<String>,
     /// Run only these, or those whose names start with NAME and a hyphen
     #[arg(value_name = "NAME")]
     names: Vec<String>,
@@ -63,19 +68,28 @@ impl Selection {
             [] => takes_long || !scenario.is_long,
             names => names.iter().any(|name| has(name, scenario)),
         });
-        let (index, count) = self.shard;
+        let can_run = |scenario: &&Scenario| {
+            scenario.name != NEEDS_INPUT || self.list || self.names.iter().any(|name| name == NEEDS_INPUT)
+        };
+        let (chosen, (index, count)) = (chosen.filter(can_run), self.shard);
         Ok(chosen.skip(index - 1).step_by(count).collect())
     }
 }
 
 pub fn run(selection: &Selection) -> Result<()> {
     let chosen = selection.choose()?;
+    let lacks_input = !selection.list && selection.input.is_empty() && chosen.iter().any(|one| one.name == NEEDS_INPUT);
+    ensure!(
+        !lacks_input,
+        "{NEEDS_INPUT} needs a kubelet for arm64; give Kubernetes's kubernetes-node-linux-arm64.tar.gz as \
+         --input kubernetes-node=PATH@sha256:HASH"
+    );
     if selection.list || selection.plan {
         chosen.iter().for_each(|scenario| println!("{}", scenario.name));
         return Ok(());
     }
     billet_qemu::vm::prefer_lean_machines();
-    let kit = Kit { soaks: selection.soak, ..Kit::prepare()? };
+    let kit = Kit { soaks: selection.soak, inputs: selection.input.clone(), ..Kit::prepare()? };
     chosen.iter().try_for_each(|scenario| scenario.fetch(&kit))?;
     println!("VMs run under {}", billet_qemu::vm::accelerator());
     let has_containers = !selection.soak
@@ -134,6 +148,11 @@ mod tests {
         assert_eq!(chosen("install-two").unwrap(), ["install-two-disks", "install-two-paths"]);
         let has_three = |words| chosen(words).unwrap().contains(&"cluster-three");
         assert_eq!(["", "--all", "cluster", "--soak", "--list"].map(has_three), [false, true, true, true, true]);
+        let has_ready = |words| chosen(words).unwrap().contains(&NEEDS_INPUT);
+        assert_eq!(
+            ["--all", "--soak", "arm64", NEEDS_INPUT, "--list"].map(has_ready),
+            [false, false, false, true, true]
+        );
         for wrong in ["main-jo", "--shard 0/2", "--shard 3/2", "--shard 2"] {
             assert!(chosen(wrong).is_err(), "{wrong}");
         }

@@ -1,5 +1,6 @@
 //! The scenarios, a file per theme. Each has a lab of its own, and runs the image as it is shipped.
 
+mod arm64;
 mod cluster;
 mod command_line;
 mod enrol;
@@ -43,6 +44,7 @@ impl Scenario {
     /// Gets what it needs beyond the kit, because its lab cannot reach out.
     pub fn fetch(&self, kit: &Kit) -> Result<()> {
         match self.name {
+            name if name.starts_with("arm64-") => arm64::fetch(kit, name),
             "main-image" => kit.fetch_for(&["--drivers=virtual"]),
             "main-package" => kit.fetch_for(&["--kubernetes", OLD]),
             "main-upstream" => kit.fetch_for(&["--control-plane"]),
@@ -219,4 +221,8 @@ pub const SCENARIOS: &[Scenario] = &[
     long("trust-update", Vms, trust::updates::sealed),
     long("trust-rotate", Vms, trust::rotation::keys),
     long("trust-earlier", Vms, trust::updates::earlier),
+    long("arm64-fleet", Vms, arm64::fleet),
+    long("arm64-netboot", Vms, arm64::netboot),
+    long("arm64-sealed", Vms, arm64::sealed),
+    long("arm64-ready", Vms, arm64::ready),
 ];

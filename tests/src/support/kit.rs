@@ -43,6 +43,8 @@ pub struct Kit {
     pub soaks: bool,
     /// Whether a site's machines run as containers.
     pub has_containers: bool,
+    /// What `--input` gives for arm64.
+    pub inputs: Vec<String>,
 }
 
 impl Kit {
@@ -64,6 +66,7 @@ impl Kit {
             agent: agent.into(),
             soaks: false,
             has_containers: false,
+            inputs: Vec::new(),
             tools: inputs.tools(&TOOLS.map(|prefix| inputs.named(prefix)).concat())?,
         };
         // This fills the cache, from which each lab then builds its own image in seconds.

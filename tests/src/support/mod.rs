@@ -1,6 +1,7 @@
 //! The cast of every story: the built programs, a site with its cluster, hosts, and pods.
 
 pub mod browser;
+pub mod cri;
 pub mod debian;
 mod host;
 pub mod jobs;

@@ -48,6 +48,7 @@ pub struct Observations {
     pub services: Vec<ServiceState>,
     /// The services that should run and fail their health checks, each with the cause.
     pub unhealthy: Vec<(ServiceState, String)>,
+    pub has_no_kubelet: bool,
     /// What kubelet waits for, while it has not been started.
     pub kubelet_awaits: String,
     /// The files in /etc/cni/net.d.
@@ -294,7 +295,7 @@ fn runtime(seen: &Observations) -> Judgement {
         )
     } else if !runs("containerd") {
         waiting("containerd is not running", seen.by_server("see `billet logs NAME containerd`"))
-    } else if !runs("kubelet") && seen.validity.is_some() {
+    } else if !runs("kubelet") && seen.validity.is_some() && !seen.has_no_kubelet {
         waiting(
             format!("kubelet is not running; {}", seen.kubelet_awaits),
             seen.by_server("see `billet net NAME` and `billet status NAME`"),
@@ -308,6 +309,7 @@ fn runtime(seen: &Observations) -> Judgement {
 
 fn cni(seen: &Observations) -> Judgement {
     match (&seen.networks[..], &seen.built_in) {
+        _ if seen.has_no_kubelet => ok("none is needed"),
         ([first, ..], _) => ok(first),
         _ if !matches!(seen.api, Api::Ready | Api::Unready(_)) => unknown(),
         (_, None) => {
@@ -322,6 +324,7 @@ fn cni(seen: &Observations) -> Judgement {
 
 fn node(seen: &Observations) -> Judgement {
     match &seen.api {
+        _ if seen.has_no_kubelet => ok("none is due: this image has no kubelet"),
         Api::Ready => ok("Ready"),
         Api::NoNode => waiting("kubelet has not registered it", seen.by_server("see `billet logs NAME kubelet`")),
         Api::Unready(cause) => waiting(format!("not Ready: {cause}"), seen.by_server("see `billet logs NAME kubelet`")),

@@ -20,7 +20,7 @@ use super::{sets, writable};
 use crate::model::channel::Input;
 use crate::model::clock::ClockStatus;
 use crate::model::config::{ConfigStatus, REMOTE_CONFIG};
-use crate::model::kube::{KubeStatus, NodeFacts, Nodes, VersionSkew, own_node};
+use crate::model::kube::{KubeStatus, Kubelet, NodeFacts, Nodes, VersionSkew, own_node};
 use crate::model::link::LinkStatus;
 use crate::model::network::View;
 use crate::model::status;
@@ -91,6 +91,7 @@ pub async fn observe(host: &Observer, thorough: bool) -> Observations {
         space: storage::space(),
         services: services::states(),
         unhealthy,
+        has_no_kubelet: kube.applied.as_ref().is_some_and(|applied| applied.kubelet == Kubelet::Absent),
         kubelet_awaits: kubelet_awaits(&kube, &host.api.node_ips.get()),
         networks: files::names("/etc/cni/net.d").into_iter().filter(is_network).collect(),
         built_in: (config.cluster.cni == Cni::Builtin && !kube.has_other_plugin)

@@ -5,7 +5,8 @@ use std::net::Ipv4Addr;
 use dhcproto::Encodable;
 use dhcproto::v4::{DhcpOption, Flags, Message, MessageType, Opcode, OptionCode, UnknownOption, borrowed};
 
-use super::{AGENT_CLASS, Client, HTTP_CLASS, Offer, folder_of};
+use super::{AGENT_CLASS, Client, OWN_HTTP_TYPE, Offer, folder_of, http_class};
+use crate::arch::Arch;
 use crate::config::Mac;
 use crate::net::dhcp::Options;
 
@@ -23,6 +24,7 @@ const IPXE_BZIMAGE: u8 = 24;
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Request {
     pub client: Client,
+    pub arch: Arch,
     pub mac: Mac,
     /// Whether it is the first, broadcast question, as opposed to one that follows it.
     pub is_discovery: bool,
@@ -53,8 +55,10 @@ impl Request {
         let ipxe = Options::within(options.get(IPXE));
         let is_able = [IPXE_HTTP, IPXE_BZIMAGE].iter().all(|feature| !ipxe.get(*feature).is_empty());
         let [vendor, architecture, user] = [VENDOR_CLASS, ARCHITECTURE, USER_CLASS].map(|code| options.get(code));
+        let (client, arch) = Client::classify(vendor, architecture, user, is_able)?;
         Some(Self {
-            client: Client::classify(vendor, architecture, user, is_able)?,
+            client,
+            arch,
             mac: Mac(message.chaddr().try_into().ok()?),
             is_discovery: options.get(KIND) == [1],
             xid: message.xid(),
@@ -93,9 +97,9 @@ pub fn probe(mac: Mac, xid: u32) -> Option<Vec<u8>> {
         DhcpOption::MessageType(MessageType::Discover),
         DhcpOption::ClientIdentifier([&[1][..], &mac.0].concat()),
         DhcpOption::ParameterRequestList([VENDOR_CLASS, BOOT_FILE].map(OptionCode::from).into()),
-        DhcpOption::ClassIdentifier(HTTP_CLASS.into()),
+        DhcpOption::ClassIdentifier(http_class()),
         raw(USER_CLASS, AGENT_CLASS),
-        raw(ARCHITECTURE, &[0, 16]),
+        raw(ARCHITECTURE, &OWN_HTTP_TYPE.to_be_bytes()),
     ];
     finish(Message::new_with_id(xid, none, none, none, none, &mac.0), options)
 }

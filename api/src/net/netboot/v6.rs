@@ -2,7 +2,8 @@
 
 use std::net::Ipv6Addr;
 
-use super::{AGENT_CLASS, Client, HTTP_CLASS, Offer, folder_of};
+use super::{AGENT_CLASS, Client, OWN_HTTP_TYPE, Offer, folder_of, http_class};
+use crate::arch::Arch;
 use crate::config::Mac;
 use crate::net::dhcp::{option6, options6};
 
@@ -25,6 +26,7 @@ const ARCHITECTURE: u16 = 61;
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Request {
     pub client: Client,
+    pub arch: Arch,
     /// DHCPv6 has no field for it. Firmware gives it away in its link-local address, or else in its DUID.
     pub mac: Option<Mac>,
     pub is_discovery: bool,
@@ -61,8 +63,10 @@ impl Request {
             _ => None,
         };
         let (vendor, user) = (first(VENDOR_CLASS).get(6..)?, first(USER_CLASS));
+        let (client, arch) = Client::classify(vendor, first(ARCHITECTURE), user, true)?;
         Some(Self {
-            client: Client::classify(vendor, first(ARCHITECTURE), user, true)?,
+            client,
+            arch,
             mac: mac_in(source).or(in_duid),
             is_discovery: kind == SOLICIT,
             xid: [a, b, c],
@@ -93,8 +97,8 @@ pub fn probe(mac: Mac, xid: u32) -> Vec<u8> {
         option6(ASSOCIATION, &[0; 12]),
         option6(REQUESTED, [BOOT_URL, VENDOR_CLASS].map(u16::to_be_bytes).as_flattened()),
         option6(USER_CLASS, &counted(AGENT_CLASS)),
-        vendor_class(HTTP_CLASS),
-        option6(ARCHITECTURE, &[0, 16]),
+        vendor_class(&http_class()),
+        option6(ARCHITECTURE, &OWN_HTTP_TYPE.to_be_bytes()),
     ];
     [&[SOLICIT, a, b, c][..], &options.concat()].concat()
 }

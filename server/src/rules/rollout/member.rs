@@ -201,6 +201,10 @@ impl Member {
         self.update.as_ref()?.trial.as_ref()
     }
 
+    pub fn has_kubelet(&self) -> bool {
+        !self.update.as_ref().is_some_and(|report| report.running.without_kubernetes)
+    }
+
     pub fn is_ready(&self) -> bool {
         self.node.is_some_and(|node| node.is_ready)
     }

@@ -106,7 +106,8 @@ impl Judge<'_> {
     /// A Node whose kubelet is started again and again can stay Ready.
     fn is_kubelet_down(&self, member: &Member) -> bool {
         let heartbeat = self.world.heartbeats.get(&member.name);
-        !member.is_ready() || heartbeat.is_some_and(|heartbeat| heartbeat.is_lost(self.world.now))
+        let is_lost = heartbeat.is_some_and(|heartbeat| heartbeat.is_lost(self.world.now));
+        member.has_kubelet() && (!member.is_ready() || is_lost)
     }
 
     /// A host that is through and breaks holds all others at once, and stops the rollout unless it recovers. A new
@@ -178,12 +179,15 @@ impl Judge<'_> {
 
     /// What is missing of the proof that the host works as it is now.
     fn proof(&self, member: &Member, turn: &Turn) -> Result<(), String> {
-        let heartbeat = self.world.heartbeats.get(&member.name);
+        let heartbeat = self.world.heartbeats.get(&member.name).filter(|_| member.has_kubelet());
         let seconds = if member.checks_services { 0 } else { STEADY };
         if let Some(cause) = heartbeat.and_then(|heartbeat| heartbeat.fault.clone()) {
             Err(cause)
         } else if member.config != turn.config_before && !member.is_in_force {
             Err(member.config_fault.clone().unwrap_or_else(|| "its new config is not in force".into()))
+        } else if !member.has_kubelet() {
+            // Its own trial is all the proof that there can be.
+            Ok(())
         } else if !member.is_ready() {
             Err("its Node is not Ready".into())
         } else if !heartbeat.is_some_and(|heartbeat| heartbeat.is_steady(turn.since, seconds, self.world.now)) {

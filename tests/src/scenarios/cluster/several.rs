@@ -90,7 +90,7 @@ pub fn upgrade(kit: &Kit, lab: &Lab) -> Result<()> {
 
     let fleet = json!({ "release": "1.1.0", "url": shop::url() });
     site.publish("1.1.0", "", &[])?;
-    refused(&mut site.reconcile(&fleet, &[])?, "is there a control-plane image of 1.1.0?")?;
+    refused(&mut site.reconcile(&fleet, &[])?, "is there a control-plane image of 1.1.0 for amd64?")?;
     site.build("1.1.0", "", &["--control-plane"])?;
     output(&mut site.release(&["add", "1.1.0"]))?;
     let (is_done, said) = site.to_its_end("reconcile", &mut site.reconcile(&fleet, &["--yes"])?, 2400)?;

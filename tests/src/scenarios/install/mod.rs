@@ -30,7 +30,7 @@ fn billet(kit: &Kit, arguments: &[&str]) -> Command {
 }
 
 /// Waits for the restart that `announcement` tells of, and checks that the disk boots with the same key.
-fn comes_back_from_disk(host: &Host, announcement: &str) -> Result<()> {
+pub fn comes_back_from_disk(host: &Host, announcement: &str) -> Result<()> {
     host.vm.expect(announcement)?;
     host.vm.expect("billet: rebooting")?;
     host.vm.forget();

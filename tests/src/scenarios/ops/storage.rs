@@ -4,7 +4,7 @@ use std::net::TcpStream;
 use std::os::unix::process::CommandExt;
 
 use anyhow::Result;
-use billet_image::inputs::{LIBRARY_FOLDER, Unpacked};
+use billet_image::inputs::{Unpacked, library_folder};
 use billet_qemu::network::IPV4;
 use billet_qemu::vm::Machine;
 use billet_qemu::{Lab, Process, output, wait_for};
@@ -20,7 +20,8 @@ const NONE: Option<&str> = None;
 const TARGET: &str = "iqn.2026-01.test.lab:disk";
 
 fn nfs_server(lab: &Lab, tools: &Unpacked) -> Result<Process> {
-    let (plugins, folder) = (tools.path("site-nfs-ganesha-mem").join(LIBRARY_FOLDER).join("ganesha"), lab.path("nfs"));
+    let (plugins, folder) =
+        (tools.path("site-nfs-ganesha-mem").join(library_folder(tools.arch)).join("ganesha"), lab.path("nfs"));
     let settings = format!(
         "NFS_CORE_PARAM {{ Protocols = 4; Enable_RQUOTA = false; Enable_NLM = false; Plugins_Dir = {plugins:?};\n\
          Allow_Set_Io_Flusher_Fail = true; }}\n\

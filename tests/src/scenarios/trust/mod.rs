@@ -30,7 +30,7 @@ fn write_secret(site: &Site) -> Result<()> {
 }
 
 /// Those of the secrets that are in the raw bytes of both STATE partitions and DATA.
-fn exposed(machine: &Machine) -> Result<Vec<&'static str>> {
+pub fn exposed(machine: &Machine) -> Result<Vec<&'static str>> {
     let (disk, mut at, mut used) = (machine.open_disk()?, Part::State.start().cast_signed(), Vec::new());
     while let Ok(start) = lseek(&disk, at, Whence::SeekData) {
         at = lseek(&disk, start, Whence::SeekHole)?;

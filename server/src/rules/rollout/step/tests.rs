@@ -42,6 +42,8 @@ struct Sim {
 fn versions(release: &str, kubernetes: &str) -> Versions {
     Versions {
         control_plane: false,
+        architecture: Default::default(),
+        without_kubernetes: false,
         release: release.parse().unwrap(),
         billet: "0.1.0".parse().unwrap(),
         kubernetes: kubernetes.parse().ok(),
