@@ -54,9 +54,7 @@ impl Folder {
         paths.iter().try_for_each(|path| folder.add_images(path))?;
         folder.check(None)?;
         let mut owners: Vec<Mac> = Vec::new();
-        for name in
-            self::names(&folder.path.join(HOSTS)).unwrap_or_default().iter().filter(|name| !name.starts_with('.'))
-        {
+        for name in names(&folder.path.join(HOSTS)).unwrap_or_default().iter().filter(|name| !name.starts_with('.')) {
             let shown = folder.path.join(HOSTS).join(name).display().to_string();
             let Some(mac) = owner(name) else {
                 crate::io::remark("warning", &format!("{shown} is not served: its name is not MAC.toml"));
