@@ -94,7 +94,7 @@ pub fn fleet(kit: &Kit, lab: &Lab) -> Result<()> {
     assert_eq!(site.get("node", &arm.name)?, Value::Null);
     let ips: Vec<IpAddr> = wait_for("both node IPs", 120, || {
         let mut status: Value = serde_json::from_str(&site.billet(&["status", &arm.name, "--json"])?)?;
-        Ok(Some(serde_json::from_value::<Vec<IpAddr>>(status["nodeIps"].take())?).filter(|ips| ips.len() == 2))
+        Ok(Some(serde_json::from_value::<Vec<IpAddr>>(status["nodeIPs"].take())?).filter(|ips| ips.len() == 2))
     })?;
     assert!(ips[0].is_ipv4() && ips[1].is_ipv6());
     push_busybox("arm")?;
@@ -137,6 +137,8 @@ pub fn netboot(kit: &Kit, lab: &Lab) -> Result<()> {
     let site = Site::start(kit, lab)?;
     let (own, image) = (media::folder(&site)?, build(&site, "1.0.0", "version = 1", &[BARE, "--format=netboot,iso"])?);
     let machine = |number, way| anyhow::Ok(Machine { is_arm64: true, ..media::machine(lab, number, way)? });
+    fs::create_dir_all(own.join("hosts"))?;
+    fs::write(own.join("hosts/52-54-00-00-00-01.toml"), "version = 1\ninstall.mode = 'disk'")?;
     let server = media::serve(kit, lab, &own, &[&image.to_string_lossy()])?;
     assert!(get("http://192.0.2.2:8480/boot.ipxe")?.contains("kernel vmlinuz "));
 
