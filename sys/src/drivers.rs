@@ -34,10 +34,18 @@ pub(crate) fn modalias(device: &str) -> String {
     fields.lines().find_map(|line| line.strip_prefix("MODALIAS=")).unwrap_or_default().into()
 }
 
+/// Getting an address is mostly waiting, and the other drivers can load meanwhile. Ports keep their order, which gives
+/// them their names.
+fn ports_first(mut aliases: Vec<String>) -> Vec<String> {
+    aliases.sort_by_key(|alias| !(alias.starts_with("virtio:d00000001v") || alias.contains("bc02sc")));
+    aliases
+}
+
 impl Drivers {
     /// Loads drivers for the devices that have appeared since the last scan.
     pub fn scan(&mut self, index: &Index) {
-        devices().iter().for_each(|device| self.offer(index, &modalias(device)));
+        let aliases = devices().iter().map(|device| modalias(device)).collect();
+        ports_first(aliases).iter().for_each(|alias| self.offer(index, alias));
     }
 
     fn offer(&mut self, index: &Index, alias: &str) {
@@ -73,5 +81,24 @@ impl Drivers {
                 }
             }
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn ports_get_their_drivers_first_and_in_their_order() {
+        let found = [
+            "acpi:PNP0C0C:",
+            "pci:v00008086d00002922sv00001AF4sd00001100bc01sc06i01",
+            "pci:v00008086d000010D3sv00008086sd00000000bc02sc00i00",
+            "pci:v00008086d0000100Esv00001AF4sd0000BC02bc0Csc05i00",
+            "pci:v000014E4d0000165Fsv00001028sd00001F5Bbc02sc00i00",
+            "virtio:d00000002v00001AF4",
+            "virtio:d00000001v00001AF4",
+        ];
+        assert_eq!(ports_first(found.map(String::from).into()), [2, 4, 6, 0, 1, 3, 5].map(|at| found[at]));
     }
 }
