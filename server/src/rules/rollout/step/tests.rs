@@ -291,6 +291,18 @@ fn a_host_that_is_off_or_refuses_blocks_nobody_and_catches_up() {
 }
 
 #[test]
+fn a_host_without_a_kubelet_is_judged_by_its_trial_alone() {
+    let mut sim = sim("a1 a2 a3", json!({}));
+    sim.spec.target = Some(Versions { without_kubernetes: true, kubernetes: None, ..versions("2.0", "") });
+    for member in &mut sim.members {
+        member.node = Some(NodeState::default());
+        member.update.as_mut().unwrap().running.without_kubernetes = true;
+    }
+    sim.fragile.push("a3");
+    assert_eq!((sim.run(90), sim.stopped()), ("a1 a2 a3".into(), "a3 has gone back from 2.0.0: ill"));
+}
+
+#[test]
 fn no_control_plane_host_is_taken_out_while_another_is_down() {
     let mut sim = sim("c1 c2 c3 a1", json!({}));
     sim.switch("c2", false);
