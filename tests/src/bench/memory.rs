@@ -7,7 +7,7 @@ use billet_qemu::vm::Machine;
 use billet_qemu::{Lab, Process};
 use serde_json::Value;
 
-use super::{Measure, measure};
+use super::{Measure, RESIDENT_MIB, measure};
 use crate::support::{Host, Kit, Site, is_ready, pods};
 
 /// In MiB. The first is the budget.
@@ -39,7 +39,7 @@ fn endure(site: &Site, machine: &Machine) -> Result<Vec<Measure>> {
     host.untroubled()?;
     Ok(vec![
         measure("ready_node_memory", capacity(&node)?, "MiB", None),
-        measure("agent_resident", agent_resident(site)?, "MiB", Some(12.0)),
+        measure("agent_resident", agent_resident(site)?, "MiB", Some(RESIDENT_MIB)),
         measure("kubelet_resident", resident(site, "/usr/bin/kubelet")?, "MiB", None),
     ])
 }

@@ -30,6 +30,8 @@ use self::report::{Measure, measure, target};
 use crate::support::Kit;
 
 const MEMORY_MIB: u32 = 512;
+/// The budget for PID 1 and its child. Most of it is their one program, whose pages count twice.
+const RESIDENT_MIB: f64 = 15.0;
 /// How long a node is left alone before its memory is read.
 const IDLE: Duration = Duration::from_secs(60);
 

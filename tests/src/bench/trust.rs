@@ -7,7 +7,7 @@ use billet_qemu::vm::Machine;
 use billet_qemu::{Lab, output};
 
 use super::report::Runs;
-use super::{IDLE, MEMORY_MIB, Measure, agent_resident, measure, target};
+use super::{IDLE, MEMORY_MIB, Measure, RESIDENT_MIB, agent_resident, measure, target};
 use crate::support::{Host, Kit, Site, pods};
 
 const ROUNDS: usize = 3;
@@ -66,6 +66,6 @@ pub fn run(kit: &Kit, lab: &Lab) -> Result<Vec<Measure>> {
         measure("trust_sealed_ready", trusted, "s", None),
         target("trust_added", (trusted / plain - 1.0) * 100.0, "%", 15.0),
         measure("trust_added_to_unsigned", (trusted / unused - 1.0) * 100.0, "%", None),
-        measure("trust_agent_resident", resident, "MiB", Some(12.0)),
+        measure("trust_agent_resident", resident, "MiB", Some(RESIDENT_MIB)),
     ])
 }

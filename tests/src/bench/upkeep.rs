@@ -6,7 +6,7 @@ use anyhow::{Context, Result};
 use billet_qemu::{Lab, wait_for};
 use serde_json::json;
 
-use super::{Measure, measure};
+use super::{Measure, RESIDENT_MIB, measure};
 use crate::support::{Host, Kit, Site, pods};
 
 const POD_STARTS: u32 = 200;
@@ -68,8 +68,8 @@ pub fn run(kit: &Kit, lab: &Lab) -> Result<Vec<Measure>> {
         measure("agent_idle_cpu_after", after.0, "%", Some(0.5)),
         measure("kubelet_idle_cpu", kubelet_before.0, "%", None),
         measure("kubelet_idle_cpu_after", kubelet.0, "%", None),
-        measure("agent_resident_before", before.1, "MiB", Some(12.0)),
-        measure("agent_resident_after", after.1, "MiB", Some(12.0)),
+        measure("agent_resident_before", before.1, "MiB", Some(RESIDENT_MIB)),
+        measure("agent_resident_after", after.1, "MiB", Some(RESIDENT_MIB)),
         measure("agent_resident_growth", after.1 - before.1, "MiB", Some(1.0)),
     ])
 }
