@@ -72,17 +72,11 @@ impl Folder {
         let names = names(path).with_context(|| shown.to_string())?;
         let has = |name: &str| names.iter().any(|own| own == name);
         let has_root = names.iter().any(|name| name.starts_with(Blob::ROOT[0]) && Blob::hash_in(name).is_some());
-        let present = Arch::ALL.into_iter().filter(|arch| Files::of(*arch).all().into_iter().any(has));
-        ensure!(
-            has_root && present.clone().count() > 0,
-            "{shown}: this is not a netboot folder; `billet image` makes one"
-        );
-        let unread = [SITE_CONFIG, HOSTS].into_iter().find(|name| has(name) && path != self.path);
-        ensure!(
-            unread.is_none(),
-            "{shown} has {}, but configs are served only from the first folder",
-            unread.unwrap_or_default()
-        );
+        let present = Vec::from_iter(Arch::ALL.into_iter().filter(|arch| Files::of(*arch).all().into_iter().any(has)));
+        ensure!(has_root && !present.is_empty(), "{shown}: this is not a netboot folder; `billet image` makes one");
+        if let Some(unread) = [SITE_CONFIG, HOSTS].into_iter().find(|name| has(name) && path != self.path) {
+            bail!("{shown} has {unread}, but configs are served only from the first folder");
+        }
         for arch in present {
             ensure!(self.images.insert(arch, path.into()).is_none(), "both folders have an image for {arch}");
             for name in Files::of(arch).all() {
@@ -108,13 +102,16 @@ impl Folder {
         self.images.contains_key(&arch)
     }
 
-    /// Where a file of an image is.
+    /// Where a file that all machines share belongs. A blob that no folder has gets a place too, so that the journal
+    /// tells of it.
     fn find(&self, name: &str) -> Option<PathBuf> {
-        let is_blob = |folder: &Path| Blob::hash_in(name).is_some() && folder.join(name).exists();
-        let mut images = self.images.iter();
-        images
-            .find(|(arch, folder)| Files::of(**arch).all().contains(&name) || is_blob(folder))
-            .map(|(_, folder)| folder.join(name))
+        let is_blob = Blob::hash_in(name).is_some();
+        for (arch, folder) in &self.images {
+            if Files::of(*arch).all().contains(&name) || (is_blob && folder.join(name).exists()) {
+                return Some(folder.join(name));
+            }
+        }
+        (is_blob || name == SITE_CONFIG).then(|| self.path.join(name))
     }
 
     /// The site's config, and a machine's over it.
@@ -196,12 +193,7 @@ impl Transfer {
             .and_then(|mac| names(&top.join(HOSTS)).ok()?.into_iter().find(|name| owner(name) == Some(mac)));
         let path = match &own {
             Some(own) => top.join(HOSTS).join(own),
-            // A blob that no folder has is worth a line in the journal.
-            None => site
-                .folder
-                .find(name)
-                .or_else(|| (name == SITE_CONFIG || Blob::hash_in(name).is_some()).then(|| top.join(name)))
-                .ok_or(Refusal::Missing)?,
+            None => site.folder.find(name).ok_or(Refusal::Missing)?,
         };
         let attempt = || -> Result<(File, u64)> {
             let file = File::open(&path)?;
