@@ -48,6 +48,6 @@ fn stop(supervisor: &mut Supervisor, names: &[&str]) {
 
 fn close_disks() {
     volumes::close_shares();
-    logs::save();
+    logs::Copied::default().save();
     [files::STATE, files::DATA].into_iter().filter(|path| files::is_mount_point(path)).for_each(volumes::write_out);
 }

@@ -38,14 +38,20 @@ nix::ioctl_readwrite!(admin_command, b'N', 0x41, AdminCommand);
 
 pub fn read() -> Health {
     let microcode = hardware::cpu_info().into_iter().find(|(key, _)| key == "microcode").map(|(_, value)| value);
-    let nvme = files::names("/sys/class/nvme").into_iter().filter_map(nvme_wear);
     let emmc = files::names("/sys/block").into_iter().filter_map(emmc_wear);
-    Health {
-        temperatures: files::names("/sys/class/hwmon").iter().filter_map(|chip| hottest(chip)).collect(),
-        memory_errors: memory_errors(),
-        disks: nvme.chain(emmc).chain(disks::list().iter().filter_map(scsi_wear)).collect(),
+    let scsi = disks::list().into_iter().filter_map(|drive| scsi_wear(&drive));
+    let nvme = files::names("/sys/class/nvme").into_iter().filter_map(nvme_wear);
+    refresh(Health {
+        disks: nvme.chain(emmc).chain(scsi).collect(),
         microcode: microcode.unwrap_or_default(),
-    }
+        ..Health::default()
+    })
+}
+
+/// Reads only what changes within minutes.
+pub fn refresh(old: Health) -> Health {
+    let temperatures = files::names("/sys/class/hwmon").iter().filter_map(|chip| hottest(chip)).collect();
+    Health { temperatures, memory_errors: memory_errors(), ..old }
 }
 
 /// A sensor that is too hot goes before any other.

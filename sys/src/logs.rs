@@ -1,8 +1,9 @@
 //! Logs: two files of bounded size in memory for each, and a copy on DATA for the next boot to show.
 
+use std::collections::BTreeMap;
 use std::fs::{self, File};
 use std::io::{self, Seek, SeekFrom, Write};
-use std::os::unix::fs::FileExt;
+use std::os::unix::fs::{FileExt, MetadataExt};
 use std::path::Path;
 
 use crate::paths::{self, LOGS_TURNED};
@@ -55,11 +56,22 @@ pub fn turn_over() {
     let _ = fs::write(LOGS_TURNED, "");
 }
 
-/// Brings the copy on DATA up to date, as far as there is room.
-pub fn save() {
-    if Path::new(LOGS_TURNED).exists() && fs::create_dir_all(CURRENT).is_ok() {
+/// The inode and the size that each log had when it was last copied.
+#[derive(Default)]
+pub struct Copied(BTreeMap<String, (u64, u64)>);
+
+impl Copied {
+    /// Brings the copy on DATA up to date, as far as there is room.
+    pub fn save(&mut self) {
         for name in files::names(paths::LOGS) {
-            let _ = mirror(&Path::new(paths::LOGS).join(&name), &Path::new(CURRENT).join(&name));
+            let log = Path::new(paths::LOGS).join(&name);
+            let Ok(stamp) = log.metadata().map(|file| (file.ino(), file.len())) else { continue };
+            let is_due = self.0.get(&name) != Some(&stamp) && Path::new(LOGS_TURNED).exists();
+            if is_due
+                && fs::create_dir_all(CURRENT).and_then(|()| mirror(&log, &Path::new(CURRENT).join(&name))).is_ok()
+            {
+                self.0.insert(name, stamp);
+            }
         }
     }
 }

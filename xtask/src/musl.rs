@@ -38,7 +38,11 @@ pub fn agent(workspace: &Workspace, arch: Arch) -> Result<PathBuf> {
     let portable = [("chacha20", "soft"), ("curve25519_dalek", "serial"), ("poly1305", "soft")];
     let portable = portable.map(|(name, backend)| format!("--cfg={name}_backend=\"{backend}\""));
     let flags = ["-Cforce-unwind-tables=no".into()].into_iter().chain(portable).collect();
-    build(workspace, arch, "billet-agent", "agent", "panic_abort", flags)
+    let agent = build(workspace, arch, "billet-agent", "agent", "panic_abort", flags)?;
+    // The standard library brings tables for unwinding anyway. They are an eighth of a program that stays in memory.
+    let objcopy = if arch == Arch::OWN { "objcopy".into() } else { format!("{}-linux-gnu-objcopy", arch.machine()) };
+    run(Command::new(objcopy).args(["-R", ".eh_frame*", "-R", ".gcc_except_table"]).arg(&agent))?;
+    Ok(agent)
 }
 
 /// Optimised, and with no path of the machine that built it.

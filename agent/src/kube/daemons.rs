@@ -16,6 +16,7 @@ use billet_sys::modules::Index;
 use sha2::{Digest, Sha256};
 use tokio::net::UnixStream;
 
+use super::head_start::HeadStart;
 use super::service::Inputs;
 use super::{block_devices, containerd, hosts_file, images, iscsi, kubelet, proxy, repair, serving};
 use crate::model::channel::{Input, Output};
@@ -24,7 +25,7 @@ use crate::model::events;
 use crate::model::kube::{Applied, KubeStatus, Kubelet, KubeletHolds, VersionSkew};
 use crate::model::status::{self, Phase};
 use crate::model::volumes::Volumes;
-use crate::probe::liveness::{CONTAINERD_SOCKET, KUBELET};
+use crate::probe::liveness::{CONTAINERD, CONTAINERD_SOCKET, KUBELET};
 
 /// Starting kubelet without its serving certificate costs a restart when that comes.
 const SERVING_PATIENCE: Duration = Duration::from_secs(10);
@@ -37,16 +38,19 @@ pub struct Daemons {
     pub node_ips: Input<Vec<IpAddr>>,
     /// Those on the host's own links, which are the same but in the mesh.
     pub chosen_ips: Input<Vec<IpAddr>>,
+    /// The node IPs of the last boot.
+    pub former_ips: Vec<IpAddr>,
     pub volumes: Input<Volumes>,
     pub holds: KubeletHolds,
     pub status: Output<KubeStatus>,
 }
 
 /// Has programs unpacked and verified while the host waits for its addresses. containerd runs the first two before it
-/// serves, and kubelet starts only then.
+/// serves, and kubelet goes on only then.
 pub fn read_ahead() -> io::Result<()> {
+    let mut nowhere = File::options().write(true).open("/dev/null")?;
     for program in ["/usr/bin/containerd-shim-runc-v2", "/usr/bin/runc", kubelet::PROGRAM] {
-        io::copy(&mut io::BufReader::with_capacity(1 << 17, File::open(program)?), &mut io::sink())?;
+        io::copy(&mut File::open(program)?, &mut nowhere)?;
     }
     Ok(())
 }
@@ -71,10 +75,32 @@ impl Daemons {
         Ok(())
     }
 
+    /// Only at a boot, and where the last one's node IPs are likely to be the next.
+    fn give_head_start(&self, memory_bytes: u64) -> Option<HeadStart> {
+        let effective = self.config.get();
+        let enrolment = effective.enrolment.as_ref().filter(|held| !held.revoked)?;
+        let is_worthwhile = self.boot.release.has_kubernetes()
+            && !self.former_ips.is_empty()
+            && !effective.config.mesh.enabled
+            && !services::declared().contains_key(CONTAINERD);
+        let inputs = Inputs {
+            config: &effective.config,
+            enrolment,
+            fingerprint: self.fingerprint,
+            ips: &self.former_ips,
+            chosen_ips: &self.former_ips,
+            has_other_plugin: self.status.get().has_other_plugin,
+            memory_bytes,
+        };
+        let begun = is_worthwhile.then(|| HeadStart::begin(&inputs))?;
+        begun.inspect_err(|error| tracing::warn!("kubelet gets no head start: {error:#}")).ok()
+    }
+
     async fn converge(&self) -> Result<Infallible> {
         let memory_bytes = nix::sys::sysinfo::sysinfo()?.ram_total();
         let store = images::Store::open(&self.boot)?;
         self.prepare().await?;
+        let mut head_start = self.give_head_start(memory_bytes);
         let mut configs = self.config.clone();
         let mut node_ips = self.node_ips.clone();
         let mut chosen_ips = self.chosen_ips.clone();
@@ -82,6 +108,7 @@ impl Daemons {
         let mut waiting_since = None;
         let mut has_awaited_volumes = false;
         loop {
+            head_start.take_if(|held| held.time_left().is_zero());
             let effective = configs.latest();
             let ips = node_ips.latest();
             let chosen = chosen_ips.latest();
@@ -102,6 +129,7 @@ impl Daemons {
                 status::fine(KUBELET, "this image has no kubelet, so the host will not become a Node");
             } else if is_held {
                 tell(Kubelet::Held);
+                head_start = None;
                 services::declare(KUBELET, None)?;
                 serving::forget();
             } else if let Some(enrolment) = effective.enrolment.as_ref().filter(|held| may_start && !held.revoked) {
@@ -112,11 +140,15 @@ impl Daemons {
                     left = SERVING_PATIENCE.saturating_sub(waiting_since.get_or_insert_with(Instant::now).elapsed());
                 }
                 if left.is_zero() {
-                    if !self.has_runtime(|| configs.has_changed()).await {
+                    if !self.has_runtime(&mut head_start, || configs.has_changed()).await {
                         continue;
                     }
                     if !config.volumes.is_empty() && !std::mem::replace(&mut has_awaited_volumes, true) {
-                        self.await_volumes().await;
+                        let patience = head_start.as_ref().map_or(Duration::ZERO, HeadStart::time_left);
+                        if !self.has_tried_volumes(patience).await {
+                            head_start = None;
+                            self.await_volumes().await;
+                        }
                         continue;
                     }
                     hosts_file::write(&effective, &ips)?;
@@ -129,7 +161,7 @@ impl Daemons {
                         has_other_plugin,
                         memory_bytes,
                     };
-                    left = start(&inputs).await?;
+                    left = start(&inputs, head_start.take()).await?;
                     tell(Kubelet::Declared);
                 }
             } else {
@@ -137,6 +169,7 @@ impl Daemons {
             }
             self.set_obstacle(None);
             let statuses = self.status.input();
+            let expiry = head_start.as_ref().map(HeadStart::time_left);
             tokio::select! {
                 () = configs.changed() => {}
                 () = node_ips.changed() => {}
@@ -144,29 +177,34 @@ impl Daemons {
                 () = holds.changed() => {}
                 _ = statuses.wait_for(|status| status.version_skew != skew || status.has_other_plugin != has_other_plugin) => {}
                 () = tokio::time::sleep(left), if !left.is_zero() => {}
+                () = tokio::time::sleep(expiry.unwrap_or_default()), if expiry.is_some() => {}
             }
         }
+    }
+
+    async fn has_tried_volumes(&self, patience: Duration) -> bool {
+        tokio::time::timeout(patience, self.volumes.wait_for(|volumes| volumes.declared.is_some())).await.is_ok()
     }
 
     /// A disk that hangs must not keep the node down. The pods that need it wait by themselves.
     async fn await_volumes(&self) {
         self.set_obstacle(Some("waiting for the declared volumes".into()));
-        let tried = self.volumes.wait_for(|volumes| volumes.declared.is_some());
-        if tokio::time::timeout(VOLUME_PATIENCE, tried).await.is_err() {
+        if !self.has_tried_volumes(VOLUME_PATIENCE).await {
             events::warning("VolumesLate", "kubelet starts, though not all declared volumes have been tried");
         }
     }
 
     /// Waits for containerd, and gives up if its settings should change meanwhile.
-    async fn has_runtime(&self, has_changed: impl Fn() -> bool) -> bool {
+    async fn has_runtime(&self, head_start: &mut Option<HeadStart>, has_changed: impl Fn() -> bool) -> bool {
         const WAITING: &str = "waiting for containerd";
         let begun = Instant::now();
         while UnixStream::connect(CONTAINERD_SOCKET).await.is_err() && !has_changed() {
+            head_start.take_if(|held| held.time_left().is_zero());
             if begun.elapsed() > Duration::from_secs(10) {
                 status::waiting(KUBELET, WAITING);
                 self.set_obstacle(Some(WAITING.into()));
             }
-            tokio::time::sleep(Duration::from_millis(100)).await;
+            tokio::time::sleep(Duration::from_millis(40)).await;
         }
         status::clear(KUBELET);
         !has_changed()
@@ -174,7 +212,7 @@ impl Daemons {
 }
 
 /// Returns how soon it should be called again though nothing changes, or zero.
-async fn start(inputs: &Inputs<'_>) -> Result<Duration> {
+async fn start(inputs: &Inputs<'_>, head_start: Option<HeadStart>) -> Result<Duration> {
     nix::unistd::sethostname(inputs.enrolment.name.as_str())?;
     files::write("/etc/machine-id", machine_id(inputs.fingerprint), files::PUBLIC)?;
     // Only a node forwards. A host that awaits approval must not join its networks together.
@@ -190,6 +228,9 @@ async fn start(inputs: &Inputs<'_>) -> Result<Duration> {
     let until_restart = serving::follow(inputs, &mut kubelet)?;
     block_devices::start();
     kubelet::prepare(inputs)?;
+    if let Some(held) = head_start {
+        held.release(&kubelet);
+    }
     kubelet::drop_outdated_checkpoints(&kubelet)?;
     kubelet.declare("kubelet")?;
     status::enter(Phase::Kubelet);

@@ -15,7 +15,7 @@ use super::service::{CA_FILE, Inputs, Service, kubeconfig};
 use crate::probe::liveness::CONTAINERD_SOCKET;
 
 pub const PROGRAM: &str = "/usr/bin/kubelet";
-const SETTINGS: &str = "/etc/kubernetes/kubelet.json";
+pub const SETTINGS: &str = "/etc/kubernetes/kubelet.json";
 pub const KUBECONFIG: &str = "/etc/kubernetes/kubelet.conf";
 const CLIENT_CA: &str = "/etc/kubernetes/pki/client-ca.crt";
 const STATIC_PODS: &str = "/etc/kubernetes/manifests";

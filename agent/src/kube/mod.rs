@@ -5,6 +5,7 @@ pub mod cloud;
 mod cni;
 mod containerd;
 pub mod daemons;
+mod head_start;
 pub mod hosts_file;
 pub mod images;
 mod iscsi;

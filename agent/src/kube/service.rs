@@ -41,11 +41,12 @@ pub struct Service {
 
 impl Service {
     pub fn declare(&self, name: &str) -> Result<()> {
-        self.settings
-            .iter()
-            .chain(&self.reloaded)
-            .try_for_each(|(path, text)| files::write(path, text, files::SECRET))?;
+        self.write_files()?;
         services::declare(name, Some(&self.spec()?))
+    }
+
+    pub fn write_files(&self) -> Result<()> {
+        self.settings.iter().chain(&self.reloaded).try_for_each(|(path, text)| files::write(path, text, files::SECRET))
     }
 
     pub fn spec(&self) -> Result<Spec> {

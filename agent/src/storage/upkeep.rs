@@ -97,14 +97,16 @@ fn after_boot(disk: Option<&str>) {
 /// Never returns.
 pub fn run(disk: Option<String>) {
     std::thread::spawn(move || after_boot(disk.as_deref()));
+    let mut logs = logs::Copied::default();
+    let mut is_first = true;
     for turn in (0..60).cycle() {
         std::thread::sleep(INTERVAL);
         make_room();
-        logs::save();
+        logs.save();
         // The control-plane manager writes to STATE too, and tells nobody.
         state_volume::refresh_backup();
         // In the first minute a new DATA gets most of its folders.
-        if turn == 0 || turn == 6 {
+        if turn == 6 || std::mem::take(&mut is_first) {
             data::update_index();
         }
     }

@@ -9,6 +9,7 @@ mod fixtures;
 use std::cell::{Cell, RefCell};
 use std::convert::Infallible;
 use std::sync::Arc;
+use std::time::Duration;
 
 use anyhow::{Context, Result};
 use billet_init::services;
@@ -26,7 +27,7 @@ use crate::enrol::{self, Session};
 use crate::firewall::{self, Firewall};
 use crate::identity::record::{self, RecordPublisher};
 use crate::kube::daemons::Daemons;
-use crate::kube::node_ips::NodeIpChooser;
+use crate::kube::node_ips::{NodeIpChooser, NodeIps};
 use crate::kube::pods::PodNetwork;
 use crate::kube::rejoin::Rejoin;
 use crate::kube::relay::Relay;
@@ -68,7 +69,8 @@ pub fn run() -> Result<()> {
 }
 
 fn new_runtime() -> std::io::Result<runtime::Runtime> {
-    runtime::Builder::new_current_thread().enable_all().build()
+    // Longer than the checks are apart that need a thread. Starting one costs more than they do.
+    runtime::Builder::new_current_thread().thread_keep_alive(Duration::from_secs(90)).enable_all().build()
 }
 
 /// Runs the network on a thread of its own, and returns a value that changes for as long as that thread is not stuck.
@@ -219,6 +221,7 @@ async fn connect(foundation: Foundation) -> Result<Infallible> {
         config: config.clone(),
         node_ips: node_ips.input(),
         chosen_ips: chosen_ips.input(),
+        former_ips: state.recall::<NodeIps>().ips,
         volumes: volumes.clone(),
         holds: holds.clone(),
         status: kube_status.clone(),
