@@ -63,11 +63,13 @@ metadata:
 rules:
   - {apiGroups: [kops.k8s.io], resources: [hosts], verbs: [get, list, watch]}
   - {apiGroups: [billet.dev], resources: [hostconfigs], verbs: [list, watch, create, patch, delete]}
+  - {apiGroups: [billet.dev], resources: [hostconfigs/status], verbs: [patch]}
   - {apiGroups: [billet.dev], resources: [trustpolicies], verbs: [list, watch]}
   - {apiGroups: [billet.dev], resources: [rollouts], verbs: [get, list, watch]}
   - {apiGroups: [billet.dev], resources: [rollouts/status], verbs: [update]}
   - {apiGroups: [billet.dev], resources: [hostreports], verbs: [list, watch, create, patch, delete]}
   - {apiGroups: [billet.dev], resources: [hostqueries, hostactions], verbs: [list, watch, delete]}
+  - {apiGroups: [billet.dev], resources: [hostprobes], verbs: [get, list, delete]}
   - {apiGroups: [""], resources: [secrets], resourceNames: [billet-server-key], verbs: [get, list, watch]}
   - {apiGroups: [""], resources: [configmaps], resourceNames: [billet-nodes], verbs: [get, update]}
   - {apiGroups: [coordination.k8s.io], resources: [leases], resourceNames: [billet-server], verbs: [get, patch]}

@@ -10,7 +10,7 @@ spec:
     namespaceSelector: {}
     objectSelector: {}
     resourceRules:
-      - {apiGroups: [billet.dev], apiVersions: ["*"], operations: [CREATE, UPDATE], resources: [hostqueries, hostactions], scope: "*"}
+      - {apiGroups: [billet.dev], apiVersions: ["*"], operations: [CREATE, UPDATE], resources: [hostqueries, hostactions, hostprobes], scope: "*"}
   validations:
     - expression: "object.spec.user == request.userInfo.username"
       messageExpression: "'spec.user must be ' + request.userInfo.username"
@@ -38,7 +38,8 @@ metadata:
   name: billet-reader
 rules:
   - {apiGroups: [kops.k8s.io], resources: [hosts], verbs: [list]}
-  - {apiGroups: [billet.dev], resources: [hostreports], verbs: [list]}
+  - {apiGroups: [billet.dev], resources: [hostreports, hostconfigs], verbs: [list]}
+  - {apiGroups: [billet.dev], resources: [fleets, rollouts], verbs: [get]}
   - {apiGroups: [""], resources: [nodes], verbs: [list]}
   - {apiGroups: [billet.dev], resources: [hostqueries], verbs: [create]}
 ---
@@ -48,9 +49,21 @@ metadata:
   name: billet-operator
 rules:
   - {apiGroups: [kops.k8s.io], resources: [hosts], verbs: [list]}
-  - {apiGroups: [billet.dev], resources: [hostreports], verbs: [list]}
+  - {apiGroups: [billet.dev], resources: [hostreports, hostconfigs], verbs: [list]}
+  - {apiGroups: [billet.dev], resources: [fleets, rollouts], verbs: [get]}
   - {apiGroups: [""], resources: [nodes], verbs: [list]}
   - {apiGroups: [billet.dev], resources: [hostqueries, hostactions], verbs: [create]}
+---
+# A capture shows whatever crosses a host in clear, and a probe reaches whatever the host does.
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: billet-prober
+rules:
+  - {apiGroups: [kops.k8s.io], resources: [hosts], verbs: [list]}
+  - {apiGroups: [billet.dev], resources: [hostreports], verbs: [list]}
+  - {apiGroups: [""], resources: [nodes], verbs: [list]}
+  - {apiGroups: [billet.dev], resources: [hostprobes], verbs: [create]}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole

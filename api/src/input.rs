@@ -63,12 +63,10 @@ fn reword(message: &str) -> String {
     };
     let found: String = found.chars().take(64).collect();
     let known: Vec<&str> = expected.split('`').skip(1).step_by(2).collect();
-    let likeness = |word: &str| strsim::jaro_winkler(&word.to_lowercase(), &found.to_lowercase());
-    match known.iter().max_by(|a, b| likeness(a).total_cmp(&likeness(b))) {
-        Some(nearest) => {
-            format!("unknown {kind} `{found}`; did you mean `{nearest}`? Known {kind}s: {}", known.join(", "))
-        }
-        None => format!("unknown {kind} `{found}`"),
+    let listed = format!("Known {kind}s: {}", known.join(", "));
+    match text::nearest(&found, known) {
+        Some(nearest) => format!("unknown {kind} `{found}`; did you mean `{nearest}`? {listed}"),
+        None => format!("unknown {kind} `{found}`. {listed}"),
     }
 }
 

@@ -35,6 +35,31 @@ pub fn list<T: ToString>(items: impl IntoIterator<Item = T>) -> String {
     items.into_iter().map(|item| item.to_string()).collect::<Vec<String>>().join(", ")
 }
 
+/// The known word that this one is likely a slip for: it differs in a third of its letters at most, or is a part of it.
+pub fn nearest<'a>(word: &str, known: impl IntoIterator<Item = &'a str>) -> Option<&'a str> {
+    let bare =
+        |text: &str| text.chars().filter(|c| !matches!(c, '_' | '-')).take(64).collect::<String>().to_lowercase();
+    let word = bare(word);
+    let rank = |candidate: &'a str| {
+        let other = bare(candidate);
+        let (distance, longer) = (strsim::osa_distance(&word, &other), word.len().max(other.len()));
+        let is_part =
+            word.len().min(other.len()) >= 4.max(longer / 2) && (other.contains(&word) || word.contains(&other));
+        (3 * distance <= longer || is_part).then_some((distance, candidate))
+    };
+    known.into_iter().filter_map(rank).min().map(|(_, candidate)| candidate)
+}
+
+/// Sorts node-2 before node-10.
+pub fn natural_key(name: &str) -> Vec<(usize, String)> {
+    let runs = name.as_bytes().chunk_by(|a, b| a.is_ascii_digit() == b.is_ascii_digit());
+    let key = |run: &[u8]| {
+        let digits = run.iter().skip_while(|byte| **byte == b'0').filter(|byte| byte.is_ascii_digit()).count();
+        (digits, String::from_utf8_lossy(run).into_owned())
+    };
+    runs.map(key).collect()
+}
+
 /// Unix seconds as RFC 3339 has them, in UTC.
 pub fn timestamp(seconds: u64) -> String {
     humantime::format_rfc3339_seconds(std::time::UNIX_EPOCH + Duration::from_secs(seconds.min(1 << 37))).to_string()
@@ -75,6 +100,31 @@ mod tests {
     #[test]
     fn control_sequences_become_visible() {
         assert_eq!(plain("a\x1b[2J\r\nb\u{202e}é"), "a\\u{1b}[2J\\r\\nb\\u{202e}é");
+    }
+
+    #[test]
+    fn a_word_is_suggested_only_if_it_is_near() {
+        let known = ["install", "kubelet", "kube_proxy", "node", "name", "kube-apiserver", "time"];
+        for (word, expected) in [
+            ("firewall", None),
+            ("sshd", None),
+            ("e", None),
+            ("timeout_seconds", None),
+            ("kubelt", Some("kubelet")),
+            ("KubeProxy", Some("kube_proxy")),
+            ("nmae", Some("name")),
+            ("apiserver", Some("kube-apiserver")),
+            ("installation", Some("install")),
+        ] {
+            assert_eq!(nearest(word, known), expected, "{word}");
+        }
+    }
+
+    #[test]
+    fn numbers_in_names_sort_by_their_value() {
+        let mut names = ["node-10", "node-2b", "node", "node-2", "edge-007", "edge-10", "node-2a"];
+        names.sort_by_key(|name| natural_key(name));
+        assert_eq!(names, ["edge-007", "edge-10", "node", "node-2", "node-2a", "node-2b", "node-10"]);
     }
 
     #[test]

@@ -58,11 +58,18 @@ impl ClusterArgs {
         }
     }
 
+    /// For another `billet`, in any folder.
+    pub fn kubeconfig_flags(&self) -> Result<Vec<String>> {
+        let file = self.kubeconfig.as_ref().map(std::path::absolute).transpose()?;
+        let file = file.map(|path| format!("--kubeconfig={}", path.display()));
+        Ok(file.into_iter().chain(self.context.as_ref().map(|name| format!("--context={name}"))).collect())
+    }
+
     fn file(&self) -> &Path {
         self.cluster.as_deref().unwrap_or(Path::new(cluster_file::DEFAULT_FILE))
     }
 
-    fn target(&self) -> Result<Option<Target>> {
+    pub fn target(&self) -> Result<Option<Target>> {
         Target::find(self.kubeconfig.as_deref(), self.context.as_deref())
     }
 

@@ -95,11 +95,17 @@ pub fn paint(code: u8, text: &str) -> String {
 /// Has a person type a word before something that cannot be undone.
 pub fn confirm(warning: &str, word: &str) -> Result<()> {
     ensure!(io::stdin().is_terminal(), "{warning} Give --yes to go on without a terminal");
-    write!(io::stderr(), "{}\nType {word} to go on: ", text::plain(warning))?;
-    let mut typed = String::new();
-    io::stdin().read_line(&mut typed)?;
-    ensure!(typed.trim() == word, "nothing was done");
+    writeln!(io::stderr(), "{}", text::plain(warning))?;
+    ensure!(ask(&format!("Type {word} to go on")).is_ok_and(|typed| typed == word), "nothing was done");
     Ok(())
+}
+
+/// The answer has no space at its ends.
+pub fn ask(question: &str) -> Result<String> {
+    write!(io::stderr(), "{}: ", text::plain(question))?;
+    let mut typed = String::new();
+    ensure!(io::stdin().read_line(&mut typed)? > 0, "there was no answer");
+    Ok(typed.trim().into())
 }
 
 /// One line on standard error. Whatever a file, a host or a cluster put in it stays text.

@@ -100,8 +100,8 @@ pub fn print(keyring: &Keyring) {
 }
 
 fn servers_of_hosts(cluster: &ClusterArgs) -> Result<Vec<Endpoint>> {
-    let entries = cluster.with(async |cluster| Ok(Review::read(cluster).await?.entries()))?;
-    let mut servers = Vec::new();
+    let (entries, mut servers) =
+        cluster.with(async |cluster| Ok((Review::read(cluster).await?.entries(), cluster.servers.clone())))?;
     for via in entries.into_iter().filter(|entry| entry.has_host).filter_map(|entry| entry.via) {
         servers.extend((!servers.contains(&via.server)).then_some(via.server));
     }

@@ -5,6 +5,9 @@ macro_rules! say {
     ($($argument:tt)*) => { $crate::io::print(&format!("{}\n", format_args!($($argument)*))) };
 }
 
+#[cfg(not(linux_commands))]
+mod absent;
+#[cfg(linux_commands)]
 mod agent;
 mod cluster;
 mod cluster_file;
@@ -14,13 +17,20 @@ mod disk;
 mod flash;
 mod hardware;
 mod host;
+#[cfg(linux_commands)]
 mod image;
+mod init;
 mod io;
 mod key;
+#[cfg(linux_commands)]
+mod lab;
 mod net;
+#[cfg(linux_commands)]
 mod netboot;
 mod ops;
 mod reconcile;
+#[cfg(all(test, linux_commands))]
+mod reference;
 mod release;
 mod serve;
 mod show;
@@ -34,12 +44,16 @@ use anyhow::{Context, Result};
 use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
 
 use self::connect::ClusterArgs;
+#[cfg(not(linux_commands))]
+use self::{absent as image, absent as lab, absent as netboot};
 
 /// For one piece of work on the cluster.
 const DEADLINE: Duration = Duration::from_secs(60);
 
 const EXAMPLES: &str = "\
 Examples:
+  billet lab up                               try it, in VMs on this machine
+  billet init                                 set up a site
   billet host list                            who waits for review
   billet host approve NAME --fingerprint FP   let one join
   billet doctor NAME                          why it is not Ready
@@ -60,6 +74,10 @@ struct Cli {
 
 #[derive(Subcommand)]
 enum Command {
+    /// Run a cluster with Billet hosts in VMs on this machine. The lab belongs to the current folder
+    Lab(lab::Args),
+    /// Make a site's folder, with its config, keys and image, for a cluster that you have or for a new one
+    Init(init::Args),
     /// Run a whole cluster on Billet hosts: start it, change its control plane, save and restore it
     #[command(subcommand)]
     Cluster(cluster::Command),
@@ -101,9 +119,9 @@ enum Command {
     #[command(subcommand)]
     Host(host::Command),
     /// Show how a host is doing: its phase, its services and its problems
-    Status(ops::Reading),
+    Status(ops::Survey),
     /// Find the first broken step between a host's cable and its Node, and say how to fix it
-    Doctor(ops::Reading),
+    Doctor(ops::Survey),
     /// Print a log of a host or of one of its pods, even if kubelet is dead
     Logs(ops::logs::Args),
     /// Show a host's links, leases, routes and node IPs, or explain the choice for any machine
@@ -112,8 +130,15 @@ enum Command {
     Metrics(ops::Reading),
     /// Save a host's state and logs in one archive, without its secrets
     Support(ops::support::Args),
-    /// Stop a host's pods, and reboot it
-    Reboot(ops::shutdown::Args),
+    /// Ping, look up a name or open a connection, from a host
+    #[command(subcommand)]
+    Probe(ops::probe::Command),
+    /// Capture a host's packets, for Wireshark or tcpdump
+    Pcap(ops::pcap::Args),
+    /// Restart one of a host's services. Its pods run on
+    Restart(ops::power::Restart),
+    /// Stop a host's pods, and reboot it; or many hosts, as few at a time as the Fleet says
+    Reboot(ops::shutdown::Reboot),
     /// Stop a host's pods, and power it off. Billet cannot power it on again
     Poweroff(ops::shutdown::Args),
     /// Reboot a host with an empty DATA, or with a new identity too
@@ -137,6 +162,14 @@ async fn answered<T>(deadline: Duration, work: impl Future<Output = Result<T>>) 
     limited.await.ok().with_context(|| format!("the API server did not answer within {} s", deadline.as_secs()))?
 }
 
+fn needs_linux() -> Result<()> {
+    anyhow::ensure!(
+        cfg!(linux_commands),
+        "this needs a `billet` for Linux, built with its default features; run it there"
+    );
+    Ok(())
+}
+
 fn runtime() -> std::io::Result<tokio::runtime::Runtime> {
     tokio::runtime::Builder::new_current_thread().enable_all().build()
 }
@@ -155,8 +188,8 @@ fn main() -> ExitCode {
 }
 
 fn run(Cli { cluster, command }: Cli) -> Result<()> {
-    // The servers end in their own way.
-    if !matches!(command, Command::Serve(_) | Command::Netboot(_) | Command::Manager) {
+    // The servers and the lab end in their own way.
+    if !matches!(command, Command::Serve(_) | Command::Netboot(_) | Command::Manager | Command::Lab(_)) {
         billet_files::clean_up_on_signals()?;
     }
     let revokes = match &command {
@@ -169,9 +202,14 @@ fn run(Cli { cluster, command }: Cli) -> Result<()> {
     };
     let result = match command {
         Command::Cluster(command) => cluster.refuse_other_kubeconfig().and_then(|()| cluster::run(&cluster, command)),
+        Command::Lab(args) => lab::run(args),
+        Command::Init(args) => init::run(&cluster, args),
+        #[cfg(not(linux_commands))]
+        Command::Manager => needs_linux(),
+        #[cfg(linux_commands)]
         Command::Manager => runtime().map_err(Into::into).and_then(|one| one.block_on(billet_cluster::manager::run())),
         Command::Install(args) => serve::install(&cluster, args),
-        Command::ServerImage(args) => serve::pack(args),
+        Command::ServerImage(args) => needs_linux().and_then(|()| serve::pack(args)),
         Command::Key(command) => key::run(&cluster, command),
         Command::Serve(args) => serve::run(&cluster, args),
         Command::Config(command) => config::run(&cluster, command),
@@ -192,6 +230,9 @@ fn run(Cli { cluster, command }: Cli) -> Result<()> {
         Command::Logs(args) => ops::logs::run(&cluster, args),
         Command::Metrics(args) => ops::logs::metrics(&cluster, args),
         Command::Support(args) => ops::support::run(&cluster, args),
+        Command::Probe(command) => ops::probe::run(&cluster, command),
+        Command::Pcap(args) => ops::pcap::run(&cluster, args),
+        Command::Restart(args) => ops::power::restart(&cluster, args),
         Command::Reboot(args) => ops::shutdown::reboot(&cluster, args),
         Command::Poweroff(args) => ops::shutdown::power_off(&cluster, args),
         Command::Reset(args) => ops::power::reset(&cluster, args),
@@ -208,12 +249,12 @@ fn run(Cli { cluster, command }: Cli) -> Result<()> {
     result
 }
 
-#[cfg(test)]
+#[cfg(all(test, linux_commands))]
 mod tests {
     use super::*;
 
     fn walk(command: &clap::Command, path: &str, visit: &mut dyn FnMut(&str, &clap::Command)) {
-        for inner in command.get_subcommands().filter(|inner| inner.get_name() != "help") {
+        for inner in command.get_subcommands().filter(|inner| inner.get_name() != "help" && !inner.is_hide_set()) {
             let path = format!("{path} {}", inner.get_name());
             visit(path.trim(), inner);
             walk(inner, &path, visit);
@@ -231,8 +272,8 @@ mod tests {
                 with_json.extend((argument.get_id() == "json").then(|| path.to_owned()));
             }
         });
-        let readings = "cluster status, key show, config check, config show, release list, reconcile, host verify, host check, \
-                        host list, host show, host collect, status, doctor, logs, net, net explain, metrics, disk explain, hardware explain";
+        let readings = "lab up, lab status, cluster status, key show, config check, config show, release list, reconcile, host verify, host check, \
+                        host list, host show, host collect, status, doctor, logs, net, net explain, metrics, probe ping, probe dns, probe tcp, disk explain, hardware explain";
         assert_eq!(with_json.join(", "), readings);
     }
 }

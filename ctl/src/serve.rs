@@ -9,7 +9,7 @@ use billet_api::config::ENROL_PORT;
 use billet_image::inputs::{Inputs, Options};
 use billet_server::client::{Cluster, key};
 use billet_server::operator::{deployment, install, provider};
-use billet_server::serve::page::Page;
+use billet_server::serve::page::Listener;
 use billet_server::serve::{OPEN_FILES, Server, Settings};
 use ipnet::IpNet;
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
@@ -174,7 +174,7 @@ pub fn run(cluster: &ClusterArgs, args: Args) -> Result<()> {
             }
         }
         let page = match args.review {
-            Some(address) => Some(Page::listen(cluster.clone(), address, tls).await?),
+            Some(address) => Some(Listener::open(address, tls).await?),
             None => None,
         };
         let starting = tokio::time::timeout(Duration::from_secs(120), Server::start(cluster, settings));
@@ -184,11 +184,9 @@ pub fn run(cluster: &ClusterArgs, args: Args) -> Result<()> {
         };
         say!("server key {}", server.key());
         say!("listening on {}", server.address()?);
-        let Some(page) = page else { return billet_server::run_until(server, stop).await };
-        say!("the review page is at {}", page.url()?);
-        tokio::select! {
-            ended = billet_server::run_until(server, stop) => ended,
-            () = page.run() => Ok(()),
+        if let Some(page) = page {
+            say!("the review page is at {}", page.start(&server)?);
         }
+        billet_server::run_until(server, stop).await
     })
 }

@@ -7,6 +7,7 @@ use billet_api::identity::record::Record;
 use billet_api::text;
 use billet_api::trust::Attestation;
 use billet_server::client::review::{Entry, State};
+use billet_server::rules::config_state::ConfigState;
 use ipnet::IpNet;
 use serde_json::{Value, json};
 
@@ -40,7 +41,8 @@ pub fn entry(entry: &Entry, json: bool) {
     }
     let mut rows = vec![row("Name", &entry.name), row("State", state(entry))];
     rows.extend(entry.cause.as_ref().map(|cause| row("Cause", cause)));
-    rows.extend([row("Node", node(entry)), row("Seen", seen(entry))]);
+    rows.extend([row("Node", node(entry)), row("Seen", seen(entry)), row("Release", text::list(&entry.release))]);
+    rows.extend(entry.cause.is_none().then(|| row("Problem", problem(entry, 400))));
     rows.extend(entry.source.map(|source| row("From", source)));
     rows.extend(attestation_rows(entry));
     rows.extend(entry.record.iter().flat_map(record_rows));
@@ -60,35 +62,43 @@ pub fn attestation_rows(entry: &Entry) -> Vec<Vec<String>> {
     }
 }
 
+/// The titles, and a row for each host.
+pub fn rows(entries: &[Entry], format: ListFormat) -> Vec<Vec<String>> {
+    const USUAL: &str = "NAME STATE NODE FINGERPRINT FROM SEEN";
+    const WIDE: &str = "GROUP SERIAL MACHINE CPUS MEMORY KEY VERSION";
+    const LAST: &str = "RELEASE CONFIG PROBLEM";
+    let head = [USUAL, if format == ListFormat::Wide { WIDE } else { "" }, LAST].join(" ");
+    let head: Vec<String> = head.split_whitespace().map(String::from).collect();
+    let row = |entry: &Entry| {
+        let mut row = cells(entry);
+        row.resize(head.len() - 3, String::new());
+        row.extend([
+            text::list(&entry.release),
+            text::list(entry.config.as_ref().map(ConfigState::name)),
+            problem(entry, 60),
+        ]);
+        row.iter_mut().filter(|cell| cell.is_empty()).for_each(|cell| cell.push('-'));
+        row
+    };
+    [head.clone()].into_iter().chain(entries.iter().map(row)).collect()
+}
+
+fn problem(entry: &Entry, limit: usize) -> String {
+    text::list(
+        entry
+            .first_problem(billet_server::now())
+            .map(|one| format!("{}: {}", one.step, text::brief(&one.detail, limit))),
+    )
+}
+
 pub fn list(entries: &[Entry], format: ListFormat) -> Result<()> {
-    const HEAD: [&str; 13] = [
-        "NAME",
-        "STATE",
-        "NODE",
-        "FINGERPRINT",
-        "FROM",
-        "SEEN",
-        "GROUP",
-        "SERIAL",
-        "MACHINE",
-        "CPUS",
-        "MEMORY",
-        "KEY",
-        "VERSION",
-    ];
     let all = || entries.iter().map(entry_json).collect::<Value>();
     match format {
         ListFormat::Json => io::json(&all()),
         ListFormat::Yaml => io::print(&serde_saphyr::to_string(&visible(all()))?),
         _ if entries.is_empty() => io::remark("note", "no host is approved or has announced itself"),
         _ => {
-            let mut rows: Vec<Vec<String>> =
-                [HEAD.map(String::from).to_vec()].into_iter().chain(entries.iter().map(cells)).collect();
-            for row in &mut rows {
-                row.resize(if format == ListFormat::Wide { HEAD.len() } else { 6 }, String::new());
-                row.iter_mut().filter(|cell| cell.is_empty()).for_each(|cell| cell.push('-'));
-            }
-            table(&rows);
+            table(&rows(entries, format));
             let faults = entries.iter().filter(|entry| entry.state == State::Approved);
             faults
                 .filter_map(|entry| Some(format!("{}: {}", entry.name, entry.cause.as_ref()?)))
@@ -159,6 +169,9 @@ pub fn entry_json(entry: &Entry) -> Value {
     value["ready"] = json!(entry.ready);
     value["source"] = json!(entry.source);
     value["lastSeen"] = json!(entry.last_seen);
+    value["release"] = json!(entry.release);
+    value["config"] = json!(entry.config.as_ref().map(ConfigState::name));
+    value["problem"] = json!(entry.first_problem(billet_server::now()));
     value
 }
 
@@ -186,16 +199,18 @@ pub fn row(title: &str, value: impl ToString) -> Vec<String> {
 }
 
 fn state(entry: &Entry) -> String {
-    json!(entry.state).as_str().unwrap_or_default().into()
+    entry.state.name().into()
 }
 
 fn node(entry: &Entry) -> &'static str {
     entry.ready.map_or("-", |ready| if ready { "Ready" } else { "NotReady" })
 }
 
+/// A call is noted only every ten minutes, so within those there may have been a later one.
 pub fn seen(entry: &Entry) -> String {
     match entry.last_seen.map(|then| billet_server::now().saturating_sub(then) / 60) {
         None => "-".into(),
+        Some(minutes @ ..12) => format!("<{}m ago", minutes + 1),
         Some(minutes @ ..120) => format!("{minutes}m ago"),
         Some(minutes @ ..2880) => format!("{}h ago", minutes / 60),
         Some(minutes) => format!("{}d ago", minutes / 1440),
@@ -203,12 +218,15 @@ pub fn seen(entry: &Entry) -> String {
 }
 
 pub fn table(rows: &[Vec<String>]) {
+    lines(rows).iter().for_each(|line| say!("{line}"));
+}
+
+pub fn lines(rows: &[Vec<String>]) -> Vec<String> {
     let rows: Vec<Vec<String>> =
         rows.iter().map(|row| row.iter().map(|cell| text::brief(cell, 400)).collect()).collect();
     let width = |column: usize| rows.iter().filter_map(|row| row.get(column)).map(|cell| cell.chars().count()).max();
     let widths: Vec<usize> = (0..).map_while(width).collect();
-    for row in &rows {
-        let line: String = row.iter().zip(&widths).map(|(cell, width)| format!("{cell:width$}  ")).collect();
-        say!("{}", line.trim_end());
-    }
+    let line =
+        |row: &Vec<String>| row.iter().zip(&widths).map(|(cell, width)| format!("{cell:width$}  ")).collect::<String>();
+    rows.iter().map(|row| line(row).trim_end().into()).collect()
 }

@@ -93,6 +93,9 @@ impl Cache {
 }
 
 pub fn run(cluster: &ClusterArgs, command: Command) -> Result<()> {
+    if !matches!(command, Command::Unlock { .. }) {
+        crate::needs_linux()?;
+    }
     match command {
         Command::Keys { folder, also, cache } => {
             Keys::create(&keys::tools(&mut cache.inputs()?)?, &folder, &also)?;

@@ -123,7 +123,7 @@ fn turn(supervisor: &mut Supervisor, signals: &SignalFd) -> Option<RebootMode> {
         match i32::try_from(info.ssi_signo).ok().and_then(|number| Signal::try_from(number).ok()) {
             Some(services::POWER_OFF) => return Some(RebootMode::RB_POWER_OFF),
             Some(services::REBOOT) => return Some(RebootMode::RB_AUTOBOOT),
-            Some(services::RESCAN) => supervisor.want(&services::declared()),
+            Some(services::RESCAN) => supervisor.want(&services::wanted()),
             Some(services::HEARTBEAT) => supervisor.note_heartbeat(Pid::from_raw(info.ssi_pid.cast_signed())),
             _ => {}
         }

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use anyhow::{Result, ensure};
 use billet_api::ops::ServiceState;
-use billet_sys::paths::{SERVICE_SPECS, SERVICE_STATES, SERVICES_HELD};
+use billet_sys::paths::{SERVICE_RESTARTS, SERVICE_SPECS, SERVICE_STATES, SERVICES_HELD};
 use billet_sys::{files, logs};
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::{Pid, getppid};
@@ -42,6 +42,27 @@ pub fn declared() -> BTreeMap<String, Spec> {
         all.retain(|name, _| spared.contains(name));
     }
     all
+}
+
+/// What PID 1 goes by: each restart that was ordered makes another spec.
+pub(crate) fn wanted() -> BTreeMap<String, Spec> {
+    let mut all = declared();
+    for (name, count) in restarts() {
+        all.entry(name).and_modify(|spec| spec.stamp += &format!(" {count}"));
+    }
+    all
+}
+
+fn restarts() -> BTreeMap<String, u32> {
+    files::read_json(SERVICE_RESTARTS).unwrap_or_default()
+}
+
+/// It does not count as a failure.
+pub fn restart(name: &str) -> Result<()> {
+    let mut counts = restarts();
+    *counts.entry(name.into()).or_default() += 1;
+    files::write(SERVICE_RESTARTS, serde_json::to_vec(&counts)?, files::PUBLIC)?;
+    tell_init(RESCAN)
 }
 
 /// Stops all but the `spared` ones for the rest of this boot.

@@ -42,7 +42,7 @@ impl Supervisor {
         let mut supervisor = Self::default();
         let agent = Spec { command: vec![files::AGENT.into(), "node".into()], ..Spec::default() };
         supervisor.services.entry(AGENT.into()).or_default().policy.want(Some(&agent));
-        supervisor.want(&services::declared());
+        supervisor.want(&services::wanted());
         for state in services::states() {
             let service = supervisor.services.entry(state.name.clone()).or_default();
             service.pid = state.pid.map(Pid::from_raw).filter(|pid| kill(*pid, None).is_ok());

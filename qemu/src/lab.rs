@@ -6,7 +6,7 @@ use std::process::Command;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, anyhow, bail};
+use anyhow::{Context, Result, anyhow, bail, ensure};
 use nix::sched::{CloneFlags, unshare};
 use nix::sys::signal::Signal;
 use nix::unistd::{getegid, geteuid};
@@ -26,19 +26,24 @@ fn folders() -> MutexGuard<'static, Vec<PathBuf>> {
     FOLDERS.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
+/// Names all that is missing at once.
+pub fn check_programs() -> Result<()> {
+    let needed = [("qemu-system-x86_64", "qemu-system-x86"), ("dnsmasq", "dnsmasq-base"), ("ip", "iproute2")];
+    let missing = needed.into_iter().filter(|(program, package)| system_command(program, package).is_err());
+    let missing: Vec<&str> =
+        missing.map(|(_, package)| package).chain(firmware::find(false).is_err().then_some("ovmf")).collect();
+    ensure!(
+        missing.is_empty(),
+        "a lab needs more programs; on Debian, run `sudo apt-get install {}`",
+        missing.join(" ")
+    );
+    Ok(())
+}
+
 /// Checks that labs can run here, and arranges for signals to take them down. Call it before starting any thread.
 pub fn prepare() -> Result<()> {
-    for (program, package) in
-        [("qemu-system-x86_64", "qemu-system-x86"), ("dnsmasq", "dnsmasq-base"), ("ip", "iproute2")]
-    {
-        system_command(program, package)?;
-    }
-    firmware::find(false)?;
-    gain_network_rights().map_err(|error| {
-        let command: Vec<String> = std::env::args().collect();
-        let agent = std::env::var("BILLET_AGENT").map(|path| format!(" BILLET_AGENT={path}")).unwrap_or_default();
-        anyhow!("a lab needs root here ({error:#}); run:\n    sudo{agent} {}", command.join(" "))
-    })?;
+    check_programs()?;
+    gain_network_rights().context("a lab needs root here; run the command with `sudo -E`")?;
 
     let mut signals = Signals::new([SIGINT, SIGTERM, SIGHUP])?;
     std::thread::spawn(move || {
@@ -79,6 +84,11 @@ impl Lab {
     pub fn run<T: Send>(parent: &Path, name: &str, story: impl FnOnce(&Lab) -> Result<T> + Send) -> Result<T> {
         fs::create_dir_all(parent)?;
         let folder = tempfile::Builder::new().prefix(&format!("{name}-")).tempdir_in(parent)?.keep();
+        Self::run_in(folder, story)
+    }
+
+    /// The same in this very folder, all of which is the lab's to remove.
+    pub fn run_in<T: Send>(folder: PathBuf, story: impl FnOnce(&Lab) -> Result<T> + Send) -> Result<T> {
         let lab = Lab { folder, turn: Turn::new() };
         let result = lab.play(story);
         lab.close(result)

@@ -14,5 +14,5 @@ pub mod tpm;
 mod turn;
 pub mod vm;
 
-pub use lab::{Lab, prepare, wait_for};
+pub use lab::{Lab, check_programs, prepare, wait_for};
 pub use process::{Process, output, system_command};

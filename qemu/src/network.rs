@@ -122,14 +122,19 @@ pub fn dnsmasq(lab: &Lab, options: &[&str]) -> Result<Process> {
 
 /// Relays connections from a listener, which was opened outside the lab, to an address inside it.
 pub fn forward(listener: TcpListener, to: SocketAddr) {
-    fn relay(from: &TcpStream, to: &TcpStream) -> io::Result<()> {
-        let (mut from, mut to) = (from.try_clone()?, to.try_clone()?);
-        std::thread::spawn(move || (io::copy(&mut from, &mut to), to.shutdown(Shutdown::Write)));
-        Ok(())
-    }
     std::thread::spawn(move || {
         for outer in listener.incoming().flatten() {
-            let _ = TcpStream::connect(to).and_then(|inner| relay(&outer, &inner).and(relay(&inner, &outer)));
+            let _ = TcpStream::connect(to).and_then(|inner| join(&outer, &inner));
         }
     });
+}
+
+/// Has what comes on either connection sent on the other, until both have ended.
+pub fn join(one: &TcpStream, other: &TcpStream) -> io::Result<()> {
+    for (from, to) in [(one, other), (other, one)] {
+        let (mut from, mut to) = (from.try_clone()?, to.try_clone()?);
+        to.set_nodelay(true)?;
+        std::thread::spawn(move || (io::copy(&mut from, &mut to), to.shutdown(Shutdown::Write)));
+    }
+    Ok(())
 }

@@ -1,17 +1,19 @@
-//! Logs: two files of bounded size in memory for each, and a copy on DATA for the next boot to show.
+//! Logs: two files of bounded size in memory for each. DATA has a copy of those, and the files that came before them.
 
 use std::collections::BTreeMap;
 use std::fs::{self, File};
 use std::io::{self, Seek, SeekFrom, Write};
 use std::os::unix::fs::{FileExt, MetadataExt};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use crate::paths::{self, LOGS_TURNED};
 use crate::{console, files, now};
 
 /// The size at which `NAME.log` becomes `NAME.log.1`.
 pub const LIMIT: u64 = 256 * 1024;
-const CURRENT: &str = "/var/lib/billet/logs/current";
+/// DATA keeps a log's files up to `NAME.log.15`.
+const GENERATIONS: u32 = 15;
+pub const CURRENT: &str = "/var/lib/billet/logs/current";
 pub const PREVIOUS: &str = "/var/lib/billet/logs/previous";
 /// Lies among the logs, and says why their boot ended.
 const FAREWELL: &str = "shutdown";
@@ -76,20 +78,41 @@ impl Copied {
     }
 }
 
-/// Writes only what is new, to spare flash memory. A file is known by its first bytes.
-fn mirror(from: &Path, to: &Path) -> io::Result<()> {
-    let (mut source, mut copy) =
-        (File::open(from)?, File::options().read(true).write(true).create(true).truncate(false).open(to)?);
-    let (length, mut copied) = (source.metadata()?.len(), copy.metadata()?.len());
+/// A file is known by its first bytes.
+fn begins_with(file: &File, copy: &File) -> io::Result<bool> {
+    let copied = copy.metadata()?.len();
     let head = |file: &File| {
         let mut bytes = vec![0; usize::try_from(copied.min(256)).unwrap_or(0)];
         file.read_exact_at(&mut bytes, 0).ok().map(|()| bytes)
     };
-    if copied > length || head(&source) != head(&copy) {
-        copied = 0;
-        copy.set_len(0)?;
+    Ok(copied <= file.metadata()?.len() && head(file) == head(copy))
+}
+
+/// The files in `folder` that came before the two of this log, the oldest first.
+pub fn earlier(log: &Path, folder: &Path) -> Vec<PathBuf> {
+    let kept = |number: u32| folder.join(log.file_name().unwrap_or_default()).with_added_extension(number.to_string());
+    let mut all: Vec<PathBuf> = (2..=GENERATIONS).rev().map(kept).collect();
+    // Until the next copy is made, the one before it has this name.
+    if let (Ok(file), Ok(copy)) = (File::open(log.with_added_extension("1")), File::open(kept(1))) {
+        all.extend(begins_with(&file, &copy).is_ok_and(|is_copy| !is_copy).then(|| kept(1)));
     }
-    if copied < length {
+    all
+}
+
+/// Writes only what is new, to spare flash memory.
+fn mirror(from: &Path, to: &Path) -> io::Result<()> {
+    let mut source = File::open(from)?;
+    if File::open(to).is_ok_and(|copy| begins_with(&source, &copy).is_ok_and(|is_copy| !is_copy)) {
+        if to.extension().is_some_and(|number| number == "1") {
+            let kept = |number: u32| to.with_extension(number.to_string());
+            (1..GENERATIONS).rev().for_each(|number| drop(fs::rename(kept(number), kept(number + 1))));
+        } else {
+            fs::remove_file(to)?;
+        }
+    }
+    let mut copy = File::options().write(true).create(true).truncate(false).open(to)?;
+    let copied = copy.metadata()?.len();
+    if copied < source.metadata()?.len() {
         source.seek(SeekFrom::Start(copied)).and(copy.seek(SeekFrom::Start(copied)))?;
         io::copy(&mut source, &mut copy)?;
         copy.sync_data()?;
@@ -100,6 +123,21 @@ fn mirror(from: &Path, to: &Path) -> io::Result<()> {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn the_files_that_memory_gives_up_stay_on_the_disk_in_order_and_within_a_bound() {
+        let (memory, disk) = (tempfile::tempdir().unwrap(), tempfile::tempdir().unwrap());
+        let (log, second) = (memory.path().join("a.log"), memory.path().join("a.log.1"));
+        let kept =
+            || earlier(&log, disk.path()).iter().filter_map(|path| fs::read_to_string(path).ok()).collect::<Vec<_>>();
+        for number in 0..20_u32 {
+            fs::write(&second, format!("{number}\n")).unwrap();
+            let last = |count: u32| Vec::from_iter((number.saturating_sub(count)..number).map(|n| format!("{n}\n")));
+            assert_eq!(kept(), last(GENERATIONS));
+            mirror(&second, &disk.path().join("a.log.1")).unwrap();
+            assert_eq!(kept(), last(GENERATIONS - 1));
+        }
+    }
 
     #[test]
     fn the_copy_follows_a_log_that_grows_and_starts_anew() {

@@ -84,6 +84,15 @@ pub const KUBELET_SERVING_LOADED: &str = "/run/billet/pki/serving-loaded.json";
 /// kube-proxy's token, or its certificate and key.
 pub const PROXY_CREDENTIAL: &str = "/run/billet/pki/kube-proxy";
 
+// Written by `ops`.
+
+/// How often an operator has had each service restarted.
+pub const SERVICE_RESTARTS: &str = "/run/billet/service-restarts.json";
+/// How far each log has been taken into the spool.
+pub const LOGS_SPOOLED: &str = "/run/billet/logs-spooled.json";
+/// The lines that are yet to be shipped, while there is no DATA.
+pub const MEMORY_SPOOL: &str = "/run/billet/spool";
+
 // Written by `policy`.
 
 /// Where the CNI plugin asks for a new pod's rules to be loaded.

@@ -1,69 +1,65 @@
-//! The main job, shown step by step.
+//! The main job, shown step by step in what `billet lab up` makes.
 
-use std::net::{Ipv4Addr, TcpListener};
+use std::path::PathBuf;
+use std::process::Command;
 
-use anyhow::Result;
-use billet_qemu::control_plane::ADDRESS;
-use billet_qemu::vm::{self, Machine};
-use billet_qemu::{Lab, network};
+use anyhow::{Context, Result};
+use billet_lab::Settings;
+use billet_lab::control::Status;
+use billet_qemu::output;
 
-use crate::support::{Host, Kit, Site, pods};
+use crate::support::{Kit, pods};
 
-pub fn run(kit: &Kit, exit: bool) -> Result<()> {
-    // Opened out here, so that the user's own kubectl can reach into the lab.
-    let door = TcpListener::bind((Ipv4Addr::LOCALHOST, 0))?;
-    Lab::run(&kit.labs, "demo", |lab| {
-        println!("== Starting a network, a Kubernetes control plane and `billet serve`");
-        let site = Site::start(kit, lab)?;
-        println!("== Building the image, with the config from `billet config init`");
-        let machine = Machine::flashed(lab, 1, &site.image(Some(&site.config))?)?;
-        println!("== Booting it under {}; its console says:", vm::accelerator());
-        let mut host = Host::boot(lab, &machine)?;
-        host.name = host.listed(&site)?["name"].as_str().unwrap_or_default().into();
-        console(&host);
-
-        billet(&site, &["host", "show", &host.name])?;
-        billet(&site, &["host", "approve", &host.name, "--fingerprint", &host.fingerprint])?;
-        host.ready(&site)?;
-        console(&host);
-        println!("== Running a pod");
-        site.run(&pods::web("web"))?;
-        let node = "NAME:.metadata.name,READY:.status.conditions[?(@.type==\"Ready\")].status,\
-                    VERSION:.status.nodeInfo.kubeletVersion,INTERNAL-IPS:.status.addresses[?(@.type==\"InternalIP\")].address";
-        let pod = "NAME:.metadata.name,STATUS:.status.phase,NODE:.spec.nodeName,IPS:.status.podIPs[*].ip";
-        print!("$ kubectl get nodes\n{}", site.kubectl(&["get", "nodes"])?);
-        for (kind, columns) in [("nodes", node), ("pods", pod)] {
-            print!(
-                "$ kubectl get {kind} -o custom-columns=...\n{}",
-                site.kubectl(&["get", kind, "-o", &format!("custom-columns={columns}")])?
-            );
+pub fn run(exit: bool) -> Result<()> {
+    let (labs, billet) = (Kit::labs()?, std::env::current_exe()?.with_file_name("billet"));
+    std::fs::create_dir_all(&labs)?;
+    let folder: PathBuf = labs.join(format!("demo-{}", std::process::id()));
+    let settings = Settings {
+        billet,
+        releases: folder.join("releases"),
+        folder,
+        config: None,
+        image: None,
+        workers: 1,
+        control_planes: 0,
+        has_tpm: false,
+        memory_mib: None,
+        is_offline: false,
+    };
+    billet_lab::fetch(&settings)?;
+    billet_lab::folder::claim(&settings.folder)?;
+    let tell = |line: &str| {
+        println!("{line}");
+        Ok(())
+    };
+    billet_lab::keep(&settings, &tell, |status| {
+        show_a_pod(&settings, status)?;
+        if !exit {
+            println!("The lab stays up until Ctrl-C. In another terminal:");
+            println!("export KUBECONFIG={}", status.kubeconfig.display());
+            println!("{} get pods", status.kubectl.display());
+            println!("{} doctor {}", settings.billet.display(), status.hosts.first().context("there is no host")?);
         }
-        if exit {
-            return Ok(());
-        }
-
-        let kubeconfig = site.cluster.kubeconfig_for("demo", "system:masters", door.local_addr()?)?;
-        network::forward(door.try_clone()?, ADDRESS);
-        println!("== The lab stays up until Ctrl-C. In another terminal:");
-        println!("export KUBECONFIG={kubeconfig}");
-        println!("{} get pods", kit.control_plane(None)?.kubectl.display());
-        println!("{} host list", kit.billet.display());
-        loop {
-            std::thread::park();
-        }
+        Ok(!exit)
     })
 }
 
-fn console(host: &Host) {
-    host.vm
-        .console()
-        .iter()
-        .filter(|line| line.text.starts_with("billet: "))
-        .for_each(|line| println!("   {}", line.text));
-    host.vm.forget();
-}
-
-fn billet(site: &Site, arguments: &[&str]) -> Result<()> {
-    print!("$ billet {}\n{}", arguments.join(" "), site.billet(arguments)?);
+fn show_a_pod(settings: &Settings, status: &Status) -> Result<()> {
+    let kubectl = |words: &[&str]| {
+        let mut kubectl = Command::new(&status.kubectl);
+        kubectl.env("KUBECONFIG", &status.inner_kubeconfig).env("KUBECACHEDIR", settings.folder.join("kubectl-cache"));
+        output(kubectl.env("NO_PROXY", "*").args(words))
+    };
+    println!("Running a pod");
+    let file = settings.folder.join("web.json");
+    std::fs::write(&file, pods::web("web").to_string())?;
+    kubectl(&["create", "--validate=false", "-f", &file.to_string_lossy()])?;
+    kubectl(&["wait", "--for=condition=Ready", "--timeout=300s", "pod/web"])?;
+    let node = "NAME:.metadata.name,READY:.status.conditions[?(@.type==\"Ready\")].status,\
+                VERSION:.status.nodeInfo.kubeletVersion,INTERNAL-IPS:.status.addresses[?(@.type==\"InternalIP\")].address";
+    let pod = "NAME:.metadata.name,STATUS:.status.phase,NODE:.spec.nodeName,IPS:.status.podIPs[*].ip";
+    for (kind, columns) in [("nodes", node), ("pods", pod)] {
+        print!("{}", kubectl(&["get", kind, "-o", &format!("custom-columns={columns}")])?);
+    }
     Ok(())
 }

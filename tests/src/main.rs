@@ -51,7 +51,7 @@ fn main() -> ExitCode {
         Verb::Run(selection) => runner::run(&selection),
         Verb::Container(hardware) => container::launch(&hardware),
         Verb::ContainerInit => container::init(),
-        Verb::Demo { exit } => Kit::prepare().and_then(|kit| demo::run(&kit, exit)),
+        Verb::Demo { exit } => demo::run(exit),
         Verb::Bench { json, only, rounds } => {
             Kit::prepare().and_then(|kit| bench::run(&kit, json.as_deref(), &only, rounds))
         }

@@ -89,14 +89,17 @@ impl Client {
         Ok(client)
     }
 
+    pub fn local_address(&self) -> std::net::SocketAddr {
+        self.link.local
+    }
+
     /// The keys to pin from now on.
     pub fn trusted(&self) -> &[PublicKey] {
         &self.trusted
     }
 
     pub async fn announce(&mut self, statement: &Statement) -> Result<Welcome, LinkError> {
-        let record = statement.signed.clone();
-        self.announce_with(&Announce { record, update: None, idle: false, holding: None }).await
+        self.announce_with(&statement.signed.clone().into()).await
     }
 
     pub async fn announce_with(&mut self, announce: &Announce) -> Result<Welcome, LinkError> {

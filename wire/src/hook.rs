@@ -29,7 +29,7 @@ async fn call(url: &str, headers: &[(&str, &str)]) -> Result<(), Failure> {
     }
     let unverified = tls::builder()?.dangerous().with_custom_certificate_verifier(Arc::new(AnyCertificate));
     let tls = (uri.scheme_str() == Some("https")).then(|| unverified.with_no_client_auth());
-    let mut body = web::send(place, tls, request).await?.into_body();
+    let mut body = web::send(place, tls, request, Vec::new()).await?.into_body();
     while body.frame().await.transpose()?.is_some() {}
     Ok(())
 }

@@ -13,6 +13,8 @@ mod link;
 mod listen;
 mod serve;
 mod stream;
+#[cfg(target_os = "linux")]
+pub mod syslog;
 pub mod tls;
 pub mod web;
 

@@ -1,7 +1,7 @@
 //! One HTTPS connection, with a deadline on every step.
 
 use std::error::Error;
-use std::net::IpAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::time::Duration;
 
 use billet_api::config::Endpoint;
@@ -55,6 +55,8 @@ pub(crate) async fn within<T>(
 pub(crate) struct Link {
     sender: SendRequest<Stream>,
     authority: String,
+    /// This end's address.
+    pub local: SocketAddr,
     /// The bare key that the server has proved, if it showed one.
     pub peer_key: Option<PublicKey>,
     /// What only the two ends of this connection know.
@@ -75,13 +77,21 @@ impl Link {
 
     pub async fn over(stream: TcpStream, server: &Endpoint, tls: ClientConfig) -> Result<Self, Failure> {
         stream.set_nodelay(true)?;
+        let local = stream.local_addr()?;
         let stream = TlsConnector::from(std::sync::Arc::new(tls)).connect(server.host().try_into()?, stream).await?;
         let peer_key = tls::peer_key(stream.get_ref().1);
         let exported = stream.get_ref().1.export_keying_material([0; 32], tls::BINDING, None)?;
         let stream: Box<dyn Pipe> = Box::new(stream);
         let ((sender, connection), mut task) = (http1::handshake(TokioIo::new(stream)).await?, JoinSet::new());
         task.spawn(connection);
-        Ok(Self { sender, authority: server.to_string().replace("https://", ""), peer_key, exported, _task: task })
+        Ok(Self {
+            sender,
+            authority: server.to_string().replace("https://", ""),
+            local,
+            peer_key,
+            exported,
+            _task: task,
+        })
     }
 
     pub async fn send(&mut self, request: Builder, body: impl Into<Stream>) -> Result<Response<Incoming>, Failure> {

@@ -1,4 +1,4 @@
-//! Fetches public files from any web server. Whoever asks checks them by hash or signature.
+//! Talks to any web server. Whoever fetches a file checks it by hash or signature.
 
 use std::time::Duration;
 
@@ -6,7 +6,7 @@ use billet_api::config::Certificates;
 use http_body_util::BodyExt;
 use hyper::body::Incoming;
 use hyper::client::conn::http1;
-use hyper::header::{HOST, LOCATION, RANGE};
+use hyper::header::{CONTENT_TYPE, HOST, LOCATION, RANGE};
 use hyper::http::request::Builder;
 use hyper::http::uri::Authority;
 use hyper::{Request, Response, StatusCode, Uri};
@@ -50,9 +50,10 @@ pub async fn get(url: &str, span: Span, authorities: Option<&Certificates>) -> R
     let mut url = url.to_owned();
     for _ in 0..=MAX_REDIRECTS {
         let uri: Uri = url.parse().map_err(Failure::from)?;
-        let response = within(PATIENCE, ask(&uri, span, authorities)).await.map_err(|error| {
-            LinkError::Unreachable(error.to_string().replace("cluster.ca", "trust.ca, or a public one"))
-        })?;
+        let response =
+            within(PATIENCE, ask(&uri, request(path_of(&uri), span), Vec::new(), authorities)).await.map_err(
+                |error| LinkError::Unreachable(error.to_string().replace("cluster.ca", "trust.ca, or a public one")),
+            )?;
         let location = response.headers().get(LOCATION).filter(|_| response.status().is_redirection());
         url = match location.map(|location| location.to_str()).transpose().map_err(Failure::from)? {
             Some(path) if path.starts_with('/') => url.splitn(4, '/').take(3).collect::<Vec<&str>>().join("/") + path,
@@ -63,21 +64,37 @@ pub async fn get(url: &str, span: Span, authorities: Option<&Certificates>) -> R
     Err(LinkError::Unreachable(format!("it is redirected more than {MAX_REDIRECTS} times")))
 }
 
-async fn ask(uri: &Uri, span: Span, authorities: Option<&Certificates>) -> Result<Response<Incoming>, Failure> {
+/// Posts JSON, and follows no redirection.
+pub async fn post(url: &str, json: Vec<u8>, authorities: Option<&Certificates>) -> Result<(), LinkError> {
+    let uri: Uri = url.parse().map_err(Failure::from)?;
+    let request = Request::post(path_of(&uri)).header(CONTENT_TYPE, "application/json");
+    Download::of(within(PATIENCE, ask(&uri, request, json, authorities)).await?, WHOLE).map(drop)
+}
+
+fn path_of(uri: &Uri) -> &str {
+    uri.path_and_query().map_or("/", |path| path.as_str())
+}
+
+async fn ask(
+    uri: &Uri,
+    request: Builder,
+    body: Vec<u8>,
+    authorities: Option<&Certificates>,
+) -> Result<Response<Incoming>, Failure> {
     let (place, tls) = match (uri.authority(), uri.scheme_str(), authorities) {
         (Some(place), Some("http"), _) => (place, None),
         (Some(place), Some("https"), Some(authorities)) => (place, Some(authority::client(authorities, None)?)),
         _ => return Err(format!("it leads to {uri}, which is not http://").into()),
     };
-    let request = request(uri.path_and_query().map_or("/", |path| path.as_str()), span).header(HOST, place.as_str());
-    send(place, tls, request).await
+    send(place, tls, request.header(HOST, place.as_str()), body).await
 }
 
-/// Sends a request with no body, on a connection of its own.
+/// Sends a request on a connection of its own.
 pub(crate) async fn send(
     place: &Authority,
     tls: Option<ClientConfig>,
     request: Builder,
+    body: Vec<u8>,
 ) -> Result<Response<Incoming>, Failure> {
     let host = place.host().trim_matches(['[', ']']).to_owned();
     let port = place.port_u16().unwrap_or(if tls.is_some() { 443 } else { 80 });
@@ -88,7 +105,7 @@ pub(crate) async fn send(
     };
     let (mut sender, connection) = http1::handshake(TokioIo::new(stream)).await?;
     tokio::spawn(connection);
-    Ok(sender.send_request(request.body(Stream::from(Vec::new()))?).await?)
+    Ok(sender.send_request(request.body(Stream::from(body))?).await?)
 }
 
 impl Download {

@@ -101,6 +101,7 @@ async fn call_in_rounds(session: &Session, group_config: &GroupConfig) -> Result
     let mut statements = session.statement.clone();
     let mut node_ips = session.node_ips.clone();
     let mut reports = session.update_report.clone();
+    let mut problems = session.problem.clone();
     let mut kops = kops::Backend::default();
     let mut long_poll = LongPoll::default();
     let mut last = Round::Current;
@@ -118,6 +119,7 @@ async fn call_in_rounds(session: &Session, group_config: &GroupConfig) -> Result
         let _ = timeout(SIGNING_PATIENCE, statements.wait_for(is_current)).await;
         node_ips.mark_seen();
         reports.mark_seen();
+        problems.mark_seen();
         let earliest = Instant::now() + LEAST_PAUSE;
         let outcome = match (&*statements.latest(), kept.take()) {
             (Some(statement), kept) if session.network.get().is_online() => {
@@ -157,6 +159,7 @@ async fn call_in_rounds(session: &Session, group_config: &GroupConfig) -> Result
             () = has_group_config.changed() => {}
             _ = session.config_status.wait_for(is_config_news), if has_link => {}
             () = reports.changed(), if round == Round::Current && has_link => {}
+            () = problems.changed(), if round == Round::Current && has_link => {}
         }
     }
 }

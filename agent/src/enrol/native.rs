@@ -9,7 +9,7 @@ use billet_api::enrol::message::{Announce, ClusterInfo, Credential, Holding, Sta
 use billet_api::identity::statement::Statement;
 use billet_api::labels::Taint;
 use billet_api::name::HostName;
-use billet_api::ops::Level;
+use billet_api::ops::{Level, Problem, Step};
 use billet_api::release::update::Report;
 use billet_init::services;
 use billet_wire::{Client, LinkError, Request};
@@ -46,6 +46,10 @@ pub async fn dial(session: &Session, server: &Endpoint, trust: &Enrol) -> Result
     Ok(Link { client, server: server.clone(), dialled })
 }
 
+fn is_about_the_server(problem: &Problem) -> bool {
+    problem.step == Step::Server.name() || problem.step == Step::Approval.name()
+}
+
 /// Leaves the connection in `answered`, once the server has answered on it.
 pub async fn visit(
     session: &Session,
@@ -64,6 +68,9 @@ pub async fn visit(
         update: Option::clone(&session.update_report.get()).map(|report| Report { authorities, ..report }),
         idle: is_idle,
         holding: Some(Holding { claim: held_claim.clone() }),
+        // The server knows those better, and they are often over by the time that it can be told.
+        problem: Option::clone(&session.problem.get()).filter(|problem| !is_about_the_server(problem)),
+        boot: Some(billet_sys::boot_id()),
     };
     let mut welcome = link.client.announce_with(&announce).await?;
     if welcome.attest {

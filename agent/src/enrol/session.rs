@@ -7,7 +7,7 @@ use std::sync::Arc;
 use anyhow::Result;
 use billet_api::config::Enrol;
 use billet_api::identity::statement::Statement;
-use billet_api::ops::{Delivery, Level};
+use billet_api::ops::{Delivery, Level, Problem};
 use billet_api::release::update::{Report, Wanted};
 use billet_sys::boot::Boot;
 use billet_wire::Client;
@@ -80,6 +80,7 @@ pub struct Session {
     pub node_ips: Input<Vec<IpAddr>>,
     pub statement: Input<Option<Statement>>,
     pub update_report: Input<Option<Report>>,
+    pub problem: Input<Option<Problem>>,
     pub volumes: Input<Volumes>,
 
     pub to_config: Requester<ConfigEvent, ()>,

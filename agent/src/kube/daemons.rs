@@ -69,6 +69,7 @@ impl Daemons {
         self.volumes.wait_for(Volumes::has_data).await;
         tokio::task::spawn_blocking(repair::begin_boot).await??;
         REPAIRS.call_once(|| drop(std::thread::spawn(repair::watch)));
+        kubelet::name_release(&self.boot.release)?;
         if let Err(error) = iscsi::declare(self.fingerprint) {
             status::problem("iscsid", format!("{error:#}"));
         }

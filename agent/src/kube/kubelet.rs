@@ -7,6 +7,7 @@ use billet_api::config::overlay;
 use billet_api::identity::record::FINGERPRINT_LABEL;
 use billet_api::labels::{self, Taint};
 use billet_api::net::node_ip;
+use billet_api::release::Release;
 use billet_sys::files;
 use billet_sys::paths::{KUBELET_CLIENT, KUBELET_SERVING};
 use serde_json::{Value, json};
@@ -36,6 +37,15 @@ const CHECKPOINTS: [&str; 2] = ["/var/lib/kubelet/cpu_manager_state", "/var/lib/
 /// What pods cannot have: room for the agent, kubelet, containerd, kube-proxy and the kernel.
 fn reserved(memory_bytes: u64) -> u64 {
     ((320 << 20) + memory_bytes / 32).min(memory_bytes / 2).min(2 << 30) >> 20 << 20
+}
+
+/// kubelet shows this file's PRETTY_NAME as the Node's OS image.
+pub fn name_release(Release { name, version, .. }: &Release) -> Result<()> {
+    let Some(name) = name else { return Ok(()) };
+    let text = format!(
+        "NAME=Billet\nID=billet\nVERSION_ID={version}\nIMAGE_VERSION={name}\nPRETTY_NAME=\"Billet {version} (release {name})\"\n"
+    );
+    files::write("/etc/os-release", text, files::PUBLIC)
 }
 
 /// What kubelet finds around it.

@@ -29,6 +29,13 @@ pub struct EffectiveConfig {
 }
 
 impl EffectiveConfig {
+    /// What the host holds and a log could repeat.
+    pub fn secrets(&self) -> Vec<String> {
+        let logins = self.logins.registry_logins.values().chain(&self.logins.proxy_login);
+        let token = self.enrolment.as_ref().and_then(|held| held.client.issued.token.clone());
+        logins.map(|login| login.password.clone()).chain(token).filter(|secret| !secret.is_empty()).collect()
+    }
+
     pub fn fill(site: &Config, enrolment: Option<&Enrolment>) -> Config {
         let mut config = site.clone();
         if let Some(enrolment) = enrolment {

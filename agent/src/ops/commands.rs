@@ -1,9 +1,11 @@
 //! Carries out operators' commands. Each comes on a connection that the host opened, and is answered on it.
 
 use std::convert::Infallible;
+use std::time::{Duration, Instant};
 
 use anyhow::{Result, bail, ensure};
 use billet_api::ops::{Delivery, HostCommand};
+use billet_api::text;
 use billet_init::services;
 use billet_sys::trust::seal::Purpose;
 use billet_wire::{Client, Stream};
@@ -13,15 +15,16 @@ use tokio::sync::mpsc::UnboundedReceiver;
 
 use super::doctor::Doctor;
 use super::overview::Overview;
-use super::{logs, metrics};
-use crate::model::config::EffectiveConfig;
+use super::{capture, logs, metrics, probes};
 use crate::model::signer::Signer;
 use crate::model::{events, status};
 use crate::storage::{self, Storage, erase};
 use crate::update::{self, Updates};
 
-/// Logs that are followed at once. The server allows a host eight connections.
+/// Logs and captures that are followed at once. The server allows a host eight connections.
 const MAX_FOLLOWED: usize = 5;
+/// Longer than PID 1 gives a service to stop, and shorter than the server waits for an answer.
+const RESTART_DEADLINE: Duration = Duration::from_secs(20);
 
 pub type Deliveries = UnboundedReceiver<(Delivery, Client)>;
 
@@ -45,8 +48,8 @@ pub async fn run(host: &Commands<'_>, mut deliveries: Deliveries) -> Infallible 
 }
 
 async fn serve(host: &Commands<'_>, Delivery { command, by }: Delivery, client: Client, others: usize) {
-    let cause = format!("{} ordered {command}", billet_api::text::brief(&by, 200));
-    let answer = answer(host, &command, &cause, others).await.map_err(|error| format!("{error:#}"));
+    let cause = format!("{} ordered {command}", text::brief(&by, 200));
+    let answer = answer(host, &command, &client, &cause, others).await.map_err(|error| format!("{error:#}"));
     let ending = match command {
         HostCommand::Reboot | HostCommand::Rollback | HostCommand::Reset { .. } | HostCommand::Unlock { .. }
             if answer.is_ok() =>
@@ -59,7 +62,7 @@ async fn serve(host: &Commands<'_>, Delivery { command, by }: Delivery, client: 
     let Some(how) = ending else { return drop(client.answer(answer).await) };
     record(&cause);
     // The operator is told first, but a command that has come is carried out whether or not that succeeds.
-    let _ = tokio::time::timeout(std::time::Duration::from_secs(5), client.answer(answer)).await;
+    let _ = tokio::time::timeout(Duration::from_secs(5), client.answer(answer)).await;
     if let Err(error) = services::shut_down(how, &cause) {
         status::problem("operator", format!("{error:#}"));
     }
@@ -70,7 +73,13 @@ fn record(cause: &str) {
     events::normal("OperatorOrder", cause);
 }
 
-async fn answer(host: &Commands<'_>, command: &HostCommand, cause: &str, others: usize) -> Result<Stream> {
+async fn answer(
+    host: &Commands<'_>,
+    command: &HostCommand,
+    client: &Client,
+    cause: &str,
+    others: usize,
+) -> Result<Stream> {
     let volumes = host.storage.volumes.get();
     let is_locked = volumes.locked_disk.is_some();
     let json = match command {
@@ -86,7 +95,19 @@ async fn answer(host: &Commands<'_>, command: &HostCommand, cause: &str, others:
                 !query.follow || others < MAX_FOLLOWED,
                 "{MAX_FOLLOWED} logs of this host are being followed already"
             );
-            return logs::open(query, secrets(&host.overview.config.get()));
+            return logs::open(query, host.overview.config.get().secrets());
+        }
+        HostCommand::Capture(wanted) => {
+            ensure!(others < MAX_FOLLOWED, "{MAX_FOLLOWED} logs or captures of this host are being followed already");
+            return capture::open(wanted, client.local_address()).inspect(|_| record(cause));
+        }
+        HostCommand::Probe(probe) => {
+            record(cause);
+            serde_json::to_vec(&probes::run(probe, &host.overview.network.get().state.dns).await?)?
+        }
+        HostCommand::Restart { service } => {
+            restart(service, cause).await?;
+            serde_json::to_vec(&host.overview.status())?
         }
         HostCommand::Reset { identity, etcd } => {
             let spares_etcd = !etcd && has_etcd(host);
@@ -144,10 +165,17 @@ fn has_etcd(host: &Commands<'_>) -> bool {
     has_disk && storage::may_hold_etcd()
 }
 
-/// What the host holds and a log could repeat.
-fn secrets(effective: &EffectiveConfig) -> Vec<String> {
-    let logins = &effective.logins;
-    let passwords = logins.registry_logins.values().chain(&logins.proxy_login).map(|login| login.password.clone());
-    let token = effective.enrolment.as_ref().and_then(|held| held.client.issued.token.clone());
-    passwords.chain(token).filter(|secret| !secret.is_empty()).collect()
+/// Returns once another process runs.
+async fn restart(name: &str, cause: &str) -> Result<()> {
+    let declared = services::declared();
+    ensure!(declared.contains_key(name), "this host runs no service {name:?}, only: {}", text::list(declared.keys()));
+    let pid = || services::states().into_iter().find(|state| state.name == name)?.pid;
+    let (old, deadline) = (pid(), Instant::now() + RESTART_DEADLINE);
+    record(cause);
+    services::restart(name)?;
+    while pid().is_none_or(|new| Some(new) == old) {
+        ensure!(Instant::now() < deadline, "{name} has not started again within {} s", RESTART_DEADLINE.as_secs());
+        tokio::time::sleep(Duration::from_millis(100)).await;
+    }
+    Ok(())
 }

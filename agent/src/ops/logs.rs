@@ -4,13 +4,14 @@ use std::fs::{self, File};
 use std::io::{self, BufRead, BufReader, Read, Seek, SeekFrom};
 use std::os::unix::fs::{FileExt, MetadataExt};
 use std::path::{Path, PathBuf};
-use std::time::{Duration, Instant};
+use std::time::{Duration, Instant, UNIX_EPOCH};
 
 use anyhow::{Context, Result, bail, ensure};
 use billet_api::enrol::control_plane::AUDIT_FOLDER;
+use billet_api::ops::log_line::{self, Clock};
 use billet_api::ops::{KEEP_ALIVE, LOGS, LogQuery};
 use billet_api::text;
-use billet_sys::{files, logs, paths};
+use billet_sys::{files, logs, paths, uptime};
 use billet_wire::Stream;
 use tokio::sync::mpsc::{self, Sender};
 
@@ -42,6 +43,8 @@ impl Source {
                 let is_known = LOGS.contains(&name) || files::names(folder).contains(&format!("{name}.log"));
                 ensure!(is_known, "there is no log {name:?}; give {}, or a pod as NAMESPACE/NAME", text::list(LOGS));
                 ensure!(Path::new(folder).exists(), "DATA has no logs of an earlier boot");
+                let is_timeless = name == "kernel" && query.previous && query.seconds.is_some();
+                ensure!(!is_timeless, "the kernel's log of an earlier boot has no dates; leave out --since");
                 return Ok(Self::Service(Path::new(folder).join(format!("{name}.log"))));
             }
             [namespace, pod] => (namespace, pod, None),
@@ -61,6 +64,15 @@ impl Source {
         let source = Self::Container(folder.join(container), query.previous.into());
         ensure!(!source.paths().is_empty(), "the container has had no such run");
         Ok(source)
+    }
+
+    /// What only DATA has. That may hang, so it is left alone unless the operator asks for the past.
+    fn earlier(&self, query: &LogQuery) -> Vec<PathBuf> {
+        match self {
+            Self::Service(path) if query.previous => logs::earlier(path, logs::PREVIOUS.as_ref()),
+            Self::Service(path) if query.seconds.is_some() => logs::earlier(path, logs::CURRENT.as_ref()),
+            _ => Vec::new(),
+        }
     }
 
     /// The oldest first.
@@ -87,6 +99,15 @@ pub fn open_plain(path: &PathBuf) -> Option<File> {
     fs::canonicalize(path).is_ok_and(|real| real == *path && real.is_file()).then(|| File::open(path).ok())?
 }
 
+pub fn clock() -> Clock {
+    let now = UNIX_EPOCH.elapsed().unwrap_or_default();
+    Clock { now, booted: now.saturating_sub(uptime()) }
+}
+
+pub fn blank(line: &str, secrets: &[String]) -> String {
+    secrets.iter().fold(line.into(), |line: String, secret| line.replace(secret, "[secret]"))
+}
+
 pub fn open(query: &LogQuery, secrets: Vec<String>) -> Result<Stream> {
     let (source, query, (pieces, stream)) = (Source::find(query, PODS.as_ref())?, query.clone(), mpsc::channel(2));
     // DATA may hang, and must not take the rest of the agent with it.
@@ -103,9 +124,13 @@ struct Reader {
 impl Reader {
     /// Ends with an error when the operator has gone.
     fn send(&self, query: &LogQuery) -> Result<()> {
-        let mut all: Vec<File> = self.source.paths().iter().filter_map(open_plain).collect();
+        let paths = [self.source.earlier(query), self.source.paths()].concat();
+        let mut all: Vec<File> = paths.iter().filter_map(open_plain).collect();
         if let Some(mut wanted) = query.lines {
             all.iter_mut().rev().try_for_each(|file| keep_last(file, &mut wanted))?;
+        }
+        if let Some(seconds) = query.seconds {
+            skip_older(&mut all, clock(), Duration::from_secs(seconds.into()))?;
         }
         all.iter_mut().try_for_each(|file| self.drain(file).map(drop))?;
         let (mut file, mut spoke) = (all.pop(), Instant::now());
@@ -155,8 +180,22 @@ impl Reader {
             (_, [_, _, "F", end]) => end,
             _ => "",
         };
-        self.secrets.iter().fold(line.into(), |line: String, secret| line.replace(secret, "[secret]"))
+        blank(line, &self.secrets)
     }
+}
+
+/// Moves on to the first line that is within this `age`.
+fn skip_older(all: &mut [File], clock: Clock, age: Duration) -> io::Result<()> {
+    for file in all {
+        let (mut reader, mut line) = (BufReader::new(file), Vec::new());
+        while reader.by_ref().take(PIECE as u64).read_until(b'\n', &mut line)? > 0 {
+            if log_line::time(&String::from_utf8_lossy(&line), clock).is_some_and(|at| at + age >= clock.now) {
+                return reader.seek(SeekFrom::Current(-(line.len() as i64))).map(drop);
+            }
+            line.clear();
+        }
+    }
+    Ok(())
 }
 
 /// Moves to where the last `wanted` lines begin, and counts off those that the file has.
@@ -200,6 +239,27 @@ mod tests {
         for wanted in [0, 1, 2, 999, 1000, 1001, 2999, 3000, 5000] {
             let text = read(Source::Service(folder.path().join("a.log")), Some(wanted));
             assert_eq!(text, lines[3000_usize.saturating_sub(wanted)..].concat(), "{wanted}");
+        }
+    }
+
+    #[test]
+    fn older_lines_are_skipped_with_what_goes_on_from_them() {
+        let folder = tempfile::tempdir().unwrap();
+        let texts = ["[1.0] a\n trace\n[5.0] b\n", " trace\n[9.0] c\n trace\n"];
+        for (age, expected) in
+            [(9, texts.concat()), (5, format!("[5.0] b\n{}", texts[1])), (1, texts[1][7..].into()), (0, String::new())]
+        {
+            let write = |(name, text)| {
+                fs::write(folder.path().join(name), text).and(File::open(folder.path().join(name))).unwrap()
+            };
+            let mut all = [("1", texts[0]), ("2", texts[1])].map(write);
+            skip_older(
+                &mut all,
+                Clock { now: Duration::from_secs(10), booted: Duration::ZERO },
+                Duration::from_secs(age),
+            )
+            .unwrap();
+            assert_eq!(all.map(|file| io::read_to_string(file).unwrap()).concat(), expected, "{age}");
         }
     }
 

@@ -21,6 +21,7 @@ use crate::storage;
 #[derive(Clone)]
 pub struct Sources {
     pub version: String,
+    pub release: String,
     pub config: Input<EffectiveConfig>,
     pub findings: Input<Vec<Finding>>,
     pub health: Input<Health>,
@@ -40,7 +41,8 @@ impl Sources {
     /// For an operator, through the server.
     pub fn page(&self) -> String {
         let mut page = Page::default();
-        page.by("billet_agent_info", "The release.", "version", &[(&self.version, 1.0)]);
+        page.by("billet_agent_info", "Billet's version.", "version", &[(&self.version, 1.0)]);
+        page.by("billet_release_info", "The site's release.", "release", &[(&self.release, 1.0)]);
         page.by(
             "billet_microcode_info",
             "The processor's microcode.",
@@ -104,6 +106,7 @@ mod tests {
         status::problem("metrics test", "SERIAL-7 at 192.0.2.77");
         let sources = Sources {
             version: "9.8.7-test".into(),
+            release: "9.8.7-test".into(),
             config: Input::fixed(EffectiveConfig::default()),
             findings: Input::fixed(Vec::new()),
             health: Input::fixed(Health::default()),

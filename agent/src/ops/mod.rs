@@ -1,5 +1,6 @@
 //! What an operator sees of a host and can have it do: commands, the diagnosis, the screen, metrics, logs and Events.
 
+mod capture;
 pub mod commands;
 pub mod dashboard;
 pub mod doctor;
@@ -9,3 +10,5 @@ mod logs;
 pub mod metrics;
 pub mod overview;
 pub mod power;
+mod probes;
+pub mod shipping;

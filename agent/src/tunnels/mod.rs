@@ -7,10 +7,10 @@ pub mod mesh;
 use std::net::SocketAddr;
 use std::time::Duration;
 
-use billet_api::config::UdpEndpoint;
+use billet_api::config::HostPort;
 
 /// None if its name does not resolve.
-async fn resolve(UdpEndpoint(peer, port): &UdpEndpoint) -> Vec<SocketAddr> {
+async fn resolve(HostPort(peer, port): &HostPort) -> Vec<SocketAddr> {
     let lookup = tokio::time::timeout(Duration::from_secs(10), tokio::net::lookup_host((peer.to_string(), *port)));
     lookup.await.ok().and_then(Result::ok).into_iter().flatten().collect()
 }

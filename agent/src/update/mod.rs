@@ -35,6 +35,7 @@ use tokio::time::{sleep, timeout};
 pub use self::ledger::Ledger;
 use self::ledger::{Fault, Finding};
 use self::slot::Slots;
+pub use self::source::authorities;
 use self::trial::{Trial, Verdict};
 use self::workloads::Baseline;
 use crate::model::channel::{Input, Output};

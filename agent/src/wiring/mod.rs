@@ -129,6 +129,7 @@ async fn connect(foundation: Foundation) -> Result<Infallible> {
     let pod_routes = Output::default();
     let kube_status = Output::default();
     let findings = Output::default();
+    let problem = Output::default();
     let health = Output::default();
     let holds = KubeletHolds::default();
     let api = ApiAccess { config: config.clone(), node_ips: chosen_ips.input() };
@@ -202,6 +203,7 @@ async fn connect(foundation: Foundation) -> Result<Infallible> {
         node_ips: node_ips.input(),
         statement: publisher.statement.input(),
         update_report: updates.report.input(),
+        problem: problem.input(),
         volumes: volumes.clone(),
         to_config,
         to_clock,
@@ -303,11 +305,12 @@ async fn connect(foundation: Foundation) -> Result<Infallible> {
     };
     let metrics = metrics::Sources {
         version: boot.release.version.clone(),
+        release: boot.release.name.as_ref().map_or_else(|| boot.release.version.clone(), ToString::to_string),
         config: config.clone(),
         findings: findings.input(),
         health: health.input(),
     };
-    let doctor = Doctor { overview: &overview, observer, findings };
+    let doctor = Doctor { overview: &overview, observer, findings, problem };
     let commands = Commands {
         signer: &signer,
         overview: &overview,
@@ -360,6 +363,7 @@ async fn connect(foundation: Foundation) -> Result<Infallible> {
         Box::pin(supervise("sensors", async || ops::health::run(&health).await)),
         Box::pin(doctor::run(&doctor)),
         Box::pin(ops::dashboard::run(&overview, doctor.findings.input())),
+        Box::pin(supervise("log shipping", async || ops::shipping::run(&overview).await)),
         Box::pin(ops::events::run(&api)),
         Box::pin(supervise("http", async || metrics::serve(metrics.clone(), publisher.public_record.input()).await)),
     ];

@@ -49,9 +49,9 @@ pub use self::remote::{Layer, Login, MAX_RESPONSE, RemoteConfig};
 pub use self::source::{Setting, Source, read_toml};
 pub use self::update::Update;
 use self::value::cidrs;
-pub use self::value::{Bypass, Certificates, Endpoint, Mac, Mirror, Peer, Registry, Size, Subnet};
+pub use self::value::{Bypass, Certificates, Endpoint, HostPort, Mac, Mirror, Peer, Registry, Size, Subnet};
 pub use self::volumes::{Format, KEPT_FOLDERS, VOLUMES_FOLDER, Volume, Volumes};
-pub use self::wireguard::{Mesh, UdpEndpoint, WireGuardLink, WireGuardPeer, tunnel_mtu};
+pub use self::wireguard::{Mesh, WireGuardLink, WireGuardPeer, tunnel_mtu};
 use crate::identity::PublicKey;
 use crate::labels::Taint;
 use crate::name::{DnsName, HostName};
@@ -93,6 +93,8 @@ pub struct Config {
     pub mesh: Mesh,
     /// NTP servers.
     pub time: Time,
+    /// Where the logs of the agent, the kernel and the services are sent.
+    pub logs: Logs,
     /// An HTTP proxy for pulling images.
     pub proxy: Proxy,
     /// Private certificate authorities.
@@ -230,6 +232,18 @@ pub struct Proxy {
 #[serde(default, deny_unknown_fields, expecting = "a table")]
 pub struct Trust {
     /// Authorities that may vouch for any registry or proxy, beside the public ones.
+    pub ca: Option<Certificates>,
+}
+
+#[derive(Debug, Clone, Default, PartialEq, Eq, Deserialize)]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
+#[serde(default, deny_unknown_fields, expecting = "a table")]
+pub struct Logs {
+    /// `HOST:PORT` of a server for syslog over TLS.
+    pub syslog: Option<HostPort>,
+    /// The address of a collector for OTLP over HTTP, to which `/v1/logs` is added.
+    pub otlp: Option<Mirror>,
+    /// The only authorities that may vouch for them, in place of the public ones and `trust.ca`.
     pub ca: Option<Certificates>,
 }
 

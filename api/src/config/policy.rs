@@ -108,6 +108,7 @@ sections! {
     firewall: Policy { risk: Risk::CutsOff, ..PLAIN },
     mesh: Policy { risk: Risk::CutsOff, restarts: NODE_SERVICES, ..PLAIN },
     time: PLAIN,
+    logs: PLAIN,
     proxy: Policy { restarts: &[Service::Containerd], ..PLAIN },
     trust: Policy { restarts: &[Service::Containerd], ..PLAIN },
     registries: PLAIN,

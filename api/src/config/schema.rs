@@ -10,8 +10,8 @@ use serde_json::{Value, json};
 use super::firewall::{Ports, Sender};
 use super::network::LinksSchema;
 use super::{
-    Bypass, Certificates, Config, Endpoint, Link, LinkName, LinkRef, LinkSelector, Mac, Mirror, PciPath, Peer,
-    Registry, RootPath, Size, Subnet, Sysctls, UdpEndpoint, VERSION,
+    Bypass, Certificates, Config, Endpoint, HostPort, Link, LinkName, LinkRef, LinkSelector, Mac, Mirror, PciPath,
+    Peer, Registry, RootPath, Size, Subnet, Sysctls, VERSION,
 };
 use crate::identity::PublicKey;
 use crate::labels::Taint;
@@ -41,7 +41,7 @@ macro_rules! described {
 
 described! {
     Bypass, Bytes, Certificates, Digest, DnsName, Endpoint, HostName, LinkName, Mac, Mirror, PciPath, Peer, PublicKey,
-    Registry, RootPath, Sender, Subnet, Taint, UdpEndpoint, Version, WireGuardKey => |_| { "type": "string" };
+    Registry, RootPath, Sender, Subnet, Taint, HostPort, Version, WireGuardKey => |_| { "type": "string" };
     Ports, Size => |_| { "type": ["integer", "string"] };
     Sysctls => |_| { "type": "object" };
     LinkRef => |all| { "anyOf": [{ "type": "string" }, all.subschema_for::<LinkSelector>()] };

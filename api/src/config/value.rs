@@ -161,6 +161,33 @@ impl fmt::Display for Mirror {
     }
 }
 
+/// `HOST:PORT`.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct HostPort(pub Peer, pub u16);
+
+impl FromStr for HostPort {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let url = format!("https://{}", text.trim()).parse::<Endpoint>().ok();
+        let url = url.filter(|url| text.trim().ends_with(&format!(":{}", url.port)));
+        let cause =
+            || format!("{text:?} is not of the form HOST:PORT, such as a.example.com:6514 or [2001:db8::1]:6514");
+        url.map(|url| Self(url.peer, url.port)).ok_or_else(cause)
+    }
+}
+
+impl fmt::Display for HostPort {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match &self.0 {
+            Peer::Ip(ip) => std::net::SocketAddr::new(*ip, self.1).fmt(f),
+            Peer::Name(name) => write!(f, "{name}:{}", self.1),
+        }
+    }
+}
+
+serde_as_text!(HostPort);
+
 /// What is reached without the proxy: a domain with all below it, an address or a range.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Bypass(String);

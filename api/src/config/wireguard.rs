@@ -1,18 +1,15 @@
 //! The `[mesh]` table, and the WireGuard links that a site declares.
 
 use std::collections::BTreeMap;
-use std::fmt;
-use std::str::FromStr;
 
 use ipnet::IpNet;
 use serde::Deserialize;
 
 use super::fault::{Fault, require, within_limit};
 use super::value::cidrs;
-use super::{Cni, Config, Endpoint, Peer};
+use super::{Cni, Config, HostPort, Peer};
 use crate::mesh::{LINK, WireGuardKey};
 use crate::name::HostName;
-use crate::text::serde_as_text;
 
 const MAX_LINKS: usize = 16;
 const MAX_PEERS: usize = 256;
@@ -30,7 +27,7 @@ pub struct Mesh {
     /// The UDP port that the host listens on.
     pub port: u16,
     /// Where a router forwards that port from, if no peer would see it.
-    pub endpoint: Option<UdpEndpoint>,
+    pub endpoint: Option<HostPort>,
     pub mtu: Option<u32>,
 }
 
@@ -58,39 +55,12 @@ pub struct WireGuardLink {
 #[serde(deny_unknown_fields, expecting = "a table")]
 pub struct WireGuardPeer {
     pub public_key: WireGuardKey,
-    pub endpoint: Option<UdpEndpoint>,
+    pub endpoint: Option<HostPort>,
     /// What is routed to it, and what it may send from.
     #[serde(deserialize_with = "cidrs")]
     #[cfg_attr(feature = "schema", schemars(with = "Vec<String>"))]
     pub allowed_ips: Vec<IpNet>,
 }
-
-/// `HOST:PORT`.
-#[derive(Debug, Clone, PartialEq, Eq)]
-pub struct UdpEndpoint(pub Peer, pub u16);
-
-impl FromStr for UdpEndpoint {
-    type Err = String;
-
-    fn from_str(text: &str) -> Result<Self, String> {
-        let url = format!("https://{}", text.trim()).parse::<Endpoint>().ok();
-        let url = url.filter(|url| text.trim().ends_with(&format!(":{}", url.port)));
-        let cause =
-            || format!("{text:?} is not of the form HOST:PORT, such as vpn.example.com:51820 or [2001:db8::1]:51820");
-        url.map(|url| Self(url.peer, url.port)).ok_or_else(cause)
-    }
-}
-
-impl fmt::Display for UdpEndpoint {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match &self.0 {
-            Peer::Ip(ip) => std::net::SocketAddr::new(*ip, self.1).fmt(f),
-            Peer::Name(name) => write!(f, "{name}:{}", self.1),
-        }
-    }
-}
-
-serde_as_text!(UdpEndpoint);
 
 /// What fits in a tunnel over a link with this MTU. The way between two sites is not taken to have more than 1500.
 pub fn tunnel_mtu(given: Option<u32>, link: Option<u32>) -> u32 {
@@ -151,7 +121,7 @@ impl Config {
         if *range != range.trunc() {
             Err(format!("{range} has host bits set: {}?", range.trunc()))
         } else if range.prefix_len() == 0
-            || matches!(&peer.endpoint, Some(UdpEndpoint(Peer::Ip(ip), _)) if range.contains(ip))
+            || matches!(&peer.endpoint, Some(HostPort(Peer::Ip(ip), _)) if range.contains(ip))
         {
             Err(format!("{range} would lead the tunnel's own packets into it; list the ranges behind the peer"))
         } else if routed.contains(range) {

@@ -12,6 +12,7 @@ use crate::identity::statement::Signed;
 use crate::identity::succession::Succession;
 use crate::labels::Taint;
 use crate::name::HostName;
+use crate::ops::Problem;
 use crate::release::update;
 use crate::trust::{Bytes, Digest};
 
@@ -43,6 +44,17 @@ pub struct Announce {
     /// Absent from an agent that takes any change of its claim for a release.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub holding: Option<Holding>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub problem: Option<Problem>,
+    /// The kernel's id for this boot.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub boot: Option<String>,
+}
+
+impl From<Signed> for Announce {
+    fn from(record: Signed) -> Self {
+        Self { record, update: None, idle: false, holding: None, problem: None, boot: None }
+    }
 }
 
 /// Whose pods and volumes are on a host's DATA.

@@ -127,7 +127,7 @@ fn pools_for<'a>(name: &str, group: Option<&str>, pools: &'a [Pool]) -> Result<V
     let served: BTreeSet<&str> = pools.iter().filter_map(|pool| pool.instance_group.as_deref()).collect();
     Err(format!(
         "no {POOL_KIND} serves {whom}, so {name} would get no pod range; there are pools for {}. Name one of those \
-         groups, add a pool, or give `billet host approve` --pod-cidr or --no-pod-cidr",
+         groups, or add a pool; or give `billet host approve` --pod-cidr or --no-pod-cidr",
         text::list(served)
     ))
 }

@@ -241,6 +241,21 @@ impl Finding {
     }
 }
 
+/// A host's first open [`Finding`], as it tells the server unasked.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
+pub struct Problem {
+    pub step: String,
+    pub detail: String,
+}
+
+impl Problem {
+    /// Cut to a size that every host's report has room for.
+    pub fn new(step: &str, detail: &str) -> Self {
+        Self { step: crate::text::brief(step, 32), detail: crate::text::brief(detail, 300) }
+    }
+}
+
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
 pub enum Erasure {

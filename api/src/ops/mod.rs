@@ -5,7 +5,9 @@
 
 mod answers;
 pub mod health;
+pub mod log_line;
 pub mod metrics;
+pub mod probe;
 mod volume;
 
 use std::fmt;
@@ -13,9 +15,10 @@ use std::fmt;
 use serde::{Deserialize, Serialize};
 
 pub use self::answers::{
-    Erasure, Finding, FirewallState, Lease, Level, LinkState, NetState, Part, PeerState, RouteState, ServiceState,
-    Status, Step, TunnelState, Verdict,
+    Erasure, Finding, FirewallState, Lease, Level, LinkState, NetState, Part, PeerState, Problem, RouteState,
+    ServiceState, Status, Step, TunnelState, Verdict,
 };
+use self::probe::{Capture, Probe};
 pub use self::volume::{Space, VolumeState};
 use crate::config::Endpoint;
 use crate::identity::PublicKey;
@@ -46,6 +49,14 @@ pub enum HostCommand {
     Metrics,
     /// Gives text.
     Logs(LogQuery),
+    /// Gives a list of [`probe::Attempt`]s.
+    Probe(Probe),
+    /// Gives a [`probe::Captured`] on each line, until the operator leaves.
+    Capture(Capture),
+    /// Gives a [`Status`], once the service runs again.
+    Restart {
+        service: String,
+    },
     Reboot,
     Poweroff,
     /// Reboots into the release in the other slot, on trial. Gives its version.
@@ -84,20 +95,36 @@ pub struct LogQuery {
     pub follow: bool,
     /// Only so many of the last lines.
     pub lines: Option<usize>,
+    /// Only the lines of the last so many seconds.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub seconds: Option<u32>,
+}
+
+/// What an operator must be allowed, for a command.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Right {
+    Read,
+    /// To see the host's traffic, and to send from its addresses.
+    Probe,
+    Change,
 }
 
 impl HostCommand {
-    /// Whether it takes the right to change a host. What is not known to be harmless does.
-    pub fn changes(&self) -> bool {
+    /// What is not known to be harmless takes the right to change a host.
+    pub fn right(&self) -> Right {
         match self {
-            Self::Status | Self::Net | Self::Doctor | Self::Metrics | Self::Logs(_) | Self::PlanErase { .. } => false,
+            Self::Status | Self::Net | Self::Doctor | Self::Metrics | Self::Logs(_) | Self::PlanErase { .. } => {
+                Right::Read
+            }
+            Self::Probe(_) | Self::Capture(_) => Right::Probe,
             Self::Reboot
+            | Self::Restart { .. }
             | Self::Rollback
             | Self::Poweroff
             | Self::Reset { .. }
             | Self::Erase { .. }
             | Self::Unlock { .. }
-            | Self::Unknown => true,
+            | Self::Unknown => Right::Change,
         }
     }
 }
@@ -105,6 +132,9 @@ impl HostCommand {
 impl fmt::Display for HostCommand {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
+            Self::Probe(probe) => probe.fmt(f),
+            Self::Capture(capture) => capture.fmt(f),
+            Self::Restart { service } => write!(f, "a restart of {}", crate::text::brief(service, 64)),
             Self::Reboot => f.write_str("a reboot"),
             Self::Rollback => f.write_str("a rollback"),
             Self::Poweroff => f.write_str("a power-off"),
@@ -152,18 +182,21 @@ mod tests {
 
     #[test]
     fn only_what_is_known_to_be_harmless_is_a_reading() {
-        for (json, changes) in [
-            (r#"{"verb": "status"}"#, false),
-            (r#"{"verb": "logs", "source": "agent", "later": 1}"#, false),
-            (r#"{"verb": "plan-erase", "disks": []}"#, false),
-            (r#"{"verb": "reboot"}"#, true),
-            (r#"{"verb": "poweroff"}"#, true),
-            (r#"{"verb": "rollback"}"#, true),
-            (r#"{"verb": "reset", "identity": false}"#, true),
-            (r#"{"verb": "erase", "disks": []}"#, true),
-            (r#"{"verb": "upgrade", "to": "2"}"#, true),
+        for (json, right) in [
+            (r#"{"verb": "status"}"#, Right::Read),
+            (r#"{"verb": "logs", "source": "agent", "later": 1}"#, Right::Read),
+            (r#"{"verb": "plan-erase", "disks": []}"#, Right::Read),
+            (r#"{"verb": "capture"}"#, Right::Probe),
+            (r#"{"verb": "probe", "method": "dns", "target": "a"}"#, Right::Probe),
+            (r#"{"verb": "restart", "service": "kubelet"}"#, Right::Change),
+            (r#"{"verb": "reboot"}"#, Right::Change),
+            (r#"{"verb": "poweroff"}"#, Right::Change),
+            (r#"{"verb": "rollback"}"#, Right::Change),
+            (r#"{"verb": "reset", "identity": false}"#, Right::Change),
+            (r#"{"verb": "erase", "disks": []}"#, Right::Change),
+            (r#"{"verb": "upgrade", "to": "2"}"#, Right::Change),
         ] {
-            assert_eq!(serde_json::from_str::<HostCommand>(json).unwrap().changes(), changes, "{json}");
+            assert_eq!(serde_json::from_str::<HostCommand>(json).unwrap().right(), right, "{json}");
         }
     }
 }

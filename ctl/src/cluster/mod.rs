@@ -1,5 +1,6 @@
 //! `billet cluster`
 
+mod review;
 mod status;
 
 use std::io::IsTerminal;
@@ -34,6 +35,9 @@ pub enum Command {
         /// Begin an empty cluster without asking, even with secrets that may have had one
         #[arg(long)]
         new: bool,
+        /// That of a control-plane host which is not reviewed yet, from its console [default: ask, on a terminal]
+        #[arg(long, value_name = "FP")]
+        fingerprint: Vec<String>,
         #[command(flatten)]
         options: Options,
     },
@@ -200,8 +204,11 @@ pub fn run(cluster: &ClusterArgs, command: Command) -> Result<()> {
             with_hosts(path, &operator, &Options::default(), false, async |session| session.snapshot(&file).await)?;
             save_revocations(&operator);
         }
-        Command::Init { new, options } => {
+        Command::Init { new, fingerprint, options } => {
             let operator = prepare(path, read_and_warn(path)?)?;
+            let (folder, patience) =
+                (path.with_file_name("").join(operator.file.hosts()), Duration::from_secs(options.timeout.into()));
+            review::missing(&folder, &operator.file, &fingerprint, patience)?;
             with_hosts(path, &operator, &options, new, async |session| session.init().await)?;
             hand_over(&operator)?;
         }

@@ -13,7 +13,7 @@ use crate::{ClusterArgs, io};
 
 pub fn run(cluster: &ClusterArgs, host: &str, as_json: bool) -> Result<()> {
     let Sources { report, layers, secrets, mut faults } = cluster.with(async |cluster| {
-        let entries = Review::read(cluster).await?.entries();
+        let entries = Review::read_about(cluster, host).await?.entries();
         let record =
             entries.into_iter().filter(|entry| entry.has_host && entry.name == host).find_map(|entry| entry.record);
         config_sources::sources(

@@ -16,7 +16,6 @@ use billet_disk::layout::MARGIN;
 use billet_files::note;
 use clap::builder::{PossibleValuesParser, TypedValueParser};
 use indicatif::{ProgressBar, ProgressStyle};
-use nix::fcntl::{PosixFadviseAdvice, posix_fadvise};
 
 use self::image::Image;
 use self::target::Target;
@@ -133,7 +132,8 @@ fn write(image: &Image, ranges: &[Range<u64>], target: &File, bar: ProgressBar) 
 
 fn verify(image: &Image, ranges: &[Range<u64>], target: &File, bar: ProgressBar) -> Result<()> {
     // Otherwise this would read the kernel's cache, and not the disk.
-    posix_fadvise(target, 0, 0, PosixFadviseAdvice::POSIX_FADV_DONTNEED)?;
+    #[cfg(target_os = "linux")]
+    nix::fcntl::posix_fadvise(target, 0, 0, nix::fcntl::PosixFadviseAdvice::POSIX_FADV_DONTNEED)?;
     let mut back = Vec::new();
     each_chunk(image, ranges, |chunk, offset| {
         back.resize(chunk.len(), 0);

@@ -34,6 +34,12 @@ fn entries(folder: impl AsRef<Path>) -> impl Iterator<Item = PathBuf> {
     fs::read_dir(folder).into_iter().flatten().flatten().map(|entry| entry.path())
 }
 
+/// QEMU holds its disks by locks on single bytes.
+fn has_byte_lock(file: &File) -> bool {
+    let mut lock = libc::flock { l_type: libc::F_WRLCK as _, l_whence: 0, l_start: 0, l_len: 0, l_pid: 0 };
+    fcntl(file, FcntlArg::F_GETLK(&mut lock)).is_ok() && lock.l_type != libc::F_UNLCK as libc::c_short
+}
+
 impl Target {
     pub fn open(path: &Path, image: &Path) -> Result<Self> {
         let new = Self { path: path.into(), file: None, size: 0, device: None, sector_size: None };
@@ -50,8 +56,13 @@ impl Target {
         let is_image = fs::metadata(image).is_ok_and(|image| (image.dev(), image.ino()) == (about.dev(), about.ino()));
         ensure!(!is_image, "this is the image itself");
         let is_device = about.file_type().is_block_device();
+        // Only there can it be told whether a disk is in use.
+        ensure!(
+            !is_device || cfg!(target_os = "linux"),
+            "only Linux flashes a disk; flash a file, and copy that with dd"
+        );
         ensure!(is_device || about.is_file(), "this is neither a disk nor a file");
-        let number = format!("/sys/dev/block/{}:{}", libc::major(about.rdev()), libc::minor(about.rdev()));
+        let number = format!("/sys/dev/block/{}:{}", libc::major(about.rdev() as _), libc::minor(about.rdev() as _));
         let device = is_device.then(|| fs::canonicalize(&number).unwrap_or(number.into()));
         device.as_deref().map_or_else(|| check_file(path), check_device)?;
 
@@ -63,12 +74,8 @@ impl Target {
             Err(error) if error.kind() == ErrorKind::PermissionDenied => bail!("you may not write to it; try sudo"),
             file => file?,
         };
-        // QEMU holds its disks by locks on single bytes.
-        let mut lock = libc::flock { l_type: libc::F_WRLCK.try_into()?, l_whence: 0, l_start: 0, l_len: 0, l_pid: 0 };
-        let is_free =
-            fcntl(&file, FcntlArg::F_OFD_GETLK(&mut lock)).is_err() || i32::from(lock.l_type) == libc::F_UNLCK;
         let is_held = matches!(file.try_lock(), Err(fs::TryLockError::WouldBlock));
-        ensure!(is_free && !is_held, "it is in use: another program has locked it");
+        ensure!(!has_byte_lock(&file) && !is_held, "it is in use: another program has locked it");
         let sector_size =
             device.as_ref().and_then(|device| attribute(device.join("queue/logical_block_size")).parse().ok());
         ensure!(matches!(sector_size, None | Some(512 | 4096)), "its sectors have neither 512 nor 4096 bytes");

@@ -1,10 +1,11 @@
 //! `billet host`
 
 mod approve;
-mod collect;
+pub mod collect;
 pub mod files;
 mod folder;
 mod list;
+pub mod listing;
 mod manifest;
 mod replace;
 
@@ -17,7 +18,7 @@ use billet_server::client::Cluster;
 use billet_server::client::review::{self, Entry, Review};
 use clap::builder::NonEmptyStringValueParser;
 
-use crate::show::{self, ListFormat};
+use crate::show;
 use crate::{ClusterArgs, io, ops};
 
 #[derive(clap::Subcommand)]
@@ -46,14 +47,7 @@ pub enum Command {
         json: bool,
     },
     /// List the hosts that are approved or await review
-    List {
-        /// How to print them
-        #[arg(short, long, value_name = "FORMAT", default_value = "table")]
-        output: ListFormat,
-        /// The same as `--output json`
-        #[arg(long, conflicts_with = "output")]
-        json: bool,
-    },
+    List(listing::Args),
     /// Show one host's facts
     Show {
         #[command(flatten)]
@@ -86,7 +80,7 @@ pub struct Selector {
     fingerprint: Option<String>,
 }
 
-const MISMATCH: &str = "check what you typed; if it is right, this record is another machine's";
+pub const MISMATCH: &str = "check what you typed; if it is right, this record is another machine's";
 
 pub fn run(cluster: &ClusterArgs, command: Command) -> Result<()> {
     match command {
@@ -94,8 +88,8 @@ pub fn run(cluster: &ClusterArgs, command: Command) -> Result<()> {
             let fingerprint = fingerprint.as_deref().map(parse_fingerprint).transpose()?;
             show::record(&read_record(&file, fingerprint)?.1, fingerprint.is_some(), json);
         }
-        Command::List { output, json } => show::list(&entries(cluster)?, if json { ListFormat::Json } else { output })?,
-        Command::Show { host, json } => show::entry(&host.one_of(entries(cluster)?, |entry| entry.has_host)?, json),
+        Command::List(args) => listing::run(cluster, args)?,
+        Command::Show { host, json } => show::entry(&cluster.with(async |cluster| host.find(cluster).await)?, json),
         Command::Collect(args) => collect::run(cluster, args)?,
         Command::Check { paths, allow_unsigned, json } => files::check(&paths, allow_unsigned, json)?,
         Command::Approve(args) => approve::approve(cluster, *args)?,
@@ -150,7 +144,7 @@ fn entries(cluster: &ClusterArgs) -> Result<Vec<Entry>> {
 }
 
 /// A mistyped fingerprint is a refusal like a wrong one, not a usage error.
-fn parse_fingerprint(text: &str) -> Result<Fingerprint> {
+pub fn parse_fingerprint(text: &str) -> Result<Fingerprint> {
     text.parse().map_err(|cause| anyhow::anyhow!("--fingerprint: {cause}"))
 }
 
@@ -170,6 +164,16 @@ fn read_record(path: &Path, fingerprint: Option<Fingerprint>) -> Result<(String,
 }
 
 impl Selector {
+    /// A host that is well has no quarrel with any other, so those need not be read.
+    async fn find(&self, cluster: &Cluster) -> Result<Entry> {
+        let is_well = |entry: &Entry| entry.ready == Some(true) && entry.first_problem(billet_server::now()).is_none();
+        let mut review = Review::read_about(cluster, &self.name).await?;
+        if self.fingerprint.is_some() || !review.entries().iter().all(is_well) {
+            review = Review::read(cluster).await?;
+        }
+        self.one_of(review.entries(), |entry| entry.has_host)
+    }
+
     /// The entry of this name. Of several, the one that is `preferred` wins, if there is just one.
     fn one_of(&self, mut entries: Vec<Entry>, preferred: fn(&Entry) -> bool) -> Result<Entry> {
         let name = &self.name;

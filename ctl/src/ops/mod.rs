@@ -3,7 +3,10 @@
 pub mod doctor;
 mod drain;
 pub mod logs;
+mod many;
+pub mod pcap;
 pub mod power;
+pub mod probe;
 mod remote;
 pub mod retire;
 pub mod shutdown;
@@ -12,6 +15,7 @@ pub mod support;
 
 use anyhow::Result;
 
+use self::many::Targets;
 use self::remote::Remote;
 pub use self::remote::{Target, Way};
 use crate::ClusterArgs;
@@ -24,6 +28,16 @@ pub struct Reading {
     pub json: bool,
     #[command(flatten)]
     pub target: Target,
+}
+
+/// The same, for one host or for many.
+#[derive(clap::Args)]
+pub struct Survey {
+    /// Print JSON; for many hosts, a list
+    #[arg(long)]
+    json: bool,
+    #[command(flatten)]
+    targets: Targets,
 }
 
 fn with_host(cluster: &ClusterArgs, target: Target, work: impl AsyncFnOnce(&Remote) -> Result<()>) -> Result<()> {

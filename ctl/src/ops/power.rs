@@ -1,4 +1,4 @@
-//! `billet rollback`, `billet reset` and `billet trust unlock`
+//! `billet restart`, `billet rollback`, `billet reset` and `billet trust unlock`
 
 use anyhow::Result;
 use billet_api::ops::{HostCommand, Status};
@@ -21,6 +21,23 @@ pub struct Reset {
     yes: bool,
     #[command(flatten)]
     target: Target,
+}
+
+#[derive(clap::Args)]
+pub struct Restart {
+    #[command(flatten)]
+    target: Target,
+    /// containerd, kubelet, kube-proxy, iscsid or steward
+    #[arg(help_heading = None)]
+    service: String,
+}
+
+pub fn restart(cluster: &ClusterArgs, Restart { target, service }: Restart) -> Result<()> {
+    with_host(cluster, target, async |remote| {
+        remote.ask::<Status>(&HostCommand::Restart { service: service.clone() }).await?;
+        say!("{}", text::plain(&format!("{service} has been started again on {}", remote.host)));
+        Ok(())
+    })
 }
 
 pub fn roll_back(cluster: &ClusterArgs, target: Target) -> Result<()> {

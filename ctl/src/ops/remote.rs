@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, bail};
 use billet_api::config::Endpoint;
 use billet_api::identity::{PublicKey, SecretKey};
-use billet_api::ops::{Call, HostCommand};
+use billet_api::ops::{Call, HostCommand, Right};
 use billet_server::client::rescue::RescueKey;
 use billet_server::client::review::{Entry, Review};
 use billet_server::client::{Cluster, tickets};
@@ -19,6 +19,8 @@ use crate::{ClusterArgs, answered, io};
 
 /// For how long a host is looked for. Each try at an address that replicas share may land on another.
 const SEARCH: Duration = Duration::from_secs(25);
+/// The same for one of many.
+const BRIEF_SEARCH: Duration = Duration::from_secs(10);
 /// The same while the API server is down, when a host's every call takes longer.
 const RESCUE_SEARCH: Duration = Duration::from_secs(90);
 /// Longer than a followed log is ever quiet.
@@ -36,7 +38,7 @@ pub struct Target {
 #[derive(clap::Args)]
 #[command(next_help_heading = "Reaching the host")]
 pub struct Way {
-    /// Where this machine reaches `billet serve` [default: where the host does]
+    /// Where this machine reaches `billet serve` [default: what the kubeconfig says, or else where the host does]
     #[arg(long, value_name = "URL", env = "BILLET_SERVER", value_delimiter = ',')]
     server: Vec<Endpoint>,
     /// Do without the API server, by a file from `billet key rescue`
@@ -51,12 +53,16 @@ pub struct Remote {
     key: SecretKey,
     servers: Vec<Endpoint>,
     server_keys: Vec<PublicKey>,
+    /// For how long the host is looked for.
+    patience: Duration,
+    /// Whether to say that it is being looked for.
+    is_alone: bool,
 }
 
 pub struct Known {
     pub cluster: Cluster,
     pub entry: Entry,
-    user: String,
+    pub user: String,
 }
 
 /// The host could not be given the command.
@@ -84,23 +90,31 @@ impl Answer {
 
 impl Remote {
     pub async fn find(cluster: &ClusterArgs, Target { host, way }: Target) -> Result<Self> {
-        let or_given = |servers: Vec<Endpoint>| if way.server.is_empty() { servers } else { way.server.clone() };
         if let Some(path) = &way.rescue_key {
             let (name, bytes) = io::read(path)?;
             let (file, key) = RescueKey::parse(&name, &bytes)?;
-            return Ok(Self { host, known: None, key, servers: or_given(file.servers), server_keys: file.server_keys });
+            let (servers, server_keys) =
+                (if way.server.is_empty() { file.servers } else { way.server }, file.server_keys);
+            return Ok(Self { host, known: None, key, servers, server_keys, patience: RESCUE_SEARCH, is_alone: true });
         }
         let cluster = cluster.connect().await?;
         let read = async {
-            let (user, review) = tokio::try_join!(tickets::whoami(&cluster), Review::read(&cluster))?;
+            let (user, review) = tokio::try_join!(tickets::whoami(&cluster), Review::read_about(&cluster, &host))?;
             Ok((user, review.addressee(&host)?))
         };
         let (user, entry) = answered(crate::DEADLINE, read).await?;
+        Ok(Self { host, patience: SEARCH, is_alone: true, ..Self::one_of_many(Known { cluster, entry, user }, &way)? })
+    }
+
+    pub fn one_of_many(known: Known, way: &Way) -> Result<Self> {
         let mut seed = [0; 32];
         getrandom::fill(&mut seed)?;
-        let (servers, server_keys) = entry.via.iter().map(|via| (via.server.clone(), via.key)).unzip();
-        let (key, known) = (SecretKey::for_operator(&seed), Some(Known { cluster, entry, user }));
-        Ok(Self { host, known, key, servers: or_given(servers), server_keys })
+        let (own, server_keys): (Vec<Endpoint>, _) =
+            known.entry.via.iter().map(|via| (via.server.clone(), via.key)).unzip();
+        let servers =
+            [&way.server, &known.cluster.servers].into_iter().find(|given| !given.is_empty()).cloned().unwrap_or(own);
+        let (host, key) = (known.entry.name.clone(), SecretKey::for_operator(&seed));
+        Ok(Self { host, known: Some(known), key, servers, server_keys, patience: BRIEF_SEARCH, is_alone: false })
     }
 
     /// For a prompt.
@@ -125,7 +139,7 @@ impl Remote {
         if self.servers.is_empty() || self.server_keys.is_empty() {
             bail!(Absent(format!("{} has not called `billet serve`", self.host)));
         }
-        let may_repeat = !command.changes() || matches!(command, HostCommand::Erase { .. });
+        let may_repeat = command.right() != Right::Change || matches!(command, HostCommand::Erase { .. });
         loop {
             let (mut faults, mut is_served) = (Vec::new(), false);
             for server in &self.servers {
@@ -156,10 +170,10 @@ impl Remote {
                     Err(LinkError::Refused { cause, .. }) => bail!("{cause}"),
                 }
             }
-            let patience = if self.known.is_some() { SEARCH } else { RESCUE_SEARCH };
+            let patience = self.patience;
             if !is_served || begun.elapsed() > patience {
                 bail!(Absent(faults.join("; ")));
-            } else if !std::mem::replace(&mut told, true) {
+            } else if self.is_alone && !std::mem::replace(&mut told, true) {
                 io::remark("note", &format!("{}; trying for up to {} s", faults.join("; "), patience.as_secs()));
             }
         }

@@ -1,16 +1,21 @@
 //! `billet status` and `billet net HOST`
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use billet_api::ops::{HostCommand, Level, NetState, ServiceState, Space, Status, VolumeState};
 use billet_api::release::update::Report;
 use billet_api::text::{list, span};
 use serde_json::json;
 
-use super::{Reading, with_host};
+use super::many::{self, Choice};
+use super::{Reading, Remote, Survey, with_host};
 use crate::ClusterArgs;
 use crate::show::{row, table};
 
-pub fn status(cluster: &ClusterArgs, Reading { target, json }: Reading) -> Result<()> {
+pub fn status(cluster: &ClusterArgs, Survey { targets, json }: Survey) -> Result<()> {
+    let target = match targets.choice()? {
+        Choice::One(target) => target,
+        Choice::Many(many) => return many.with(cluster, async |remotes| survey(&remotes, json).await),
+    };
     with_host(cluster, target, async |remote| {
         let status: Status = remote.ask(&HostCommand::Status).await?;
         if json {
@@ -20,6 +25,38 @@ pub fn status(cluster: &ClusterArgs, Reading { target, json }: Reading) -> Resul
         }
         Ok(())
     })
+}
+
+async fn survey(remotes: &[Remote], as_json: bool) -> Result<()> {
+    let answers: Vec<Result<Status>> =
+        many::ask_each(remotes, async |remote| remote.ask(&HostCommand::Status).await).await;
+    let all = remotes.iter().map(|remote| &remote.host).zip(&answers);
+    if as_json {
+        let object = |(host, answer): (_, &Result<Status>)| match answer {
+            Ok(status) => json!({ "host": host, "status": status }),
+            Err(error) => json!({ "host": host, "error": format!("{error:#}") }),
+        };
+        crate::io::json(&all.map(object).collect::<Vec<_>>());
+    } else {
+        let cells = |(host, answer): (&String, &Result<Status>)| match answer {
+            Ok(status) => {
+                let troubled =
+                    list(status.parts.iter().filter(|part| part.level >= Level::Problem).map(|part| &part.name));
+                let running = list(status.update.as_ref().map(|report| &report.running.release));
+                [host.clone(), running, status.phase.clone(), span(status.uptime_seconds), space(status.data), troubled]
+            }
+            Err(error) => [host, "", "no answer", "", "", &format!("{error:#}")].map(String::from),
+        };
+        let rows = [["NAME", "RELEASE", "PHASE", "UP FOR", "DATA", "PROBLEMS"].map(String::from)]
+            .into_iter()
+            .chain(all.map(cells));
+        table(&Vec::from_iter(
+            rows.map(|row| row.map(|cell| if cell.is_empty() { "-".into() } else { cell }).to_vec()),
+        ));
+    }
+    let silent = answers.iter().filter(|answer| answer.is_err()).count();
+    ensure!(silent == 0, "{silent} of {} hosts gave no answer", remotes.len());
+    Ok(())
 }
 
 pub fn net(cluster: &ClusterArgs, Reading { target, json }: Reading) -> Result<()> {

@@ -84,7 +84,7 @@ async fn plan(cluster: &Cluster, args: &Args, given: Option<Manifest>) -> Result
     let source = match (&args.releases, &declared.url) {
         (Some(folder), _) => Source::Folder(folder.clone()),
         (None, Some(url)) => Source::Web(url.clone()),
-        (None, None) => Source::Servers(snapshot.servers()),
+        (None, None) => Source::Servers(target::rerouted(snapshot.servers(), &cluster.servers)),
     };
     let before = before.unwrap_or_default();
     let Rollout { spec: old, state, is_seen } = &before;

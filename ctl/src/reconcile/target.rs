@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::path::PathBuf;
 
 use anyhow::{Context, Result, anyhow};
-use billet_api::config::Mirror;
+use billet_api::config::{Endpoint, Mirror};
 use billet_api::identity::SecretKey;
 use billet_api::input::MAX_FILE;
 use billet_api::ops::Via;
@@ -18,6 +18,14 @@ pub enum Source {
     Folder(PathBuf),
     Web(Mirror),
     Servers(Vec<Via>),
+}
+
+/// The same servers, at the addresses that the kubeconfig gives for them, if it does.
+pub fn rerouted(known: Vec<Via>, addresses: &[Endpoint]) -> Vec<Via> {
+    let at_each = |Via { key, .. }: &Via| {
+        Vec::from_iter(addresses.iter().map(|server| Via { server: server.clone(), key: *key }))
+    };
+    if addresses.is_empty() { known } else { known.iter().flat_map(at_each).collect() }
 }
 
 impl Source {

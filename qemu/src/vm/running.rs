@@ -127,12 +127,11 @@ impl Vm {
 
     /// Presses the power button, and waits for the machine to switch itself off.
     pub fn power_off(&self) -> Result<()> {
-        if self.is_container {
-            self.process.signal(POWER_BUTTON)?;
-        } else {
-            self.qmp("system_powerdown", json!({}))?;
-        }
-        self.until_off()
+        self.press_power_button().and_then(|()| self.until_off())
+    }
+
+    pub fn press_power_button(&self) -> Result<()> {
+        if self.is_container { self.process.signal(POWER_BUTTON) } else { self.qmp("system_powerdown", json!({})) }
     }
 
     pub fn until_off(&self) -> Result<()> {

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use anyhow::{Result, anyhow, bail};
-use billet_api::config::host_config;
+use billet_api::config::{Endpoint, host_config};
 use billet_api::identity::record::NAMESPACE;
 use billet_api::net::pod_ranges::POOL_KIND;
 use k8s_openapi::api::core::v1::{Node, Secret};
@@ -20,16 +20,18 @@ pub struct Cluster {
     pub(crate) client: Client,
     pub(crate) config: Config,
     name: String,
+    /// Where the kubeconfig says that `billet serve` is.
+    pub servers: Vec<Endpoint>,
 }
 
 impl Cluster {
     /// Runs the kubeconfig's credential plugin, if it has one, and sends nothing yet.
     pub fn connect(target: Target) -> Result<Self> {
-        let Target { mut config, name } = target;
+        let Target { mut config, name, servers } = target;
         config.connect_timeout = Some(Duration::from_secs(10));
         // Longer than a watch lasts without a word.
         config.read_timeout = Some(Duration::from_secs(300));
-        Ok(Self { client: kubeconfig::client(config.clone())?, config, name })
+        Ok(Self { client: kubeconfig::client(config.clone())?, config, name, servers })
     }
 
     /// For a caller that reads kinds of its own.
@@ -61,7 +63,7 @@ impl Cluster {
         let auth_info = AuthInfo { token: Some(token.to_owned().into()), ..AuthInfo::default() };
         let mut config = self.config.clone();
         config.auth_info = auth_info;
-        Ok(Self { client: kubeconfig::client(config.clone())?, config, name: self.name.clone() })
+        Ok(Self { client: kubeconfig::client(config.clone())?, config, ..self.clone() })
     }
 
     /// A client that passes on a 429. The usual one asks again for minutes.

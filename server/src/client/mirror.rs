@@ -1,6 +1,7 @@
 //! A live copy of one kind of object, cut down to what the server needs of it.
 
 use std::fmt::Debug;
+use std::ops::Bound;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use anyhow::{Result, anyhow};
@@ -82,6 +83,24 @@ impl<T: Clone + PartialEq + Send + 'static> Mirror<T> {
         });
         is_ready.await.map_err(|_| anyhow!("the watch on {kind} ended"))?;
         Ok(mirror)
+    }
+
+    /// It is taken a page at a time, so that another thread does not hold up the server.
+    pub fn copy(&self) -> ByName<T> {
+        let mut copy = ByName::new();
+        loop {
+            let after = copy.keys().next_back().cloned().map_or(Bound::Unbounded, Bound::Excluded);
+            let before = copy.len();
+            copy.extend(
+                self.lock()
+                    .range((after, Bound::Unbounded))
+                    .take(PAGE as usize)
+                    .map(|(name, value)| (name.clone(), value.clone())),
+            );
+            if copy.len() == before {
+                return copy;
+            }
+        }
     }
 
     pub fn lock(&self) -> MutexGuard<'_, ByName<T>> {

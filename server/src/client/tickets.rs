@@ -14,8 +14,7 @@ pub async fn create(cluster: &Cluster, ticket: &Ticket) -> Result<String> {
     let kind = Kind::of(&ticket.command);
     let object = DynamicObject::new(&format!("{:016x}", getrandom::u64()?), &kind.resource());
     let created = cluster.tickets(kind).create(&PostParams::default(), &object.data(json!({ "spec": ticket }))).await;
-    let what = if kind == Kind::Action { "get a ticket to change the host" } else { "get a ticket to read the host" };
-    Ok(created.map_err(cluster.failed(what))?.name_any())
+    Ok(created.map_err(cluster.failed(&format!("get a ticket to {} the host", kind.verb())))?.name_any())
 }
 
 /// The name by which the cluster knows the caller.

@@ -1,8 +1,8 @@
 //! What the server knows of its cluster, kept current, and whom each change concerns.
 
 use std::collections::BTreeSet;
-use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Mutex, PoisonError};
 use std::time::Duration;
 
 use anyhow::{Result, anyhow};
@@ -20,11 +20,11 @@ use super::mirror::{Mirror, Source};
 use super::notifier::Notifier;
 use super::{Cluster, discover};
 use crate::crds::fleet;
-use crate::crds::objects::{self, Host, NodeFacts, Report};
+use crate::crds::objects::{self, ConfigTally, Host, NodeFacts, Report};
 use crate::crds::rollout::Rollout;
 use crate::crds::ticket::{Kind, Rescuer, Ticket};
 use crate::rules::limits;
-use crate::rules::names::Names;
+use crate::rules::names::{KeyIndex, Names};
 use crate::rules::remote_config::{self, Logins};
 
 /// How often the cluster's address, authorities and ranges are read.
@@ -43,9 +43,11 @@ pub struct TlsIdentity {
 pub struct View {
     // Where several are locked at once, it is in this order.
     pub hosts: Mirror<Host>,
+    keys: Arc<Mutex<KeyIndex>>,
     pub nodes: Mirror<NodeFacts>,
     pub reports: Mirror<Option<Report>>,
     pub configs: Mirror<Result<HostConfig, InputError>>,
+    pub tallies: Mirror<Option<ConfigTally>>,
     pub secrets: Mirror<Logins>,
     pub rollouts: Mirror<Result<Arc<Rollout>, String>>,
     pub policies: Mirror<Result<Policy, String>>,
@@ -83,9 +85,11 @@ impl View {
             move |name: &str| _ = changed.send_if_modified(|names| names.insert(name.into()))
         };
 
-        let (notifier, note_host) = (news.clone(), note.clone());
+        let keys = Arc::<Mutex<KeyIndex>>::default();
+        let (notifier, note_host, index) = (news.clone(), note.clone(), keys.clone());
         let source = Source { api: cluster.hosts(), kind: "Hosts", only: None, read: objects::host };
         let hosts = Mirror::start(cluster, source, move |name, old, new| {
+            index.lock().unwrap_or_else(PoisonError::into_inner).change(name, old, new);
             old.into_iter().chain(new).flatten().for_each(|record| notifier.tell(record.statement.key));
             note_host(name);
         })
@@ -146,6 +150,10 @@ impl View {
         })
         .await?;
 
+        let source =
+            Source { api: cluster.host_configs(), kind: "HostConfigs", only: None, read: objects::config_tally };
+        let tallies = Mirror::start(cluster, source, |_, _, _| {}).await?;
+
         let notifier = news.clone();
         let source =
             Source { api: cluster.secrets(), kind: "Secrets for hosts", only: None, read: remote_config::logins };
@@ -165,9 +173,11 @@ impl View {
         let (queries, actions, leads) = (tickets(Kind::Query).await?, tickets(Kind::Action).await?, false.into());
         Ok(Self {
             hosts,
+            keys,
             nodes,
             reports,
             configs,
+            tallies,
             secrets,
             rollouts,
             policies,
@@ -192,7 +202,8 @@ impl View {
     }
 
     pub fn with_names<T>(&self, read: impl FnOnce(Names<'_>) -> T) -> T {
-        read(Names { hosts: &self.hosts.lock(), nodes: &self.nodes.lock() })
+        let (hosts, keys) = (self.hosts.lock(), self.keys.lock().unwrap_or_else(PoisonError::into_inner));
+        read(Names { hosts: &hosts, keys: &keys, nodes: &self.nodes.lock() })
     }
 
     /// Whether a report that says nothing new is to be written all the same. While a Node is silent, its host's calls

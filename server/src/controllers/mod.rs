@@ -1,6 +1,7 @@
 //! The controllers, and the election that decides which replica runs them.
 
 mod capi;
+mod configs;
 mod lease;
 mod node;
 mod rollout;
@@ -52,6 +53,7 @@ impl<'a> Election<'a> {
         tokio::select! {
             () = candidate.hold(won) => tracing::info!("{} no longer leads", self.identity),
             () = self.nodes.run() => {}
+            () = configs::run(self.cluster, self.view) => {}
             () = rollout::run(self.cluster, self.view) => {}
             () = self.provider.run(self.cluster, self.view) => {}
         }

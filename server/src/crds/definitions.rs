@@ -6,7 +6,7 @@ use billet_api::trust::policy::{self, Policy};
 use serde_json::{Value, json};
 
 use super::fleet::{self, Fleet};
-use super::objects::ReportSpec;
+use super::objects::{ConfigTally, ReportSpec};
 use super::rollout::{RolloutSpec, State};
 use super::schema;
 use super::ticket::{Kind, Ticket};
@@ -19,8 +19,9 @@ pub fn all() -> Vec<Value> {
         host_report(),
         host_config(),
         pod_pool(),
-        ticket(Kind::Query, "hostqueries", "read"),
-        ticket(Kind::Action, "hostactions", "change"),
+        ticket(Kind::Query, "hostqueries"),
+        ticket(Kind::Probe, "hostprobes"),
+        ticket(Kind::Action, "hostactions"),
         fleet(),
         rollout(),
         trust_policy(),
@@ -66,8 +67,16 @@ fn host_config() -> Value {
     spec["x-kubernetes-validations"] = json!([
         { "rule": "!has(self.instanceGroup) || !has(self.host)", "message": "give instanceGroup or host, not both" },
     ]);
-    let schema = object("Site config for every approved host, for one instance group or for one host.", spec);
-    let columns = [["Group", "string", ".spec.instanceGroup"], ["Host", "string", ".spec.host"]];
+    let mut schema = object("Site config for every approved host, for one instance group or for one host.", spec);
+    schema["properties"]["status"] = schema::of::<ConfigTally>();
+    let columns = [
+        ["Group", "string", ".spec.instanceGroup"],
+        ["Host", "string", ".spec.host"],
+        ["Hosts", "integer", ".status.hosts"],
+        ["Applied", "integer", ".status.applied"],
+        ["Failed", "integer", ".status.failed"],
+        ["Fault", "string", ".status.fault"],
+    ];
     define(host_config::KIND, "hostconfigs", &schema, &columns)
 }
 
@@ -81,8 +90,9 @@ fn pod_pool() -> Value {
     define(POOL_KIND, "podpools", &object(about, schema::of::<PoolSpec>()), &columns)
 }
 
-/// Tickets are of two kinds, so that RBAC can tell reading from changing.
-fn ticket(kind: Kind, plural: &str, verb: &str) -> Value {
+/// Tickets are of three kinds, so that RBAC can tell them apart.
+fn ticket(kind: Kind, plural: &str) -> Value {
+    let verb = kind.verb();
     let about = format!("Lets the holder of a key {verb} a host once. `billet` makes it, and the server deletes it.");
     define(kind.name(), plural, &object(&about, schema::of::<Ticket>()), &[])
 }
@@ -105,6 +115,7 @@ fn rollout() -> Value {
         ["Phase", "string", ".status.phase"],
         ["Left", "integer", ".status.left"],
         ["Waiting", "string", ".status.waiting"],
+        ["Stopped", "string", ".status.stopped"],
     ];
     define("Rollout", "rollouts", &schema, &columns)
 }
@@ -138,7 +149,7 @@ mod tests {
     fn every_field_and_limit_of_the_released_crds_is_still_there() {
         let text = std::fs::read("../tests/fixtures/v1/objects/crds.yaml").unwrap();
         let released = billet_api::input::manifest("crds.yaml", &text).unwrap();
-        assert_eq!(released.len(), all().len());
+        assert_eq!(released.len(), 8);
         let mut faults = Vec::new();
         for old in &released {
             let new = all().into_iter().find(|new| new["metadata"] == old["metadata"]).unwrap();
@@ -150,6 +161,6 @@ mod tests {
     #[test]
     fn only_the_value_that_a_check_expects_is_left_unchecked() {
         let unchecked = |crd: &Value| crd.to_string().matches("x-kubernetes-preserve-unknown-fields").count();
-        assert_eq!(all().iter().map(unchecked).collect::<Vec<_>>(), [0, 0, 0, 0, 0, 1, 1, 0]);
+        assert_eq!(all().iter().map(unchecked).collect::<Vec<_>>(), [0, 0, 0, 0, 0, 0, 1, 1, 0]);
     }
 }

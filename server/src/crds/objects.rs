@@ -10,7 +10,7 @@ use billet_api::identity::record::{self, FINGERPRINT_LABEL, Record, SIGNATURE_AN
 use billet_api::identity::statement::{Signed, Statement};
 use billet_api::input::InputError;
 use billet_api::labels::Taint;
-use billet_api::ops::Via;
+use billet_api::ops::{Problem, Via};
 use billet_api::release::update;
 use billet_api::trust::Attestation;
 use billet_api::trust::policy::{self, Policy};
@@ -121,6 +121,42 @@ pub(super) struct ReportSpec {
     claim: Option<String>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     attestation: Option<Attestation>,
+    /// The first thing that the host has found wrong with itself.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    problem: Option<Problem>,
+    /// The id of the boot in which it last called.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    boot: Option<String>,
+    /// The last power-off that it has been ordered and has taken.
+    #[serde(default, skip_serializing)]
+    power_off: Option<PowerOff>,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+pub struct PowerOff {
+    pub by: String,
+    /// In Unix seconds.
+    pub at: u64,
+    /// The boot that it ended.
+    pub boot: String,
+}
+
+/// The `status` of a HostConfig.
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(default)]
+pub struct ConfigTally {
+    /// The approved hosts that it is for.
+    pub hosts: usize,
+    /// Those that run by it, and by all their other HostConfigs.
+    pub applied: usize,
+    /// Those that report a fault in their config.
+    pub failed: usize,
+    /// Why it cannot be read, or else what the first of those says.
+    pub fault: String,
+}
+
+pub(crate) fn config_tally(object: &DynamicObject) -> Option<ConfigTally> {
+    ConfigTally::deserialize(&object.data["status"]).ok()
 }
 
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -137,17 +173,68 @@ pub struct Report {
     /// The claim whose pods and volumes are on its DATA.
     pub claim: Option<String>,
     pub attestation: Option<Attestation>,
+    pub problem: Option<Problem>,
+    pub boot: Option<String>,
+    /// If the host has not called from a later boot.
+    pub power_off: Option<PowerOff>,
 }
 
 /// The report in an object, unless it is damaged or filed under another key's name.
 pub fn report(object: &DynamicObject) -> Option<Report> {
-    let ReportSpec { signed, source, last_seen, rejected, config, via, update, idle, claim, attestation } =
-        ReportSpec::deserialize(&object.data["spec"]).ok()?;
+    let ReportSpec {
+        signed,
+        source,
+        last_seen,
+        rejected,
+        config,
+        via,
+        update,
+        idle,
+        claim,
+        attestation,
+        problem,
+        boot,
+        power_off,
+    } = ReportSpec::deserialize(&object.data["spec"]).ok()?;
     let statement = signed.verify().ok().filter(|statement| statement.fingerprint.label() == object.name_any())?;
-    Some(Report { statement, source, last_seen, rejected, config, via, update, idle, claim, attestation })
+    let power_off = power_off.filter(|off| Some(&off.boot) == boot.as_ref());
+    Some(Report {
+        statement,
+        source,
+        last_seen,
+        rejected,
+        config,
+        via,
+        update,
+        idle,
+        claim,
+        attestation,
+        problem,
+        boot,
+        power_off,
+    })
 }
 
 impl Report {
+    /// Of a machine that has told nothing but its statement.
+    pub fn new(statement: Statement, source: IpAddr, last_seen: u64) -> Self {
+        Self {
+            statement,
+            source,
+            last_seen,
+            rejected: false,
+            config: None,
+            via: None,
+            update: None,
+            idle: false,
+            claim: None,
+            attestation: None,
+            problem: None,
+            boot: None,
+            power_off: None,
+        }
+    }
+
     pub fn name(&self) -> String {
         self.statement.fingerprint.label()
     }
@@ -165,6 +252,9 @@ impl Report {
             idle: self.idle,
             claim: self.claim.clone(),
             attestation: self.attestation.clone(),
+            problem: self.problem.clone(),
+            boot: self.boot.clone(),
+            power_off: None,
         };
         DynamicObject::new(&self.name(), &report_resource()).data(json!({ "spec": spec }))
     }

@@ -1,10 +1,10 @@
-//! Tickets, by which Kubernetes vouches for an operator: HostQueries and HostActions.
+//! Tickets, by which Kubernetes vouches for an operator: HostQueries, HostProbes and HostActions.
 //!
 //! The operator makes a key for the occasion, and creates an object that names the key and one command. RBAC decides
 //! who may create which kind, and the audit log has the object. So the server never sees an operator's credentials.
 
 use billet_api::identity::PublicKey;
-use billet_api::ops::HostCommand;
+use billet_api::ops::{HostCommand, Right};
 use kube::ResourceExt;
 use kube::api::{ApiResource, DynamicObject, GroupVersionKind};
 use schemars::JsonSchema;
@@ -16,6 +16,7 @@ pub const LIFETIME: u64 = 300;
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Kind {
     Query,
+    Probe,
     Action,
 }
 
@@ -46,11 +47,28 @@ pub struct Ticket {
 
 impl Kind {
     pub fn of(command: &HostCommand) -> Self {
-        if command.changes() { Self::Action } else { Self::Query }
+        match command.right() {
+            Right::Read => Self::Query,
+            Right::Probe => Self::Probe,
+            Right::Change => Self::Action,
+        }
     }
 
     pub fn name(self) -> &'static str {
-        if self == Self::Action { "HostAction" } else { "HostQuery" }
+        match self {
+            Self::Query => "HostQuery",
+            Self::Probe => "HostProbe",
+            Self::Action => "HostAction",
+        }
+    }
+
+    /// What it lets one do to a host.
+    pub fn verb(self) -> &'static str {
+        match self {
+            Self::Query => "read",
+            Self::Probe => "probe",
+            Self::Action => "change",
+        }
     }
 
     pub(crate) fn resource(self) -> ApiResource {

@@ -2,7 +2,7 @@
 
 use billet_api::identity::statement::Statement;
 use billet_api::identity::{Fingerprint, PublicKey};
-use billet_api::ops::Call;
+use billet_api::ops::{Call, Right};
 
 use crate::crds::objects::{ByName, Host, Report};
 use crate::crds::ticket::{LIFETIME, Rescuer, Ticket};
@@ -21,7 +21,9 @@ pub fn by_ticket(call: &Call, caller: PublicKey, ticket: Option<&Ticket>, now: u
 pub fn by_rescue_key(call: &Call, caller: PublicKey, rescuers: &[Rescuer]) -> Result<String, String> {
     match rescuers.iter().find(|rescuer| rescuer.key == caller) {
         None => Err("the server knows no such rescue key".into()),
-        Some(rescuer) if rescuer.read_only && call.command.changes() => Err("this rescue key may only read".into()),
+        Some(rescuer) if rescuer.read_only && call.command.right() != Right::Read => {
+            Err("this rescue key may only read".into())
+        }
         Some(rescuer) => Ok(format!("{} (by rescue key)", rescuer.name)),
     }
 }
@@ -94,22 +96,7 @@ mod tests {
     fn a_stranger_cannot_draw_an_approved_hosts_commands_by_proposing_its_name() {
         let all = [(1, "a"), (2, "a"), (3, "b"), (4, "b"), (5, "c")].map(|(n, name)| statement(n, name));
         let report = |statement: &Statement| {
-            let (statement, source) = (statement.clone(), [0; 4].into());
-            (
-                statement.fingerprint.label(),
-                Some(Report {
-                    idle: false,
-                    claim: None,
-                    attestation: None,
-                    statement,
-                    source,
-                    last_seen: 0,
-                    rejected: false,
-                    config: None,
-                    via: None,
-                    update: None,
-                }),
-            )
+            (statement.fingerprint.label(), Some(Report::new(statement.clone(), [0; 4].into(), 0)))
         };
         let (hosts, reports) = ([("a".into(), Ok(all[0].clone().into()))].into(), all.iter().map(report).collect());
         let find = |word: &str| addressee(word, &hosts, &reports).ok();

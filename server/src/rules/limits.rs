@@ -74,18 +74,7 @@ mod tests {
     #[test]
     fn a_flood_fills_only_its_share_and_pushes_out_only_the_stale() {
         let statement = crate::rules::statement(1, "a");
-        let report = |n| Report {
-            statement: statement.clone(),
-            source: source(n / 64),
-            last_seen: 1000 + n as u64,
-            rejected: false,
-            config: None,
-            via: None,
-            update: None,
-            idle: false,
-            claim: None,
-            attestation: None,
-        };
+        let report = |n| Report::new(statement.clone(), source(n / 64), 1000 + n as u64);
         let all: Vec<Report> = (0..MAX_PENDING).map(report).collect();
         let all: Vec<&Report> = all.iter().collect();
         assert_eq!(make_room(&all[..63], source(0), 1000), Ok(None));

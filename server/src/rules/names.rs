@@ -1,25 +1,54 @@
 //! Which key may use which name. One name has one key, and one key one name.
 
+use std::collections::{BTreeSet, HashMap};
+
 use billet_api::identity::record::Record;
 use billet_api::identity::{Fingerprint, PublicKey};
 use billet_api::name::HostName;
-use billet_api::net::pod_ranges;
+use billet_api::net::pod_ranges::{self, Space};
 use billet_api::text;
 use ipnet::IpNet;
 
 use crate::crds::objects::{self, ByName, Host, NodeFacts};
 
+/// The names of the valid Hosts that hold each key.
+#[derive(Default)]
+pub struct KeyIndex(HashMap<PublicKey, BTreeSet<String>>);
+
+impl KeyIndex {
+    pub fn of(hosts: &ByName<Host>) -> Self {
+        let mut index = Self::default();
+        hosts.iter().for_each(|(name, host)| index.change(name, None, Some(host)));
+        index
+    }
+
+    pub fn change(&mut self, name: &str, old: Option<&Host>, new: Option<&Host>) {
+        if let Some(Ok(old)) = old
+            && let Some(names) = self.0.get_mut(&old.statement.key)
+            && names.remove(name)
+            && names.is_empty()
+        {
+            self.0.remove(&old.statement.key);
+        }
+        if let Some(Ok(new)) = new {
+            self.0.entry(new.statement.key).or_default().insert(name.into());
+        }
+    }
+}
+
 /// The Hosts and Nodes of a cluster.
 #[derive(Clone, Copy)]
 pub struct Names<'a> {
     pub hosts: &'a ByName<Host>,
+    pub keys: &'a KeyIndex,
     pub nodes: &'a ByName<NodeFacts>,
 }
 
 impl<'a> Names<'a> {
     /// The valid Hosts that hold a key. More than one is an operator's mistake.
     pub fn hosts_of(self, key: PublicKey) -> impl Iterator<Item = &'a Record> {
-        self.hosts.values().flatten().filter(move |record| record.statement.key == key)
+        let named = self.keys.0.get(&key).into_iter().flatten().filter_map(|name| self.hosts.get(name));
+        named.flatten().filter(move |record| record.statement.key == key)
     }
 
     /// How many seconds this host lets others go first. Up to ten go one at a time, and more a tenth at a time.
@@ -64,12 +93,28 @@ impl<'a> Names<'a> {
         hosts.chain(nodes).flat_map(|(name, ranges)| ranges.iter().map(move |range| (name.as_str(), range)))
     }
 
+    /// [`Self::claims`], for asking about many hosts.
+    pub fn space(self, services: Vec<IpNet>) -> Space {
+        let mut space = Space::new(services);
+        self.claims().for_each(|(name, range)| space.claim(name, &[*range]));
+        space
+    }
+
     /// Why a Host's ranges cannot go to its Node. Of two that overlap, only one whose Node has them already is sound.
     pub fn check_ranges(self, host: &Record, services: &[IpNet]) -> Result<(), String> {
+        self.check_ranges_by(host, |name, ranges| pod_ranges::check(name, ranges, services, self.claims()))
+    }
+
+    /// The same, where `check` knows the other claims.
+    pub fn check_ranges_by(
+        self,
+        host: &Record,
+        check: impl FnOnce(&str, &[IpNet]) -> Result<(), String>,
+    ) -> Result<(), String> {
         let name = host.name.as_str();
         match self.nodes.get(name).map_or(&[][..], |node| &node.pod_cidrs) {
             _ if host.pod_cidrs.is_empty() => Ok(()),
-            [] => pod_ranges::check(name, &host.pod_cidrs, services, self.claims()),
+            [] => check(name, &host.pod_cidrs),
             set => pod_ranges::check_unchanged(&format!("the Node {name}"), set, &host.pod_cidrs),
         }
     }
@@ -104,12 +149,21 @@ mod tests {
             (vec![named("a"), named("b")], vec![], Err("several names (a, b)")),
         ] {
             let (hosts, nodes) = (hosts.into_iter().collect(), nodes.into_iter().collect());
-            match (Names { hosts: &hosts, nodes: &nodes }.approval(ours.key), expected) {
+            match (Names { hosts: &hosts, keys: &KeyIndex::of(&hosts), nodes: &nodes }.approval(ours.key), expected) {
                 (Ok(found), Ok(name)) => assert_eq!(found.map(|record| record.name.as_str()), name),
                 (Err(cause), Err(part)) => assert!(cause.contains(part), "{cause}"),
                 other => panic!("{other:?}"),
             }
         }
+    }
+
+    #[test]
+    fn the_index_follows_a_host_that_gets_another_key_or_goes() {
+        let [first, second]: [Host; 2] = [1, 2].map(|seed| Ok(statement(seed, "a").into()));
+        let mut index = KeyIndex::of(&[("a".into(), first.clone()), ("b".into(), first.clone())].into());
+        index.change("a", Some(&first), Some(&second));
+        index.change("b", Some(&first), None);
+        assert_eq!(index.0, [(statement(2, "a").key, ["a".into()].into())].into());
     }
 
     #[test]
@@ -126,7 +180,7 @@ mod tests {
             ),
         ] {
             let nodes = [("a".into(), NodeFacts { pod_cidrs: ranges(on_node), ..NodeFacts::default() })].into();
-            let names = Names { hosts: &hosts, nodes: &nodes };
+            let names = Names { hosts: &hosts, keys: &KeyIndex::of(&hosts), nodes: &nodes };
             assert_eq!(names.check_ranges(&host(1, "a"), &[]).err().as_deref(), fault);
             assert!(names.check_ranges(&host(2, "b"), &[]).is_err());
         }
@@ -146,7 +200,8 @@ mod tests {
                 Some("the name a is held by a Host that does not verify (Host a: x)"),
             ),
         ] {
-            let names = Names { hosts: &[("a".into(), host)].into(), nodes: &ByName::new() };
+            let names =
+                Names { hosts: &[("a".into(), host)].into(), keys: &KeyIndex::default(), nodes: &ByName::new() };
             assert_eq!(names.taken(&ours.name, ours.fingerprint).as_deref(), cause);
         }
     }

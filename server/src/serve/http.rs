@@ -5,8 +5,8 @@ use std::convert::Infallible;
 use billet_api::enrol::message::{self, MAX_CONFIG_REPORT, MAX_REQUEST, Refusal};
 use billet_api::release::update;
 use billet_api::{ops, trust};
-use http_body_util::{BodyExt, Full, Limited};
-use hyper::body::{Bytes, Incoming};
+use http_body_util::{BodyExt, Limited};
+use hyper::body::Incoming;
 use hyper::header::{CONTENT_TYPE, HOST, HeaderValue, RANGE};
 use hyper::service::service_fn;
 use hyper::{Method, Request, Response, StatusCode};
@@ -17,7 +17,7 @@ use tokio::sync::oneshot;
 
 use super::files;
 use super::patience::Patience;
-use super::router::{Body, Reply};
+use super::router::{Body, Reply, whole};
 use super::service::{Caller, Refused, Service};
 
 /// Those that are counted by themselves.
@@ -118,10 +118,6 @@ async fn route(service: &Service, caller: &Caller, request: Request<Incoming>) -
         }
     };
     Ok(whole(json.unwrap_or_default()))
-}
-
-fn whole(bytes: Vec<u8>) -> Body {
-    Full::new(Bytes::from(bytes)).map_err(|never| match never {}).boxed_unsync()
 }
 
 async fn reply(caller: &Caller) -> Result<Reply, Refused> {

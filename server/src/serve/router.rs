@@ -7,6 +7,7 @@ use std::time::Duration;
 use billet_api::identity::PublicKey;
 use billet_api::ops::Delivery;
 use http_body_util::combinators::UnsyncBoxBody;
+use http_body_util::{BodyExt, Full};
 use hyper::body::Bytes;
 use tokio::sync::{Notify, oneshot};
 
@@ -14,6 +15,10 @@ pub type Body = UnsyncBoxBody<Bytes, std::io::Error>;
 /// Takes the host's answer, or its cause for giving none.
 pub type Reply = oneshot::Sender<Result<Body, String>>;
 pub type Line = oneshot::Sender<(Delivery, Reply)>;
+
+pub fn whole(bytes: Vec<u8>) -> Body {
+    Full::new(Bytes::from(bytes)).map_err(|never| match never {}).boxed_unsync()
+}
 
 #[derive(Default)]
 pub struct CommandRouter {
@@ -63,6 +68,10 @@ impl CommandRouter {
     pub fn release(&self, host: PublicKey, line: Line) {
         self.lock().entry(host).or_insert(line);
         self.arrival.notify_waiters();
+    }
+
+    pub fn is_waiting(&self, host: PublicKey) -> bool {
+        self.lock().get(&host).is_some_and(|line| !line.is_closed())
     }
 
     pub fn count(&self) -> usize {

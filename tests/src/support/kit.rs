@@ -48,6 +48,14 @@ pub struct Kit {
 }
 
 impl Kit {
+    fn target() -> Result<PathBuf> {
+        Ok(env::current_exe()?.ancestors().nth(2).context("cannot find the target folder")?.into())
+    }
+
+    pub fn labs() -> Result<PathBuf> {
+        Ok(std::path::absolute(env::var_os("BILLET_LABS").map_or(Self::target()?.join("labs"), PathBuf::from))?)
+    }
+
     pub fn prepare() -> Result<Self> {
         billet_qemu::prepare()?;
         // Simulated hosts keep a connection each.
@@ -55,11 +63,10 @@ impl Kit {
         setrlimit(Resource::RLIMIT_NOFILE, most, most)?;
         let agent = env::var_os("BILLET_AGENT").context("BILLET_AGENT is not set; run this through `cargo xtask`")?;
         let program = env::current_exe()?;
-        let target = program.ancestors().nth(2).context("cannot find the target folder")?;
-        let labs = std::path::absolute(env::var_os("BILLET_LABS").map_or_else(|| target.join("labs"), PathBuf::from))?;
+        let (target, labs) = (Self::target()?, Self::labs()?);
         let mut inputs = Inputs::pinned(&Options::default())?;
         let kit = Self {
-            target: target.into(),
+            target,
             labs,
             cache: inputs.cache().into(),
             billet: program.with_file_name("billet"),
@@ -133,12 +140,6 @@ impl Kit {
 
     /// Of the pinned version, unless another is given.
     pub fn control_plane(&self, version: Option<&str>) -> Result<Programs> {
-        let pinned = || Ok(self.tools.path("kubernetes-server").join("bin"));
-        Ok(Programs {
-            etcd: self.tools.command("etcd", "etcd")?,
-            servers: version.map_or_else(pinned, |version| self.servers(version, true))?,
-            kubeadm: self.tools.program("kubernetes-node", "kubeadm")?,
-            kubectl: self.tools.program("kubernetes-client", "kubectl")?,
-        })
+        billet_lab::tools::control_plane(&self.tools, version.map(|version| self.servers(version, true)).transpose()?)
     }
 }

@@ -11,7 +11,6 @@ pub mod media;
 pub mod own_cluster;
 pub mod pods;
 pub mod reach;
-pub mod registry;
 pub mod scripted;
 mod secure;
 pub mod servers;
@@ -24,6 +23,7 @@ pub mod tunnels;
 use std::process::Command;
 
 use anyhow::{Result, ensure};
+pub use billet_lab::registry::{self, http};
 
 pub use self::host::{Host, is_ready};
 pub use self::kit::Kit;
@@ -46,11 +46,6 @@ pub fn refused(command: &mut Command, cause: &str) -> Result<()> {
 /// The words of a command line that has no quoting.
 pub fn words(line: &str) -> Vec<&str> {
     line.split_whitespace().collect()
-}
-
-/// An HTTP client that ignores proxy settings, which mean nothing inside a lab.
-pub fn http() -> ureq::Agent {
-    ureq::Agent::config_builder().proxy(None).timeout_global(Some(std::time::Duration::from_secs(30))).build().into()
 }
 
 pub fn get(url: &str) -> Result<String> {

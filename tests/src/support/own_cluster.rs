@@ -1,9 +1,10 @@
 //! A site that has nothing but Billet hosts, and an operator's folder with a cluster file and reviewed Hosts.
 
-use std::net::{IpAddr, Ipv4Addr, SocketAddr};
+use std::net::{IpAddr, SocketAddr};
 use std::process::Command;
 
 use anyhow::{Result, ensure};
+pub use billet_lab::{PATIENT, address};
 use billet_qemu::control_plane::{ControlPlane, POD_RANGES, SERVICE_RANGES};
 use billet_qemu::network::{self, DHCP4, SLAAC};
 use billet_qemu::vm::Machine;
@@ -11,19 +12,6 @@ use billet_qemu::{Lab, Process, output, wait_for};
 use serde_json::json;
 
 use super::{Host, Kit, Site, registry};
-
-/// Emulated hosts share two cores, and would lose their leases at Kubernetes's pace.
-pub const PATIENT: &str = "\
-    arguments.kube-apiserver = { etcd-healthcheck-timeout = '14s', etcd-readycheck-timeout = '14s' }\n\
-    arguments.kube-controller-manager = { leader-elect-lease-duration = '35s', leader-elect-renew-deadline = '30s', \
-    leader-elect-retry-period = '5s' }\n\
-    arguments.kube-scheduler = { leader-elect-lease-duration = '35s', leader-elect-renew-deadline = '30s', \
-    leader-elect-retry-period = '5s' }";
-
-/// What DHCP reserves for a machine.
-pub fn address(number: u8) -> Ipv4Addr {
-    Ipv4Addr::new(192, 0, 2, 10 + number)
-}
 
 impl<'a> Site<'a> {
     /// With these machines as its control plane, and `more` in its cluster file. Nothing runs yet.
@@ -35,7 +23,7 @@ impl<'a> Site<'a> {
             config: String::new(),
             server: None,
             dnsmasq: Some(Self::reserving_dnsmasq(lab)?),
-            _registry: registry::start(kit, lab)?,
+            _registry: registry::start(&kit.tools, lab)?,
             cluster: ControlPlane::elsewhere(lab, kit.control_plane(None)?, &lab.path("secrets/kubeconfig")),
         };
         std::fs::create_dir(lab.path("hosts"))?;

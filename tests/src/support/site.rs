@@ -62,7 +62,7 @@ impl<'a> Site<'a> {
             config: String::new(),
             server: None,
             dnsmasq: Some(network::dnsmasq(lab, plan.dnsmasq)?),
-            _registry: registry::start(kit, lab)?,
+            _registry: registry::start(&kit.tools, lab)?,
             cluster: ControlPlane::start(lab, kit.control_plane(plan.kubernetes)?, Layout { pods, services, flavour })?,
         })
     }

@@ -10,7 +10,7 @@ use std::path::{Path, PathBuf};
 use self::imports::Crate;
 
 /// Each crate's folder, and those of ours that it may use.
-const CRATES: [(&str, &str); 15] = [
+const CRATES: [(&str, &str); 16] = [
     ("api", ""),
     ("disk", ""),
     ("files", ""),
@@ -23,8 +23,9 @@ const CRATES: [(&str, &str); 15] = [
     ("image", "api disk files tpm"),
     ("server", "api tpm wire"),
     ("cluster", "api files server wire"),
-    ("ctl", "api cluster disk files image server wire"),
-    ("tests", "api disk image init qemu sys tpm wire"),
+    ("lab", "api image qemu"),
+    ("ctl", "api cluster disk files image lab server wire"),
+    ("tests", "api disk image init lab qemu sys tpm wire"),
     ("xtask", "files"),
 ];
 

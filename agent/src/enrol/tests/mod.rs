@@ -79,6 +79,7 @@ async fn play(state: State, server: Server, story: impl AsyncFnOnce(&Host)) {
         network: Input::fixed(online()),
         node_ips: node_ips.input(),
         update_report: Input::fixed(None),
+        problem: Input::fixed(None),
         volumes: Input::fixed(Volumes::default()),
         to_config,
         to_clock,

@@ -8,7 +8,7 @@ mod writable;
 use std::convert::Infallible;
 use std::time::Duration;
 
-use billet_api::ops::{Finding, Step, Verdict};
+use billet_api::ops::{Finding, Problem, Step, Verdict};
 
 use self::judge::{COMPONENT, is_told_elsewhere};
 pub use self::observe::Observer;
@@ -24,6 +24,8 @@ pub struct Doctor<'a> {
     pub overview: &'a Overview,
     pub observer: Observer,
     pub findings: Output<Vec<Finding>>,
+    /// For the server. It stays as it is while only the numbers in it change.
+    pub problem: Output<Option<Problem>>,
 }
 
 impl Doctor<'_> {
@@ -34,6 +36,11 @@ impl Doctor<'_> {
         let mut findings = judge::judge(&observe::observe(&self.observer, thorough || !was_well).await);
         let name = self.overview.name();
         findings.iter_mut().for_each(|finding| finding.fix = finding.fix.replace("NAME", &name));
+        let gist = |all: &[Finding]| Finding::first_open(all).map(|first| (first.step, first.fix.clone()));
+        if gist(&findings) != gist(&self.findings.get()) {
+            self.problem
+                .set(Finding::first_open(&findings).map(|first| Problem::new(first.step.name(), &first.detail)));
+        }
         self.findings.set(findings.clone());
         findings
     }

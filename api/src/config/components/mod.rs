@@ -203,11 +203,5 @@ fn or_stop(word: &str, known: &'static str) -> String {
 
 /// Suggests the known word that is most like this one, if any is much like it.
 fn nearest(word: &str, known: impl Iterator<Item = &'static str>) -> String {
-    let word: String = word.chars().filter(|c| !matches!(c, '_' | '-')).take(64).collect();
-    let likeness =
-        |other: &str| strsim::jaro_winkler(&other.replace(['_', '-'], "").to_lowercase(), &word.to_lowercase());
-    match known.map(|other| (likeness(other), other)).max_by(|a, b| a.0.total_cmp(&b.0)) {
-        Some((likeness, other)) if likeness > 0.8 => format!("; did you mean `{other}`?"),
-        _ => String::new(),
-    }
+    text::nearest(word, known).map(|other| format!("; did you mean `{other}`?")).unwrap_or_default()
 }

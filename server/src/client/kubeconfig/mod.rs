@@ -6,17 +6,23 @@ use std::net::IpAddr;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, anyhow, bail};
+use billet_api::config::Endpoint;
 use kube::client::AuthError;
 use kube::config::{AuthInfo, Kubeconfig};
 use kube::{Client, Config};
 use secrecy::ExposeSecret;
+use serde::Deserialize;
 use tokio_rustls::rustls::pki_types::CertificateDer;
 use tokio_rustls::rustls::pki_types::pem::PemObject;
+
+/// The extension of a kubeconfig's cluster whose `servers` say where this machine reaches `billet serve`.
+pub const EXTENSION: &str = "billet.dev";
 
 /// A cluster and the way to it. Nothing has been sent or run yet.
 pub struct Target {
     pub(crate) config: Config,
     pub(crate) name: String,
+    pub(crate) servers: Vec<Endpoint>,
 }
 
 impl Target {
@@ -34,7 +40,7 @@ impl Target {
         }
         if merged.current_context.is_none() && std::env::var_os("KUBERNETES_SERVICE_HOST").is_some() {
             let config = Config::incluster()?;
-            return Ok(Some(Self { name: config.cluster_url.to_string(), config }));
+            return Ok(Some(Self { name: config.cluster_url.to_string(), config, servers: Vec::new() }));
         }
         if paths.is_empty() || (explicit.is_none() && merged.contexts.is_empty()) {
             return Ok(None);
@@ -52,13 +58,21 @@ impl Target {
         let chosen = file.contexts.iter().find(|named| named.name == context).and_then(|named| named.context.as_ref());
         let cluster = file.clusters.iter().find(|named| chosen.is_some_and(|chosen| chosen.cluster == named.name));
         let has_own_proxy = cluster.and_then(|named| named.cluster.as_ref()?.proxy_url.as_ref()).is_some();
+        let mut extensions =
+            cluster.and_then(|named| named.cluster.as_ref()?.extensions.as_ref()).into_iter().flatten();
+        let servers =
+            extensions.find(|named| named.name == EXTENSION).map(|named| Vec::deserialize(&named.extension["servers"]));
+        let servers = servers
+            .transpose()
+            .with_context(|| format!("the `servers` of its extension {EXTENSION}"))?
+            .unwrap_or_default();
         let mut config = Config::try_from(file)?;
         if !has_own_proxy {
             config.proxy_url = config.proxy_url.and_then(|proxy| proxy_from_environment(&proxy, &config.cluster_url));
         }
         read_token_file(&mut config.auth_info);
         let name = format!("{context} ({})", config.cluster_url.to_string().trim_end_matches('/'));
-        Ok(Self { config, name: billet_api::text::plain(&name) })
+        Ok(Self { config, name: billet_api::text::plain(&name), servers })
     }
 
     /// Its context and its address.

@@ -113,7 +113,7 @@ pub fn choose(space: &mut Space, record: &mut Record, set: &[IpNet], pools: &[Po
 }
 
 async fn pools(cluster: &Cluster) -> Result<Vec<Pool>> {
-    let objects = list_if_defined(cluster, cluster.pod_pools(), "list PodPools").await?;
+    let objects = list_if_defined(cluster, cluster.pod_pools(), None, "list PodPools").await?;
     let read =
         objects.iter().map(|pool| Pool::from_spec(&format!("{POOL_KIND} {}", pool.name_any()), &pool.data["spec"]));
     Ok(read.collect::<Result<_, _>>()?)
@@ -150,8 +150,7 @@ pub(crate) async fn reserve<'a>(
         // Taken before the Hosts are read: a hold that has run out by now has its Host among them, if it has one.
         let read_at = now();
         let review = Review::read(cluster).await?;
-        let mut space = Space::new(services.clone());
-        review.names().claims().for_each(|(name, range)| space.claim(name, &[*range]));
+        let mut space = review.names().space(services.clone());
         let mut by_key: HashMap<String, Vec<Reservation>> = HashMap::new();
         register.entries().retain(|id, value| {
             let reservation = Reservation::parse(id, value);

@@ -2,107 +2,53 @@
 
 pub mod approval;
 pub mod assign;
+mod entry;
+pub mod selector;
 
-use std::net::IpAddr;
-
-use anyhow::{Context, Result, anyhow, bail};
+use anyhow::{Context, Result, bail};
+use billet_api::config::HostConfig;
 use billet_api::identity::Fingerprint;
 use billet_api::identity::record::Record;
-use billet_api::identity::statement::Statement;
+use billet_api::input::InputError;
 use billet_api::name::HostName;
 use billet_api::net::pod_ranges::check_unchanged;
-use billet_api::ops::Via;
-use billet_api::trust::Attestation;
 use ipnet::IpNet;
 use kube::api::{Api, DeleteParams, DynamicObject, ListParams, Patch, PatchParams, PostParams};
 use kube::{Resource, ResourceExt};
-use serde::Serialize;
-use serde::de::DeserializeOwned;
 use serde_json::json;
 
+pub use self::entry::{Entry, State};
+use super::view::View;
 use super::{Cluster, discover};
-use crate::crds::objects::{self, ByName, Host, NodeFacts, Report, Unverified};
+use crate::crds::objects::{self, ByName, Host, NodeFacts, Report};
 use crate::rules::access;
-use crate::rules::names::Names;
-
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize)]
-#[serde(rename_all = "kebab-case")]
-pub enum State {
-    Pending,
-    Rejected,
-    Conflict,
-    Approved,
-    /// A Host with no valid statement, such as one that kOps wrote.
-    Unverified,
-}
-
-/// A machine that has a Host, or has announced itself, or both.
-#[derive(Debug, Clone)]
-pub struct Entry {
-    /// The approved name, or else the proposed one.
-    pub name: String,
-    pub state: State,
-    pub cause: Option<String>,
-    /// Whether a Host object stands behind this entry.
-    pub has_host: bool,
-    /// With the newest statement that the machine has made.
-    pub record: Option<Record>,
-    /// What there is of a Host that has no record.
-    pub unverified: Option<Unverified>,
-    pub source: Option<IpAddr>,
-    pub last_seen: Option<u64>,
-    pub via: Option<Via>,
-    /// Whether its Node is Ready, if it has one.
-    pub ready: Option<bool>,
-    pub attestation: Option<Attestation>,
-}
-
-impl Entry {
-    pub fn has_fingerprint(&self, fingerprint: Fingerprint) -> bool {
-        self.record.as_ref().is_some_and(|record| record.fingerprint() == fingerprint)
-    }
-
-    /// Its Host with another machine's key. That gets all that the cluster has granted, and nothing that it asks for.
-    pub fn with_new_key(&self, new: Statement) -> Result<Record> {
-        if let Some(old) = self.record.clone() {
-            return Ok(old.with_new_key(new));
-        }
-        let old = self.unverified.clone().context("the Host cannot be read")?;
-        Ok(Record {
-            name: self.name.parse().map_err(|cause| anyhow!("{cause}"))?,
-            labels: old.labels,
-            instance_group: old.instance_group,
-            pod_cidrs: old.pod_cidrs,
-            ..new.into()
-        })
-    }
-}
+use crate::rules::names::{KeyIndex, Names};
 
 /// One reading of a cluster's Hosts, reports and Nodes.
 pub struct Review<'a> {
     pub(crate) cluster: &'a Cluster,
     hosts: ByName<Host>,
+    keys: KeyIndex,
     /// The resource version of each Host, so that a replacement cannot overwrite a change that it has not seen.
     versions: ByName<Option<String>>,
     reports: ByName<Option<Report>>,
     nodes: ByName<NodeFacts>,
     services: Vec<IpNet>,
+    configs: Option<ByName<Result<HostConfig, InputError>>>,
 }
 
-async fn list<K>(cluster: &Cluster, api: Api<K>, what: &str) -> Result<Vec<K>>
-where
-    K: Resource + Clone + DeserializeOwned + std::fmt::Debug,
-{
-    Ok(api.list(&ListParams::default()).await.map_err(cluster.failed(what))?.items)
+fn named(name: Option<&str>) -> ListParams {
+    name.map_or_else(ListParams::default, |name| ListParams::default().fields(&format!("metadata.name={name}")))
 }
 
-/// For Billet's own kinds, which a kOps cluster can do without.
+/// For Billet's own kinds, which a kOps cluster can do without. With a `name`, it takes only that object.
 pub(crate) async fn list_if_defined(
     cluster: &Cluster,
     api: Api<DynamicObject>,
+    name: Option<&str>,
     what: &str,
 ) -> Result<Vec<DynamicObject>> {
-    match api.list(&ListParams::default()).await {
+    match api.list(&named(name)).await {
         Err(kube::Error::Api(status)) if status.code == 404 => Ok(Vec::new()),
         result => Ok(result.map_err(cluster.failed(what))?.items),
     }
@@ -123,36 +69,74 @@ fn by_name<K: Resource, T>(objects: &[K], read: impl Fn(&K) -> T) -> ByName<T> {
 
 impl<'a> Review<'a> {
     pub async fn read(cluster: &'a Cluster) -> Result<Self> {
-        let hosts = list(cluster, cluster.hosts(), "list Hosts").await?;
-        Ok(Self {
+        Self::read_part(cluster, None).await
+    }
+
+    /// It has all that is needed to reach the host of this name or fingerprint, and may have no other. Where the word is
+    /// the name of a Host, that takes no longer in a large cluster.
+    pub async fn read_about(cluster: &'a Cluster, word: &str) -> Result<Self> {
+        if word.parse::<HostName>().is_ok() {
+            let part = Self::read_part(cluster, Some(word)).await?;
+            if part.host(word).is_some() {
+                return Ok(part);
+            }
+        }
+        Self::read(cluster).await
+    }
+
+    async fn read_part(cluster: &'a Cluster, name: Option<&str>) -> Result<Self> {
+        let listed = cluster.hosts().list(&named(name)).await.map_err(cluster.failed("list Hosts"))?.items;
+        let (versions, hosts) = (by_name(&listed, DynamicObject::resource_version), by_name(&listed, objects::host));
+        drop(listed);
+        let label =
+            name.map(|_| hosts.values().flatten().map(|host| host.fingerprint().label()).next().unwrap_or_default());
+        let reports = list_if_defined(cluster, cluster.reports(), label.as_deref(), "list HostReports").await?;
+        let reports = by_name(&{ reports }, objects::report);
+        let nodes = cluster.nodes().list(&named(name)).await.map_err(cluster.failed("list Nodes"))?.items;
+        // They only add to what is said of a Host, and a reviewer may lack the right to read them.
+        let services = discover::service_ranges(cluster).await.unwrap_or_default();
+        let (keys, nodes) = (KeyIndex::of(&hosts), by_name(&nodes, objects::node));
+        Ok(Self { cluster, hosts, keys, versions, reports, nodes, services, configs: None })
+    }
+
+    /// Has the entries say how their configs stand, if the user may list HostConfigs.
+    pub async fn with_configs(self) -> Result<Self> {
+        let configs = match self.cluster.host_configs().list(&ListParams::default()).await {
+            Err(kube::Error::Api(status)) if [403, 404].contains(&status.code) => None,
+            listed => {
+                Some(by_name(&listed.map_err(self.cluster.failed("list HostConfigs"))?.items, objects::host_config))
+            }
+        };
+        Ok(Self { configs, ..self })
+    }
+
+    /// From a server's copy of the cluster, for looking only.
+    pub(crate) fn of_view(cluster: &'a Cluster, view: &View, with_configs: bool) -> Self {
+        let (hosts, services) = (view.hosts.copy(), view.info.borrow().service_cidrs.clone());
+        Self {
             cluster,
-            versions: by_name(&hosts, DynamicObject::resource_version),
-            hosts: by_name(&hosts, objects::host),
-            reports: by_name(&list_if_defined(cluster, cluster.reports(), "list HostReports").await?, objects::report),
-            nodes: by_name(&list(cluster, cluster.nodes(), "list Nodes").await?, objects::node),
-            // They only add to what is said of a Host, and a reviewer may lack the right to read them.
-            services: discover::service_ranges(cluster).await.unwrap_or_default(),
-        })
+            keys: KeyIndex::of(&hosts),
+            hosts,
+            versions: ByName::new(),
+            reports: view.reports.copy(),
+            nodes: view.nodes.copy(),
+            services,
+            configs: with_configs.then(|| view.configs.copy()),
+        }
     }
 
     pub(crate) fn names(&self) -> Names<'_> {
-        Names { hosts: &self.hosts, nodes: &self.nodes }
+        Names { hosts: &self.hosts, keys: &self.keys, nodes: &self.nodes }
     }
 
-    pub fn entries(&self) -> Vec<Entry> {
-        let unapproved = |report: &&Report| self.names().hosts_of(report.statement.key).next().is_none();
-        let announced = self.reports.values().flatten().filter(unapproved).map(|report| self.announced(report));
-        let mut entries: Vec<Entry> =
-            self.hosts.iter().map(|(name, host)| self.hosted(name, host)).chain(announced).collect();
-        entries.sort_by(|a, b| a.name.cmp(&b.name));
-        entries
+    fn report_of(&self, host: &Host) -> Option<&Report> {
+        self.reports.get(&host.as_ref().ok()?.fingerprint().label())?.as_ref()
     }
 
     /// The hosts with a Ready Node that have said that they go by other `authorities` than these.
     pub fn lagging(&self, authorities: billet_api::trust::Digest) -> Vec<&str> {
         let lags = |(name, host): &(&String, &Host)| {
-            let report = host.as_ref().ok().and_then(|host| self.reports.get(&host.fingerprint().label())?.as_ref());
-            let taken = report.and_then(|report| report.update.as_ref()?.authorities);
+            let taken = self.report_of(host).and_then(|report| report.update.as_ref()?.authorities);
             taken.is_some_and(|taken| taken != authorities) && self.nodes.get(*name).is_some_and(|node| node.ready)
         };
         self.hosts.iter().filter(lags).map(|(name, _)| name.as_str()).collect()
@@ -164,57 +148,6 @@ impl<'a> Review<'a> {
         let mut own = self.entries();
         own.retain(|entry| entry.has_fingerprint(wanted));
         own.into_iter().max_by_key(|entry| entry.name == word).context("the host has no entry")
-    }
-
-    fn hosted(&self, name: &str, host: &Host) -> Entry {
-        let fault = |record: &Record| self.names().check_ranges(record, &self.services).and(record.taints()).err();
-        let (state, cause) = match host.as_ref().map(|record| self.names().approval(record.statement.key)) {
-            Ok(Ok(record)) => (State::Approved, record.and_then(fault)),
-            Ok(Err(cause)) => (State::Conflict, Some(cause)),
-            Err(unverified) => (State::Unverified, Some(unverified.cause.clone())),
-        };
-        let mut record = host.clone().ok();
-        let report = record.as_ref().and_then(|record| self.reports.get(&record.fingerprint().label())?.as_ref());
-        if let (Some(record), Some(report)) = (&mut record, report) {
-            record.statement = report.statement.clone();
-        }
-        Entry {
-            name: name.into(),
-            state,
-            cause,
-            has_host: true,
-            record,
-            unverified: host.clone().err(),
-            source: report.map(|report| report.source),
-            last_seen: report.map(|report| report.last_seen),
-            via: report.and_then(|report| report.via.clone()),
-            ready: self.nodes.get(name).filter(|_| state != State::Conflict).map(|node| node.ready),
-            attestation: report.and_then(|report| report.attestation.clone()),
-        }
-    }
-
-    fn announced(&self, report: &Report) -> Entry {
-        let statement = &report.statement;
-        let locked = || "its TPM does not open its disk; see `billet trust unlock`".into();
-        let cause = statement.facts.is_locked().then(locked);
-        let cause = cause.or_else(|| self.names().taken(&statement.name, statement.fingerprint));
-        Entry {
-            name: statement.name.to_string(),
-            state: match cause {
-                _ if report.rejected => State::Rejected,
-                Some(_) => State::Conflict,
-                None => State::Pending,
-            },
-            cause,
-            has_host: false,
-            record: Some(statement.clone().into()),
-            unverified: None,
-            source: Some(report.source),
-            last_seen: Some(report.last_seen),
-            via: report.via.clone(),
-            ready: None,
-            attestation: report.attestation.clone(),
-        }
     }
 
     pub(crate) fn host_ranges(&self, name: &HostName) -> &[IpNet] {
@@ -251,7 +184,7 @@ impl<'a> Review<'a> {
         } else if replace {
             return Ok(true);
         } else if let Some(cause) = self.names().taken(name, record.fingerprint()) {
-            bail!("{cause}; choose another name with --name, or take it over with `billet host replace`");
+            bail!("{cause}; choose another name, or take it over with `billet host replace`; --name gives another");
         }
         let Some(held) = own.next() else { return Ok(true) };
         if let Some(other) = own.chain([held]).find(|host| host.name != *name) {

@@ -37,7 +37,7 @@ fn is_rejected(report: &DynamicObject) -> bool {
 
 /// The machines whose HostReports are marked as rejected, whether or not they have ever announced themselves.
 pub async fn rejected(cluster: &Cluster) -> Result<BTreeSet<Fingerprint>> {
-    let reports = list_if_defined(cluster, cluster.reports(), "list HostReports").await?;
+    let reports = list_if_defined(cluster, cluster.reports(), None, "list HostReports").await?;
     Ok(reports
         .iter()
         .filter(|report| is_rejected(report))
@@ -48,7 +48,7 @@ pub async fn rejected(cluster: &Cluster) -> Result<BTreeSet<Fingerprint>> {
 impl Cluster {
     /// Whether this is the cluster of the authority whose certificate is `pem`.
     pub fn has_authority(&self, pem: &str) -> bool {
-        Target { config: self.config.clone(), name: self.name().into() }.has_authority(pem)
+        Target { config: self.config.clone(), name: self.name().into(), servers: Vec::new() }.has_authority(pem)
     }
 }
 

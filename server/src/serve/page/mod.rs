@@ -1,17 +1,23 @@
-//! The review page. It acts with the Kubernetes token of whoever has signed in, and never with the server's rights.
+//! The fleet page. It shows and does only what the Kubernetes token of whoever has signed in allows.
+//!
+//! It has a thread of its own, so that no page holds up an enrolment.
 
 mod actions;
+mod doctor;
 mod html;
+mod place;
+mod rights;
 mod sessions;
 
 use std::cell::RefCell;
 use std::collections::HashMap;
-use std::net::SocketAddr;
+use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
+use billet_api::config::{Endpoint, Peer};
 use futures_util::StreamExt;
 use futures_util::stream::FuturesUnordered;
 use http_body_util::{BodyExt, Limited};
@@ -32,14 +38,17 @@ use tokio_rustls::rustls::ServerConfig;
 use tokio_rustls::rustls::pki_types::pem::PemObject;
 use tokio_rustls::rustls::pki_types::{CertificateDer, PrivateKeyDer};
 
-use self::sessions::Sessions;
+use self::place::Place;
+use self::sessions::{LIFETIME, Sessions};
 use super::limiter::ConnectionLimiter;
-use crate::client::Cluster;
+use super::{Server, Shared};
 
 const MAX_CONNECTIONS: usize = 64;
 const MAX_FORM: usize = 32 * 1024;
 const DEADLINE: Duration = Duration::from_secs(60);
-const COOKIE_NAME: &str = "billet-review";
+const COOKIE_START: &str = "billet-review";
+const ENDED: &str =
+    "Your sign-in has ended. It lasts an hour, and only at the replica that you signed in to, until that restarts.";
 /// No script runs, nothing is fetched from elsewhere, and no other page may frame this one.
 const POLICY: &str =
     "default-src 'none'; style-src 'self'; form-action 'self'; frame-ancestors 'none'; base-uri 'none'";
@@ -50,16 +59,25 @@ enum Answer {
     Html(StatusCode, String),
     Style,
     /// To the list.
-    Back,
+    Back(Place),
     /// The same, with the id of the session to remember from now on.
     SignedIn(String),
     SignedOut,
 }
 
-pub struct Page {
-    listener: TcpListener,
+/// The page before its server has started.
+pub struct Listener {
+    socket: std::net::TcpListener,
     tls: Option<TlsAcceptor>,
-    cluster: Cluster,
+}
+
+struct Page {
+    tls: Option<TlsAcceptor>,
+    shared: Arc<Shared>,
+    /// Where this replica takes commands for hosts.
+    own_server: Endpoint,
+    /// Browsers send a cookie to every port of a host, and each replica has sessions of its own.
+    cookie: String,
     sessions: RefCell<Sessions>,
 }
 
@@ -81,27 +99,45 @@ fn is_same_origin(headers: &HeaderMap) -> bool {
     origin.is_some() && origin == text(HOST)
 }
 
-impl Page {
+impl Listener {
     /// `tls` is a certificate's file and its key's.
-    pub async fn listen(cluster: Cluster, address: SocketAddr, tls: Option<(&Path, &Path)>) -> Result<Self> {
+    pub async fn open(address: SocketAddr, tls: Option<(&Path, &Path)>) -> Result<Self> {
         ensure!(
             tls.is_some() || address.ip().is_loopback(),
             "tokens would cross the network in clear: give --review-cert and --review-key, or a loopback address"
         );
         let tls = tls.map(|(certificate, key)| acceptor(certificate, key)).transpose()?;
-        Ok(Self { listener: billet_wire::listen(address).await?, tls, cluster, sessions: RefCell::default() })
+        Ok(Self { socket: billet_wire::listen(address).await?.into_std()?, tls })
     }
 
-    pub fn url(&self) -> Result<String> {
-        Ok(format!("http{}://{}/", if self.tls.is_some() { "s" } else { "" }, self.listener.local_addr()?))
+    /// Serves the page for as long as this process runs, and returns its address.
+    pub fn start(self, server: &Server) -> Result<String> {
+        let url = format!("http{}://{}/", if self.tls.is_some() { "s" } else { "" }, self.socket.local_addr()?);
+        let own = server.address()?;
+        let ip = if own.ip().is_unspecified() { IpAddr::from(Ipv4Addr::LOCALHOST) } else { own.ip() };
+        let (own_server, cookie) =
+            (Endpoint { peer: Peer::Ip(ip), port: own.port() }, format!("{COOKIE_START}-{:08x}", getrandom::u32()?));
+        let (runtime, shared) =
+            (tokio::runtime::Builder::new_current_thread().enable_all().build()?, server.shared.clone());
+        let socket = {
+            let _inside = runtime.enter();
+            TcpListener::from_std(self.socket)?
+        };
+        std::thread::Builder::new().spawn(move || {
+            let page = Page { tls: self.tls, shared, own_server, cookie, sessions: RefCell::default() };
+            tokio::task::LocalSet::new().block_on(&runtime, page.run(socket));
+        })?;
+        Ok(url)
     }
+}
 
+impl Page {
     /// Never returns.
-    pub async fn run(&self) {
+    async fn run(&self, socket: TcpListener) {
         let (limiter, mut open) = (ConnectionLimiter::new(MAX_CONNECTIONS, MAX_CONNECTIONS), FuturesUnordered::new());
         loop {
             tokio::select! {
-                (stream, source) = billet_wire::accept(&self.listener) => {
+                (stream, source) = billet_wire::accept(&socket) => {
                     let mut pass = limiter.enter(source);
                     open.push(async move { pass.guard(tokio::time::timeout(DEADLINE, self.greet(stream))).await });
                 }
@@ -133,13 +169,21 @@ impl Page {
         let (head, body) = request.into_parts();
         let cookies =
             head.headers.get_all(COOKIE).iter().filter_map(|value| value.to_str().ok()).flat_map(|all| all.split(';'));
-        let mut ids = cookies.filter_map(|cookie| cookie.trim().strip_prefix(COOKIE_NAME)?.strip_prefix('='));
+        let cookies: Vec<&str> = cookies.map(str::trim).filter(|cookie| cookie.starts_with(COOKIE_START)).collect();
+        let mut ids = cookies.iter().filter_map(|cookie| cookie.strip_prefix(&self.cookie)?.strip_prefix('='));
         let session = ids.find_map(|id| self.sessions.borrow_mut().find(id));
         let refuse = |status: StatusCode, cause: &str| Answer::Html(status, html::refusal(cause));
         match (&head.method, head.uri.path(), &session) {
             (&Method::GET, "/style.css", _) => return Answer::Style,
-            (&Method::GET, "/", None) => return Answer::Html(StatusCode::OK, html::sign_in("")),
-            (&Method::GET, "/", Some(session)) => return actions::list(session).await,
+            (&Method::GET, _, None) => {
+                return Answer::Html(StatusCode::OK, html::sign_in(if cookies.is_empty() { "" } else { ENDED }));
+            }
+            (&Method::GET, "/", Some(session)) => {
+                return actions::fleet(self, session, &Place::parse(head.uri.query().unwrap_or_default())).await;
+            }
+            (&Method::GET, path, Some(session)) if let Some(name) = path.strip_prefix("/hosts/") => {
+                return actions::host(self, session, name).await;
+            }
             (&Method::POST, ..) if is_same_origin(&head.headers) => {}
             (&Method::POST, ..) => return refuse(StatusCode::FORBIDDEN, "This request came from another site."),
             _ => return refuse(StatusCode::NOT_FOUND, "There is no such page."),
@@ -149,15 +193,20 @@ impl Page {
         };
         let form: Form = form_urlencoded::parse(&bytes.to_bytes()).into_owned().collect();
         let nonce = form.get("nonce").map_or("", String::as_str);
-        match (head.uri.path(), session.as_deref()) {
-            ("/sign-in", earlier) => actions::sign_in(self, &form, earlier).await,
+        match (head.uri.path(), session) {
+            ("/sign-in", earlier) => actions::sign_in(self, &form, earlier.as_deref()).await,
             // The form may be in a tab that is older than the browser's session. Its origin is proof enough.
             ("/sign-out", current) => {
-                self.sessions.borrow_mut().end(current, nonce);
+                self.sessions.borrow_mut().end(current.as_deref(), nonce);
                 Answer::SignedOut
             }
-            ("/approve", Some(session)) if session.issued(nonce) => actions::approve(session, &form).await,
-            ("/approve", _) => refuse(StatusCode::FORBIDDEN, "This form is not from your session, or that has ended."),
+            ("/approve", Some(session)) if session.issued(nonce) => actions::approve(self, session, form).await,
+            ("/approve", Some(_)) => {
+                refuse(StatusCode::FORBIDDEN, "This form is not from your session. Nothing was approved.")
+            }
+            ("/approve", None) => {
+                Answer::Html(StatusCode::FORBIDDEN, html::sign_in(&format!("Nothing was approved. {ENDED}")))
+            }
             _ => refuse(StatusCode::NOT_FOUND, "There is no such page."),
         }
     }
@@ -167,16 +216,20 @@ impl Page {
             Response::builder().header(CONTENT_SECURITY_POLICY, POLICY).header(X_CONTENT_TYPE_OPTIONS, "nosniff");
         let head = head.header(CACHE_CONTROL, "no-store").header(REFERRER_POLICY, "same-origin");
         let secure = if self.tls.is_some() { "; Secure" } else { "" };
-        let cookie = |value: &str| format!("{COOKIE_NAME}={value}; Path=/; HttpOnly; SameSite=Strict{secure}");
-        let back = |head: Builder| head.status(StatusCode::SEE_OTHER).header(LOCATION, "/").body(String::new());
+        let cookie = |value: &str| format!("{}={value}; Path=/; HttpOnly; SameSite=Strict{secure}", self.cookie);
+        let back =
+            |head: Builder, url: &str| head.status(StatusCode::SEE_OTHER).header(LOCATION, url).body(String::new());
         match answer {
             Answer::Html(status, text) => {
                 head.status(status).header(CONTENT_TYPE, "text/html; charset=utf-8").body(text)
             }
             Answer::Style => head.header(CONTENT_TYPE, "text/css").body(include_str!("style.css").into()),
-            Answer::Back => back(head),
-            Answer::SignedIn(id) => back(head.header(SET_COOKIE, cookie(&id))),
-            Answer::SignedOut => back(head.header(SET_COOKIE, format!("{}; Max-Age=0", cookie("")))),
+            Answer::Back(place) => back(head, &place.url()),
+            // It outlasts the session, so that its end can be explained.
+            Answer::SignedIn(id) => {
+                back(head.header(SET_COOKIE, format!("{}; Max-Age={}", cookie(&id), 24 * LIFETIME.as_secs())), "/")
+            }
+            Answer::SignedOut => back(head.header(SET_COOKIE, format!("{}; Max-Age=0", cookie(""))), "/"),
         }
     }
 }

@@ -14,7 +14,7 @@ use crate::client::Cluster;
 use crate::client::key::random_seed;
 use crate::rules::limits::Rate;
 
-const LIFETIME: Duration = Duration::from_secs(3600);
+pub const LIFETIME: Duration = Duration::from_secs(3600);
 const MAX_SESSIONS: usize = 128;
 const MAX_OUTCOMES: usize = 16;
 const MAX_DRAFTS: usize = 64;

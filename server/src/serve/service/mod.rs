@@ -17,7 +17,7 @@ use billet_api::identity::record::Record;
 use billet_api::identity::statement::{Signed, Statement};
 use billet_api::identity::{Fingerprint, PublicKey};
 use billet_api::labels::POOL_LABEL;
-use billet_api::ops::{Delivery, Via};
+use billet_api::ops::{Delivery, Problem, Via};
 use billet_api::text;
 use billet_api::trust::Digest;
 use hyper::StatusCode;
@@ -204,7 +204,7 @@ impl Service {
         let via = server.map(|server| Via { server, key: self.view.identity.borrow().key });
         let idle = announce.idle && held.is_none() && approved.is_some_and(|host| host.labels.contains_key(POOL_LABEL));
         let (source, rejected) = (caller.source, known.as_ref().is_some_and(|known| known.rejected));
-        let last_seen = now();
+        let (last_seen, is_member) = (now(), self.view.knows(caller.key));
         let report = Report {
             statement,
             source,
@@ -216,6 +216,9 @@ impl Service {
             idle,
             claim: held,
             attestation,
+            problem: announce.problem.filter(|_| is_member).map(|told| Problem::new(&told.step, &told.detail)),
+            boot: announce.boot.filter(|_| is_member).map(|id| text::brief(&id, 36)),
+            power_off: None,
         };
         match tokio::time::timeout(WRITE_DEADLINE, self.file_report(caller, report, known)).await.unwrap_or_else(away) {
             Err(refused) if needs_report => Err(refused),
@@ -232,6 +235,7 @@ impl Service {
         let is_current = |known: &Report| {
             (&known.statement, &known.via, &known.update) == (&report.statement, &report.via, &report.update)
                 && (known.idle, &known.claim, &known.attestation) == (report.idle, &report.claim, &report.attestation)
+                && (&known.problem, &known.boot) == (&report.problem, &report.boot)
                 && !self.view.is_report_due(caller.key, known.last_seen, report.last_seen)
         };
         if known.as_ref().is_some_and(is_current) {

@@ -148,10 +148,9 @@ impl Agent {
     /// Announces itself as holding this claim, until the answer is the expected one.
     fn until(&self, claim: Option<&str>, expected: impl Fn(&Welcome) -> bool) -> Result<Welcome> {
         let announce = Announce {
-            record: self.host.statement.signed.clone(),
-            update: None,
             idle: claim.is_none(),
             holding: self.tells_claim.then(|| Holding { claim: claim.map(Into::into) }),
+            ..self.host.statement.signed.clone().into()
         };
         let ask = || self.host.talk(async |mut client| client.announce_with(&announce).await);
         wait_for("the server's answer", 60, || Ok(Some(ask()?).filter(&expected)))

@@ -37,7 +37,7 @@ fn private_registry(site: &Site, name: &str, port: u16, needs_login: bool) -> Re
 
 /// Packs an image that has a folder of this name. Returns the archive's path and the image's digest.
 fn archive(site: &Site, folder: &str) -> Result<(String, String)> {
-    let image = registry::busybox(site.kit, &[folder])?;
+    let image = registry::busybox(&site.kit.tools, &[folder])?;
     std::fs::create_dir_all(site.lab.path(&format!("{folder}/blobs/sha256")))?;
     for (path, bytes) in image.layout() {
         site.lab.write(&format!("{folder}/{path}"), bytes)?;

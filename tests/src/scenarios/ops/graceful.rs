@@ -20,7 +20,7 @@ fn said(host: &Host) -> Vec<String> {
 
 /// BusyBox as `quitter`, whose stop signal is SIGUSR1.
 fn push_quitter(kit: &Kit) -> Result<()> {
-    let mut image = registry::busybox(kit, &[])?;
+    let mut image = registry::busybox(&kit.tools, &[])?;
     let mut config: Value = serde_json::from_slice(&image.config)?;
     config["config"]["StopSignal"] = json!("SIGUSR1");
     image.config = serde_json::to_vec(&config)?;

@@ -31,8 +31,7 @@ impl Stage<'_> {
         let running = json!({ "release": "1.0.0", "billet": "0.1.0", "kubernetes": "1.34.0" });
         let update = serde_json::from_value(json!({ "running": running }))?;
         let record = self.host.statement.signed.clone();
-        let announce =
-            billet_api::enrol::message::Announce { record, update: Some(update), idle: false, holding: None };
+        let announce = billet_api::enrol::message::Announce { update: Some(update), ..record.into() };
         self.host.talk(async |mut client| client.announce_with(&announce).await)?;
         Ok(())
     }

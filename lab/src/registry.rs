@@ -1,33 +1,37 @@
 //! A real registry with a BusyBox image.
 
 use anyhow::{Context, Result};
+use billet_image::inputs::Unpacked;
 use billet_image::oci::{self, Entry, Image};
 use billet_qemu::network::DOMAIN;
 use billet_qemu::{Lab, Process, wait_for};
 use serde_json::json;
 
-use super::{Kit, get, http};
-
 const REGISTRY: &str = "http://127.0.0.1:5000/v2";
 
+/// An HTTP client that ignores proxy settings, which mean nothing inside a lab.
+pub fn http() -> ureq::Agent {
+    ureq::Agent::config_builder().proxy(None).timeout_global(Some(std::time::Duration::from_secs(30))).build().into()
+}
+
 /// BusyBox, with empty `folders` that tell one such image from another.
-pub fn busybox(kit: &Kit, folders: &[&str]) -> Result<Image> {
+pub fn busybox(tools: &Unpacked, folders: &[&str]) -> Result<Image> {
     // Debian's static BusyBox finds its other commands without links.
-    let busybox = std::fs::read(kit.tools.program("busybox", "busybox")?)?;
+    let busybox = std::fs::read(tools.program("busybox", "busybox")?)?;
     let files = [("bin", Entry::Folder), ("bin/busybox", Entry::Program(&busybox)), ("bin/sh", Entry::Link("busybox"))];
     let entries: Vec<(&str, Entry)> =
         files.into_iter().chain(folders.iter().map(|folder| (*folder, Entry::Folder))).collect();
     Image::new(&entries, &["/bin/sh", "-c"], "0:0")
 }
 
-pub fn start(kit: &Kit, lab: &Lab) -> Result<Process> {
+pub fn start(tools: &Unpacked, lab: &Lab) -> Result<Process> {
     let settings = json!({ "version": "0.1", "storage": { "filesystem": { "rootdirectory": "registry" } }, "http": { "addr": ":5000" } });
-    let mut command = kit.tools.command("docker-registry", "docker-registry")?;
+    let mut command = tools.command("docker-registry", "docker-registry")?;
     command.args(["serve", &lab.write("registry.json", settings.to_string())?]);
     let process = lab.spawn("registry", command)?;
-    wait_for("the registry", 60, || process.check().map(|()| get(&format!("{REGISTRY}/")).ok()))?;
+    wait_for("the registry", 60, || process.check().map(|()| http().get(format!("{REGISTRY}/")).call().ok()))?;
 
-    push("busybox", "1", &busybox(kit, &[])?)?;
+    push("busybox", "1", &busybox(tools, &[])?)?;
     Ok(process)
 }
 

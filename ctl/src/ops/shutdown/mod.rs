@@ -1,5 +1,7 @@
 //! `billet reboot` and `billet poweroff`
 
+mod rolling;
+
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
@@ -8,6 +10,7 @@ use billet_api::text;
 use billet_server::client::node::{self, NodeState};
 use billet_server::crds::fleet::Allowed;
 
+use super::many::{Choice, Targets};
 use super::remote::{Absent, Known, Remote};
 use super::{Target, drain, with_host};
 use crate::{ClusterArgs, DEADLINE, answered, io};
@@ -20,6 +23,17 @@ pub struct Args {
     options: Options,
     #[command(flatten)]
     target: Target,
+}
+
+#[derive(clap::Args)]
+pub struct Reboot {
+    #[command(flatten)]
+    options: Options,
+    /// For many hosts: do not ask
+    #[arg(short, long)]
+    yes: bool,
+    #[command(flatten)]
+    targets: Targets,
 }
 
 #[derive(clap::Args)]
@@ -50,26 +64,33 @@ struct Node<'a> {
     before: NodeState,
 }
 
-pub fn reboot(cluster: &ClusterArgs, Args { options, target }: Args) -> Result<()> {
-    with_host(cluster, target, async |remote| {
-        let node = prepare(remote, &options).await?;
-        let host = text::plain(&remote.host);
-        let cordoned = node.as_ref().filter(|node| options.drain && !node.before.is_cordoned);
-        let go = async {
-            let old: Status = remote.ask(&HostCommand::Reboot).await?;
-            say!("{host} is stopping its pods, and will reboot");
-            if options.wait || options.drain {
-                until_back(remote, node.as_ref(), &old.boot_id, options.timeout).await?;
-            }
-            anyhow::Ok(())
-        };
-        let Some(Node { known: Known { cluster, entry, .. }, .. }) = cordoned else { return go.await };
-        let advice = || format!("the Node stays cordoned until `kubectl uncordon {}`", entry.name);
-        go.await.with_context(advice)?;
-        answered(DEADLINE, node::uncordon(cluster, &entry.name)).await.with_context(advice)?;
-        say!("{host} is uncordoned");
-        Ok(())
-    })
+pub fn reboot(cluster: &ClusterArgs, Reboot { options, yes, targets }: Reboot) -> Result<()> {
+    match targets.choice()? {
+        Choice::One(target) => with_host(cluster, target, async |remote| reboot_one(remote, &options).await),
+        Choice::Many(many) => {
+            many.with(cluster, async |remotes| rolling::run(remotes, &Options { wait: true, ..options }, yes).await)
+        }
+    }
+}
+
+async fn reboot_one(remote: &Remote, options: &Options) -> Result<()> {
+    let node = prepare(remote, options).await?;
+    let host = text::plain(&remote.host);
+    let cordoned = node.as_ref().filter(|node| options.drain && !node.before.is_cordoned);
+    let go = async {
+        let old: Status = remote.ask(&HostCommand::Reboot).await?;
+        say!("{host} is stopping its pods, and will reboot");
+        if options.wait || options.drain {
+            until_back(remote, node.as_ref(), &old.boot_id, options.timeout).await?;
+        }
+        anyhow::Ok(())
+    };
+    let Some(Node { known: Known { cluster, entry, .. }, .. }) = cordoned else { return go.await };
+    let advice = || format!("the Node stays cordoned until `kubectl uncordon {}`", entry.name);
+    go.await.with_context(advice)?;
+    answered(DEADLINE, node::uncordon(cluster, &entry.name)).await.with_context(advice)?;
+    say!("{host} is uncordoned");
+    Ok(())
 }
 
 pub fn power_off(cluster: &ClusterArgs, Args { options, target }: Args) -> Result<()> {

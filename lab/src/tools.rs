@@ -1,0 +1,25 @@
+//! The pinned programs that a lab runs beside its VMs.
+
+use std::path::PathBuf;
+
+use anyhow::Result;
+use billet_image::inputs::{Inputs, Options, Unpacked};
+use billet_qemu::control_plane::Programs;
+
+/// How the names of their inputs begin.
+const INPUTS: [&str; 6] = ["busybox", "coredns", "docker-registry", "etcd", "kubernetes", "lib"];
+
+pub(crate) fn fetch(offline: bool) -> Result<Unpacked> {
+    let mut inputs = Inputs::pinned(&Options { offline, ..Options::default() })?;
+    inputs.tools(&INPUTS.map(|prefix| inputs.named(prefix)).concat())
+}
+
+/// With the pinned `servers`, unless the folder of others is given.
+pub fn control_plane(tools: &Unpacked, servers: Option<PathBuf>) -> Result<Programs> {
+    Ok(Programs {
+        etcd: tools.command("etcd", "etcd")?,
+        servers: servers.unwrap_or_else(|| tools.path("kubernetes-server").join("bin")),
+        kubeadm: tools.program("kubernetes-node", "kubeadm")?,
+        kubectl: tools.program("kubernetes-client", "kubectl")?,
+    })
+}
