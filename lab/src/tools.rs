@@ -9,7 +9,7 @@ use billet_qemu::control_plane::Programs;
 /// How the names of their inputs begin.
 const INPUTS: [&str; 6] = ["busybox", "coredns", "docker-registry", "etcd", "kubernetes", "lib"];
 
-pub(crate) fn fetch(offline: bool) -> Result<Unpacked> {
+pub fn fetch(offline: bool) -> Result<Unpacked> {
     let mut inputs = Inputs::pinned(&Options { offline, ..Options::default() })?;
     inputs.tools(&INPUTS.map(|prefix| inputs.named(prefix)).concat())
 }

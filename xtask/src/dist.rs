@@ -19,23 +19,32 @@ fn pack(archive: &Path, folder: &Path, members: &[&str], top: &str) -> Result<()
     run(tar.arg(format!("--transform=s,^,{top}/,")).arg("-czf").arg(archive).arg("-C").arg(folder).args(members))
 }
 
-/// There are images only for amd64, for which Kubernetes is pinned.
-pub fn build(workspace: &Workspace, arch: Arch, out: &Path) -> Result<()> {
+/// Makes the package in `out`. Returns its name, and a folder with what is in it.
+pub fn package(workspace: &Workspace, arch: Arch, out: &Path) -> Result<(String, Scratch)> {
     let (billet, agent) = (musl::billet(workspace, arch)?, musl::agent(workspace, arch)?);
     fs::create_dir_all(out).with_context(|| format!("cannot create {}", out.display()))?;
     // A stale list must not vouch for a half-written set of files.
     let _ = fs::remove_file(out.join("SHA256SUMS"));
-    let (stage, mut names) = (Scratch::inside(&workspace.target)?, Vec::new());
+    let (stage, name) = (Scratch::inside(&workspace.target)?, format!("{NAME}-{}-linux.tar.gz", arch.machine()));
+    let contents = ["CHANGELOG.md", "CONTRIBUTING.md", "LICENSE", "README.md", "SECURITY.md", "docs"];
+    run(Command::new("cp")
+        .arg("-R")
+        .args(contents)
+        .args([&billet, &agent])
+        .arg(stage.path())
+        .current_dir(&workspace.root))?;
+    pack(&out.join(&name), stage.path(), &[&contents[..], &["billet", "billet-agent"]].concat(), NAME)?;
+    Ok((name, stage))
+}
+
+/// There are images only for amd64, for which Kubernetes is pinned.
+pub fn build(workspace: &Workspace, arch: Arch, out: &Path) -> Result<()> {
+    let (package, stage) = package(workspace, arch, out)?;
+    let (stage, mut names) = (stage.path(), vec![package]);
     let mut place = |name: String| {
         names.push(name.clone());
         out.join(name)
     };
-
-    let stage = stage.path();
-    let contents = ["CHANGELOG.md", "LICENSE", "README.md", "docs"];
-    run(Command::new("cp").arg("-R").args(contents).args([&billet, &agent]).arg(stage).current_dir(&workspace.root))?;
-    let members = [&contents[..], &["billet", "billet-agent"]].concat();
-    pack(&place(format!("{NAME}-{}-linux.tar.gz", arch.machine())), stage, &members, NAME)?;
 
     let images = [(NAME.to_owned(), "all"), (format!("{NAME}-virtual"), "virtual")];
     for (name, drivers) in images.into_iter().filter(|_| arch == Arch::Amd64) {

@@ -4,6 +4,7 @@ mod cargo;
 mod crates;
 mod dist;
 mod emulator;
+mod macos;
 mod musl;
 mod packages;
 mod released;
@@ -49,6 +50,8 @@ enum Verb {
     Reproduce(Target),
     /// Check the licences, duplicates and sources of the crates
     Deny,
+    /// Compile and lint `billet` for macOS, without linking it
+    Macos,
     /// Compile the static agent, and print its path
     Agent(Target),
     /// Pin the newest version of every input, and list the crates for the bill of materials
@@ -92,6 +95,14 @@ impl Passed {
         let words: Vec<_> = self.arguments.iter().map(|word| word.to_string_lossy()).collect();
         let mut words = words.iter().flat_map(|word| word.splitn(2, '=')).skip_while(|word| *word != "--arch");
         words.nth(1).and_then(|word| Arch::from_str(word, true).ok()).unwrap_or(Arch::Amd64)
+    }
+
+    /// Whether the bench will run any of these parts.
+    fn measures(&self, parts: &[&str]) -> bool {
+        let words: Vec<_> = self.arguments.iter().map(|word| word.to_string_lossy()).collect();
+        let has =
+            |wanted: &[&str]| words.iter().flat_map(|word| word.split(['=', ','])).any(|word| wanted.contains(&word));
+        !self.only_prints() && (!has(&["--only"]) || has(parts))
     }
 
     fn out_unless_given(&self, path: PathBuf) -> Vec<OsString> {
@@ -151,6 +162,7 @@ fn perform(verb: Verb) -> Result<()> {
         }
         Verb::Reproduce(Target { arch }) => packages::ensure(BUILD).and_then(|()| reproduce::check(&workspace, arch)),
         Verb::Deny => workspace.build_tools().and_then(|()| crates::deny(&workspace)),
+        Verb::Macos => macos::check(&workspace),
         Verb::Agent(Target { arch }) => {
             packages::ensure(BUILD)?;
             println!("{}", musl::agent(&workspace, arch)?.display());
@@ -201,10 +213,15 @@ fn lab(workspace: &Workspace, verb: &str, passed: &Passed) -> Result<()> {
         musl::agent(workspace, Arch::Arm64)?;
     }
     if runs("main-image") || runs("main-upstream") {
-        packages::spdx_tools(&workspace.target.join("spdx-tools"))?;
+        // SPDX's own validator, which Debian does not have.
+        packages::from_pypi(&workspace.target.join("spdx-tools"), &["spdx-tools==0.8.5"], "pyspdxtools")?;
     }
     if runs("main-package") {
         packages::ensure(DIST).and_then(|()| dist::build(workspace, Arch::Amd64, &workspace.target.join("dist")))?;
+    } else if ["main-tutorial", "main-own-lab", "cluster-lab"].into_iter().any(runs)
+        || (verb == "bench" && passed.measures(&["fleet", "lab"]))
+    {
+        dist::package(workspace, Arch::Amd64, &workspace.target.join("dist"))?;
     }
     if ["update-from-release", "cluster-from-release", "trust-rotate"].into_iter().any(runs) {
         released::build(workspace)?;

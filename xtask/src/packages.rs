@@ -100,13 +100,13 @@ fn agreed() -> Result<bool> {
     Ok(answer.trim().eq_ignore_ascii_case("y"))
 }
 
-/// SPDX's own validator, which Debian does not have.
-pub fn spdx_tools(folder: &Path) -> Result<()> {
-    if folder.join("bin/pyspdxtools").exists() {
+/// Installs them in a virtual environment, unless that has the `program`.
+pub fn from_pypi(folder: &Path, packages: &[&str], program: &str) -> Result<()> {
+    if folder.join("bin").join(program).exists() {
         return Ok(());
     }
     let create = || run(Command::new("python3").args(["-m", "venv", "--clear"]).arg(folder));
     create().or_else(|_| ensure(PYTHON).and_then(|()| create()))?;
     let mut pip = Command::new(folder.join("bin/pip"));
-    run(pip.args(["install", "--quiet", "--disable-pip-version-check", "spdx-tools==0.8.5"]))
+    run(pip.args(["install", "--quiet", "--disable-pip-version-check"]).args(packages))
 }

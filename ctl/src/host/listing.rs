@@ -3,13 +3,14 @@
 use std::collections::HashMap;
 use std::time::{Duration, Instant};
 
-use anyhow::{Result, anyhow, ensure};
+use anyhow::{Result, ensure};
 use billet_server::client::Cluster;
+use billet_server::client::review::Entry;
 use billet_server::client::review::selector::Selector;
-use billet_server::client::review::{Entry, Review};
 use billet_server::now;
 use serde_json::json;
 
+use crate::ops::many::select;
 use crate::show::{self, ListFormat};
 use crate::{ClusterArgs, DEADLINE, answered, io};
 
@@ -29,13 +30,6 @@ pub struct Args {
     /// The same as `--output json`
     #[arg(long, conflicts_with = "output")]
     json: bool,
-}
-
-pub async fn select(cluster: &Cluster, selector: &Selector) -> Result<Vec<Entry>> {
-    let mut entries = Review::read(cluster).await?.with_configs().await?.entries();
-    selector.check(&entries).map_err(|cause| anyhow!("--selector: {cause}"))?;
-    entries.retain(|entry| selector.matches(entry, now()));
-    Ok(entries)
 }
 
 pub fn run(cluster: &ClusterArgs, args: Args) -> Result<()> {

@@ -1,14 +1,15 @@
 //! Commands for all the hosts that a selector takes.
 
-use anyhow::{Result, bail, ensure};
+use anyhow::{Result, anyhow, bail, ensure};
 use billet_server::client::review::selector::Selector;
-use billet_server::client::tickets;
+use billet_server::client::review::{Entry, Review};
+use billet_server::client::{Cluster, tickets};
+use billet_server::now;
 use clap::builder::NonEmptyStringValueParser;
 use futures_util::{StreamExt, stream};
 use indicatif::{ProgressBar, ProgressStyle};
 
 use super::remote::{Known, Remote, Target, Way};
-use crate::host::listing;
 use crate::{ClusterArgs, DEADLINE, answered};
 
 /// So many hosts are asked at once.
@@ -36,6 +37,13 @@ pub enum Choice {
 
 pub struct Many(Selector, Way);
 
+pub async fn select(cluster: &Cluster, selector: &Selector) -> Result<Vec<Entry>> {
+    let mut entries = Review::read(cluster).await?.with_configs().await?.entries();
+    selector.check(&entries).map_err(|cause| anyhow!("--selector: {cause}"))?;
+    entries.retain(|entry| selector.matches(entry, now()));
+    Ok(entries)
+}
+
 impl Targets {
     pub fn are_many(&self) -> bool {
         self.all || self.selector.is_some()
@@ -55,7 +63,7 @@ impl Many {
         let Self(selector, way) = self;
         crate::runtime()?.block_on(async {
             let cluster = cluster.connect().await?;
-            let read = async { tokio::try_join!(tickets::whoami(&cluster), listing::select(&cluster, &selector)) };
+            let read = async { tokio::try_join!(tickets::whoami(&cluster), select(&cluster, &selector)) };
             let (user, mut entries) = answered(DEADLINE, read).await?;
             entries.retain(|entry| entry.has_host && entry.record.is_some());
             ensure!(!entries.is_empty(), "no approved host fits; `billet host list` shows those that there are");

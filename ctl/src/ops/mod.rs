@@ -3,7 +3,7 @@
 pub mod doctor;
 mod drain;
 pub mod logs;
-mod many;
+pub mod many;
 pub mod pcap;
 pub mod power;
 pub mod probe;

@@ -6,6 +6,7 @@ pub mod builds;
 mod carrier;
 mod cluster;
 mod deltas;
+mod fleet;
 mod floor;
 mod memory;
 mod mesh;
@@ -43,6 +44,8 @@ pub enum Part {
     Carrier,
     Cluster,
     Deltas,
+    Fleet,
+    Lab,
     Mesh,
     Policy,
     Rollout,
@@ -70,6 +73,7 @@ pub fn run(kit: &Kit, json: Option<&Path>, only: &[Part], rounds: u8) -> Result<
     ] {
         is_chosen(part).then(|| kit.fetch_for(arguments)).transpose()?;
     }
+    is_chosen(Part::Lab).then(|| billet_lab::tools::fetch(false)).transpose()?;
     let (mut measures, picture, [busy, stolen]) = (Vec::new(), OnceLock::new(), ticks()?);
     std::fs::create_dir_all(&kit.labs)?;
     let scratch = tempfile::tempdir_in(&kit.labs)?;
@@ -109,6 +113,8 @@ pub fn run(kit: &Kit, json: Option<&Path>, only: &[Part], rounds: u8) -> Result<
     run(Part::Upkeep, "Idling before and after 200 pod starts and 50 link flaps", &|lab| upkeep::run(kit, lab))?;
     run(Part::Policy, "Enforcing 500 policies among 5,000 pods", &|lab| policy::run(kit, lab))?;
     run(Part::Mesh, "Sending through the mesh and through plain WireGuard", &|lab| mesh::run(kit, lab, rounds))?;
+    run(Part::Lab, "Starting `billet lab` from the package", &|_| fleet::lab_up(kit, rounds))?;
+    run(Part::Fleet, "Asking one host among 50, and among 5,000", &|lab| fleet::large(kit, lab))?;
     let baseline = OnceLock::new();
     run(Part::Scale, "Enrolling 100 simulated hosts", &|lab| scale::few(kit, lab, &baseline))?;
     run(Part::Scale, "Enrolling 1,000", &|lab| scale::many(kit, lab, *baseline.get().context("no baseline")?))?;

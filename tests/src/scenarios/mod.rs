@@ -4,6 +4,7 @@ mod arm64;
 mod cluster;
 mod command_line;
 mod enrol;
+mod first_hour;
 mod install;
 mod main_job;
 mod net;
@@ -45,6 +46,10 @@ impl Scenario {
     pub fn fetch(&self, kit: &Kit) -> Result<()> {
         match self.name {
             name if name.starts_with("arm64-") => arm64::fetch(kit, name),
+            "main-labs" | "main-tutorial" | "main-own-lab" => billet_lab::tools::fetch(false).map(drop),
+            "cluster-lab" => billet_lab::tools::fetch(false).and_then(|_| kit.fetch_for(&["--control-plane"])),
+            "ops-fleet" => kit.packages(&ops::fleet::PACKAGES).map(drop),
+            "ops-insight" => kit.packages(&ops::insight::PACKAGES).map(drop),
             "main-image" => kit.fetch_for(&["--drivers=virtual"]),
             "main-package" => kit.fetch_for(&["--kubernetes", OLD]),
             "main-upstream" => kit.fetch_for(&["--control-plane"]),
@@ -94,6 +99,9 @@ pub const SCENARIOS: &[Scenario] = &[
     default("main-image", Processes, tools::image),
     default("main-labs", Vms, tools::labs),
     default("main-command-line", Processes, command_line::all),
+    long("main-init", Containers, first_hour::init),
+    long("main-tutorial", Vms, first_hour::tutorial),
+    long("main-own-lab", Vms, first_hour::own_lab),
     long("main-package", Vms, packages::dist),
     long("main-upstream", Containers, upstream::official),
     long("main-git-install", Vms, packages::git),
@@ -168,6 +176,8 @@ pub const SCENARIOS: &[Scenario] = &[
     long("ops-mirror", Vms, ops::hardware::mirror),
     long("ops-paths", Vms, ops::hardware::paths),
     default("ops-power", Vms, ops::machine::power),
+    long("ops-fleet", Containers, ops::fleet::two_hosts),
+    long("ops-insight", Vms, ops::insight::without_kubelet),
     long("ops-manage", Vms, ops::manage::everyday),
     long("ops-in-flight", Containers, ops::manage::in_flight),
     long("ops-nat", Containers, ops::manage::nat),
@@ -203,6 +213,7 @@ pub const SCENARIOS: &[Scenario] = &[
     long("cluster-first-secrets", Processes, cluster::rotation::first_secrets),
     long("cluster-rotate", Containers, cluster::rotation::interrupted),
     long("cluster-from-release", Vms, cluster::rotation::from_release),
+    long("cluster-lab", Vms, first_hour::whole_cluster),
     long("cluster-ipv6", Vms, cluster::ipv6),
     long("cluster-single", Containers, cluster::single),
     long("cluster-cold", Vms, cluster::cold),

@@ -8,9 +8,8 @@ use billet_qemu::vm::Machine;
 use billet_qemu::{Lab, output, system_command};
 
 use super::update::kubernetes::OLD;
+use crate::support::package::NAME;
 use crate::support::{Host, Kit, Site, pods};
-
-const NAME: &str = concat!("billet-", env!("CARGO_PKG_VERSION"));
 
 fn from_git(kit: &Kit) -> PathBuf {
     kit.target.join("installed/bin/billet")

@@ -53,7 +53,7 @@ pub fn image(kit: &Kit, lab: &Lab) -> Result<()> {
 }
 
 /// How many processes have their working folder below this one.
-fn processes_in(folder: &Path) -> Result<usize> {
+pub fn processes_in(folder: &Path) -> Result<usize> {
     let folders = std::fs::read_dir("/proc")?.flatten().filter_map(|entry| entry.path().join("cwd").read_link().ok());
     Ok(folders.filter(|found| found.starts_with(folder)).count())
 }

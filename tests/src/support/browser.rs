@@ -64,6 +64,18 @@ impl Browser {
         self.post("url", &json!({ "url": url })).map(drop)
     }
 
+    /// The text of a page.
+    pub fn read(&self, url: &str) -> Result<String> {
+        self.open(url)?;
+        Ok(self.script("return document.body.innerText")?.as_str().context("the page has no text")?.into())
+    }
+
+    pub fn resize(&self, width: u32, height: u32) -> Result<()> {
+        let params = json!({ "width": width, "height": height, "deviceScaleFactor": 1, "mobile": false });
+        self.post("goog/cdp/execute", &json!({ "cmd": "Emulation.setDeviceMetricsOverride", "params": params }))
+            .map(drop)
+    }
+
     pub fn script(&self, script: &str) -> Result<Value> {
         self.post("execute/sync", &json!({ "script": script, "args": [] }))
     }

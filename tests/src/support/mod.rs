@@ -9,6 +9,7 @@ mod kit;
 pub mod kops_controller;
 pub mod media;
 pub mod own_cluster;
+pub mod package;
 pub mod pods;
 pub mod reach;
 pub mod scripted;

@@ -69,6 +69,16 @@ impl Simulated {
         })?
     }
 
+    /// Waits for an operator's command, and answers whichever comes with these bytes.
+    pub fn answer_once(&self, answer: Vec<u8>) -> Result<()> {
+        let answered = self.talk(async |mut client| {
+            client.announce(&self.statement).await?;
+            let has_come = client.wait().await?.is_some();
+            if has_come { client.answer(Ok(answer.into())).await.map(|()| true) } else { Ok(false) }
+        });
+        answered?.then_some(()).context("no command came")
+    }
+
     /// The keys that the host would pin after a call.
     pub fn trusted(&self) -> Result<Vec<PublicKey>, LinkError> {
         self.talk(async |client| Ok(client.trusted().into()))

@@ -175,11 +175,16 @@ impl<'a> Site<'a> {
     pub fn flashed(&self, number: u8, image: &Path, extra: &str) -> Result<Machine> {
         let mut machine = Machine::flashed(self.lab, number, image)?;
         Self::put_config(&machine, &format!("{}\n{extra}", self.config))?;
+        self.contain(&mut machine).map(|()| machine)
+    }
+
+    /// Has it run as a container, if the scenario's machines do.
+    pub fn contain(&self, machine: &mut Machine) -> Result<()> {
         if self.kit.has_containers {
             std::fs::copy(self.kit.tools.program("busybox", "busybox")?, self.lab.path("busybox"))?;
             machine.launcher = Some(std::env::current_exe()?);
         }
-        Ok(machine)
+        Ok(())
     }
 
     pub fn put_config(machine: &Machine, config: &str) -> Result<()> {

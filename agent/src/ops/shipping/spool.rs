@@ -181,7 +181,7 @@ mod tests {
     fn a_spool_of_version_1_goes_on_after_a_power_cut() {
         let folder = tempfile::tempdir().unwrap();
         for name in ["v1-7.jsonl", "v1-syslog.json"] {
-            fs::copy(Path::new("../tests/fixtures/spool-1").join(name), folder.path().join(name)).unwrap();
+            fs::copy(Path::new("../tests/fixtures/v2/spool").join(name), folder.path().join(name)).unwrap();
         }
         let mut spool = Spool::new(folder.path(), 4, &["syslog"]);
         spool.append(&lines(5..6)).unwrap();

@@ -1,8 +1,9 @@
-//! The review page, in a browser.
+//! The fleet page, in a browser.
 
 use anyhow::{Context, Result};
 use billet_api::identity::statement::{Facts, Statement};
-use billet_qemu::Lab;
+use billet_qemu::{Lab, wait_for};
+use serde_json::json;
 
 use crate::support::browser::Browser;
 use crate::support::{Kit, Simulated, Site, refused};
@@ -48,11 +49,12 @@ pub fn page(kit: &Kit, lab: &Lab) -> Result<()> {
     let approve = |host: &str, fields: &[(&str, &str)]| browser.submit(&format!("[data-host={host}] form"), fields);
     let shown = sign_in("wrong")?;
     assert!(shown.contains("Unauthorized") && !shown.contains("shop-"), "{shown}");
-    sign_in(&reader?)?;
-    assert!(approve("shop-2", &[("fingerprint", &new.fingerprint())])?.contains("is forbidden"));
+    let (reader, reviewer) = (reader?, reviewer?);
+    sign_in(&reader)?;
+    assert_eq!(browser.script("return document.querySelectorAll('form.approve').length")?, 0);
     assert!(browser.submit("header form", &[])?.contains("Kubernetes token"));
 
-    let shown = sign_in(&reviewer?)?;
+    let shown = sign_in(&reviewer)?;
     for text in ["Awaiting review (2)", "Approved (1)", "EX-1002", "conflict", HOSTILE] {
         assert!(shown.contains(text), "{text} in {shown}");
     }
@@ -61,7 +63,8 @@ pub fn page(kit: &Kit, lab: &Lab) -> Result<()> {
     browser.photograph(&kit.picture("review-page.png")?)?;
     let mistaken = approve("shop-2", &[("fingerprint", &twin.fingerprint()), ("group", "shops")])?;
     assert!(mistaken.contains("is not that of shop-2"));
-    assert!(approve("shop-1", &[("fingerprint", &twin.fingerprint())])?.contains("choose another name"));
+    let taken = approve("shop-1", &[("fingerprint", &twin.fingerprint())])?;
+    assert!(taken.contains("choose another name") && !taken.contains("--"), "{taken}");
 
     // The registry's port is of the same site, so the cookie is sent. Even with the nonce, its form is refused.
     let nonce = browser.script("return document.querySelector('[name=nonce]').value")?;
@@ -87,5 +90,69 @@ pub fn page(kit: &Kit, lab: &Lab) -> Result<()> {
     );
     assert!(approve("shop-1", &[("fingerprint", &twin.fingerprint()), ("name", "shop-3")])?.contains("Approved (3)"));
     assert_eq!((approved()?, &site.json(&["host", "show", "shop-2"])?["instanceGroup"]), (3, &"shops".into()));
+
+    crowd(&site, &browser)?;
+    let _second = site.replica(
+        "second",
+        &["--listen=[::]:7446", "--review=127.0.0.1:7447", "--review-cert", &pem, "--review-key", &pem],
+    )?;
+    other_replica(&browser, &new, &reader)?;
+    hanging(&site, &browser)
+}
+
+/// Sixty machines wait, two of them under one name, and one is rejected.
+fn crowd(site: &Site, browser: &Browser) -> Result<()> {
+    let hosts = (1..=60).map(|number| announced(site, &format!("node-{}", number.min(59)), &format!("S-{number}")));
+    let hosts = hosts.collect::<Result<Vec<Simulated>>>()?;
+    site.billet(&["host", "reject", "node-1"])?;
+    let shown =
+        wait_for("the rejection", 30, || Ok(Some(browser.read(PAGE)?).filter(|text| text.contains("Rejected (1)"))))?;
+    assert!(shown.contains("Awaiting review (59)") && shown.find("node-2 ") < shown.find("node-10 "), "{shown}");
+    assert!(browser.script("return document.body.scrollHeight")?.as_u64() < Some(3500));
+    assert_eq!(browser.submit("form.search", &[("q", "node-59")])?.matches("2 machines propose this name").count(), 2);
+    assert!(browser.submit("form.search", &[("q", "group=shops")])?.contains("Approved (1)"));
+
+    // On a phone, an approval leads to the next card, with its outcome in sight.
+    browser.resize(375, 700)?;
+    browser.open(PAGE)?;
+    browser.script("document.querySelector('[data-host=node-40] details').open = true")?;
+    let fits = "const field = document.querySelector('[data-host=node-40] [name=fingerprint]'); field.value = 'WWWW-'.repeat(8).slice(0, 39); \
+                return innerWidth <= 375 && field.scrollWidth <= field.clientWidth && document.body.scrollWidth <= innerWidth";
+    assert_eq!(browser.script(fits)?, true);
+    assert!(
+        browser
+            .submit("[data-host=node-40] form", &[("fingerprint", &hosts[39].fingerprint())])?
+            .contains("node-40 approved")
+    );
+    let in_sight = "return ['[role=status]', '[data-host=node-41] details[open] summary'] \
+                    .map(one => document.querySelector(one).getBoundingClientRect()).every(box => box.top >= 0 && box.bottom < innerHeight)";
+    assert_eq!(browser.script(in_sight)?, true);
+    browser.resize(1000, 1050)
+}
+
+/// It has a session of its own, and asks a host that waits at the first.
+fn other_replica(browser: &Browser, host: &Simulated, reader: &str) -> Result<()> {
+    const SECOND: &str = "https://127.0.0.1:7447/";
+    assert!(browser.read(SECOND)?.contains("only at the replica that you signed in to"));
+    assert!(browser.submit("main form", &[("token", reader.trim())])?.contains("Approved (4)"));
+    let finding = json!([{ "step": "dns", "verdict": "broken", "detail": HOSTILE, "fix": "mend the resolver" }]);
+    let shown = std::thread::scope(|scope| {
+        let answering = scope.spawn(|| host.answer_once(finding.to_string().into()));
+        let shown = browser.read(&format!("{SECOND}hosts/shop-2"));
+        answering.join().expect("a host does not panic").and(shown)
+    })?;
+    assert!(shown.contains("Fix dns first: mend the resolver") && shown.contains(HOSTILE), "{shown}");
+    assert!(browser.read(&format!("{PAGE}hosts/shop-2"))?.contains("you may not ask hosts"));
     Ok(())
+}
+
+/// The API server stops answering during an approval, which goes through when it is back.
+fn hanging(site: &Site, browser: &Browser) -> Result<()> {
+    let host = announced(site, "late", "S-L")?;
+    wait_for("its card", 30, || Ok(browser.read(&format!("{PAGE}?q=late"))?.find("Awaiting review (1)")))?;
+    site.nft("table inet lab { chain out { type filter hook output priority 0; tcp dport 6443 drop; }; }")?;
+    let shown = browser.submit("[data-host=late] form", &[("fingerprint", &host.fingerprint())])?;
+    assert!(shown.contains("The API server does not answer. The approval goes on"), "{shown}");
+    site.block(None)?;
+    wait_for("the outcome", 120, || Ok(browser.read(PAGE)?.find("late approved (serial S-L"))).map(drop)
 }
