@@ -47,6 +47,7 @@ fn main() -> ExitCode {
         (_, ["fetch"]) => fetch::run(),
         (_, ["seal"]) => seal::run(),
         (_, ["node"]) => wiring::run(),
+        (_, ["spool-logs"]) => ops::shipping::spool_the_rest(),
         (_, ["stop-pods"]) => kube::shutdown::run(),
         (_, ["--version" | "-V"]) => {
             println!("billet-agent {}", env!("CARGO_PKG_VERSION"));

@@ -1,9 +1,12 @@
 //! Stops everything in order. Each step has a deadline, so nothing that hangs can keep the machine on.
 
+use std::path::Path;
+use std::process::Command;
 use std::thread;
 use std::time::Duration;
 
 use billet_api::enrol::control_plane::MANAGER;
+use billet_sys::paths::LOGS_SPOOLED;
 use billet_sys::{files, logs, volumes};
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
@@ -33,6 +36,9 @@ pub fn run(supervisor: &mut Supervisor) {
     let _ = kill(Pid::from_raw(-1), Signal::SIGKILL);
     supervisor.until("processes to end", GRACE, || !["kubepods", "system"].into_iter().any(workloads::is_populated));
 
+    if Path::new(LOGS_SPOOLED).exists() {
+        supervisor.apart("the last logs", GRACE, || drop(Command::new(files::AGENT).arg("spool-logs").status()));
+    }
     // The machine's own disk comes first, because another may hang, and a lost network mount blocks `sync` for good.
     supervisor.apart("the disks", DISK_DEADLINE, close_disks);
     supervisor.apart("the volumes", DISK_DEADLINE, volumes::close_all);

@@ -1,10 +1,12 @@
 //! A real registry with a BusyBox image.
 
+use std::process::Command;
+
 use anyhow::{Context, Result};
 use billet_image::inputs::Unpacked;
 use billet_image::oci::{self, Entry, Image};
 use billet_qemu::network::DOMAIN;
-use billet_qemu::{Lab, Process, wait_for};
+use billet_qemu::{Lab, Process, output, wait_for};
 use serde_json::json;
 
 const REGISTRY: &str = "http://127.0.0.1:5000/v2";
@@ -16,11 +18,12 @@ pub fn http() -> ureq::Agent {
 
 /// BusyBox, with empty `folders` that tell one such image from another.
 pub fn busybox(tools: &Unpacked, folders: &[&str]) -> Result<Image> {
-    // Debian's static BusyBox finds its other commands without links.
-    let busybox = std::fs::read(tools.program("busybox", "busybox")?)?;
-    let files = [("bin", Entry::Folder), ("bin/busybox", Entry::Program(&busybox)), ("bin/sh", Entry::Link("busybox"))];
-    let entries: Vec<(&str, Entry)> =
-        files.into_iter().chain(folders.iter().map(|folder| (*folder, Entry::Folder))).collect();
+    let program = tools.program("busybox", "busybox")?;
+    let (busybox, commands) = (std::fs::read(&program)?, output(Command::new(&program).arg("--list"))?);
+    let links = Vec::from_iter(commands.lines().filter(|name| *name != "busybox").map(|name| format!("bin/{name}")));
+    let mut entries = vec![("bin", Entry::Folder), ("bin/busybox", Entry::Program(&busybox))];
+    entries.extend(links.iter().map(|link| (link.as_str(), Entry::Link("busybox"))));
+    entries.extend(folders.iter().map(|folder| (*folder, Entry::Folder)));
     Image::new(&entries, &["/bin/sh", "-c"], "0:0")
 }
 

@@ -35,6 +35,7 @@ fn entries(folder: impl AsRef<Path>) -> impl Iterator<Item = PathBuf> {
 }
 
 /// QEMU holds its disks by locks on single bytes.
+#[allow(clippy::cast_possible_truncation, reason = "small constants, whose type differs between Linux and macOS")]
 fn has_byte_lock(file: &File) -> bool {
     let mut lock = libc::flock { l_type: libc::F_WRLCK as _, l_whence: 0, l_start: 0, l_len: 0, l_pid: 0 };
     fcntl(file, FcntlArg::F_GETLK(&mut lock)).is_ok() && lock.l_type != libc::F_UNLCK as libc::c_short

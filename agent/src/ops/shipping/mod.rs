@@ -15,6 +15,7 @@ use billet_sys::files;
 use billet_sys::paths::{LOGS, LOGS_SPOOLED, MEMORY_SPOOL};
 use billet_wire::syslog::Syslog;
 use billet_wire::{LinkError, web};
+use serde::{Deserialize, Serialize};
 use tokio::sync::Notify;
 use tokio::time::{sleep, timeout};
 
@@ -37,6 +38,33 @@ const TOLERANCE: u32 = 6;
 enum Sink {
     Syslog(HostPort, Option<Box<Syslog>>),
     Otlp(Mirror),
+}
+
+/// What it takes to fill the spool. It is kept with the tail, for another process to go on from.
+#[derive(Clone, Serialize, Deserialize)]
+struct Plan {
+    has_disk: bool,
+    readers: Vec<String>,
+    secrets: Vec<String>,
+}
+
+impl Plan {
+    fn spool(&self) -> Spool {
+        let (folder, limit) = if self.has_disk { (DISK_SPOOL, ON_DISK) } else { (MEMORY_SPOOL, IN_MEMORY) };
+        let readers = Sink::NAMES.into_iter().filter(|name| self.readers.iter().any(|reader| reader == name));
+        Spool::new(Path::new(folder), limit, &Vec::from_iter(readers))
+    }
+
+    /// Returns whether the logs had gained a line.
+    fn take(&self, spool: &mut Spool) -> Result<bool> {
+        let mut tail = files::read_json::<(Self, Tail)>(LOGS_SPOOLED).map(|(_, tail)| tail).unwrap_or_default();
+        let records = tail.take(Path::new(LOGS), super::logs::clock(), &self.secrets);
+        if !records.is_empty() {
+            spool.append(&records)?;
+            files::write(LOGS_SPOOLED, serde_json::to_vec(&(self, tail))?, files::SECRET)?;
+        }
+        Ok(!records.is_empty())
+    }
 }
 
 /// Its work is done on another thread, because DATA may hang.
@@ -66,14 +94,15 @@ pub async fn run(host: &Overview) -> Result<Infallible> {
 
 async fn ship(host: &Overview, config: &Config, [syslog, otlp]: [Option<Sink>; 2]) -> Result<Infallible> {
     if syslog.is_none() && otlp.is_none() {
+        let _ = std::fs::remove_file(LOGS_SPOOLED);
         return std::future::pending().await;
     }
     let is_known = |volumes: &Volumes| !matches!(volumes.data, DataVolume::Pending);
     let _ = timeout(DATA_PATIENCE, host.volumes.wait_for(is_known)).await;
     let has_disk = host.volumes.get().has_data() && host.volumes.get().system_disk.is_some();
-    let (folder, limit) = if has_disk { (DISK_SPOOL, ON_DISK) } else { (MEMORY_SPOOL, IN_MEMORY) };
-    let readers: Vec<&str> = syslog.iter().chain(&otlp).map(Sink::name).collect();
-    let spool = Shared(Arc::new(Mutex::new(Spool::new(Path::new(folder), limit, &readers))));
+    let readers = syslog.iter().chain(&otlp).map(|sink| sink.name().into()).collect();
+    let plan = Plan { has_disk, readers, secrets: Vec::new() };
+    let spool = Shared(Arc::new(Mutex::new(plan.spool())));
     let authorities = config.logs.ca.clone().or_else(|| crate::update::authorities(config));
     let news = Notify::new();
     let send = async |sink: Option<Sink>| match sink {
@@ -81,24 +110,22 @@ async fn ship(host: &Overview, config: &Config, [syslog, otlp]: [Option<Sink>; 2
         None => std::future::pending().await,
     };
     tokio::select! {
-        failed = collect(host, &spool, &news) => failed,
+        failed = collect(host, &plan, &spool, &news) => failed,
         failed = send(syslog) => failed,
         failed = send(otlp) => failed,
     }
 }
 
-async fn collect(host: &Overview, spool: &Shared, news: &Notify) -> Result<Infallible> {
+/// `billet-agent spool-logs`: takes the lines of a shutdown, which the next boot ships. All else has ended by then.
+pub fn spool_the_rest() -> Result<()> {
+    let (plan, _): (Plan, Tail) = files::read_json(LOGS_SPOOLED)?;
+    plan.take(&mut plan.spool()).map(drop)
+}
+
+async fn collect(host: &Overview, plan: &Plan, spool: &Shared, news: &Notify) -> Result<Infallible> {
     loop {
-        let secrets = host.config.get().secrets();
-        let take = move |spool: &mut Spool| {
-            let mut tail: Tail = files::read_json(LOGS_SPOOLED).unwrap_or_default();
-            let records = tail.take(Path::new(LOGS), super::logs::clock(), &secrets);
-            if !records.is_empty() {
-                spool.append(&records)?;
-                files::write(LOGS_SPOOLED, serde_json::to_vec(&tail)?, files::PUBLIC)?;
-            }
-            Ok(!records.is_empty())
-        };
+        let plan = Plan { secrets: host.config.get().secrets(), ..plan.clone() };
+        let take = move |spool: &mut Spool| plan.take(spool);
         if spool.with(take).await? {
             news.notify_waiters();
         }

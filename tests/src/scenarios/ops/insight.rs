@@ -92,7 +92,7 @@ pub fn without_kubelet(kit: &Kit, lab: &Lab) -> Result<()> {
     arrives("edge kubelet daemon.info I")?;
     let count = |text: &str| received().matches(text).count();
     assert_eq!(
-        [count("ordered a look-up of meanwhile"), count("] Linux version"), count("init: rebooting")],
+        [count("ordered a look-up of meanwhile"), count("] Linux version"), count("operator: admin ordered a reboot")],
         [1, 2, 1]
     );
     Ok(())

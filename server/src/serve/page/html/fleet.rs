@@ -70,7 +70,7 @@ fn summary(scene: &Scene<'_>, entries: &[Entry]) -> Markup {
     let tile = |count: usize, title: &str, search: String| html! { a.card href=(Place::searching(search).url()) { strong { (count) } (shown(title)) } };
     html! {
         .tiles {
-            (tile(hosts().count(), "hosts", String::new()))
+            (tile(hosts().count(), "approved", String::new()))
             (tile(hosts().filter(|entry| entry.ready == Some(true)).count(), "Ready", "node=Ready".into()))
             (tile(hosts().filter(|entry| entry.first_problem(scene.now).is_some()).count(), "with a problem", "problem=*".into()))
             @for (release, count) in releases.into_iter().take(MAX_SHOWN) { (tile(count, &format!("on {release}"), format!("release={release}"))) }
