@@ -2,12 +2,14 @@
 
 use std::fs::File;
 use std::io::{self, ErrorKind, IsTerminal, Read, Write};
+use std::os::fd::AsFd;
 use std::path::{Path, PathBuf};
 use std::sync::OnceLock;
 
 use anyhow::{Context, Result, bail, ensure};
 use billet_api::input::MAX_FILE;
 use billet_api::text;
+use nix::poll::{PollFd, PollFlags, poll};
 use serde::Serialize;
 
 /// Reads a file, or standard input for `-`, and returns its name for errors. It stops just past the size limit.
@@ -48,7 +50,11 @@ pub fn print(text: &str) {
 
 /// For a command that does nothing but print, and would never end.
 pub fn is_output_closed() -> bool {
-    OUTPUT_FAULT.get().is_some()
+    // A reader that has left shows without a write, as it does to `tail -f`.
+    let output = std::io::stdout();
+    let mut state = [PollFd::new(output.as_fd(), PollFlags::empty())];
+    let is_gone = |flags: PollFlags| flags.intersects(PollFlags::POLLERR | PollFlags::POLLHUP);
+    OUTPUT_FAULT.get().is_some() || (poll(&mut state, 0_u8).is_ok() && state[0].revents().is_some_and(is_gone))
 }
 
 /// Fails if output was lost, unless its reader left of its own accord, as `head` does.

@@ -18,6 +18,8 @@ use crate::proxy::Proxy;
 use crate::site::Site;
 use crate::{Settings, Tell, config, registry, tools};
 
+/// To dnsmasq, that address stands for its own.
+const NTP: &str = "--dhcp-option=option:ntp-server,0.0.0.0";
 /// Whether this machine has the programs that the lab needs.
 pub fn check(settings: &Settings) -> Result<()> {
     billet_qemu::check_programs()?;
@@ -70,7 +72,8 @@ pub fn keep(settings: &Settings, tell: Tell<'_>, ready: impl FnOnce(&Status) -> 
         network::create_bridge()?;
         let reserved = machines::reservations(settings.control_planes);
         let _dnsmasq =
-            network::dnsmasq(lab, &Vec::from_iter(reserved.iter().map(String::as_str).chain([DHCP4, SLAAC])))?;
+            network::dnsmasq(lab, &Vec::from_iter(reserved.iter().map(String::as_str).chain([DHCP4, SLAAC, NTP])))?;
+        let _chrony = tools::chrony(&tools, lab)?;
         let _registry = registry::start(&tools, lab)?;
         let cluster = if settings.control_planes > 0 { Cluster::plan(&site)? } else { Cluster::start(&site)? };
         let proxy = proxy.map(Proxy::listen).transpose()?.unwrap_or_default();

@@ -50,6 +50,9 @@ pub struct Annotations {
     /// The UID by which kubelet runs the static pod that this one stands for.
     #[serde(rename = "kubernetes.io/config.mirror")]
     pub mirrored: Option<String>,
+    /// On the bookmark that follows a watch's initial events.
+    #[serde(rename = "k8s.io/initial-events-end")]
+    pub ends_list: Option<String>,
     #[serde(rename = "billet.dev/mesh")]
     pub mesh: String,
     #[serde(rename = "billet.dev/statement")]

@@ -5,14 +5,18 @@ use std::convert::Infallible;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
+use billet_sys::files;
+use billet_wire::{ApiServer, Lines, LinkError};
 use serde::Deserialize;
 
 use super::access::{Access, ApiAccess};
 use super::object::{Metadata, Object};
 use crate::model::channel::Output;
 
-/// How long the API server keeps a watch open. A server that has hung is noticed a little after that.
+/// How long the API server keeps a watch open.
 const WATCH: Duration = Duration::from_secs(120);
+/// A server that says nothing for so long has hung.
+const SILENCE: Duration = Duration::from_secs(135);
 /// Kubernetes is made for 150,000 pods, and for fewer of anything else. A copy with this many lacks some.
 pub const MAX_OBJECTS: usize = 200_000;
 
@@ -31,6 +35,18 @@ pub struct Watch<'a, T> {
 struct Event {
     r#type: String,
     object: Object,
+}
+
+/// The objects, and the version to go on from.
+type List<T> = (BTreeMap<String, T>, String);
+
+fn watch(path: &str, from: &str) -> String {
+    format!("{path}&watch=1&allowWatchBookmarks=1&timeoutSeconds={}&{from}", WATCH.as_secs())
+}
+
+/// All hosts lose the API server at once, so each cuts its pause by up to half, and they do not come back at once.
+fn pause(outage: Duration, jitter: u8) -> Duration {
+    (outage / 4).clamp(Duration::from_secs(1), Duration::from_secs(20)) * (257 + u32::from(jitter)) / 512
 }
 
 impl<T: Clone + PartialEq> Watch<'_, T> {
@@ -56,31 +72,60 @@ impl<T: Clone + PartialEq> Watch<'_, T> {
             if let Err(error) = self.follow(access, path, &mut last_heard).await {
                 (self.outage)(Some((format!("{}: {error:#}", access.server), last_heard.elapsed())));
             }
-            tokio::time::sleep((last_heard.elapsed() / 4).clamp(Duration::from_secs(1), Duration::from_secs(20))).await;
+            let [jitter] = files::random().unwrap_or_default();
+            tokio::time::sleep(pause(last_heard.elapsed(), jitter)).await;
         }
     }
 
-    /// Returns when the watch has fallen too far behind.
-    async fn follow(&self, access: &Access, path: &str, last_heard: &mut Instant) -> Result<()> {
-        let mut server = access.connect().await?;
-        let mut get = async |query: String| server.get(&format!("{path}&{query}")).await;
+    /// The whole list as the first events of a watch, which takes one request. `None` if the server will not do that,
+    /// as Kubernetes 1.33 will not, or ends too soon.
+    async fn streamed(&self, server: &mut ApiServer, path: &str) -> Result<Option<(List<T>, Lines)>> {
+        let mut lines = match server.get(&watch(path, "sendInitialEvents=true&resourceVersionMatch=NotOlderThan")).await
+        {
+            Err(LinkError::Refused { status: 400 | 422, .. }) => return Ok(None),
+            answer => answer?,
+        };
+        let mut all = BTreeMap::new();
+        while let Some(line) = lines.next(SILENCE).await? {
+            let Ok(Event { r#type, object }) = serde_json::from_slice(&line) else { break };
+            if r#type == "ADDED" {
+                all.insert(object.metadata.key(), (self.digest)(&object));
+            }
+            if all.len() >= MAX_OBJECTS || (r#type == "BOOKMARK" && object.metadata.annotations.ends_list.is_some()) {
+                return Ok(Some(((all, object.metadata.resource_version), lines)));
+            }
+        }
+        Ok(None)
+    }
+
+    async fn paged(&self, server: &mut ApiServer, path: &str) -> Result<(List<T>, Lines)> {
         let (mut all, mut page) = (BTreeMap::new(), Metadata::default());
         while page.resource_version.is_empty() || (!page.r#continue.is_empty() && all.len() < MAX_OBJECTS) {
-            let line = get(format!("limit=50&continue={}", page.r#continue)).await?.next(WATCH).await?;
+            let line = server.get(&format!("{path}&limit=50&continue={}", page.r#continue)).await?.next(WATCH).await?;
             let list: Object = serde_json::from_slice(&line.context("the list is empty")?)?;
             anyhow::ensure!(!list.metadata.resource_version.is_empty(), "the list has no version");
             all.extend(list.items.iter().map(|item| (item.metadata.key(), (self.digest)(item))));
             page = list.metadata;
         }
+        let lines = server.get(&watch(path, &format!("resourceVersion={}", page.resource_version))).await?;
+        Ok(((all, page.resource_version), lines))
+    }
+
+    /// Returns when the watch has fallen too far behind.
+    async fn follow(&self, access: &Access, path: &str, last_heard: &mut Instant) -> Result<()> {
+        let mut server = access.connect().await?;
+        let ((all, mut version), mut lines) = match self.streamed(&mut server, path).await? {
+            Some(begun) => begun,
+            None => {
+                server = access.connect().await?;
+                self.paged(&mut server, path).await?
+            }
+        };
         self.copy.set(Some(all));
         (self.outage)(None);
-        let mut version = page.resource_version;
         loop {
             *last_heard = Instant::now();
-            let query =
-                format!("watch=1&allowWatchBookmarks=1&timeoutSeconds={}&resourceVersion={version}", WATCH.as_secs());
-            let mut lines = get(query).await?;
-            while let Some(line) = lines.next(WATCH + Duration::from_secs(15)).await? {
+            while let Some(line) = lines.next(SILENCE).await? {
                 // An error is a Status, whose own `status` is text.
                 let Ok(Event { r#type, object }) = serde_json::from_slice(&line) else { return Ok(()) };
                 if self.copy.get().iter().any(|all| all.len() >= MAX_OBJECTS) {
@@ -99,6 +144,19 @@ impl<T: Clone + PartialEq> Watch<'_, T> {
             }
             // A server that ends every watch at once must not be asked without pause.
             tokio::time::sleep(Duration::from_secs(1)).await;
+            lines = server.get(&watch(path, &format!("resourceVersion={version}"))).await?;
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn hosts_come_back_over_a_span_that_grows_with_the_outage() {
+        for (outage, span) in [(0, [501, 1000]), (60, [7529, 15_000]), (86_400, [10_039, 20_000])] {
+            assert_eq!([0, u8::MAX].map(|jitter| pause(Duration::from_secs(outage), jitter).as_millis()), span);
         }
     }
 }

@@ -3,11 +3,11 @@
 use std::fmt::Debug;
 use std::ops::Bound;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::time::{Duration, Instant};
 
 use anyhow::{Result, anyhow};
 use futures_util::StreamExt;
 use kube::api::ListParams;
-use kube::runtime::WatchStreamExt;
 use kube::runtime::watcher::{self, Event};
 use kube::{Api, Resource, ResourceExt};
 use serde::de::DeserializeOwned;
@@ -18,6 +18,8 @@ use crate::crds::objects::ByName;
 
 /// Whole objects are in memory a page at a time.
 const PAGE: u32 = 100;
+/// It does not grow in an outage: there are few servers, and every approval would wait for its end.
+const RETRY: Duration = Duration::from_secs(1);
 
 #[derive(Clone)]
 pub struct Mirror<T>(Arc<Mutex<ByName<T>>>);
@@ -62,8 +64,8 @@ impl<T: Clone + PartialEq + Send + 'static> Mirror<T> {
         let copy = mirror.clone();
         tokio::spawn(async move {
             let config = watcher::Config::default().fields(&fields).page_size(PAGE);
-            let mut events = std::pin::pin!(watcher::watcher(api, config).default_backoff());
-            let (mut fresh, mut ready) = (ByName::new(), Some(ready));
+            let mut events = std::pin::pin!(watcher::watcher(api, config));
+            let (mut fresh, mut ready, mut warned) = (ByName::new(), Some(ready), None::<Instant>);
             while let Some(event) = events.next().await {
                 match event {
                     Ok(Event::Init) => fresh.clear(),
@@ -77,7 +79,13 @@ impl<T: Clone + PartialEq + Send + 'static> Mirror<T> {
                     }
                     Ok(Event::Apply(object)) => put(object.name_any(), Some(read(&object))),
                     Ok(Event::Delete(object)) => put(object.name_any(), None),
-                    Err(error) => tracing::warn!("cannot watch {kind}, trying again: {error}"),
+                    Err(error) => {
+                        if warned.is_none_or(|at| at.elapsed() > 30 * RETRY) {
+                            tracing::warn!("cannot watch {kind}, trying again: {error}");
+                            warned = Some(Instant::now());
+                        }
+                        tokio::time::sleep(RETRY).await;
+                    }
                 }
             }
         });

@@ -10,6 +10,7 @@ mod fleet;
 mod floor;
 mod memory;
 mod mesh;
+mod outage;
 mod policy;
 mod report;
 mod rollout;
@@ -47,6 +48,7 @@ pub enum Part {
     Fleet,
     Lab,
     Mesh,
+    Outage,
     Policy,
     Rollout,
     Scale,
@@ -115,6 +117,7 @@ pub fn run(kit: &Kit, json: Option<&Path>, only: &[Part], rounds: u8) -> Result<
     run(Part::Mesh, "Sending through the mesh and through plain WireGuard", &|lab| mesh::run(kit, lab, rounds))?;
     run(Part::Lab, "Starting `billet lab` from the package", &|_| fleet::lab_up(kit, rounds))?;
     run(Part::Fleet, "Asking one host among 50, and among 5,000", &|lab| fleet::large(kit, lab))?;
+    run(Part::Outage, "Taking the API server away for a minute, twice", &|lab| outage::run(kit, lab))?;
     let baseline = OnceLock::new();
     run(Part::Scale, "Enrolling 100 simulated hosts", &|lab| scale::few(kit, lab, &baseline))?;
     run(Part::Scale, "Enrolling 1,000", &|lab| scale::many(kit, lab, *baseline.get().context("no baseline")?))?;

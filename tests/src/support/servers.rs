@@ -11,12 +11,8 @@ pub const PREFIX: &str = "2001:db8:0:1::/64";
 pub const PROXY_PORT: u16 = 3128;
 
 impl Site<'_> {
-    /// Starts an NTP server, which never touches this machine's clock.
     pub fn chrony(&self) -> Result<Process> {
-        let mut command = self.kit.tools.command("chrony", "chronyd")?;
-        command.args(["-d", "-x", "-u", "root", "local stratum 8", "allow", "cmdport 0", "bindcmdaddress /"]);
-        command.arg(format!("pidfile {}", self.lab.path("chrony.pid").display()));
-        self.lab.spawn("chrony", command)
+        billet_lab::tools::chrony(&self.kit.tools, self.lab)
     }
 
     /// Advertises the lab's prefix and resolver every few seconds, with further `settings` for the interface.
