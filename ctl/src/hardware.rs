@@ -130,6 +130,7 @@ fn row(catalog: &Catalog, Verdict { device, driver, is_in_image }: &Verdict<'_>)
 }
 
 /// What the hosts with these records need, but for those of another architecture. A folder stands for the `.yaml` files in it.
+#[cfg_attr(not(linux_commands), expect(dead_code, reason = "only `billet image` asks"))]
 pub fn needs(inputs: &mut Inputs, paths: &[PathBuf]) -> Result<Needs> {
     let mut files = Vec::new();
     for path in paths {

@@ -51,7 +51,7 @@ pub fn print(text: &str) {
 /// For a command that does nothing but print, and would never end.
 pub fn is_output_closed() -> bool {
     // A reader that has left shows without a write, as it does to `tail -f`.
-    let output = std::io::stdout();
+    let output = io::stdout();
     let mut state = [PollFd::new(output.as_fd(), PollFlags::empty())];
     let is_gone = |flags: PollFlags| flags.intersects(PollFlags::POLLERR | PollFlags::POLLHUP);
     OUTPUT_FAULT.get().is_some() || (poll(&mut state, 0_u8).is_ok() && state[0].revents().is_some_and(is_gone))

@@ -63,6 +63,7 @@ impl Target {
             "only Linux flashes a disk; flash a file, and copy that with dd"
         );
         ensure!(is_device || about.is_file(), "this is neither a disk nor a file");
+        #[allow(clippy::cast_possible_truncation, reason = "only on macOS, which has been refused")]
         let number = format!("/sys/dev/block/{}:{}", libc::major(about.rdev() as _), libc::minor(about.rdev() as _));
         let device = is_device.then(|| fs::canonicalize(&number).unwrap_or(number.into()));
         device.as_deref().map_or_else(|| check_file(path), check_device)?;
