@@ -39,7 +39,7 @@ pub struct Args {
     /// Take Kubernetes and what is paired with it from their official releases [default: for a version past the pinned one]
     #[arg(long)]
     upstream: bool,
-    /// Take this official release of containerd, runc, cni-plugins, etcd or coredns
+    /// Take this official release of containerd, cni-plugins, etcd or coredns, or of runc in place of crun
     #[arg(long, value_name = "NAME=VERSION")]
     with: Vec<With>,
     /// Where the checksums of official releases are kept [default: billet.lock, beside the config]
@@ -99,11 +99,11 @@ pub fn run(args: Args) -> Result<()> {
     let kubernetes = inputs.pin("kubernetes-node").ok().and_then(|pin| pin.version.parse().ok());
     let config = args.config.as_deref().map(|path| site_config(path, kubernetes.as_ref())).transpose()?;
     let needs = (!args.hosts.is_empty()).then(|| crate::hardware::needs(&mut inputs, &args.hosts)).transpose()?;
+    let is_foreign = args.control_plane && args.manager.is_none() && args.arch != Arch::OWN;
+    ensure!(!is_foreign, "give the `billet` of the package for {} with --manager", args.arch);
     let billet = std::env::current_exe()?;
     let agent = args.agent.map_or_else(|| crate::agent::find(&billet, args.arch, inputs.cache(), args.offline), Ok)?;
     let agent = std::fs::read(&agent).with_context(|| format!("cannot read the agent {}", agent.display()))?;
-    let is_foreign = args.control_plane && args.manager.is_none() && args.arch != Arch::OWN;
-    ensure!(!is_foreign, "give the `billet` of the package for {} with --manager", args.arch);
     let manager = args.manager.unwrap_or(billet);
     let request = BuildRequest {
         agent: &agent,

@@ -83,13 +83,14 @@ fn pins(inputs: &mut Inputs, names: &[String]) -> Result<BTreeMap<String, Pin>> 
 }
 
 impl Base {
-    pub fn get(inputs: &mut Inputs, hardware: Hardware) -> Result<Self> {
-        let recipe = Recipe::of(inputs, hardware)?;
+    /// `unused` are the paths of programs to leave out.
+    pub fn get(inputs: &mut Inputs, hardware: Hardware, unused: &[&str]) -> Result<Self> {
+        let recipe = Recipe::of(inputs, hardware)?.without(unused);
         let names = recipe.inputs(inputs);
         let folder = |inputs: &mut Inputs| -> Result<_> {
             let sums: Vec<String> = pins(inputs, &names)?.into_values().map(|pin| pin.sha256).collect();
             let (version, epoch) = (env!("CARGO_PKG_VERSION"), inputs.epoch());
-            let key = format!("{version} {epoch} {hardware:?} {} {}", sums.concat(), RECIPE.concat());
+            let key = format!("{version} {epoch} {hardware:?} {unused:?} {} {}", sums.concat(), RECIPE.concat());
             Ok(inputs.cache().join("bases").join(sha256(key.as_bytes())))
         };
         if let Some(base) = Self::load(&folder(inputs)?) {

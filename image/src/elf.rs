@@ -94,11 +94,11 @@ mod tests {
 
     #[test]
     fn a_program_is_refused_for_another_processor_or_a_later_c_library() {
-        let tools = Inputs::pinned(&Options::default()).unwrap().tools(&["libc".into(), "runc".into()]).unwrap();
-        let runc = crate::read_file(&tools.program("runc", "runc").unwrap()).unwrap();
-        let version = runc.windows(10).position(|name| name == b"GLIBC_2.34").unwrap();
+        let tools = Inputs::pinned(&Options::default()).unwrap().tools(&["libc".into(), "coreutils".into()]).unwrap();
+        let program = crate::read_file(&tools.program("coreutils", "env").unwrap()).unwrap();
+        let version = program.windows(10).position(|name| name == b"GLIBC_2.34").unwrap();
         let said = |at: usize, bytes: &[u8]| {
-            let changed = [&runc[..at], bytes, &runc[at + bytes.len()..]].concat();
+            let changed = [&program[..at], bytes, &program[at + bytes.len()..]].concat();
             tools.check(&changed).err().map(|error| format!("{error:#}")).unwrap_or_default()
         };
         assert_eq!(said(0, b""), "");

@@ -14,6 +14,8 @@ use crate::modules::{Form, Kernel};
 use crate::read_file;
 use crate::tree::{self, Tree};
 
+/// The level of zstd at which the agent takes no noticeable time.
+pub const QUICK: u8 = 9;
 const FOLDER: u32 = 0o040_755;
 const FILE: u32 = 0o100_644;
 const PROGRAM: u32 = 0o100_755;
@@ -59,11 +61,12 @@ impl Drivers {
 }
 
 /// The part that follows the drivers. The agent is compressed by itself, so that an update can reuse it.
-pub fn agent(agent: &[u8], release: &Release, config: Option<&[u8]>) -> Result<Vec<u8>> {
+/// `level` is zstd's.
+pub fn agent(agent: &[u8], level: u8, release: &Release, config: Option<&[u8]>) -> Result<Vec<u8>> {
     let program = [("init".into(), PROGRAM, agent.into()), ("sbin/modprobe".into(), LINK, "/init".into())];
     let mut files = vec![(RELEASE_FILE.into(), serde_json::to_vec(release)?)];
     files.extend(config.map(|config| (CONFIG_FILE.into(), config.into())));
-    Ok([compressed(&program)?, notes(files)?].concat())
+    Ok([zstd::encode_all(&archive(&program)?[..], level.into())?, notes(files)?].concat())
 }
 
 /// The last part, for a host that has no root on a disk.
@@ -85,7 +88,7 @@ pub fn early(files: Vec<(String, Vec<u8>)>) -> Result<Vec<u8>> {
 }
 
 fn compressed(entries: &[Entry]) -> Result<Vec<u8>> {
-    Ok(zstd::encode_all(&archive(entries)?[..], 9)?)
+    Ok(zstd::encode_all(&archive(entries)?[..], QUICK.into())?)
 }
 
 fn archive(entries: &[Entry]) -> Result<Vec<u8>> {

@@ -71,14 +71,22 @@ pub struct BuildRequest<'a> {
     pub control_plane: Option<&'a Path>,
 }
 
+impl BuildRequest<'_> {
+    /// Only an image for certain hosts goes by its config in this. Any other may be given another config later.
+    fn unused_programs(&self) -> &'static [&'static str] {
+        let has_own_proxy = self.config.is_some_and(|site| !site.source.config().cluster.runs_kube_proxy());
+        if self.hardware == Hardware::Chosen && has_own_proxy { &["usr/bin/kube-proxy"] } else { &[] }
+    }
+}
+
 /// Compresses the root file system into the cache, which needs no agent.
 pub fn prepare_root(inputs: &mut Inputs, hardware: Hardware) -> Result<()> {
-    Base::get(inputs, hardware).map(drop)
+    Base::get(inputs, hardware, &[]).map(drop)
 }
 
 /// Does the slow part of a build, and fetches all that the rest needs.
 pub fn prepare(inputs: &mut Inputs, request: &BuildRequest<'_>) -> Result<()> {
-    let mut base = Base::get(inputs, request.hardware)?;
+    let mut base = Base::get(inputs, request.hardware, request.unused_programs())?;
     extras::build(inputs, &mut base, request.config, &[], request.needs)?;
     add_microcode(inputs, &mut base, request.needs)?;
     request.control_plane.map(|_| control_plane::tools(inputs)).transpose()?;
@@ -92,7 +100,7 @@ pub fn build(inputs: &mut Inputs, request: &BuildRequest<'_>, out: &Path) -> Res
     let BuildRequest { agent, name, config, images, formats, hardware, needs, control_plane } = *request;
     elf::check_machine(agent, inputs.arch()).context("the agent")?;
     ensure!(elf::is_static(agent)?, "the agent must be a static program; build it for the musl target");
-    let mut base = Base::get(inputs, hardware)?;
+    let mut base = Base::get(inputs, hardware, request.unused_programs())?;
     let (mut programs, mut built) = (Vec::new(), Vec::new());
     if let Some(billet) = control_plane {
         control_plane::Additions { programs, images: built } = control_plane::gather(inputs, billet)?;
@@ -132,7 +140,8 @@ pub fn build(inputs: &mut Inputs, request: &BuildRequest<'_>, out: &Path) -> Res
     if let Some(warning) = release.skew(&settings.cluster) {
         note!("warning: {warning}");
     }
-    let common = initramfs::agent(agent, &release, config.map(|config| &config.bytes[..]))?;
+    let level = if hardware == Hardware::Chosen { root::LEVEL } else { initramfs::QUICK };
+    let common = initramfs::agent(agent, level, &release, config.map(|config| &config.bytes[..]))?;
     let parts = Parts::new(&base, inputs.arch(), &microcode, &common, &settings.image.kernel_arguments)?;
 
     let (billet, images) = (control_plane.map(read_file).transpose()?, preloaded.map(|(_, list)| list.images));

@@ -17,6 +17,8 @@ use crate::{elf, oci, read_file};
 
 pub const RECIPE: &str = include_str!("../root.toml");
 
+const RUNC: &str = "usr/bin/runc";
+
 /// The inputs of the programs that build a root.
 pub const TOOLS: [&str; 2] = ["erofs-utils", "kmod"];
 
@@ -113,6 +115,11 @@ impl Recipe {
     pub fn of(inputs: &Inputs, hardware: Hardware) -> Result<Self> {
         let mut recipe: Self = toml::from_str(RECIPE).context("root.toml")?;
         recipe.programs.retain(|_, input| input != "kubernetes-node" || inputs.has(input));
+        if inputs.has("runc") {
+            recipe.programs.remove("usr/bin/crun");
+            recipe.links.remove(RUNC);
+            recipe.programs.insert(RUNC.into(), "runc".into());
+        }
         let (folder, name) = loader(inputs.arch());
         recipe.links.insert(folder.into(), format!("usr/{folder}"));
         recipe.links.insert(format!("usr/{folder}/{name}"), format!("../../{}/{name}", library_folder(inputs.arch())));
@@ -126,6 +133,12 @@ impl Recipe {
             Hardware::Chosen => !physical.contains(name) && !chosen.contains(name),
         });
         Ok(recipe)
+    }
+
+    /// `programs` are paths in the root.
+    pub fn without(mut self, programs: &[&str]) -> Self {
+        self.programs.retain(|path, _| !programs.contains(&path.as_str()));
+        self
     }
 
     /// The inputs that an image is made from.

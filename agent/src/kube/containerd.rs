@@ -11,6 +11,7 @@ use super::registries;
 use super::service::Service;
 use crate::probe::liveness::{CONTAINERD, CONTAINERD_SOCKET};
 
+pub const PROGRAM: &str = "/usr/bin/containerd";
 const SETTINGS: &str = "/etc/containerd/config.toml";
 /// Go programs read every file in this folder, once.
 const AUTHORITIES: &str = "/etc/ssl/certs/site.pem";
@@ -64,7 +65,7 @@ fn settings(config: &Config, logins: &RemoteConfig, pause: &str) -> Value {
                 // So that a pod which is not root can open the devices and raw volumes that it is given.
                 "device_ownership_from_security_context": true,
                 "containerd": { "runtimes": runtimes },
-                "cni": { "bin_dirs": ["/opt/cni/bin"], "conf_dir": "/etc/cni/net.d" },
+                "cni": { "bin_dirs": ["/opt/cni/bin"], "conf_dir": "/etc/cni/net.d", "use_internal_loopback": true },
             },
         },
     });
@@ -73,9 +74,12 @@ fn settings(config: &Config, logins: &RemoteConfig, pause: &str) -> Value {
 }
 
 fn service(config: &Config, logins: &RemoteConfig, store: &Store) -> Result<Service> {
+    let mut environment = registries::proxy_environment(config, logins.proxy_login.as_ref());
+    // Each pod's shim inherits this, and would otherwise round its small heap up to huge pages.
+    environment.push(("GODEBUG".into(), "disablethp=1".into()));
     Ok(Service {
-        command: ["/usr/bin/containerd", "--config", SETTINGS].map(String::from).into(),
-        environment: registries::proxy_environment(config, logins.proxy_login.as_ref()),
+        command: [PROGRAM, "--config", SETTINGS].map(String::from).into(),
+        environment,
         settings: vec![
             (SETTINGS.into(), toml::to_string(&settings(config, logins, &store.pause))?),
             (AUTHORITIES.into(), config.trust.ca.as_ref().map(ToString::to_string).unwrap_or_default()),

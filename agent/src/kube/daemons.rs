@@ -45,11 +45,10 @@ pub struct Daemons {
     pub status: Output<KubeStatus>,
 }
 
-/// Has programs unpacked and verified while the host waits for its addresses. containerd runs the first two before it
-/// serves, and kubelet goes on only then.
+/// Has programs unpacked and verified while the host waits for its disks and addresses, in the order of their use.
 pub fn read_ahead() -> io::Result<()> {
     let mut nowhere = File::options().write(true).open("/dev/null")?;
-    for program in ["/usr/bin/containerd-shim-runc-v2", "/usr/bin/runc", kubelet::PROGRAM] {
+    for program in [containerd::PROGRAM, "/usr/bin/containerd-shim-runc-v2", kubelet::PROGRAM] {
         io::copy(&mut File::open(program)?, &mut nowhere)?;
     }
     Ok(())
@@ -229,10 +228,11 @@ async fn start(inputs: &Inputs<'_>, head_start: Option<HeadStart>) -> Result<Dur
     let until_restart = serving::follow(inputs, &mut kubelet)?;
     block_devices::start();
     kubelet::prepare(inputs)?;
-    if let Some(held) = head_start {
-        held.release(&kubelet);
+    // The settings cannot be read while a head start holds them, and at a boot there are no checkpoints.
+    match head_start {
+        Some(held) => held.release(&kubelet),
+        None => kubelet::drop_outdated_checkpoints(&kubelet)?,
     }
-    kubelet::drop_outdated_checkpoints(&kubelet)?;
     kubelet.declare("kubelet")?;
     status::enter(Phase::Kubelet);
 
@@ -241,7 +241,7 @@ async fn start(inputs: &Inputs<'_>, head_start: Option<HeadStart>) -> Result<Dur
             .and_then(|modules| ["br_netfilter", "nf_conntrack"].iter().try_for_each(|name| modules.require(name)))
     };
     tokio::task::spawn_blocking(load).await??;
-    proxy.map_or_else(|| services::declare("kube-proxy", None), |proxy| proxy.declare("kube-proxy"))?;
+    proxy::declare(proxy)?;
     Ok(until_restart)
 }
 

@@ -1,14 +1,20 @@
 //! kube-proxy's settings.
 
+use std::path::Path;
+
 use anyhow::{Context, Result};
 use billet_api::config::{Cni, overlay};
+use billet_init::services;
 use billet_sys::paths::PROXY_CREDENTIAL;
 use ipnet::IpNet;
 use serde_json::json;
 
 use super::service::{CA_FILE, Inputs, Service, kubeconfig};
 use crate::model::kube::BRIDGE;
+use crate::model::status;
+use crate::probe::liveness::KUBE_PROXY;
 
+const PROGRAM: &str = "/usr/bin/kube-proxy";
 const SETTINGS: &str = "/etc/kubernetes/kube-proxy.json";
 const KUBECONFIG: &str = "/etc/kubernetes/kube-proxy.conf";
 
@@ -46,7 +52,7 @@ pub fn service(inputs: &Inputs<'_>) -> Result<Option<Service>> {
         None => (json!({ "tokenFile": PROXY_CREDENTIAL }), enrolment.client.issued.token.clone()),
     };
     Ok(Some(Service {
-        command: vec!["/usr/bin/kube-proxy".into(), format!("--config={SETTINGS}")],
+        command: vec![PROGRAM.into(), format!("--config={SETTINGS}")],
         environment: Vec::new(),
         settings: vec![
             (SETTINGS.into(), format!("{settings:#}")),
@@ -59,4 +65,15 @@ pub fn service(inputs: &Inputs<'_>) -> Result<Option<Service>> {
         )],
         occasion: enrolment.restarts.to_string(),
     }))
+}
+
+pub fn declare(wanted: Option<Service>) -> Result<()> {
+    let is_lacking = wanted.is_some() && !Path::new(PROGRAM).exists();
+    if is_lacking {
+        status::problem("services", "this image was built without kube-proxy, which cluster.kube_proxy asks for");
+    } else {
+        status::clear("services");
+    }
+    let runnable = wanted.filter(|_| !is_lacking);
+    runnable.map_or_else(|| services::declare(KUBE_PROXY, None), |service| service.declare(KUBE_PROXY))
 }

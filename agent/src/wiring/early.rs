@@ -33,6 +33,7 @@ pub struct Foundation {
 
 pub fn start(boot: Arc<Boot>) -> Foundation {
     let drivers_loaded = follow_devices();
+    std::thread::spawn(kube::daemons::read_ahead);
     std::thread::spawn(kernel_log::follow);
     std::thread::spawn(status::remind);
 
@@ -68,10 +69,6 @@ fn follow_devices() -> Input<bool> {
         buttons.rescan();
         device_nodes::converge();
         disk_links::converge();
-        // Any sooner, it would hold up the network's drivers.
-        if !*drivers_loaded.get() {
-            std::thread::spawn(kube::daemons::read_ahead);
-        }
         drivers_loaded.set(true);
     };
     std::thread::spawn(move || retry("drivers", || Drivers::default().follow(&mut after_scan)));

@@ -105,7 +105,8 @@ mod tests {
     #[test]
     fn every_default_pairing_is_whole_and_can_work() {
         for (kubernetes, row) in Table::builtin().unwrap().series {
-            assert_eq!(row.paired.len(), Project::ALL.len() - 1, "{kubernetes}");
+            let unpaired = Project::ALL.into_iter().filter(|project| !row.paired.contains_key(project));
+            assert_eq!(Vec::from_iter(unpaired), [Project::Kubernetes, Project::Runc], "{kubernetes}");
             assert_eq!(judge(&kubernetes.to_string(), &[], "2020-01-01"), "");
         }
     }

@@ -43,7 +43,7 @@ kubelet.enforceNodeAllocatable = []
 kubelet.failSwapOn = false
 kube_proxy.conntrack.maxPerCore = 0
 ";
-/// Has runc pass over a pod's limits and its OOM score, for the same reasons, and put the pod where kubelet would.
+/// Has the runtime pass over a pod's limits and its OOM score, for the same reasons, and put the pod where kubelet would.
 const RUNC: &str = r#"#!/usr/lib/container/busybox sh
 for word; do
     if [ "$last" = --bundle ]; then

@@ -15,7 +15,7 @@ use serde_json::Value;
 use crate::support::{Kit, Site, pods, refused, shop, words};
 
 /// The versions of the pinned programs, where they are not those that are paired with their Kubernetes.
-const WITH: &str = "--with etcd=3.5.30 --with coredns=1.8.4 --with cni-plugins=1.3.0";
+const WITH: &str = "--with etcd=3.5.30 --with coredns=1.8.4 --with cni-plugins=1.3.0 --with runc=1.3.6";
 const RUNC: &str = "opencontainers/runc/releases/download/v1.3.6";
 /// A file, that of its checksum with `*` for its name, the folder inside it, and each program after its input.
 const ARCHIVES: [(&str, &str, &str, &str); 6] = [
@@ -86,13 +86,17 @@ fn publish(lab: &Lab, tools: &Unpacked) -> Result<()> {
     Ok(())
 }
 
+pub fn programs(offline: bool) -> Result<Unpacked> {
+    let names = words("cni-plugins containerd coredns etcd etcdctl kubernetes-node kubernetes-server lab-runc");
+    Inputs::pinned(&Options { offline, ..Options::default() })?
+        .tools(&Vec::from_iter(names.into_iter().map(String::from)))
+}
+
 /// Bad releases build nothing, good ones make a cluster, and the lock file gives the same image with no server.
 pub fn official(kit: &Kit, lab: &Lab) -> Result<()> {
     let site = Site::planned(kit, lab, &[1], "")?;
-    let names = words("cni-plugins containerd coredns etcd etcdctl kubernetes-node kubernetes-server runc");
-    let mut pinned = Inputs::pinned(&Options { offline: true, ..Options::default() })?;
-    let tools = pinned.tools(&Vec::from_iter(names.into_iter().map(String::from)))?;
-    let runc = fs::read(tools.program("runc", "runc")?)?;
+    let tools = programs(true)?;
+    let runc = fs::read(tools.program("lab-runc", "runc")?)?;
     publish(lab, &tools)?;
     let (server, url) = (site.web_server()?, format!("http://{IPV4}:{}/mirror/", shop::WEB_PORT));
     let build = |out: &str, more: &str| {
@@ -119,6 +123,8 @@ pub fn official(kit: &Kit, lab: &Lab) -> Result<()> {
     assert_eq!(fs::read(lab.path("again/SHA256SUMS"))?, fs::read(lab.path("control-plane/SHA256SUMS"))?);
     let manifest: Value = serde_json::from_slice(&fs::read(lab.path("again/manifest.json"))?)?;
     assert_eq!(["kubernetes-node", "etcd"].map(|name| &manifest["inputs"][name]["archive"]), ["kubernetes", "github"]);
+    let has = |path: &str| manifest["executables"].as_array().is_some_and(|all| all.contains(&path.into()));
+    assert_eq!(["usr/bin/runc", "usr/bin/crun"].map(has), [true, false]);
     let mut validator = Command::new(kit.target.join("spdx-tools/bin/pyspdxtools"));
     output(validator.arg("--infile").arg(lab.path("again/sbom.spdx.json")))?;
 

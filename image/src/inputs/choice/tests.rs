@@ -93,7 +93,7 @@ impl Site {
     }
 }
 
-const WORKER: &str = "cni-plugins 1.9.1, containerd 2.3.9, kubernetes-node 1.36.2, runc 1.4.3";
+const WORKER: &str = "cni-plugins 1.9.1, containerd 2.3.9, kubernetes-node 1.36.2";
 
 #[test]
 fn a_series_keeps_its_meaning_and_needs_no_server_once_it_is_locked() {
@@ -119,11 +119,11 @@ fn only_what_is_asked_for_is_official_and_the_pins_alone_need_no_lock_file() {
 fn the_lock_file_is_written_and_read_as_its_first_version() {
     let (site, fixture) =
         (Site::start(), Path::new(env!("CARGO_MANIFEST_DIR")).join("../tests/fixtures/v2/billet.lock"));
-    let (all, stored) = (site.choose("1.36 control-plane"), fs::read_to_string(fixture).unwrap());
+    let (all, stored) = (site.choose("1.36 control-plane runc=1.4.3"), fs::read_to_string(fixture).unwrap());
     assert!(all.contains("coredns 1.14.2, etcd 3.6.14, etcdctl 3.6.14") && all.contains("server 1.36.2"), "{all}");
     assert_eq!(fs::read_to_string(site.lock()).unwrap(), stored);
     fs::write(site.lock(), format!("\u{feff}{}", stored.replace('\n', "\r\n"))).unwrap();
-    assert_eq!(site.choose("1.36 control-plane offline locked"), all);
+    assert_eq!(site.choose("1.36 control-plane runc=1.4.3 offline locked"), all);
 }
 
 #[test]
@@ -147,8 +147,8 @@ fn a_fault_is_named_and_nothing_is_locked() {
         ("1.77", "", "there is no Kubernetes 1.77:"),
         ("1.36 runc=1.9.9", "", "there is no runc 1.9.9 for amd64"),
         ("1.36", "release/stable-1.36.txt", "names no version of Kubernetes 1.36"),
-        ("1.36", &format!("{RUNC}/runc.sha256sum"), "has no checksum for runc.amd64"),
-        ("1.36", &format!("{RUNC}/runc.amd64"), "the input `runc`, with its checksum from runc.sha256sum"),
+        ("1.36 runc=1.4.3", &format!("{RUNC}/runc.sha256sum"), "has no checksum for runc.amd64"),
+        ("1.36 runc=1.4.3", &format!("{RUNC}/runc.amd64"), "the input `runc`, with its checksum from runc.sha256sum"),
         ("1.36 locked", "", "billet.lock lacks Kubernetes 1.36, and --locked"),
         ("1.36.2 offline", "", "billet.lock lacks Kubernetes 1.36.2 for amd64: --offline forbids"),
         ("1.36 etcd=3.6.14", "", "--with etcd needs --control-plane"),
