@@ -6,12 +6,17 @@ use std::time::Duration;
 
 use billet_api::text;
 use billet_wire::{ApiServer, LinkError};
-use serde::Deserialize;
+use serde::{Deserialize, Deserializer};
 
 use super::network_policy::{Protocol, Rule, Selector};
 
 const PATIENCE: Duration = Duration::from_secs(60);
 const MAX_ANSWER: usize = 16 << 20;
+
+/// A list that an object must have is `null` where it is empty, as in a watch's bookmark.
+fn or_empty<'de, D: Deserializer<'de>, T: Deserialize<'de>>(list: D) -> Result<Vec<T>, D::Error> {
+    Option::deserialize(list).map(Option::unwrap_or_default)
+}
 
 #[derive(Default, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
@@ -19,6 +24,7 @@ pub struct Object {
     pub metadata: Metadata,
     pub spec: Spec,
     pub status: Status,
+    #[serde(deserialize_with = "or_empty")]
     pub items: Vec<Object>,
     pub git_version: String,
 }
@@ -70,6 +76,7 @@ pub struct Spec {
     pub priority: i32,
     pub termination_grace_period_seconds: Option<i64>,
     pub init_containers: Vec<ContainerSpec>,
+    #[serde(deserialize_with = "or_empty")]
     pub containers: Vec<ContainerSpec>,
     pub host_network: bool,
     pub pod_selector: Selector,

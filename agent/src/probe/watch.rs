@@ -8,6 +8,7 @@ use anyhow::{Context, Result};
 use billet_sys::files;
 use billet_wire::{ApiServer, Lines, LinkError};
 use serde::Deserialize;
+use serde_json::Value;
 
 use super::access::{Access, ApiAccess};
 use super::object::{Metadata, Object};
@@ -35,6 +36,18 @@ pub struct Watch<'a, T> {
 struct Event {
     r#type: String,
     object: Object,
+}
+
+impl Event {
+    /// `None` if the server has ended the watch with an error. Its object is then a Status, whose own `status` is text.
+    fn read(line: &[u8]) -> Result<Option<Self>> {
+        match serde_json::from_slice(line) {
+            Err(_) if serde_json::from_slice::<Value>(line)?.get("type").is_some_and(|kind| kind == "ERROR") => {
+                Ok(None)
+            }
+            read => read.map(Some).context("an event cannot be read"),
+        }
+    }
 }
 
 /// The objects, and the version to go on from.
@@ -87,7 +100,7 @@ impl<T: Clone + PartialEq> Watch<'_, T> {
         };
         let mut all = BTreeMap::new();
         while let Some(line) = lines.next(SILENCE).await? {
-            let Ok(Event { r#type, object }) = serde_json::from_slice(&line) else { break };
+            let Some(Event { r#type, object }) = Event::read(&line)? else { break };
             if r#type == "ADDED" {
                 all.insert(object.metadata.key(), (self.digest)(&object));
             }
@@ -126,8 +139,7 @@ impl<T: Clone + PartialEq> Watch<'_, T> {
         loop {
             *last_heard = Instant::now();
             while let Some(line) = lines.next(SILENCE).await? {
-                // An error is a Status, whose own `status` is text.
-                let Ok(Event { r#type, object }) = serde_json::from_slice(&line) else { return Ok(()) };
+                let Some(Event { r#type, object }) = Event::read(&line)? else { return Ok(()) };
                 if self.copy.get().iter().any(|all| all.len() >= MAX_OBJECTS) {
                     tokio::time::sleep(WATCH).await;
                     return Ok(());
@@ -152,6 +164,22 @@ impl<T: Clone + PartialEq> Watch<'_, T> {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_bookmark_is_read_an_error_ends_the_watch_and_anything_else_is_a_fault() {
+        let read = |kind: &str, rest: &str| {
+            let line = format!(r#"{{"type":"{kind}","object":{{"metadata":{{"resourceVersion":"7"}},{rest}}}}}"#);
+            Event::read(line.as_bytes()).ok().map(|event| event.map(|event| event.object.metadata.resource_version))
+        };
+        // As Kubernetes 1.34 has them for pods, policies and Nodes.
+        for rest in
+            [r#""spec":{"containers":null}"#, r#""spec":{"podSelector":{}}"#, r#""status":{"nodeInfo":{"bootID":""}}"#]
+        {
+            assert_eq!(read("BOOKMARK", rest), Some(Some("7".into())));
+        }
+        assert_eq!(read("ERROR", r#""status":"Failure","code":410"#), Some(None));
+        assert_eq!(read("ADDED", r#""spec":{"containers":7}"#), None);
+    }
 
     #[test]
     fn hosts_come_back_over_a_span_that_grows_with_the_outage() {
