@@ -83,12 +83,12 @@ impl State {
     }
 
     pub fn save<T: Stored>(&self, body: &T) -> Result<()> {
-        files::write(
-            self.folder.join(T::FILE),
-            serde_json::to_vec_pretty(&Versioned { version: VERSION, body })?,
-            files::SECRET,
-        )?;
-        (self.after_change)();
+        let (path, bytes) =
+            (self.folder.join(T::FILE), serde_json::to_vec_pretty(&Versioned { version: VERSION, body })?);
+        if !fs::read(&path).is_ok_and(|old| old == bytes) {
+            files::write(path, bytes, files::SECRET)?;
+            (self.after_change)();
+        }
         Ok(())
     }
 

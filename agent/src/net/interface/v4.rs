@@ -80,8 +80,10 @@ impl Dhcp {
                 }
             };
         status::fine(&part, format!("{} from {}{remark}", held.lease.address, held.lease.server));
-        tracing::info!("{}: leased for {} s", link.name, held.lease.seconds);
-        pass.leases.leases.insert(lease_key(link), Saved::new(held.lease.clone(), now, held.age(now)));
+        let before = pass.leases.leases.insert(lease_key(link), Saved::new(held.lease.clone(), now, held.age(now)));
+        if before.is_none_or(|before| before.lease != held.lease || !before.is_from_this_boot()) {
+            tracing::info!("{}: leased for {} s", link.name, held.lease.seconds);
+        }
     }
 
     fn look_for_rival(&mut self, link: &Link, now: Duration) {
