@@ -6,7 +6,7 @@ use std::fs::{self, File};
 use std::ops::Range;
 use std::path::Path;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, anyhow, ensure};
 use nix::errno::Errno;
 use nix::kmod::{ModuleInitFlags, finit_module};
 
@@ -115,13 +115,24 @@ impl Index {
     pub fn load(&self, request: &str) -> Result<bool> {
         let mut plan = Vec::new();
         self.plan(request, false, 0, &mut plan);
-        let mut result = Ok(!plan.is_empty());
+        let (mut result, mut failed) = (Ok(!plan.is_empty()), Vec::new());
         for (path, optional) in plan {
-            if let (Err(error), false, Ok(_)) = (self.insert(path), optional, &result) {
-                result = Err(error);
+            // The kernel would refuse it too, with a line for each unknown symbol.
+            let inserted = match failed.iter().find(|other: &&&str| self.needs(path, other)) {
+                Some(other) => Err(anyhow!("{} needs {}, which is not loaded", name_of(path), name_of(other))),
+                None => self.insert(path),
+            };
+            if let Err(error) = inserted {
+                failed.push(path);
+                result = if optional { result } else { result.and(Err(error)) };
             }
         }
         result
+    }
+
+    fn needs(&self, path: &str, other: &str) -> bool {
+        let own = self.dependencies.lines().find_map(|line| line.strip_prefix(path)?.strip_prefix(':'));
+        own.is_some_and(|all| all.split_whitespace().any(|one| one == other))
     }
 
     /// The patterns that may fit, each with its module.
@@ -223,5 +234,6 @@ mod tests {
             index.plan(request, false, 0, &mut plan);
             assert_eq!(plan, expected, "{request}");
         }
+        assert!(index.needs("fs/ext4.ko", "lib/crc16.ko") && !index.needs("fs/jbd2.ko", "fs/ext4.ko"));
     }
 }
