@@ -64,10 +64,7 @@ fn reword(message: &str) -> String {
     let found: String = found.chars().take(64).collect();
     let known: Vec<&str> = expected.split('`').skip(1).step_by(2).collect();
     let listed = format!("Known {kind}s: {}", known.join(", "));
-    match text::nearest(&found, known) {
-        Some(nearest) => format!("unknown {kind} `{found}`; did you mean `{nearest}`? {listed}"),
-        None => format!("unknown {kind} `{found}`. {listed}"),
-    }
+    format!("unknown {kind} `{found}`{} {listed}", text::suggestion(&found, known).unwrap_or(".".into()))
 }
 
 /// Decodes a file as editors save it: UTF-8 with or without a mark, or UTF-16 with one, and any line ending.

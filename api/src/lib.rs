@@ -18,3 +18,6 @@ pub mod stored;
 pub mod text;
 pub mod trust;
 pub mod version;
+
+#[cfg(test)]
+mod tests;

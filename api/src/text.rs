@@ -36,7 +36,7 @@ pub fn list<T: ToString>(items: impl IntoIterator<Item = T>) -> String {
 }
 
 /// The known word that this one is likely a slip for: it differs in a third of its letters at most, or is a part of it.
-pub fn nearest<'a>(word: &str, known: impl IntoIterator<Item = &'a str>) -> Option<&'a str> {
+fn nearest<'a>(word: &str, known: impl IntoIterator<Item = &'a str>) -> Option<&'a str> {
     let bare =
         |text: &str| text.chars().filter(|c| !matches!(c, '_' | '-')).take(64).collect::<String>().to_lowercase();
     let word = bare(word);
@@ -48,6 +48,11 @@ pub fn nearest<'a>(word: &str, known: impl IntoIterator<Item = &'a str>) -> Opti
         (3 * distance <= longer || is_part).then_some((distance, candidate))
     };
     known.into_iter().filter_map(rank).min().map(|(_, candidate)| candidate)
+}
+
+/// The end of a sentence that suggests the [`nearest`] word.
+pub fn suggestion<'a>(word: &str, known: impl IntoIterator<Item = &'a str>) -> Option<String> {
+    nearest(word, known).map(|other| format!("; did you mean `{other}`?"))
 }
 
 /// Sorts node-2 before node-10.

@@ -162,4 +162,16 @@ mod tests {
             prop_assert!(written == new);
         }
     }
+
+    #[test]
+    fn fuzz_index() {
+        billet_fuzz::run(&[index(&[7; 300_000][..]).unwrap()], |bytes| {
+            let length = |entry: &[u8; ENTRY]| u64::from(u32::from_le_bytes(*entry.first_chunk().unwrap()));
+            let size = bytes.as_chunks().0.iter().map(length).sum();
+            assert_eq!(parse(bytes, size + 1), None);
+            let Some(chunks) = parse(bytes, size) else { return false };
+            assert_eq!(first_run(&chunks).unwrap_or_default(), 0..size);
+            true
+        });
+    }
 }

@@ -2,10 +2,10 @@
 
 use std::fs::File;
 use std::io::{self, Seek, SeekFrom, Write};
-use std::ops::Range;
+use std::ops::{Range, RangeInclusive};
 use std::os::unix::fs::FileExt;
 
-use gptman::{GPT, GPTPartitionEntry};
+use gptman::{GPT, GPTHeader, GPTPartitionEntry};
 
 const MIB: u64 = 1 << 20;
 /// Room at each end of the disk for the two copies of the table.
@@ -122,8 +122,25 @@ pub enum LayoutError {
     Foreign(u32),
     #[error("the partition table is unusable: {0}")]
     Table(#[from] gptman::Error),
+    #[error("the partition table has entries of an unusual size, number or place")]
+    Unusual,
     #[error(transparent)]
     Io(#[from] io::Error),
+}
+
+/// Whether a table's header is in this sector, and its checksums are right. It is an error if it has a shape at which
+/// gptman panics, as that of any disk in the machine may.
+fn is_whole_copy(mut disk: &File, sector: u64, place: u64) -> Result<bool, LayoutError> {
+    const ENTRIES: RangeInclusive<u32> = 8..=4096;
+    disk.seek(SeekFrom::Start(place * sector))?;
+    let Ok(header) = GPTHeader::read_from(&mut disk) else { return Ok(false) };
+    let is_usual = header.size_of_partition_entry == 128 && ENTRIES.contains(&header.number_of_partition_entries);
+    if !is_usual || header.partition_entry_lba >= 1 << 50 {
+        return Err(LayoutError::Unusual);
+    }
+    let Ok(entries) = header.read_partitions(&mut disk, sector) else { return Ok(false) };
+    let is_in_reach = |entry: &GPTPartitionEntry| entry.starting_lba > 0 && entry.ending_lba < u64::MAX;
+    entries.iter().filter(|entry| entry.is_used()).all(is_in_reach).then_some(true).ok_or(LayoutError::Unusual)
 }
 
 /// A partition table in memory. Nothing reaches the disk before [`Table::write`].
@@ -145,9 +162,13 @@ impl Table {
     }
 
     pub fn read(mut disk: &File) -> Result<Self, LayoutError> {
-        // With sectors of 4096 bytes, a bad first sector fails the attempt with 512 in a way that ends the search.
-        let gpt = GPT::find_from(&mut disk).or_else(|error| GPT::read_from(&mut disk, 4096).map_err(|_| error))?;
-        Ok(Self { gpt, disk_size: disk.seek(SeekFrom::End(0))? })
+        let disk_size = disk.seek(SeekFrom::End(0))?;
+        for sector in [512, 4096] {
+            if is_whole_copy(disk, sector, 1)? || is_whole_copy(disk, sector, (disk_size / sector).saturating_sub(1))? {
+                return Ok(Self { gpt: GPT::read_from(&mut disk, sector)?, disk_size });
+            }
+        }
+        Ok(Self { gpt: GPT::find_from(&mut disk)?, disk_size })
     }
 
     pub fn guid(&self, part: Part) -> Option<Guid> {
@@ -303,6 +324,7 @@ pub(crate) mod tests {
     use super::*;
 
     const GIB: u64 = 1024 * MIB;
+    const HEADER: usize = 92;
 
     pub fn counter(mut next: u8) -> impl FnMut() -> [u8; 16] {
         move || {
@@ -403,5 +425,59 @@ pub(crate) mod tests {
         let stored = *b"\x28\x73\x2a\xc1\x1f\xf8\xd2\x11\xba\x4b\x00\xa0\xc9\x3e\xc9\x3b";
         assert_eq!(parse_guid("C12A7328-F81F-11D2-BA4B-00A0C93EC93B"), Some(stored));
         assert_eq!(Part::Esp.type_guid(), stored);
+    }
+
+    /// The primary header of a host's disk, and its first entries.
+    fn table_bytes() -> Vec<u8> {
+        let (disk, mut front) = (flashed(8 * GIB), vec![0; 2048]);
+        boot(&disk, 9);
+        disk.read_exact_at(&mut front, 0).unwrap();
+        [&front[512..512 + HEADER], &front[1024..]].concat()
+    }
+
+    /// A disk with those and the right checksums, and no backup.
+    fn disk_with(bytes: &[u8]) -> Option<File> {
+        let crc = |bytes: &[u8]| {
+            let mut crc = flate2::Crc::new();
+            crc.update(bytes);
+            crc.sum().to_le_bytes()
+        };
+        let (mut header, mut entries) = (bytes.get(..HEADER)?.to_vec(), bytes[HEADER..].to_vec());
+        let count = u32::from_le_bytes(*header[80..].first_chunk()?).min(256) as usize;
+        entries.resize(256 * 128, 0);
+        header[88..92].copy_from_slice(&crc(&entries[..count * 128]));
+        header[16..20].fill(0);
+        let (sum, disk) = (crc(&header), tempfile::tempfile().unwrap());
+        header[16..20].copy_from_slice(&sum);
+        disk.set_len(8 * GIB).and(disk.write_all_at(&header, 512)).and(disk.write_all_at(&entries, 1024)).unwrap();
+        Some(disk)
+    }
+
+    #[test]
+    fn a_whole_table_of_an_unusual_shape_is_refused_without_a_panic() {
+        let only_one_at_sector_0 = vec![0; 1024 - 32];
+        for (at, value) in
+            [(84, &[0, 1][..]), (80, &[0xff; 4]), (80, &[0]), (72, &[0xff; 8]), (HEADER + 32, &only_one_at_sector_0)]
+        {
+            let mut bytes = table_bytes();
+            bytes[at..at + value.len()].copy_from_slice(value);
+            assert!(matches!(Table::read(&disk_with(&bytes).unwrap()), Err(LayoutError::Unusual)), "{at}");
+        }
+    }
+
+    #[test]
+    fn fuzz_table() {
+        billet_fuzz::run(&[table_bytes()], |bytes| {
+            let Some(disk) = disk_with(bytes) else { return false };
+            let Ok(mut table) = Table::read(&disk) else { return false };
+            let _ = (table.entries(), find_esp(&disk), crate::mirror::Member::first(&table, [1; 16]));
+            let _ = Table::read(&disk).unwrap().add_volume("a", MIB, [1; 16]);
+            if table.complete(counter(20)).is_ok()
+                && let Ok([(backup, back), (_, front)]) = table.copies()
+            {
+                assert!(front.len() as u64 <= MARGIN && backup >= 8 * GIB - MARGIN && back.len() as u64 <= MARGIN);
+            }
+            true
+        });
     }
 }

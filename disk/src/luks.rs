@@ -225,4 +225,24 @@ mod tests {
             assert!(garbled.repair(&device).unwrap() && contents() == whole, "{offset}");
         }
     }
+
+    /// An input is the header's fields, and from byte 256 its JSON. It is given the right checksum.
+    #[test]
+    fn fuzz_header() {
+        let (device, mut copy) = (tempfile::tempfile().unwrap(), vec![0; COPY]);
+        Header::new("BILLET-STATE", [1; 16], |_| [7; 64]).write(&device).unwrap();
+        device.read_exact_at(&mut copy, 0).unwrap();
+        billet_fuzz::run(&[[&copy[..256], until_nul(&copy[BINARY..])].concat()], |bytes| {
+            let Some((fields, json)) = bytes.split_at_checked(256) else { return false };
+            let mut copy = [fields, &[0; BINARY - 256], json].concat();
+            copy.resize(COPY, 0);
+            let sum = checksum(&copy);
+            copy[CHECKSUM].copy_from_slice(&sum);
+            let Some(mut header) = Header::parse(&copy) else { return false };
+            assert!(!header.is_for(&[8; 64]));
+            header.set_spare_token(Some(header.token().clone()));
+            header.set_token(json!(1));
+            true
+        });
+    }
 }

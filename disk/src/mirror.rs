@@ -58,7 +58,7 @@ fn checksum(header: &[u8]) -> u32 {
 impl Member {
     /// The only member of a new array over a disk that is laid out.
     pub fn first(table: &Table, array: [u8; 16]) -> Option<Self> {
-        let size = table.extent(Part::Data)?.end - Part::Esp.start();
+        let size = table.extent(Part::Data)?.end.checked_sub(Part::Esp.start())?;
         Some(Self { array, size, esp: table.guid(Part::Esp)?, number: 0, events: 1, active: vec![0] })
     }
 
@@ -76,9 +76,11 @@ impl Member {
         let large = |offset: usize| u64::from_le_bytes(field(&block, offset));
         let header = block.get(..256 + 2 * usize::try_from(small(220)).ok()?)?;
         let roles = header[256..].chunks(2).map(|role| u16::from_le_bytes(field(role, 0)));
-        (small(0) == MAGIC && small(216) == checksum(header)).then(|| Self {
+        let size = large(80).min(1 << 50) * 512;
+        let is_possible = small(160) < NUMBERS && !partition(Part::Data, size).is_empty();
+        (small(0) == MAGIC && small(216) == checksum(header) && is_possible).then(|| Self {
             array: field(header, 16),
-            size: large(80).min(1 << 50) * 512,
+            size,
             esp: field(header, 168),
             number: small(160),
             events: large(200),
@@ -217,5 +219,35 @@ mod tests {
         }
         let stranger = Member { array: [2; 16], ..member((1, 99, &[0, 1])) };
         assert_eq!(member((0, 9, &[0, 1])).freshest([&stranger]).number, 0);
+    }
+
+    #[test]
+    fn a_header_whose_array_has_no_room_for_the_partitions_is_none() {
+        let disk = tempfile::tempfile().unwrap();
+        for (size, is_member) in [(4 << 30, true), (1 << 30, false), (0, false)] {
+            Member { array: [1; 16], size, esp: [2; 16], number: 0, events: 1, active: vec![0] }.write(&disk).unwrap();
+            assert_eq!(Member::read_header(&disk).is_some(), is_member);
+        }
+    }
+
+    /// An input is given the right checksum.
+    #[test]
+    fn fuzz_header() {
+        let (disk, mut seed) = (tempfile::tempfile().unwrap(), vec![0; 512]);
+        let member = Member { array: [1; 16], size: 4 << 30, esp: [2; 16], number: 0, events: 1, active: vec![0] };
+        member.write(&disk).unwrap();
+        disk.read_exact_at(&mut seed, HEADER_AT).unwrap();
+        billet_fuzz::run(&[seed], |bytes| {
+            let mut block = bytes.to_vec();
+            block.resize(4096, 0);
+            let length = (256 + 2 * u32::from_le_bytes(field(&block, 220)) as usize).min(4096);
+            let sum = checksum(&block[..length]);
+            block[216..220].copy_from_slice(&sum.to_le_bytes());
+            disk.write_all_at(&block, HEADER_AT).unwrap();
+            let Some(read) = Member::read_header(&disk) else { return false };
+            let _ = (read.successor([3; 16]), read.freshest([&member]), member.freshest([&read]));
+            assert!(Part::ALL.into_iter().all(|part| !partition(part, read.size).is_empty()));
+            true
+        });
     }
 }

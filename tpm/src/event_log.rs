@@ -83,3 +83,35 @@ fn is_built_in(event: &[u8]) -> bool {
         path.starts_with(volume) && path.get(volume[2].into()..).is_some_and(|rest| rest.starts_with(&FIRMWARE_FILE))
     })
 }
+
+#[cfg(test)]
+mod tests {
+    use billet_api::trust::Measurements;
+
+    use super::*;
+    use crate::measure;
+
+    fn event(pcr: u32, kind: u32, data: &[u8]) -> Vec<u8> {
+        let (head, length) = ([pcr, kind, 1].map(u32::to_le_bytes).concat(), u32::try_from(data.len()).unwrap());
+        [&head[..], &[0x0b, 0], &Digest::of(&[data]).0, &length.to_le_bytes(), data].concat()
+    }
+
+    #[test]
+    fn fuzz_firmware_log() {
+        let first = [&[0; 28][..], &[32, 0, 0, 0], &[0; 24], &[1, 0, 0, 0, 0x0b, 0, 32, 0]].concat();
+        let driver = event(2, 0x8000_0004, &[&[0; 32][..], &[4, 7, 20, 0], &[0; 16], &[4, 6, 20, 0]].concat());
+        let [end_of_drivers, end_of_settings] = [2, 7].map(|pcr| event(pcr, 4, &[0; 4]));
+        let [on, trusted] =
+            [measure::secure_boot(true), measure::verification(b"key").0].map(|data| event(7, 1, &data));
+        billet_fuzz::run(&[[first, driver, end_of_drivers, on, end_of_settings, trusted].concat()], |log| {
+            let Ok((settings, verifications)) = measure::read_log(log) else { return false };
+            // A host can make any PCR's value fit its log.
+            let of_drivers = events(log).unwrap().into_iter().filter(|event| event.pcr == DRIVER_PCR);
+            let _ = external_drivers(log, of_drivers.fold(Digest::default(), |pcr, event| pcr.extend(event.digest)));
+            let mut boot = Measurements { settings, verifications, ..Measurements::default() };
+            boot.pcr7 = measure::replay(&boot);
+            let _ = (measure::authorities(&boot), measure::with_other_db(&boot, log, b""));
+            true
+        });
+    }
+}

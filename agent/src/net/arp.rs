@@ -56,7 +56,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn only_another_machine_that_claims_the_address_is_a_rival() {
+    fn fuzz_only_another_machine_that_claims_the_address_is_a_rival() {
         let (own, other) = (Mac([1; 6]), Mac([2; 6]));
         let mut probe = Probe::new([192, 0, 2, 5].into(), Duration::ZERO);
         let sent: Vec<Vec<u8>> =
@@ -71,7 +71,7 @@ mod tests {
         probe.receive(&claim(other, 5), &[own]);
         assert_eq!(probe.rival, Some(other));
 
-        crate::net::fuzz::run(&[claim(other, 5)], |packet| {
+        billet_fuzz::run(&[claim(other, 5)], |packet| {
             probe.rival = None;
             probe.receive(packet, &[own]);
             probe.rival.inspect(|_| assert_eq!(packet[14..18], [192, 0, 2, 5])).is_some()

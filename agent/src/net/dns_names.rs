@@ -56,8 +56,8 @@ mod tests {
     }
 
     #[test]
-    fn no_list_crashes_or_stalls_the_parser() {
-        crate::net::fuzz::run(&[b"\x03eng\x07example\x00\x04shop\xc0\x04\xc0\x0d".into()], |list| {
+    fn fuzz_no_list_crashes_or_stalls_the_parser() {
+        billet_fuzz::run(&[b"\x03eng\x07example\x00\x04shop\xc0\x04\xc0\x0d".into()], |list| {
             let names = super::parse(list);
             assert!(names.len() <= super::MAX_NAMES);
             !names.is_empty()

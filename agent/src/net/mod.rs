@@ -5,8 +5,6 @@ mod arp;
 mod dhcp;
 mod dhcp6;
 mod dns_names;
-#[cfg(test)]
-pub mod fuzz;
 mod interface;
 mod jitter;
 mod kernel;

@@ -78,9 +78,9 @@ mod tests {
     }
 
     #[test]
-    fn no_reply_crashes_the_parser_or_gives_a_time_outside_its_era() {
+    fn fuzz_no_reply_crashes_the_parser_or_gives_a_time_outside_its_era() {
         let era = -2 * 365 * 86_400 * SECOND..135 * 365 * 86_400 * SECOND;
-        crate::net::fuzz::run(&[reply(0x24, 2, 4)], |bytes| {
+        billet_fuzz::run(&[reply(0x24, 2, 4)], |bytes| {
             offset(bytes, NONCE, 0, 0).inspect(|offset| assert!(era.contains(offset))).is_some()
         });
     }

@@ -404,4 +404,16 @@ mod tests {
             assert_eq!(is_same_serial(listed, own), same, "{listed}");
         }
     }
+
+    #[test]
+    fn fuzz_list() {
+        let seed = format!("serial;fingerprint;name;group\r\n\"S;1\";{A};edge-1;edge\r\n1.2E+3;{B};;\r\n");
+        billet_fuzz::run(&[seed.into()], |bytes| {
+            let _ = is_list("f", bytes);
+            let Ok(List { rows, .. }) = read("f", bytes) else { return false };
+            let distinct = std::collections::HashSet::<Fingerprint>::from_iter(rows.iter().map(|row| row.fingerprint));
+            assert_eq!(distinct.len(), rows.len());
+            true
+        });
+    }
 }

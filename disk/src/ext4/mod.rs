@@ -321,3 +321,57 @@ impl<'a> Volume<'a> {
         Ok(bytes)
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use std::process::Command;
+
+    use super::*;
+
+    /// A device in memory.
+    struct InMemory(Vec<u8>);
+
+    impl FileExt for InMemory {
+        fn read_at(&self, bytes: &mut [u8], offset: u64) -> io::Result<usize> {
+            io::Read::read(&mut self.0.get(offset.try_into().unwrap()..).unwrap_or_default(), bytes)
+        }
+
+        fn write_at(&self, _: &[u8], _: u64) -> io::Result<usize> {
+            Err(io::ErrorKind::ReadOnlyFilesystem.into())
+        }
+    }
+
+    fn with_one_file() -> Vec<u8> {
+        let folder = tempfile::tempdir().unwrap();
+        std::fs::create_dir(folder.path().join("files")).unwrap();
+        std::fs::write(folder.path().join("files/a"), "text").unwrap();
+        let options =
+            "-q -t ext4 -b 4096 -I 256 -N 16 -O ^has_journal,^resize_inode,64bit,metadata_csum -d files image 256K";
+        let made = Command::new("/sbin/mke2fs").args(options.split(' ')).current_dir(&folder).output();
+        assert!(made.expect("install the package e2fsprogs").status.success());
+        std::fs::read(folder.path().join("image")).unwrap()
+    }
+
+    /// An input is the root's inode, a file's, and the start of the root folder. The inodes are given the right checksums.
+    #[test]
+    fn fuzz_inodes_and_folders() {
+        let device = InMemory(with_one_file());
+        let volume = Volume::open(&device).unwrap();
+        let table = usize::try_from(inode_table(&device.0[BLOCK..])).unwrap() * BLOCK;
+        let folder = usize::try_from(volume.inode(ROOT).unwrap().extents[0].start).unwrap() * BLOCK;
+        let places = [(Some(ROOT), table + INODE_SIZE), (Some(12), table + 11 * INODE_SIZE), (None, folder)];
+        let seed = places.map(|(_, at)| &device.0[at..at + INODE_SIZE]).concat();
+        billet_fuzz::run(&[seed], |bytes| {
+            let mut image = device.0.clone();
+            for ((number, at), piece) in places.into_iter().zip(bytes.chunks_exact(INODE_SIZE)) {
+                let signed = number.map_or(piece.into(), |number| volume.superblock.sign_inode(number, piece));
+                image[at..at + INODE_SIZE].copy_from_slice(&signed);
+            }
+            let image = InMemory(image);
+            let volume = Volume::open(&image).unwrap();
+            let Ok(entries) = volume.inode(ROOT).and_then(|root| volume.list(&root)) else { return false };
+            let read = |entry: &Entry| volume.inode(entry.inode).and_then(|file| volume.read(&file, 1 << 20));
+            entries.iter().filter_map(|entry| read(entry).ok()).count() > 0
+        });
+    }
+}

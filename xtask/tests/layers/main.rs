@@ -10,10 +10,11 @@ use std::path::{Path, PathBuf};
 use self::imports::Crate;
 
 /// Each crate's folder, and those of ours that it may use.
-const CRATES: [(&str, &str); 16] = [
+const CRATES: [(&str, &str); 17] = [
     ("api", ""),
     ("disk", ""),
     ("files", ""),
+    ("fuzz", ""),
     ("qemu", ""),
     ("tpm", "api"),
     ("wire", "api"),

@@ -254,7 +254,7 @@ fn is_sound(lease: &Lease) -> bool {
 }
 
 #[test]
-fn no_damaged_packet_crashes_the_parser_or_breaks_its_bounds() {
+fn fuzz_no_damaged_packet_crashes_the_parser_or_breaks_its_bounds() {
     let options: [(u8, &[u8]); 5] = [
         (3, &[192, 0, 2, 1]),
         (6, &[192, 0, 2, 53]),
@@ -262,11 +262,9 @@ fn no_damaged_packet_crashes_the_parser_or_breaks_its_bounds() {
         (119, b"\x01a\x03lab\0\x01b\xc0\x02"),
         (121, &[24, 10, 5, 1, 192, 0, 2, 8]),
     ];
-    crate::net::fuzz::run(&[reply(7, ACK, &options), reply(7, OFFER, &[])], |bytes| {
-        match packet::decode(bytes, MAC, 7) {
-            Some(Reply::Ack(lease) | Reply::Offer(lease)) => is_sound(&lease) || panic!("{lease:?}"),
-            _ => false,
-        }
+    billet_fuzz::run(&[reply(7, ACK, &options), reply(7, OFFER, &[])], |bytes| match packet::decode(bytes, MAC, 7) {
+        Some(Reply::Ack(lease) | Reply::Offer(lease)) => is_sound(&lease) || panic!("{lease:?}"),
+        _ => false,
     });
 }
 

@@ -205,7 +205,7 @@ fn is_sound(lease: &Lease) -> bool {
 }
 
 #[test]
-fn no_packet_crashes_the_parser_or_breaks_its_bounds() {
+fn fuzz_no_packet_crashes_the_parser_or_breaks_its_bounds() {
     let search = b"\0\x18\0\x05\x03lab\0\0\x38\0\x14\0\x01\0\x10\x20\x01\x0d\xb8\0\0\0\0\0\0\0\0\0\0\0\x7b".to_vec();
     let seeds = [
         [reply(MessageType::Reply, [7; 3], 1, &[grant()]), search].concat(),
@@ -217,7 +217,7 @@ fn no_packet_crashes_the_parser_or_breaks_its_bounds() {
         (billet_api::text::list(lease.search), billet_api::text::list(lease.time_servers)),
         ("lab".into(), "2001:db8::7b".into())
     );
-    crate::net::fuzz::run(&seeds, |bytes| {
+    billet_fuzz::run(&seeds, |bytes| {
         packet::decode(bytes, &own, 0x07_0707).inspect(|answer| assert!(is_sound(&answer.lease))).is_some()
     });
 }

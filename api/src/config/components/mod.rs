@@ -203,5 +203,5 @@ fn or_stop(word: &str, known: &'static str) -> String {
 
 /// Suggests the known word that is most like this one, if any is much like it.
 fn nearest(word: &str, known: impl Iterator<Item = &'static str>) -> String {
-    text::nearest(word, known).map(|other| format!("; did you mean `{other}`?")).unwrap_or_default()
+    text::suggestion(word, known).unwrap_or_default()
 }

@@ -90,7 +90,7 @@ impl Selector {
     pub fn check(&self, entries: &[Entry]) -> Result<(), String> {
         let is_known = |key: &str| FIELDS.contains(&key) || entries.iter().any(|entry| entry.label(key).is_some());
         let Some(Term { key, .. }) = self.0.iter().find(|term| !is_known(&term.key)) else { return Ok(()) };
-        let hint = text::nearest(key, FIELDS).map(|field| format!("; did you mean `{field}`?")).unwrap_or_default();
+        let hint = text::suggestion(key, FIELDS).unwrap_or_default();
         Err(format!("no Host has the label {key:?}, and it is none of {}{hint}", text::list(FIELDS)))
     }
 }
