@@ -10,7 +10,7 @@ use billet_api::input::MAX_MANIFEST;
 use billet_api::text;
 use billet_server::client::Cluster;
 use billet_server::crds::fleet::{Allowed, Fleet, Manifest};
-use billet_server::crds::rollout::{Phase, Rollout, RolloutSpec};
+use billet_server::crds::rollout::{Rollout, RolloutSpec};
 use billet_server::operator::reconcile::{self, Snapshot};
 use billet_server::rules::rollout::request::{self, Flags};
 
@@ -123,9 +123,9 @@ async fn plan(cluster: &Cluster, args: &Args, given: Option<Manifest>) -> Result
         reconcile::declare(cluster, spec).await?;
     }
     reconcile::give(cluster, &spec).await?;
-    let is_settled = spec == *old && *is_seen && state.phase == Phase::Done;
+    let is_settled = spec == *old && *is_seen && state.is_at_rest() && state.stopped.is_none();
     if is_settled && has_work {
-        // The controller looks only every few seconds at a rollout that it thinks is done.
+        // The controller looks only every few seconds at a rollout that is at rest.
         tokio::time::sleep(std::time::Duration::from_secs(7)).await;
     }
     let is_watched = !args.no_wait && (has_work || !is_settled);

@@ -78,7 +78,7 @@ pub async fn watch(cluster: &Cluster, is_quiet: bool, is_pausing: bool) -> Resul
                 for line in state.news_since(&shown) {
                     if is_quiet { io::remark("note", &line) } else { say!("{line}") }
                 }
-                if ![Phase::Rolling, Phase::Pruning].contains(&state.phase) {
+                if state.is_at_rest() || state.phase == Phase::Stopped {
                     return conclude(cluster, &spec, &state, is_quiet, is_pausing).await;
                 }
                 (shown, heard, told) = (state, Instant::now(), false);
@@ -114,7 +114,6 @@ async fn conclude(
         state.late.iter().filter(|(_, late)| late.is_fault).map(|(name, late)| format!("{name} ({})", late.cause)),
     );
     ensure!(faults.is_empty(), "these hosts could not be updated, and keep trying: {faults}");
-    // The controller counts only the hosts that it can do something for.
     let snapshot = answered(DEADLINE, Snapshot::read(cluster)).await.context("the outcome cannot be confirmed")?;
     check_nobody_is_behind(&snapshot.plan(spec, None), Some(state))?;
     if !is_quiet {

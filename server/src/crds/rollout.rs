@@ -152,6 +152,11 @@ impl Rollout {
 }
 
 impl State {
+    /// Whether nothing more will happen until the spec changes, or a host that is behind does.
+    pub fn is_at_rest(&self) -> bool {
+        self.turns.is_empty() && self.waiting.is_none() && self.phase != Phase::Pruning
+    }
+
     /// What has happened since, in lines for a person.
     pub fn news_since(&self, before: &Self) -> Vec<String> {
         let mut lines = Vec::new();

@@ -9,7 +9,6 @@ use billet_api::text;
 use billet_server::client::Cluster;
 use billet_server::client::review::{Entry, Review};
 use billet_server::crds::fleet::Fleet;
-use billet_server::crds::rollout::Phase;
 use billet_server::now;
 use billet_server::operator::reconcile;
 use billet_server::rules::reboots::{self, Candidate};
@@ -24,8 +23,8 @@ const PAUSE: Duration = Duration::from_secs(5);
 
 /// The cluster as it is now. A rollout would take hosts out too, by a count of its own.
 async fn look(cluster: &Cluster) -> Result<Vec<Entry>> {
-    let rollout = reconcile::rollout(cluster).await?.map(|rollout| rollout.state);
-    let is_rolling = rollout.is_some_and(|state| state.phase == Phase::Rolling || !state.turns.is_empty());
+    let rollout = reconcile::rollout(cluster).await?;
+    let is_rolling = rollout.is_some_and(|rollout| !rollout.is_seen || !rollout.state.is_at_rest());
     ensure!(!is_rolling, "a rollout is under way; wait for its end, or `billet reconcile --pause`");
     Ok(Review::read(cluster).await?.entries())
 }

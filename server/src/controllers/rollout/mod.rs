@@ -85,8 +85,8 @@ impl Runner<'_> {
         let known = known.map_err(|cause| anyhow!(cause))?;
         let (members, _, world) = self.observe(&known);
         self.leases.follow(step::watched(&known.state, &members));
-        let is_at_rest = known.state.turns.is_empty() && ![Phase::Rolling, Phase::Pruning].contains(&known.state.phase);
-        if known.is_seen && is_at_rest && step::next(&known.spec, &known.state, &members, &world) == known.state {
+        let is_at_rest = known.is_seen && known.state.is_at_rest();
+        if is_at_rest && step::next(&known.spec, &known.state, &members, &world) == known.state {
             return Ok(());
         }
 

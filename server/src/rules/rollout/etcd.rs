@@ -2,6 +2,8 @@
 //!
 //! Each error completes "waiting for".
 
+use billet_api::release::update::Report;
+
 use super::member::Member;
 use super::world::World;
 
@@ -47,5 +49,41 @@ pub fn check_all(members: &[Member], world: &World) -> Result<(), String> {
     match pods.iter().find(|(node, is_ready)| !**is_ready && hosts().all(|member| member.name != **node)) {
         Some((node, _)) => Err(down(node)),
         None => Ok(()),
+    }
+}
+
+/// Whether a host that has its turn may restart at this very call, by what it `says` in it and `said` before. The turn
+/// may be from before a member went down, if the host or the server has been away since.
+pub fn allows_restart(says: Option<&Report>, said: Option<&Report>) -> bool {
+    match says.and_then(|report| report.etcd.as_ref()) {
+        Some(etcd) => etcd.unhealthy.is_empty(),
+        None => said.is_none_or(|report| report.etcd.is_none()),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    #[test]
+    fn a_member_of_etcd_restarts_only_when_it_has_just_seen_all_members_well() {
+        let report = |etcd| -> Report {
+            let running = json!({ "release": "1.0.0", "billet": "0.1.0", "kubernetes": "1.34.0" });
+            serde_json::from_value(json!({ "running": running, "etcd": etcd })).unwrap()
+        };
+        let worker = report(json!(null));
+        let [whole, short] = [json!([]), json!(["c2"])].map(|down| report(json!({ "members": 3, "unhealthy": down })));
+        for (says, said, expected) in [
+            (Some(&whole), Some(&short), true),
+            (Some(&short), Some(&whole), false),
+            (None, Some(&whole), false),
+            (Some(&worker), Some(&whole), false),
+            (Some(&worker), Some(&worker), true),
+            (None, None, true),
+        ] {
+            assert_eq!(allows_restart(says, said), expected, "{says:?} {said:?}");
+        }
     }
 }

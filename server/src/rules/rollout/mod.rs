@@ -1,6 +1,6 @@
 //! The decisions that take a fleet to a declared release and config. `controllers::rollout` acts on them.
 
-mod etcd;
+pub(crate) mod etcd;
 pub(crate) mod heartbeat;
 pub mod member;
 pub mod plan;

@@ -47,7 +47,7 @@ struct Judge<'a> {
 
 /// The hosts whose heartbeats the next steps need.
 pub fn watched(state: &State, members: &[Member]) -> BTreeSet<String> {
-    if state.phase != Phase::Rolling && state.turns.is_empty() {
+    if state.is_at_rest() {
         return BTreeSet::new();
     }
     let control_plane = members.iter().filter(|member| member.is_control_plane).map(|member| &member.name);
@@ -419,8 +419,9 @@ impl Judge<'_> {
     }
 
     fn finish(mut self) -> State {
-        self.state.left = self.members.iter().filter(|member| member.is_pending(self.spec)).count();
-        let State { turns, stopped, waiting, .. } = &self.state;
+        let is_behind = |member: &&Member| member.is_pending(self.spec) || member.shortfall(self.spec).is_some();
+        self.state.left = self.members.iter().filter(is_behind).count();
+        let State { turns, stopped, waiting, left, .. } = &self.state;
         let is_tidy = turns.values().all(|turn| {
             turn.step == Step::Update || (turn.step == Step::AwaitReady && self.world.now > turn.since + PROOF)
         });
@@ -429,9 +430,10 @@ impl Judge<'_> {
             () if !turns.is_empty() || waiting.is_some() => Phase::Rolling,
             () if self.spec.paused => Phase::Paused,
             () if self.world.has_prunable => Phase::Pruning,
+            () if *left > 0 => Phase::Rolling,
             () => Phase::Done,
         };
-        if self.state.phase == Phase::Done {
+        if self.state.is_at_rest() && !self.is_held() {
             self.state.finished.clear();
         }
         self.state

@@ -18,6 +18,7 @@ use billet_api::identity::statement::{Signed, Statement};
 use billet_api::identity::{Fingerprint, PublicKey};
 use billet_api::labels::POOL_LABEL;
 use billet_api::ops::{Delivery, Problem, Via};
+use billet_api::release::update::{self, Wanted};
 use billet_api::text;
 use billet_api::trust::Digest;
 use hyper::StatusCode;
@@ -37,6 +38,7 @@ use crate::now;
 use crate::rules::claim::Claims;
 use crate::rules::limits::{self, Rate};
 use crate::rules::remote_config;
+use crate::rules::rollout::etcd;
 
 /// Reports written for all strangers together.
 const STRANGER_WRITES: Rate = Rate::new(Duration::from_millis(40), 100);
@@ -183,13 +185,10 @@ impl Service {
         if announce.holding.is_none() {
             standing = claims.spare_older_agent(standing, announce.idle, held.as_deref());
         }
-        let wanted = self.view.rollout().and_then(|rollout| {
-            let host = approved.as_ref()?;
-            rollout.wanted(host.name.as_str(), host.instance_group.as_deref().unwrap_or_default(), now())
-        });
+        let said = known.as_ref().and_then(|known| known.update.as_ref());
+        let wanted = approved.as_ref().and_then(|host| self.wanted(host, announce.update.as_ref(), said));
         // A host that has just booted may not have looked at its slots yet.
-        let update = announce.update.filter(|_| self.view.knows(caller.key));
-        let update = update.or_else(|| known.as_ref()?.update.clone());
+        let update = announce.update.filter(|_| self.view.knows(caller.key)).or_else(|| said.cloned());
         let (taken, current) = (update.as_ref().and_then(|report| report.authorities), self.view.authorities());
         let lagging = approved.as_ref().filter(|_| taken.is_some_and(|taken| taken != current));
         let turn = lagging.map_or(0, |host| self.view.with_names(|names| names.turn(host.name.as_str())));
@@ -224,6 +223,12 @@ impl Service {
             Err(refused) if needs_report => Err(refused),
             _ => Ok(Welcome { time: now(), standing, update: wanted, outage, attest, released, turn }),
         }
+    }
+
+    fn wanted(&self, host: &Record, says: Option<&update::Report>, said: Option<&update::Report>) -> Option<Wanted> {
+        let group = host.instance_group.as_deref().unwrap_or_default();
+        let wanted = self.view.rollout()?.wanted(host.name.as_str(), group, now())?;
+        Some(Wanted { restart: wanted.restart && etcd::allows_restart(says, said), ..wanted })
     }
 
     /// Who has taken the host out of its pool.

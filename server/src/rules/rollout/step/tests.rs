@@ -12,7 +12,7 @@ use crate::crds::rollout::Rollout;
 use crate::rules::drain::Loss;
 use crate::rules::rollout::heartbeat::{Heartbeat, Renewal};
 use crate::rules::rollout::member::{NodeState, no_config};
-use crate::rules::rollout::plan::Plan;
+use crate::rules::rollout::plan::{Line, Plan};
 
 /// A Saturday, at noon in UTC.
 const NOON: u64 = 1_798_891_200;
@@ -143,6 +143,8 @@ impl Sim {
         // It goes by way of JSON, as it does between two replicas.
         let before: State = serde_json::from_value(json!(self.state)).unwrap();
         self.state = next(&self.spec, &before, &self.members, &self.world);
+        let is_behind = |line: &Line| line.left_behind || line.new_release || line.new_config;
+        assert!(self.state.phase != Phase::Done || !self.plan().hosts.iter().any(is_behind));
         self.world.undrained.clear();
         let rollout = Rollout { spec: self.spec.clone(), state: self.state.clone(), is_seen: true };
         for member in &mut self.members {
@@ -245,7 +247,7 @@ impl Sim {
 
     fn assert_rests(&self, phase: Phase, left: usize) {
         assert_eq!((self.state.phase, self.state.left), (phase, left), "{:?}", self.state);
-        assert!(self.state.turns.is_empty() && !self.members.iter().any(Member::is_cordoned));
+        assert!(self.state.is_at_rest() && !self.members.iter().any(Member::is_cordoned));
     }
 }
 
@@ -281,7 +283,7 @@ fn a_host_that_is_off_or_refuses_blocks_nobody_and_catches_up() {
     sim.switch("a1", false);
     sim.refusing.push("a2");
     assert_eq!(sim.run(60), "c1 a3 b1");
-    sim.assert_rests(Phase::Done, 2);
+    sim.assert_rests(Phase::Rolling, 2);
     assert_eq!(sim.state.late.values().map(|late| late.is_fault).collect::<Vec<bool>>(), [false, true]);
     sim.switch("a1", true);
     assert_eq!(sim.run(30), "a1");
@@ -518,6 +520,17 @@ fn a_name_that_matches_no_host_holds_those_that_it_may_be_meant_for() {
         let plan = sim("a1 b1", spec).plan();
         assert_eq!((plan.refusal.is_some(), plan.warnings.len()), (is_refused, warnings));
     }
+}
+
+#[test]
+fn a_host_that_takes_no_updates_keeps_it_from_being_done_until_it_is_skipped() {
+    let mut sim = sim("a1 a2", json!({}));
+    sim.member("a1").update.as_mut().unwrap().unable = Some("no keys".into());
+    assert_eq!(sim.run(40), "a2");
+    sim.assert_rests(Phase::Rolling, 1);
+    sim.spec.fleet.skip.push("a1".parse().unwrap());
+    sim.run(1);
+    sim.assert_rests(Phase::Done, 0);
 }
 
 #[test]
