@@ -56,10 +56,10 @@ pub struct Args {
     /// Where to answer /healthz, /readyz and /metrics, over plain HTTP
     #[arg(long, value_name = "ADDRESS:PORT")]
     health: Option<SocketAddr>,
-    /// Where to serve the review page. Any address but a loopback one needs a certificate
+    /// Where to serve the fleet page. Any address but a loopback one needs a certificate
     #[arg(long, value_name = "ADDRESS:PORT")]
     review: Option<SocketAddr>,
-    /// The review page's certificate and its chain, in PEM
+    /// The fleet page's certificate and its chain, in PEM
     #[arg(long, value_name = "FILE", requires_all = ["review", "review_key"])]
     review_cert: Option<PathBuf>,
     /// That certificate's key
@@ -185,7 +185,7 @@ pub fn run(cluster: &ClusterArgs, args: Args) -> Result<()> {
         say!("server key {}", server.key());
         say!("listening on {}", server.address()?);
         if let Some(page) = page {
-            say!("the review page is at {}", page.start(&server)?);
+            say!("the fleet page is at {}", page.start(&server)?);
         }
         billet_server::run_until(server, stop).await
     })

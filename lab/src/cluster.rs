@@ -62,7 +62,7 @@ impl Cluster {
         (site.tell)("$ billet serve &")?;
         let server = site.lab.spawn("billet-serve", serve)?;
         let config = site.run(&["config", "init", "--release-key", "release.key"])?;
-        wait_for("`billet serve`", 120, || server.check().map(|()| server.log().find("the review page is at")))?;
+        wait_for("`billet serve`", 120, || server.check().map(|()| server.log().find("the fleet page is at")))?;
         Ok(Self {
             config,
             api_server: ADDRESS,

@@ -39,8 +39,12 @@ impl Register {
         self.object.data.get_or_insert_default()
     }
 
+    pub fn version(&self) -> Option<&str> {
+        self.object.metadata.resource_version.as_deref()
+    }
+
     /// Returns false, after a pause, if it has to be read again. `attempt` counts from 0.
-    pub async fn write(self, cluster: &Cluster, attempt: u32) -> Result<bool> {
+    pub async fn write(&mut self, cluster: &Cluster, attempt: u32) -> Result<bool> {
         let written = match self.object.metadata.resource_version {
             Some(_) => api(cluster).replace(self.name, &PostParams::default(), &self.object).await,
             None => api(cluster).create(&PostParams::default(), &self.object).await,
@@ -54,7 +58,11 @@ impl Register {
                 tokio::time::sleep(Duration::from_millis((getrandom::u32()? % longest).into())).await;
                 Ok(false)
             }
-            result => result.map(|_| true).map_err(cluster.failed(&format!("write the ConfigMap {}", self.name))),
+            result => {
+                let written = result.map_err(cluster.failed(&format!("write the ConfigMap {}", self.name)))?;
+                self.object.metadata.resource_version = written.metadata.resource_version;
+                Ok(true)
+            }
         }
     }
 

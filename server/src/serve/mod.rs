@@ -31,7 +31,7 @@ use crate::rules::limits::MAX_PENDING;
 
 /// Connections that have not proved an approved key, and those that have. Each host keeps one open.
 const MAX_STRANGERS: usize = MAX_PENDING + 256;
-const MAX_MEMBERS: usize = 10_000;
+const MAX_MEMBERS: usize = 16_000;
 const MAX_PER_MEMBER: usize = 8;
 /// The open files that the server can come to need.
 pub const OPEN_FILES: u64 = (MAX_STRANGERS + MAX_MEMBERS + 256) as u64;

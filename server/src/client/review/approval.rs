@@ -1,4 +1,4 @@
-//! Carries out approvals, for the command line, the review page and a TrustPolicy alike.
+//! Carries out approvals, for the command line, the fleet page and a TrustPolicy alike.
 
 use std::collections::VecDeque;
 use std::fmt;
@@ -8,7 +8,7 @@ use anyhow::{Context, Result, anyhow};
 use billet_api::identity::record::Record;
 
 use super::Review;
-use super::assign::{self, KEY_HOLD, Mode, Options, Plan};
+use super::assign::{self, KEY_HOLD, Mode, Options, Plan, Reading};
 use crate::client::Cluster;
 
 /// The most hosts that are reserved at once. A ConfigMap has room for 1 MiB.
@@ -16,6 +16,8 @@ const BATCH: usize = 500;
 /// A write starts within this time of its reservation, and is given as long again. With the minute for which an API
 /// server may go on working on it, that is less than the time for which the key is held.
 const WINDOW: Duration = Duration::from_secs(KEY_HOLD / 6);
+/// For so long one reading of the cluster serves batch after batch. It misses only Hosts that kubectl writes meanwhile.
+const REUSE: Duration = Duration::from_secs(20);
 
 pub struct Approval {
     /// As the cluster has it now.
@@ -56,12 +58,13 @@ pub async fn approve_all(
     let batch_size = if options.mode == Mode::Add { BATCH } else { 1 };
     let mut queue: VecDeque<usize> = (0..records.len()).collect();
     let mut may_retry = vec![options.mode == Mode::Add; records.len()];
+    let mut earlier: Option<Reading<'_>> = None;
     while !queue.is_empty() {
         let batch: Vec<usize> = queue.drain(..batch_size.min(queue.len())).collect();
         let wanted: Vec<Record> = batch.iter().map(|index| records[*index].clone()).collect();
-        let (review, plans) = assign::reserve(cluster, &wanted, options).await?;
+        let (mut reading, plans) = assign::reserve(cluster, &wanted, options, earlier.take()).await?;
         let reserved_at = Instant::now();
-        let mut settled = Vec::new();
+        let (mut settled, mut are_all_written) = (Vec::new(), true);
         for (index, plan) in batch.into_iter().zip(plans) {
             let (host, reservation) = match plan {
                 Ok(Plan::Write { host, reservation }) => (host, reservation),
@@ -77,14 +80,19 @@ pub async fn approve_all(
             if reserved_at.elapsed() > WINDOW {
                 queue.push_back(index);
                 settled.push(reservation);
+                are_all_written = false;
                 continue;
             }
-            let written = write(&review, &host).await;
+            let written = write(&reading.review, &host).await;
+            are_all_written &= written.is_ok();
             if !matches!(written, Err(Failure::Unanswered(_))) {
                 settled.push(reservation);
             }
             match written {
-                Ok(()) => report(index, Ok(Approval { host, is_new: true })),
+                Ok(()) => {
+                    reading.review.note_written(&host);
+                    report(index, Ok(Approval { host, is_new: true }));
+                }
                 // The next reading tells a double click from another machine that has taken the name.
                 Err(Failure::Raced(_)) if may_retry[index] => {
                     may_retry[index] = false;
@@ -95,7 +103,12 @@ pub async fn approve_all(
                 }
             }
         }
-        assign::release(cluster, &settled).await;
+        if are_all_written && options.mode == Mode::Add && !queue.is_empty() && reading.begun.elapsed() < REUSE {
+            // The next reservation takes out those whose Hosts it sees.
+            earlier = Some(reading);
+        } else {
+            assign::release(cluster, &settled).await;
+        }
     }
     Ok(())
 }

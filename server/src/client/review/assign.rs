@@ -5,6 +5,7 @@
 //! the other.
 
 use std::collections::HashMap;
+use std::time::Instant;
 
 use anyhow::{Result, anyhow, bail, ensure};
 use billet_api::identity::record::Record;
@@ -46,6 +47,16 @@ pub(crate) enum Plan {
     Keep(Record),
     /// `reservation` is for [`release`].
     Write { host: Record, reservation: String },
+}
+
+/// The cluster as it was read, and the register as that reading left it. Nobody else has reserved anything for as long
+/// as the register stays so.
+pub(crate) struct Reading<'a> {
+    pub review: Review<'a>,
+    pub begun: Instant,
+    /// The same in Unix seconds. A hold that had run out by then has its Host in the review, if it has one.
+    read_at: u64,
+    register: Option<String>,
 }
 
 /// An entry of the register: `NAME_FINGERPRINT[_RANDOM]: TIME [KEY] RANGE...`.
@@ -119,12 +130,14 @@ async fn pools(cluster: &Cluster) -> Result<Vec<Pool>> {
     Ok(read.collect::<Result<_, _>>()?)
 }
 
-/// Returns the cluster as it was read, and what is to be done with each record.
+/// Returns what is to be done with each record. An `earlier` reading spares another if it still holds, and must have
+/// the Hosts that were written by it.
 pub(crate) async fn reserve<'a>(
     cluster: &'a Cluster,
     records: &[Record],
     options: Options<'_>,
-) -> Result<(Review<'a>, Vec<Result<Plan>>)> {
+    mut earlier: Option<Reading<'a>>,
+) -> Result<(Reading<'a>, Vec<Result<Plan>>)> {
     let mode = options.mode;
     let pools = match options.pools {
         Some(given) => given.into(),
@@ -147,9 +160,14 @@ pub(crate) async fn reserve<'a>(
     let mut attempt = 0;
     loop {
         let mut register = Register::read(cluster, RESERVED).await?;
-        // Taken before the Hosts are read: a hold that has run out by now has its Host among them, if it has one.
-        let read_at = now();
-        let review = Review::read(cluster).await?;
+        let Reading { review, begun, read_at, .. } =
+            match earlier.take().filter(|earlier| earlier.register.as_deref() == register.version()) {
+                Some(earlier) => earlier,
+                None => {
+                    let (begun, read_at) = (Instant::now(), now());
+                    Reading { review: Review::read(cluster).await?, begun, read_at, register: None }
+                }
+            };
         let mut space = review.names().space(services.clone());
         let mut by_key: HashMap<String, Vec<Reservation>> = HashMap::new();
         register.entries().retain(|id, value| {
@@ -189,7 +207,7 @@ pub(crate) async fn reserve<'a>(
         let plans: Vec<Result<Plan>> = records.iter().map(&mut plan).collect();
         let reserves = plans.iter().any(|plan| matches!(plan, Ok(Plan::Write { .. })));
         if !reserves || register.write(cluster, attempt).await? {
-            return Ok((review, plans));
+            return Ok((Reading { review, begun, read_at, register: register.version().map(String::from) }, plans));
         }
         attempt += 1;
     }

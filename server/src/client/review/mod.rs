@@ -214,6 +214,12 @@ impl<'a> Review<'a> {
         Ok(true)
     }
 
+    fn note_written(&mut self, record: &Record) {
+        let (name, host) = (record.name.as_str(), Ok(record.clone()));
+        self.keys.change(name, self.hosts.get(name), Some(&host));
+        self.hosts.insert(name.into(), host);
+    }
+
     async fn write_host(&self, record: &Record) -> kube::Result<()> {
         let name = record.name.as_str();
         let mut object: DynamicObject = serde_json::from_value(record.to_value()).map_err(kube::Error::SerdeError)?;

@@ -169,7 +169,7 @@ async fn admit(session: &Session, key: PublicKey, form: &Form, mut own: Vec<Entr
     let approval = approval::approve(&session.cluster, record, Options::default()).await?;
     if approval.is_new {
         tracing::info!(
-            "{approval} by {} on the review page, with fingerprint {fingerprint}",
+            "{approval} by {} on the fleet page, with fingerprint {fingerprint}",
             text::plain(&session.user)
         );
     }
