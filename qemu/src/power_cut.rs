@@ -9,47 +9,61 @@ use std::net::{Ipv4Addr, TcpListener, TcpStream};
 use std::os::unix::fs::FileExt;
 use std::path::Path;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU32, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU32, Ordering};
 use std::thread::JoinHandle;
 
 use anyhow::{Result, anyhow, ensure};
 
 const SECTOR: usize = 512;
 
+#[derive(Default)]
+struct Power {
+    /// The flushes until the one that the power fails in, or 0 for no cut.
+    countdown: AtomicU32,
+    has_failed: AtomicBool,
+}
+
 pub struct FragileDisk {
     pub port: u16,
-    /// The flushes until the one that the power fails in, or 0 for no cut.
-    countdown: Arc<AtomicU32>,
+    power: Arc<Power>,
     server: JoinHandle<io::Result<Option<usize>>>,
 }
 
 impl FragileDisk {
     /// Serves a file to one VM.
     pub fn serve(path: &Path, seed: u64) -> Result<Self> {
+        Self::on(Arc::default(), path, seed)
+    }
+
+    /// Serves another to the same VM. The flushes of both count, and both lose their power at once.
+    pub fn beside(&self, path: &Path, seed: u64) -> Result<Self> {
+        Self::on(self.power.clone(), path, seed)
+    }
+
+    fn on(power: Arc<Power>, path: &Path, seed: u64) -> Result<Self> {
         let (file, listener) =
             (File::options().read(true).write(true).open(path)?, TcpListener::bind((Ipv4Addr::LOCALHOST, 0))?);
-        let (port, countdown) = (listener.local_addr()?.port(), Arc::new(AtomicU32::new(0)));
-        let shared = countdown.clone();
+        let (port, shared) = (listener.local_addr()?.port(), power.clone());
         let server = std::thread::spawn(move || {
             let (stream, mut cache) = (listener.accept()?.0, Cache { file, unflushed: Vec::new() });
             stream.set_nodelay(true)?;
             greet(&stream, cache.file.metadata()?.len())?;
-            let is_cut = transmit(&stream, &mut cache, &shared).unwrap_or(false);
+            let _ = transmit(&stream, &mut cache, &shared);
             // The VM is not told: a machine without power sees no error either.
             let mut rest = stream;
             std::thread::spawn(move || io::copy(&mut rest, &mut io::sink()));
-            is_cut.then(|| cache.lose(seed)).transpose()
+            shared.has_failed.load(Ordering::Relaxed).then(|| cache.lose(seed)).transpose()
         });
-        Ok(Self { port, countdown, server })
+        Ok(Self { port, power, server })
     }
 
     /// Has the power fail just before the `flushes`-th flush from now takes effect.
     pub fn cut_at(&self, flushes: u32) {
-        self.countdown.store(flushes, Ordering::Relaxed);
+        self.power.countdown.store(flushes, Ordering::Relaxed);
     }
 
     pub fn has_stopped(&self) -> bool {
-        self.server.is_finished()
+        self.power.has_failed.load(Ordering::Relaxed) || self.server.is_finished()
     }
 
     /// Once the VM is gone: how many sectors the cut lost, if there was one.
@@ -115,8 +129,8 @@ fn greet(mut stream: &TcpStream, size: u64) -> io::Result<()> {
     }
 }
 
-/// Returns whether it ended in a cut.
-fn transmit(mut stream: &TcpStream, cache: &mut Cache, countdown: &AtomicU32) -> Result<bool> {
+/// Until the VM goes, or its power.
+fn transmit(mut stream: &TcpStream, cache: &mut Cache, Power { countdown, has_failed }: &Power) -> Result<()> {
     const READ: u64 = 0;
     const WRITE: u64 = 1;
     const FLUSH: u64 = 3;
@@ -126,16 +140,18 @@ fn transmit(mut stream: &TcpStream, cache: &mut Cache, countdown: &AtomicU32) ->
         let (command, cookie) = (number::<4>(requests)? & 0xffff, number::<8>(requests)?);
         let (offset, mut bytes) = (number::<8>(requests)?, vec![0; number::<4>(requests)?.try_into()?]);
         match command {
+            _ if has_failed.load(Ordering::Relaxed) => return Ok(()),
             READ => cache.file.read_exact_at(&mut bytes, offset)?,
             WRITE => requests.read_exact(&mut bytes).and_then(|()| cache.write(offset, std::mem::take(&mut bytes)))?,
             FLUSH
                 if countdown.fetch_update(Ordering::Relaxed, Ordering::Relaxed, |left| left.checked_sub(1))
                     == Ok(1) =>
             {
-                return Ok(true);
+                has_failed.store(true, Ordering::Relaxed);
+                return Ok(());
             }
             FLUSH => cache.unflushed.clear(),
-            _ => return Ok(false),
+            _ => return Ok(()),
         }
         stream.write_all(&[&0x6744_6698_0000_0000_u64.to_be_bytes()[..], &cookie.to_be_bytes(), &bytes].concat())?;
     }

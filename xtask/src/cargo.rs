@@ -1,8 +1,8 @@
 //! The workspace, and running programs in it.
 
-use std::env;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
+use std::{env, fs};
 
 use anyhow::{Context, Result, ensure};
 
@@ -37,6 +37,18 @@ impl Workspace {
     pub fn build_tools(&self) -> Result<()> {
         let tools = ["--bin", "billet", "--bin", "billet-e2e", "--bin", "billet-inputs"];
         run(self.cargo().args(["build", "--workspace", "--locked", "--examples"]).args(tools))
+    }
+
+    /// Into a new folder.
+    pub fn copy_source(&self, folder: &Path) -> Result<()> {
+        fs::create_dir(folder)?;
+        for entry in fs::read_dir(&self.root)? {
+            let entry = entry?.path();
+            if !entry.ends_with(".git") && !entry.ends_with("target") && !self.target.starts_with(&entry) {
+                run(Command::new("cp").arg("-R").arg(entry).arg(folder))?;
+            }
+        }
+        Ok(())
     }
 
     pub fn tool(&self, name: &str) -> PathBuf {

@@ -3,7 +3,9 @@
 mod cargo;
 mod crates;
 mod dist;
+mod edited;
 mod emulator;
+mod fuzz;
 mod macos;
 mod musl;
 mod packages;
@@ -48,6 +50,15 @@ enum Verb {
     },
     /// Check that a second build, elsewhere and from nothing, gives the same bytes
     Reproduce(Target),
+    /// Fuzz the parsers, guided by coverage
+    Fuzz {
+        /// Only the tests with this in their names
+        #[arg(default_value = "")]
+        word: String,
+        /// For each
+        #[arg(long, default_value_t = 60)]
+        seconds: u32,
+    },
     /// Check the licences, duplicates and sources of the crates
     Deny,
     /// Compile and lint `billet` for macOS, without linking it
@@ -161,6 +172,7 @@ fn perform(verb: Verb) -> Result<()> {
             dist::build(&workspace, arch, &out.unwrap_or_else(|| workspace.target.join(name_for("dist", arch))))
         }
         Verb::Reproduce(Target { arch }) => packages::ensure(BUILD).and_then(|()| reproduce::check(&workspace, arch)),
+        Verb::Fuzz { word, seconds } => packages::ensure(BUILD).and_then(|()| fuzz::run(&workspace, &word, seconds)),
         Verb::Deny => workspace.build_tools().and_then(|()| crates::deny(&workspace)),
         Verb::Macos => macos::check(&workspace),
         Verb::Agent(Target { arch }) => {
@@ -219,12 +231,17 @@ fn lab(workspace: &Workspace, verb: &str, passed: &Passed) -> Result<()> {
     if runs("main-package") {
         packages::ensure(DIST).and_then(|()| dist::build(workspace, Arch::Amd64, &workspace.target.join("dist")))?;
     } else if ["main-tutorial", "main-own-lab", "cluster-lab"].into_iter().any(runs)
-        || (verb == "bench" && passed.measures(&["fleet", "lab"]))
+        || (verb == "bench" && passed.measures(&["crowd", "fleet", "lab"]))
     {
         dist::package(workspace, Arch::Amd64, &workspace.target.join("dist"))?;
     }
-    if ["update-from-release", "cluster-from-release", "trust-rotate"].into_iter().any(runs) {
+    if ["update-from-release", "cluster-from-release", "trust-rotate"].into_iter().any(runs)
+        || (verb == "bench" && passed.measures(&["boots"]))
+    {
         released::build(workspace)?;
+    }
+    if verb == "bench" && passed.measures(&["deltas"]) {
+        edited::build(workspace)?;
     }
     if runs("main-git-install") {
         let (mut cargo, url) = (workspace.cargo(), format!("file://{}", workspace.root.display()));

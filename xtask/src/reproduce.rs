@@ -7,7 +7,7 @@ use std::process::Command;
 use anyhow::{Result, ensure};
 use billet_files::Scratch;
 
-use crate::cargo::{Workspace, output, run};
+use crate::cargo::{Workspace, output};
 use crate::musl::{self, Arch};
 use crate::roots;
 
@@ -28,13 +28,8 @@ pub fn check(workspace: &Workspace, arch: Arch) -> Result<()> {
     eprintln!("Building again in {}, from nothing but the downloads", scratch.path().display());
     nix::sys::stat::umask(nix::sys::stat::Mode::S_IRWXG | nix::sys::stat::Mode::S_IRWXO);
     let copy = Workspace { root: path("source"), target: path("source/target"), tools: workspace.tools.clone() };
-    [&copy.root, &path("cache")].into_iter().try_for_each(fs::create_dir)?;
-    for entry in fs::read_dir(&workspace.root)? {
-        let entry = entry?.path();
-        if !entry.ends_with(".git") && !entry.ends_with("target") && !workspace.target.starts_with(&entry) {
-            run(Command::new("cp").arg("-R").arg(entry).arg(&copy.root))?;
-        }
-    }
+    workspace.copy_source(&copy.root)?;
+    fs::create_dir(path("cache"))?;
     let cache = output(Command::new(workspace.tool("billet-inputs")).arg("cache"))?;
     for folder in ["downloads", "successors"] {
         std::os::unix::fs::symlink(Path::new(cache.trim_end()).join(folder), path("cache").join(folder))?;

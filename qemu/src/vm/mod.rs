@@ -41,6 +41,11 @@ pub fn accelerator() -> &'static str {
     if capable && File::options().read(true).write(true).open("/dev/kvm").is_ok() { "kvm" } else { "tcg" }
 }
 
+/// QEMU's options for a drive that is served by NBD.
+fn served(port: u16) -> String {
+    format!("cache=writeback,file=nbd://127.0.0.1:{port}")
+}
+
 /// What a machine's firmware tries before its disk. All but the last are UEFI.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Netboot {
@@ -143,7 +148,7 @@ impl Machine {
             "qemu64,+rdrand"
         } else {
             // The kernel's AES driver takes the last of these for granted.
-            "qemu64,+rdrand,+ssse3,+sse4.1,+sse4.2,+popcnt,+aes,+pclmulqdq"
+            "qemu64,+rdrand,+sha-ni,+ssse3,+sse4.1,+sse4.2,+popcnt,+aes,+pclmulqdq"
         };
         let command_line = std::mem::take(&mut machine.command_line);
         if !command_line.is_empty() {
@@ -168,8 +173,18 @@ impl Machine {
 
     /// Adds a drive. `device` is QEMU's name for it, with any of its options.
     pub fn attach(&mut self, path: &Path, device: &str) {
-        let (id, access) = (self.extra.len(), if device.contains("-cd") { "readonly=on" } else { SPARSE });
-        self.extra.extend(["-drive".into(), format!("if=none,id=more{id},format=raw,{access},file={}", file(path))]);
+        let access = if device.contains("-cd") { "readonly=on" } else { SPARSE };
+        self.add_drive(&format!("{access},file={}", file(path)), device);
+    }
+
+    /// The same for one that is served by NBD.
+    pub fn attach_served(&mut self, port: u16, device: &str) {
+        self.add_drive(&served(port), device);
+    }
+
+    fn add_drive(&mut self, source: &str, device: &str) {
+        let id = self.extra.len();
+        self.extra.extend(["-drive".into(), format!("if=none,id=more{id},format=raw,{source}")]);
         self.extra.extend(["-device".into(), format!("{device},drive=more{id}")]);
     }
 
@@ -209,7 +224,7 @@ impl Machine {
         }
         if let Some((drive, adapters)) = self.controller.split_last() {
             let source = match self.nbd_port {
-                Some(port) => format!("cache=writeback,file=nbd://127.0.0.1:{port}"),
+                Some(port) => served(port),
                 None => format!("cache=unsafe,file={}", file(&self.disk)),
             };
             flags.extend(adapters.iter().map(|adapter| ("-device", (*adapter).to_owned())));

@@ -1,4 +1,4 @@
-//! Boots, reboots and idle memory of Billet, the stock system and the floor, in turns on one control plane.
+//! Boots, reboots and idle memory of Billet, its last release, the stock system and the floor, in turns on one control plane.
 
 use std::io::{BufRead, BufReader};
 use std::path::Path;
@@ -6,9 +6,9 @@ use std::process::Stdio;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
-use billet_qemu::Lab;
 use billet_qemu::network::{DHCP4, SLAAC};
 use billet_qemu::vm::{self, Machine, Vm};
+use billet_qemu::{Lab, output};
 use serde_json::json;
 
 use super::report::{self, Runs};
@@ -116,10 +116,13 @@ pub fn run(kit: &Kit, lab: &Lab, tree: &Path, rounds: u8) -> Result<(Vec<Measure
     let stock_machine = stock::machine(&site, tree)?;
     let host = Host::join(&site, &billet)?;
     host.vm.power_off()?;
+    output(&mut kit.released().image_command(&lab.path("released")))?;
+    let released_machine = site.flashed(4, &lab.path("released/billet.img"), "")?;
+    Host::join(&site, &released_machine)?.vm.power_off()?;
     // Its first boot has work that no later one has.
     Figures::default().boot(&site, &stock_machine, Ok)?.power_off()?;
 
-    let [mut first, mut later, mut floor, mut stock]: [Figures; 4] = Default::default();
+    let [mut first, mut later, mut released, mut floor, mut stock]: [Figures; 5] = Default::default();
     for round in 1..=rounds {
         eprintln!("Round {round} of {rounds}");
         for (figures, machine, node) in [(&mut later, &billet, &*host.name), (&mut stock, &stock_machine, stock::NAME)]
@@ -129,6 +132,7 @@ pub fn run(kit: &Kit, lab: &Lab, tree: &Path, rounds: u8) -> Result<(Vec<Measure
             figures.reboot(&site, &vm)?;
             vm.power_off()?;
         }
+        released.boot(&site, &released_machine, Ok)?.power_off()?;
         floor.boot(&site, &floor_machine, Ok)?;
         let mut name = String::new();
         first.boot(&site, &site.machine(10 + round, "")?, |vm| {
@@ -143,12 +147,14 @@ pub fn run(kit: &Kit, lab: &Lab, tree: &Path, rounds: u8) -> Result<(Vec<Measure
 
     let ratio =
         |name: &str, ours: &Runs, theirs: &Runs, limit| target(name, ours.median() / theirs.median(), "ratio", limit);
-    let systems = [("first_boot", &first), ("later_boot", &later), ("floor", &floor), ("stock", &stock)];
+    let systems =
+        [("first_boot", &first), ("later_boot", &later), ("released", &released), ("floor", &floor), ("stock", &stock)];
     let mut measures = vec![
         ratio("kubelet_to_stock", &later.steps[3], &stock.steps[3], 0.3),
         ratio("ready_to_stock", &later.ready, &stock.ready, 0.45),
-        ratio("ready_to_floor", &later.ready, &floor.ready, 1.15),
-        ratio("reboot_to_stock", &later.reboot, &stock.reboot, 0.6),
+        ratio("ready_to_released", &later.ready, &released.ready, 1.0),
+        ratio("ready_to_floor", &later.ready, &floor.ready, 1.08),
+        ratio("reboot_to_stock", &later.reboot, &stock.reboot, 0.35),
         ratio("idle_memory_to_stock", &later.memory, &stock.memory, 0.25),
     ];
     measures.extend(systems.iter().flat_map(|(name, figures)| figures.measures(name)));

@@ -26,9 +26,9 @@ pub fn sizes(default: &Path, for_vms: &Path) -> Result<Vec<Measure>> {
     // The pause program and the agent count too, though one is in a container image and the other in the UKI.
     let count = executables.iter().filter(|path| !is_plugin(path)).count() + 2;
     Ok(vec![
-        measure("image_size", image_size(default)?, "MB", Some(125.0)),
-        measure("virtual_image_size", image_size(for_vms)?, "MB", Some(110.0)),
-        measure("agent_size", default.join("billet-agent").metadata()?.len() as f64 / 1e6, "MB", Some(9.0)),
+        measure("image_size", image_size(default)?, "MB", Some(120.0)),
+        measure("virtual_image_size", image_size(for_vms)?, "MB", Some(83.0)),
+        measure("agent_size", default.join("billet-agent").metadata()?.len() as f64 / 1e6, "MB", Some(7.6)),
         measure("executables", count as f64, "count", Some(18.0)),
     ])
 }
@@ -41,12 +41,17 @@ pub fn tailored(kit: &Kit, lab: &Lab) -> Result<Vec<Measure>> {
     let host = Host::boot(lab, &Machine::flashed(lab, 1, &lab.path("default/billet.img"))?)?;
     let record = lab.write("host.yaml", host.record_with_hardware()?.to_yaml())?;
     drop(host);
+    let config = lab.write("site.toml", "version = 1\ncluster = { cni = 'none', kube_proxy = false }")?;
     output(kit.image_command(&lab.path("tailored")).args(["--for", &record]))?;
-    Ok(vec![measure("tailored_image_size", image_size(&lab.path("tailored"))?, "MB", Some(85.0))])
+    output(kit.image_command(&lab.path("bare")).args(["--for", &record, "--config", &config]))?;
+    Ok(vec![
+        measure("tailored_image_size", image_size(&lab.path("tailored"))?, "MB", Some(80.0)),
+        measure("tailored_without_proxy", image_size(&lab.path("bare"))?, "MB", Some(68.0)),
+    ])
 }
 
 /// A new build moves addresses all through a program. This one stands in for that, and is never run.
-pub fn changed_agent(mask: u8) -> Result<Vec<u8>> {
+fn changed_agent(mask: u8) -> Result<Vec<u8>> {
     let mut agent = fs::read(std::env::var("BILLET_AGENT")?)?;
     let body = 4096..agent.len() - 8192;
     agent[body].iter_mut().step_by(1024).for_each(|byte| *byte ^= mask);

@@ -4,7 +4,7 @@ use anyhow::{Result, ensure};
 use billet_qemu::{Lab, output, system_command};
 use serde_json::json;
 
-use super::{MEMORY_MIB, Measure, builds, capacity, measure};
+use super::{MEMORY_MIB, Measure, capacity, measure};
 use crate::support::shop::{self, WEB_PORT};
 use crate::support::{Host, Kit, Site};
 
@@ -17,7 +17,8 @@ pub fn run(kit: &Kit, lab: &Lab) -> Result<Vec<Measure>> {
     site.open_shop()?;
     let _web = site.web_server()?;
     site.build("1.0.0", "", &["--kubernetes", BEFORE])?;
-    site.publish("1.0.1", "", &["--kubernetes", BEFORE, "--agent", &lab.write("agent", builds::changed_agent(1)?)?])?;
+    let edited = kit.target.join("edited/billet-agent");
+    site.publish("1.0.1", "", &["--kubernetes", BEFORE, "--agent", &edited.to_string_lossy()])?;
     site.publish("1.0.2", "", &[])?;
     let host = Host::join(&site, &site.machine_on(1, "1.0.0", "")?)?;
     site.settled_on(&host.fingerprint, "1.0.0")?;
@@ -46,7 +47,7 @@ pub fn run(kit: &Kit, lab: &Lab) -> Result<Vec<Measure>> {
         measures.extend([
             measure(&format!("update_{name}_full"), full / 1e6, "MB", None),
             measure(&format!("update_{name}_zstd"), patch / 1e6, "MB", None),
-            measure(&format!("update_{name}_wire"), wire / 1e6, "MB", None),
+            measure(&format!("update_{name}_wire"), wire / 1e6, "MB", (name == "agent").then_some(4.0)),
             measure(&format!("update_{name}_share"), 100.0 * wire / full, "%", Some(budget)),
         ]);
     }

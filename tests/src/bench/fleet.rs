@@ -6,8 +6,8 @@ use std::time::Instant;
 use anyhow::{Context, Result, ensure};
 use billet_api::identity::record::Record;
 use billet_api::ops::Status;
-use billet_qemu::{Lab, network, output, wait_for};
-use serde_json::{Value, json};
+use billet_qemu::{Lab, network, wait_for};
+use serde_json::json;
 
 use super::report::Runs;
 use super::{Measure, measure};
@@ -43,21 +43,7 @@ fn grow(site: &Site, from: usize, to: usize) -> Result<()> {
             .push(json!({ "apiVersion": "billet.dev/v1", "kind": "HostReport", "metadata": metadata, "spec": spec }));
         objects.push(Record::from(statement).to_value());
     }
-    let create = |(part, items): (usize, &[Value])| {
-        let file = site.lab.write(
-            &format!("part-{part}.json"),
-            json!({ "apiVersion": "v1", "kind": "List", "items": items }).to_string(),
-        )?;
-        output(site.cluster.kubectl().args(["create", "--validate=false", "-f", &file])).map(drop)
-    };
-    std::thread::scope(|scope| {
-        let threads: Vec<_> = objects
-            .chunks(objects.len().div_ceil(4))
-            .enumerate()
-            .map(|part| scope.spawn(move || create(part)))
-            .collect();
-        threads.into_iter().try_for_each(|thread| thread.join().expect("kubectl does not panic"))
-    })?;
+    site.create_all(&objects)?;
     let line = format!("billet_hosts{{state=\"approved\"}} {to}\n");
     wait_for("the server to have them", 300, || Ok(get("http://127.0.0.1:7444/metrics")?.find(&line))).map(drop)
 }

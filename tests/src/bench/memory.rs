@@ -11,7 +11,7 @@ use super::{Measure, RESIDENT_MIB, measure};
 use crate::support::{Host, Kit, Site, is_ready, pods};
 
 /// In MiB. The first is the budget.
-const SIZES: [u32; 3] = [384, 448, 512];
+const SIZES: [u32; 4] = [320, 352, 384, 448];
 const ENDURANCE: Duration = Duration::from_secs(300);
 
 pub fn run(kit: &Kit, lab: &Lab) -> Result<Vec<Measure>> {

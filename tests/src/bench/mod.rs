@@ -5,12 +5,14 @@ mod boots;
 pub mod builds;
 mod carrier;
 mod cluster;
+mod crowd;
 mod deltas;
 mod fleet;
 mod floor;
 mod memory;
 mod mesh;
 mod outage;
+mod pod_starts;
 mod policy;
 mod report;
 mod rollout;
@@ -29,7 +31,7 @@ use serde_json::{Value, json};
 
 use self::memory::{agent_resident, capacity, peak};
 use self::report::{Measure, measure, target};
-use crate::support::Kit;
+use crate::support::{Kit, Site};
 
 const MEMORY_MIB: u32 = 512;
 /// The budget for PID 1 and its child. Most of it is their one program, whose pages count twice.
@@ -44,11 +46,13 @@ pub enum Part {
     Memory,
     Carrier,
     Cluster,
+    Crowd,
     Deltas,
     Fleet,
     Lab,
     Mesh,
     Outage,
+    Pods,
     Policy,
     Rollout,
     Scale,
@@ -65,6 +69,16 @@ fn ticks() -> Result<[f64; 2]> {
     Ok([user + nice + system, stolen])
 }
 
+/// How often the API server has been asked for a list of all of a resource, since it started.
+fn lists(site: &Site, resource: &str) -> Result<f64> {
+    let (page, resource) = (site.kubectl(&["get", "--raw=/metrics"])?, format!("resource=\"{resource}\""));
+    let marks = ["apiserver_request_total{", &resource, "scope=\"cluster\"", "verb=\"LIST\""];
+    let counts = page.lines().filter(|line| marks.iter().all(|mark| line.contains(mark)));
+    let counts: Vec<f64> = counts.filter_map(|line| line.rsplit(' ').next()?.parse().ok()).collect();
+    ensure!(!counts.is_empty(), "the API server counts no lists with {resource}");
+    Ok(counts.iter().sum())
+}
+
 /// Measures the parts in `only`, or all.
 pub fn run(kit: &Kit, json: Option<&Path>, only: &[Part], rounds: u8) -> Result<()> {
     let is_chosen = |part: Part| only.is_empty() || only.contains(&part);
@@ -75,6 +89,7 @@ pub fn run(kit: &Kit, json: Option<&Path>, only: &[Part], rounds: u8) -> Result<
     ] {
         is_chosen(part).then(|| kit.fetch_for(arguments)).transpose()?;
     }
+    is_chosen(Part::Boots).then(|| kit.released().fetch_for(&[])).transpose()?;
     is_chosen(Part::Lab).then(|| billet_lab::tools::fetch(false)).transpose()?;
     let (mut measures, picture, [busy, stolen]) = (Vec::new(), OnceLock::new(), ticks()?);
     std::fs::create_dir_all(&kit.labs)?;
@@ -84,7 +99,7 @@ pub fn run(kit: &Kit, json: Option<&Path>, only: &[Part], rounds: u8) -> Result<
         measures.extend(builds::run(kit, scratch.path(), rounds)?);
     }
     let tree = scratch.path().join(stock::NAME);
-    is_chosen(Part::Boots).then(|| stock::bootstrap(&tree)).transpose()?;
+    (is_chosen(Part::Boots) || is_chosen(Part::Pods)).then(|| stock::bootstrap(&tree)).transpose()?;
 
     vm::emulate_two_cpus();
     let mut run = |part: Part, title: &str, story: &(dyn Fn(&Lab) -> Result<Vec<Measure>> + Sync)| {
@@ -100,11 +115,14 @@ pub fn run(kit: &Kit, json: Option<&Path>, only: &[Part], rounds: u8) -> Result<
         anyhow::Ok(())
     };
     run(Part::Tailored, "Building an image for one VM", &|lab| builds::tailored(kit, lab))?;
-    run(Part::Boots, "Booting Billet, the stock system and the floor in turns", &|lab| {
+    run(Part::Boots, "Booting Billet, its last release, the stock system and the floor in turns", &|lab| {
         boots::run(kit, lab, &tree, rounds).map(|(measures, bars)| {
             picture.get_or_init(|| bars);
             measures
         })
+    })?;
+    run(Part::Pods, "Starting pods on Billet and on the stock system in turns", &|lab| {
+        pod_starts::run(kit, lab, &tree)
     })?;
     run(Part::Memory, "Keeping a pod for five minutes in a small VM", &|lab| memory::run(kit, lab))?;
     run(Part::Carrier, "Plugging cables into Billet and into systemd-networkd", &|lab| carrier::run(kit, lab))?;
@@ -121,6 +139,11 @@ pub fn run(kit: &Kit, json: Option<&Path>, only: &[Part], rounds: u8) -> Result<
     let baseline = OnceLock::new();
     run(Part::Scale, "Enrolling 100 simulated hosts", &|lab| scale::few(kit, lab, &baseline))?;
     run(Part::Scale, "Enrolling 1,000", &|lab| scale::many(kit, lab, *baseline.get().context("no baseline")?))?;
+    let pace = OnceLock::new();
+    run(Part::Crowd, "Approving 1,000 hosts from a list", &|lab| crowd::few(kit, lab, &pace))?;
+    run(Part::Crowd, "Approving 10,000, and serving them", &|lab| {
+        crowd::many(kit, lab, *pace.get().context("no pace")?)
+    })?;
 
     let [busy, stolen] = ticks().map(|now| [now[0] - busy, now[1] - stolen])?;
     measures.push(measure("stolen_time", 100.0 * stolen / (busy + stolen), "%", None));

@@ -4,7 +4,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::Result;
 use billet_qemu::{Lab, wait_for};
-use serde_json::{Value, json};
+use serde_json::json;
 
 use super::{Measure, measure};
 use crate::support::{Host, Kit, Site, get};
@@ -31,8 +31,7 @@ fn lists(site: &mut Site, host: &Host) -> Result<f64> {
     // It has lists of its own.
     site.server = None;
     let node = |number| json!({ "apiVersion": "v1", "kind": "Node", "metadata": { "name": format!("far-{number}") } });
-    let nodes = json!({ "apiVersion": "v1", "kind": "List", "items": (0..NODES).map(node).collect::<Value>() });
-    site.kubectl(&["create", "--validate=false", "-f", &site.lab.write("nodes.json", nodes.to_string())?])?;
+    site.create_all(&Vec::from_iter((0..NODES).map(node)))?;
     let until_cut_off = |is: bool| {
         let line = "billet_part_problem{part=\"nodes\"} 1";
         wait_for("the host to notice", 180, || Ok((get(&metrics)?.contains(line) == is).then_some(())))
@@ -41,10 +40,5 @@ fn lists(site: &mut Site, host: &Host) -> Result<f64> {
     until_cut_off(true)?;
     site.cluster.restart(site.lab, &[])?;
     until_cut_off(false)?;
-    let page = site.kubectl(&["get", "--raw=/metrics"])?;
-    let marks = ["apiserver_request_total{", "resource=\"nodes\"", "scope=\"cluster\"", "verb=\"LIST\""];
-    let counts = page.lines().filter(|line| marks.iter().all(|mark| line.contains(mark)));
-    let counts: Vec<f64> = counts.filter_map(|line| line.rsplit(' ').next()?.parse().ok()).collect();
-    anyhow::ensure!(!counts.is_empty(), "the API server counts no lists of Nodes");
-    Ok(counts.iter().sum())
+    super::lists(site, "nodes")
 }

@@ -1,20 +1,18 @@
 //! A crowd of simulated hosts, each with a key, a source address and a connection of its own.
 
 use std::collections::BTreeSet;
-use std::net::Ipv4Addr;
 use std::sync::OnceLock;
 use std::sync::mpsc::{self, Receiver, Sender};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
 use billet_api::enrol::message::{ConfigReport, Standing};
-use billet_qemu::{Lab, output, wait_for};
-use billet_wire::{Client, Request};
-use serde_json::{Value, json};
-use tokio::runtime::Handle;
-use tokio::sync::oneshot;
+use billet_qemu::{Lab, wait_for};
+use billet_wire::Request;
+use serde_json::Value;
 
 use super::{Measure, measure, peak};
+use crate::support::crowd::Tasks;
 use crate::support::{Kit, Plan, Simulated, Site, words};
 
 /// The pace at which the server takes strangers' records.
@@ -29,22 +27,17 @@ enum Event {
 
 struct Crowd<'a> {
     site: Site<'a>,
-    runtime: Handle,
+    tasks: Tasks,
     tell: Sender<Event>,
     events: Receiver<Event>,
     errors: u32,
-    /// The hosts live until this is dropped.
-    _stop: oneshot::Sender<()>,
 }
 
 /// What the agent does: calls, gets what it lacks, and waits for news until its next call is due.
 async fn live(host: Simulated, number: u16, tell: Sender<Event>) {
     let ([high, low], mut told) = (number.to_be_bytes(), [false; 2]);
     let mut round = async || -> Result<()> {
-        let (socket, server) = (tokio::net::TcpSocket::new_v4()?, &host.enrol.servers[0]);
-        socket.bind((Ipv4Addr::new(127, 1, high, low), 0).into())?;
-        let stream = socket.connect((Ipv4Addr::LOCALHOST, server.port).into()).await?;
-        let mut client = Client::over(stream, server, host.key.signing(), &host.enrol.server_keys).await?;
+        let mut client = host.connect_as(number).await?;
         match client.announce(&host.statement).await?.standing {
             Standing::Pending if std::mem::replace(&mut told[0], true) => {}
             Standing::Pending => tell.send(Event::Pending)?,
@@ -72,11 +65,8 @@ async fn live(host: Simulated, number: u16, tell: Sender<Event>) {
 impl<'a> Crowd<'a> {
     fn gather(kit: &'a Kit, lab: &'a Lab) -> Result<Self> {
         let site = Site::with(kit, lab, &Plan { pods: "", ..Plan::DUAL })?;
-        let (runtime, (stop, stopped)) =
-            (tokio::runtime::Builder::new_current_thread().enable_all().build()?, oneshot::channel());
-        let (handle, (tell, events)) = (runtime.handle().clone(), mpsc::channel());
-        std::thread::spawn(move || runtime.block_on(stopped));
-        Ok(Self { site, runtime: handle, tell, events, errors: 0, _stop: stop })
+        let (tell, events) = mpsc::channel();
+        Ok(Self { site, tasks: Tasks::start()?, tell, events, errors: 0 })
     }
 
     fn next(&mut self) -> Result<Event> {
@@ -96,7 +86,7 @@ impl<'a> Crowd<'a> {
     fn switch_on(&self, number: u16) -> Result<(String, String, Value)> {
         let host = Simulated::new(&self.site, &format!("host-{number}"))?;
         let facts = (host.file(&self.site)?, host.fingerprint(), host.node());
-        self.runtime.spawn(live(host, number, self.tell.clone()));
+        self.tasks.spawn(live(host, number, self.tell.clone()));
         Ok(facts)
     }
 
@@ -143,8 +133,7 @@ pub fn many(kit: &Kit, lab: &Lab, baseline: f64) -> Result<Vec<Measure>> {
     delays.sort_by(f64::total_cmp);
 
     let site = &crowd.site;
-    let file = lab.write("nodes.json", json!({ "apiVersion": "v1", "kind": "List", "items": nodes }).to_string())?;
-    output(site.cluster.kubectl().args(["create", "--validate=false", "-f", &file]))?;
+    site.create_all(&nodes)?;
     let ranges = wait_for("every Node to have its ranges", 600, || {
         let ranges = site.kubectl(&words("get nodes -o jsonpath={.items[*].spec.podCIDRs[*]}"))?;
         Ok(Some(ranges).filter(|ranges| words(ranges).len() == usize::from(2 * COUNT)))

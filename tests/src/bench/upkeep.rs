@@ -62,10 +62,12 @@ pub fn run(kit: &Kit, lab: &Lab) -> Result<Vec<Measure>> {
     wait_for("the host to be well", 300, || Ok(site.billet(&["doctor", &host.name]).ok()))?;
     anyhow::ensure!(host.vm.find("restarting it").is_none(), "a service was restarted, so its memory means nothing");
 
+    let listed = super::lists(&site, "pods")?;
     let [after, kubelet] = idle(&site)?;
     Ok(vec![
         measure("agent_idle_cpu", before.0, "%", Some(0.5)),
         measure("agent_idle_cpu_after", after.0, "%", Some(0.5)),
+        measure("idle_pod_lists", super::lists(&site, "pods")? - listed, "count", Some(0.0)),
         measure("kubelet_idle_cpu", kubelet_before.0, "%", None),
         measure("kubelet_idle_cpu_after", kubelet.0, "%", None),
         measure("agent_resident_before", before.1, "MiB", Some(RESIDENT_MIB)),

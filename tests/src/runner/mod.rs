@@ -10,7 +10,7 @@ use libtest_mimic::{Arguments, Trial};
 
 use self::queue::Queue;
 use crate::container;
-use crate::scenarios::{Level, SCENARIOS, Scenario};
+use crate::scenarios::{Level, SCENARIOS, Scenario, Suite};
 use crate::support::Kit;
 
 /// The VMs decide how long a run takes, so the scenarios beside them get less of the processors.
@@ -29,7 +29,7 @@ pub struct Selection {
     /// Include the long ones
     #[arg(long)]
     all: bool,
-    /// Include all, with every power cut, and with VMs in place of containers
+    /// Include those and the tests of endurance, with every power cut, and with VMs in place of containers
     #[arg(long)]
     soak: bool,
     /// Run only the I-th of N shares, counting from 1
@@ -53,7 +53,11 @@ fn parse_shard(text: &str) -> Result<(usize, usize), &'static str> {
 
 impl Selection {
     fn choose(&self) -> Result<Vec<&'static Scenario>> {
-        let takes_long = self.all || self.soak || self.list;
+        let suite = match self {
+            Self { soak: true, .. } | Self { list: true, .. } => Suite::Soak,
+            Self { all: true, .. } => Suite::All,
+            _ => Suite::Default,
+        };
         let has = |name: &str, scenario: &Scenario| {
             if SCENARIOS.iter().any(|other| other.name == name) {
                 return scenario.name == name;
@@ -65,7 +69,7 @@ impl Selection {
             ensure!(is_known, "there is no scenario {name:?}; --list shows them");
         }
         let chosen = SCENARIOS.iter().filter(|scenario| match &self.names[..] {
-            [] => takes_long || !scenario.is_long,
+            [] => scenario.suite <= suite,
             names => names.iter().any(|name| has(name, scenario)),
         });
         let can_run = |scenario: &&Scenario| {
@@ -148,6 +152,8 @@ mod tests {
         assert_eq!(chosen("install-two").unwrap(), ["install-two-disks", "install-two-paths"]);
         let has_three = |words| chosen(words).unwrap().contains(&"cluster-three");
         assert_eq!(["", "--all", "cluster", "--soak", "--list"].map(has_three), [false, true, true, true, true]);
+        let has_crowd = |words| chosen(words).unwrap().contains(&"update-crowd");
+        assert_eq!(["--all", "--soak", "update-crowd"].map(has_crowd), [false, true, true]);
         let has_ready = |words| chosen(words).unwrap().contains(&NEEDS_INPUT);
         assert_eq!(
             ["--all", "--soak", "arm64", NEEDS_INPUT, "--list"].map(has_ready),

@@ -27,8 +27,15 @@ pub struct Scenario {
     pub name: &'static str,
     pub level: Level,
     pub story: fn(&Kit, &Lab) -> Result<()>,
-    /// Whether it runs only with `--all`, or by name.
-    pub is_long: bool,
+    pub suite: Suite,
+}
+
+/// The smallest that has a scenario. Any scenario also runs by its name.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Suite {
+    Default,
+    All,
+    Soak,
 }
 
 /// What a scenario runs beside its lab's servers. It takes the lowest that can show what it is about.
@@ -52,14 +59,14 @@ impl Scenario {
             "ops-insight" => kit.packages(&ops::insight::PACKAGES).map(drop),
             "main-image" => kit.fetch_for(&["--drivers=virtual"]),
             "main-package" => kit.fetch_for(&["--kubernetes", OLD]),
-            "main-upstream" => kit.fetch_for(&["--control-plane"]),
+            "main-upstream" => upstream::programs(false).and_then(|_| kit.fetch_for(&["--control-plane"])),
             "main-git-install" => packages::fetch_for_git(kit),
             "install-extras" => kit.fetch_package(install::extras::PACKAGE),
             "net-policy" | "net-mesh" => kit.packages(SOCAT.packages).map(drop),
             "ops-storage" => kit.packages(&ops::storage::PACKAGES).map(drop),
             "ops-contract" => ops::contract::fetch(kit),
             "ops-coverage" | "ops-tailored" => ops::hardware::catalog().map(drop),
-            "ops-volumes" => ops::volumes::fetch(kit),
+            "ops-volumes" | "ops-cut-volumes" => ops::volumes::fetch(kit),
             "update-from-release" => kit.released().fetch_for(&[]),
             "update-kubernetes" | "update-skew" => {
                 kit.fetch_for(&["--kubernetes", OLD]).and_then(|()| kit.servers(OLD, false)).map(drop)
@@ -81,11 +88,15 @@ impl Scenario {
 }
 
 const fn default(name: &'static str, level: Level, story: fn(&Kit, &Lab) -> Result<()>) -> Scenario {
-    Scenario { name, level, story, is_long: false }
+    Scenario { name, level, story, suite: Suite::Default }
 }
 
 const fn long(name: &'static str, level: Level, story: fn(&Kit, &Lab) -> Result<()>) -> Scenario {
-    Scenario { name, level, story, is_long: true }
+    Scenario { name, level, story, suite: Suite::All }
+}
+
+const fn soak(name: &'static str, level: Level, story: fn(&Kit, &Lab) -> Result<()>) -> Scenario {
+    Scenario { name, level, story, suite: Suite::Soak }
 }
 
 pub const SCENARIOS: &[Scenario] = &[
@@ -194,6 +205,8 @@ pub const SCENARIOS: &[Scenario] = &[
     long("ops-contract", Vms, ops::contract::one_node),
     long("ops-conformance", Vms, ops::conformance::one_node),
     long("ops-volumes", Vms, ops::volumes::one_node),
+    soak("ops-cut-volumes", Vms, ops::cuts::volumes),
+    soak("ops-cut-mirror", Vms, ops::cuts::mirror),
     default("update-everyday", Vms, update::everyday),
     default("update-drain", Processes, update::drain::guarded),
     default("update-config", Containers, update::config::corrected),
@@ -206,6 +219,7 @@ pub const SCENARIOS: &[Scenario] = &[
     default("update-daemon-set", Containers, update::faults::daemon_set),
     long("update-forged", Containers, update::forgeries::refused),
     long("update-cuts", Vms, update::cuts::update),
+    soak("update-crowd", Processes, update::crowd::rollout),
     default("cluster-safeguards", Processes, cluster::manager::safeguards),
     long("cluster-etcd-full", Processes, cluster::etcd::full),
     long("cluster-snapshots", Processes, cluster::etcd::snapshots),

@@ -2,6 +2,7 @@
 
 pub mod browser;
 pub mod cri;
+pub mod crowd;
 pub mod debian;
 mod host;
 pub mod jobs;
@@ -23,7 +24,7 @@ pub mod tunnels;
 
 use std::process::Command;
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 pub use billet_lab::registry::{self, http};
 
 pub use self::host::{Host, is_ready};
@@ -42,6 +43,12 @@ pub fn refused(command: &mut Command, cause: &str) -> Result<()> {
         output.status
     );
     Ok(())
+}
+
+/// `BILLET_SEED` picks other numbers.
+pub fn seeded() -> Result<fastrand::Rng> {
+    let seed = std::env::var("BILLET_SEED").map_or(Ok(1), |seed| seed.parse()).context("BILLET_SEED")?;
+    Ok(fastrand::Rng::with_seed(seed))
 }
 
 /// The words of a command line that has no quoting.

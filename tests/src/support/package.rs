@@ -1,7 +1,8 @@
 //! `billet` as it is unpacked from the package, away from the checkout.
 
 use std::io::Read;
-use std::path::PathBuf;
+use std::os::unix::process::CommandExt;
+use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Stdio};
 
 use anyhow::{Context, Result};
@@ -12,6 +13,10 @@ use super::Kit;
 
 pub const NAME: &str = concat!("billet-", env!("CARGO_PKG_VERSION"));
 
+/// It outlives this program by a moment, however that ends.
+const LOGIN: &str =
+    r#"echo; cat; for folder in . *; do (cd "$folder" && billet lab down > /dev/null); done; rm -rf "$HOME""#;
+
 /// A user's folder, which also has the package. Its labs are ended with it.
 pub struct Home {
     folder: TempDir,
@@ -20,12 +25,18 @@ pub struct Home {
     login: Child,
 }
 
+fn as_its_user(command: &mut Command, home: &Path, cache: &Path) {
+    let path = format!("{}:/usr/local/bin:/usr/bin:/bin", home.join(NAME).display());
+    command.current_dir(home).env_clear().env("PATH", path).env("HOME", home).env("BILLET_CACHE", cache);
+}
+
 impl Home {
     pub fn new(kit: &Kit) -> Result<Self> {
         let (folder, package) = (tempfile::tempdir()?, kit.target.join(format!("dist/{NAME}-x86_64-linux.tar.gz")));
         output(system_command("tar", "tar")?.arg("-xf").arg(package).current_dir(&folder))?;
         let mut unshare = system_command("unshare", "util-linux")?;
-        unshare.args(["--map-user=1000", "--map-group=1000", "sh", "-c", "echo; exec cat"]);
+        unshare.args(["--map-user=1000", "--map-group=1000", "sh", "-c", LOGIN]).process_group(0).stderr(Stdio::null());
+        as_its_user(&mut unshare, folder.path(), &kit.cache);
         let mut login = unshare.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn()?;
         login
             .stdout
@@ -47,20 +58,16 @@ impl Home {
     /// Bash, as a user who is not root. It stops at the first command that fails.
     pub fn shell(&self, script: &str) -> Result<Command> {
         let mut shell = system_command("nsenter", "util-linux")?;
-        shell
-            .args([
-                "--user",
-                "--preserve-credentials",
-                "--target",
-                &self.login.id().to_string(),
-                "bash",
-                "-euc",
-                script,
-            ])
-            .current_dir(&self.folder)
-            .env_clear();
-        shell.env("PATH", format!("{}:/usr/local/bin:/usr/bin:/bin", self.path(NAME).display()));
-        shell.env("HOME", self.folder.path()).env("BILLET_CACHE", &self.cache);
+        shell.args([
+            "--user",
+            "--preserve-credentials",
+            "--target",
+            &self.login.id().to_string(),
+            "bash",
+            "-euc",
+            script,
+        ]);
+        as_its_user(&mut shell, self.folder.path(), &self.cache);
         Ok(shell)
     }
 
@@ -71,7 +78,6 @@ impl Home {
 
 impl Drop for Home {
     fn drop(&mut self) {
-        let _ = self.run("for folder in . *; do (cd $folder && billet lab down) || true; done");
         let _ = self.login.wait();
     }
 }

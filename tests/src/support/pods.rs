@@ -24,6 +24,20 @@ pub fn web(name: &str) -> Value {
     })
 }
 
+/// A pod that runs a script, and has these folders of its host as `/data0`, `/data1` and so on.
+pub fn with_folders(name: &str, script: &str, folders: &[&str]) -> Value {
+    let mut pod = web(name);
+    let numbered = || (0..).map(|number| format!("data{number}")).zip(folders);
+    pod["spec"]["volumes"] = numbered()
+        .map(|(name, path)| json!({ "name": name, "hostPath": { "path": path, "type": "DirectoryOrCreate" } }))
+        .collect();
+    let container = &mut pod["spec"]["containers"][0];
+    container["args"] = json!([script]);
+    container["volumeMounts"] =
+        numbered().map(|(name, _)| json!({ "name": name, "mountPath": format!("/{name}") })).collect();
+    pod
+}
+
 /// A privileged pod that sees the host's processes and network, and its files under `/host`.
 pub fn probe(name: &str) -> Value {
     let mut pod = web(name);

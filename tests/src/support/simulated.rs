@@ -1,5 +1,6 @@
 //! A host without a VM. It speaks through the agent's own code, but can be made to ask for anything.
 
+use std::net::Ipv4Addr;
 use std::process::Command;
 use std::time::Duration;
 
@@ -12,6 +13,7 @@ use billet_api::identity::{HostKey, PublicKey};
 use billet_qemu::{output, wait_for};
 use billet_wire::{Client, LinkError, Request};
 use serde_json::{Value, json};
+use tokio::net::TcpSocket;
 use tokio::time::timeout;
 
 use super::{Site, words};
@@ -28,11 +30,14 @@ impl Simulated {
     }
 
     pub fn with_serial(site: &Site, name: &str, serial: &str) -> Result<Self> {
-        let facts = Facts { serial: serial.into(), ..Facts::default() };
+        Self::with_facts(site, name, &Facts { serial: serial.into(), ..Facts::default() })
+    }
+
+    pub fn with_facts(site: &Site, name: &str, facts: &Facts) -> Result<Self> {
         let mut seed = [0; 32];
         getrandom::fill(&mut seed)?;
         let key = HostKey::from_seed(&seed);
-        let statement = Statement::sign(&key, &name.parse().map_err(anyhow::Error::msg)?, &facts)?;
+        let statement = Statement::sign(&key, &name.parse().map_err(anyhow::Error::msg)?, facts)?;
         let enrol = match &*site.config {
             "" => Enrol::default(),
             config => Source::parse("site", config.as_bytes())?.config().enrol.clone(),
@@ -49,6 +54,14 @@ impl Simulated {
         runtime.block_on(async {
             say(Client::connect(&self.enrol.servers[0], self.key.signing(), &self.enrol.server_keys).await?).await
         })
+    }
+
+    /// Each `number` has a source address of its own.
+    pub async fn connect_as(&self, number: u16) -> Result<Client> {
+        let ([high, low], socket, server) = (number.to_be_bytes(), TcpSocket::new_v4()?, &self.enrol.servers[0]);
+        socket.bind((Ipv4Addr::new(127, 1, high, low), 0).into())?;
+        let stream = socket.connect((Ipv4Addr::LOCALHOST, server.port).into()).await?;
+        Ok(Client::over(stream, server, self.key.signing(), &self.enrol.server_keys).await?)
     }
 
     pub fn announce(&self) -> Result<Standing, LinkError> {

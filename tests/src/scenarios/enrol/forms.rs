@@ -1,4 +1,4 @@
-//! The review page's forms, sent as plain HTTP requests.
+//! The fleet page's forms, sent as plain HTTP requests.
 
 use std::collections::BTreeMap;
 
@@ -97,10 +97,25 @@ pub fn page(kit: &Kit, lab: &Lab) -> Result<()> {
     let tokens = [token("ann")?, token("bo")?];
     let mut browser = Browser::default();
     browser.sign_in(&tokens[0])?;
+    as_a_reader(&site, &browser)?;
     at_once_under_two_names(&site, &browser)?;
     site.apply(&pool("gpu", json!({ "cidr": "10.244.0.0/16", "instanceGroup": "gpu" })))?;
     two_machines_under_one_name(&site, &mut browser)?;
     two_tabs(&site, &tokens)
+}
+
+/// A reader is shown no form, and sends a reviewer's.
+fn as_a_reader(site: &Site, reviewer: &Browser) -> Result<()> {
+    let (host, mut reader) = (waiting(site, "unseen", "U-1")?, Browser::default());
+    site.account("cy", "billet-reader")?;
+    let mut form = first_form(&reader.sign_in(site.kubectl(&["create", "token", "cy"])?.trim())?);
+    for (name, value) in filled(reviewer.card("U-1")?, &[("fingerprint", &host.fingerprint())]) {
+        form.entry(name).or_insert(value);
+    }
+    let page = reader.submit("/approve", &form)?;
+    assert!(page.contains("you may not approve hosts"), "{page}");
+    assert_eq!(entries_of(site, &host)?[0]["state"], "pending");
+    Ok(())
 }
 
 fn at_once_under_two_names(site: &Site, browser: &Browser) -> Result<()> {

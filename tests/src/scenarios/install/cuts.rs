@@ -10,11 +10,11 @@ use billet_qemu::{Lab, wait_for};
 use super::bare_network;
 use super::media::CD;
 use crate::support::media::build;
-use crate::support::{Host, Kit, Site};
+use crate::support::{Host, Kit, Site, seeded};
 
 /// The cuts in each of the three scenarios, without `--soak` and with it.
 const SAMPLE: usize = 5;
-const SOAK: usize = 17;
+const SOAK: usize = 60;
 
 /// One stretch of a host's life, by the console lines that it starts and ends with.
 struct Stretch<'a> {
@@ -33,11 +33,9 @@ struct Run<'a> {
 }
 
 impl<'a> Run<'a> {
-    /// `BILLET_SEED` picks other points.
     fn new(kit: &Kit, lab: &'a Lab) -> Result<Self> {
-        let seed = std::env::var("BILLET_SEED").map_or(Ok(1), |seed| seed.parse()).context("BILLET_SEED")?;
         let wanted = if kit.soaks { SOAK } else { SAMPLE };
-        Ok(Self { lab, random: fastrand::Rng::with_seed(seed), cuts: 0, wanted, lost_sectors: 0 })
+        Ok(Self { lab, random: seeded()?, cuts: 0, wanted, lost_sectors: 0 })
     }
 
     /// Boots and cuts until the machine gets through the stretch, and returns the fingerprint. So every cut but

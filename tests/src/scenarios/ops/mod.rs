@@ -2,6 +2,7 @@
 
 pub mod conformance;
 pub mod contract;
+pub mod cuts;
 pub mod endings;
 pub mod faults;
 pub mod fleet;

@@ -7,22 +7,22 @@ use billet_qemu::{Lab, output, wait_for};
 use serde_json::json;
 
 use crate::support::shop::{self, marked};
-use crate::support::{Host, Kit, Site};
+use crate::support::{Host, Kit, Site, seeded};
 
 /// The stretches of an update: the console line that starts each, the flushes in which a cut may then fall, and how
 /// many cuts it gets with `--soak`. Otherwise it gets one. Each cut also hits the recovery from the one before.
 const STRETCHES: [(&str, u32, usize); 6] = [
     // Taking away the idle side's entry, and copying from the running root.
-    ("update: looking for", 30, 8),
+    ("update: looking for", 30, 14),
     // Fetching, and writing the kernel image to the ESP.
-    ("update: fetching", 80, 12),
+    ("update: fetching", 80, 22),
     // The note on STATE, and the new entry.
-    ("is next to be booted", 14, 6),
-    ("billet: rebooting", 6, 1),
+    ("is next to be booted", 14, 12),
+    ("billet: rebooting", 6, 2),
     // The boot loader's count of tries.
-    ("BdsDxe: starting", 1, 1),
+    ("BdsDxe: starting", 1, 2),
     // Making the new entry a good one.
-    ("is being kept", 14, 4),
+    ("is being kept", 14, 8),
 ];
 
 pub fn update(kit: &Kit, lab: &Lab) -> Result<()> {
@@ -42,8 +42,7 @@ pub fn update(kit: &Kit, lab: &Lab) -> Result<()> {
     };
     output(reconcile("2.0.0")?.args(["--yes", "--no-wait"]))?;
 
-    let seed = std::env::var("BILLET_SEED").map_or(Ok(1), |seed| seed.parse()).context("BILLET_SEED")?;
-    let mut random = fastrand::Rng::with_seed(seed);
+    let mut random = seeded()?;
     let mut left = STRETCHES.map(|(.., cuts)| if kit.soaks { cuts } else { 1 });
     let mut lost = 0;
     let mut target = "2.0.0";

@@ -1,6 +1,7 @@
 //! Releases: rolling them out, and coming back from them.
 
 pub mod config;
+pub mod crowd;
 pub mod cuts;
 pub mod drain;
 pub mod faults;

@@ -19,16 +19,7 @@ fn writer(folders: &[&str]) -> Value {
     let script = "trap 'exit 0' TERM; while sleep 0.2; do for file in /data*; do touch $file/log; \
                   echo $(($(wc -l < $file/log) + 1)) | dd of=$file/log oflag=append conv=notrunc,fsync 2> /dev/null \
                   || exit 1; done; done";
-    let mut pod = pods::web("writer");
-    let numbered = || (0..).map(|number| format!("data{number}")).zip(folders);
-    pod["spec"]["volumes"] = numbered()
-        .map(|(name, path)| json!({ "name": name, "hostPath": { "path": path, "type": "DirectoryOrCreate" } }))
-        .collect();
-    let container = &mut pod["spec"]["containers"][0];
-    container["args"] = json!([script]);
-    container["volumeMounts"] =
-        numbered().map(|(name, _)| json!({ "name": name, "mountPath": format!("/{name}") })).collect();
-    pod
+    pods::with_folders("writer", script, folders)
 }
 
 /// Waits until every file has passed `earlier` by ten, and returns the least count. No number may be missing.
