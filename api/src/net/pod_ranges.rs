@@ -37,16 +37,21 @@ pub struct PoolSpec {
     instance_group: Option<String>,
 }
 
+/// Ranges, with the name of the Host or Node that has each.
+#[derive(Debug, Clone, Default)]
+pub struct Claims {
+    all: BTreeSet<(IpNet, String)>,
+    /// The prefix lengths that have occurred among them.
+    lengths: BTreeSet<u8>,
+}
+
 /// The ranges that are spoken for.
 #[derive(Debug, Clone, Default)]
 pub struct Space {
     /// Empty if they are not known.
     services: Vec<IpNet>,
-    /// With the name of the Host or Node that has each.
-    claims: BTreeSet<(IpNet, String)>,
+    claims: Claims,
     owners: BTreeSet<String>,
-    /// The prefix lengths that occur among the claims.
-    lengths: BTreeSet<u8>,
     /// For a pool's range and length, the address below which no part is free. A long list would otherwise search
     /// the pool from its start for each host.
     searched: BTreeMap<(IpNet, u8), u128>,
@@ -132,29 +137,21 @@ fn pools_for<'a>(name: &str, group: Option<&str>, pools: &'a [Pool]) -> Result<V
     ))
 }
 
-impl Space {
-    pub fn new(services: Vec<IpNet>) -> Self {
-        Self { services, ..Self::default() }
-    }
-
-    pub fn claim(&mut self, name: &str, ranges: &[IpNet]) {
-        for range in ranges {
-            self.claims.insert((range.trunc(), name.into()));
-            self.owners.insert(name.into());
+impl Claims {
+    pub fn change(&mut self, name: &str, old: &[IpNet], new: &[IpNet]) {
+        for range in old {
+            self.all.remove(&(range.trunc(), name.into()));
+        }
+        for range in new {
+            self.all.insert((range.trunc(), name.into()));
             self.lengths.insert(range.prefix_len());
         }
     }
 
-    pub fn release(&mut self, name: &str) {
-        self.claims.retain(|(_, owner)| owner != name);
-        self.owners.remove(name);
-        self.searched.clear();
-    }
-
-    /// The claims that overlap a range: those around it, and then those that start inside it.
-    fn overlapping(&self, range: IpNet) -> impl Iterator<Item = (&str, &IpNet)> + Clone {
+    /// Those that overlap a range: those around it, and then those that start inside it.
+    pub fn overlapping(&self, range: IpNet) -> impl Iterator<Item = (&str, &IpNet)> + Clone {
         let range = range.trunc();
-        let from = move |first: IpNet| self.claims.range((first, String::new())..);
+        let from = move |first: IpNet| self.all.range((first, String::new())..);
         let wider =
             self.lengths.range(..range.prefix_len()).filter_map(move |length| IpNet::new(range.addr(), *length).ok());
         let around =
@@ -162,10 +159,27 @@ impl Space {
         let inside = from(range).take_while(move |(other, _)| range.contains(&other.addr()));
         around.chain(inside).map(|(other, owner)| (owner.as_str(), other))
     }
+}
+
+impl Space {
+    pub fn new(services: Vec<IpNet>) -> Self {
+        Self { services, ..Self::default() }
+    }
+
+    pub fn claim(&mut self, name: &str, ranges: &[IpNet]) {
+        self.claims.change(name, &[], ranges);
+        self.owners.extend(ranges.first().map(|_| name.into()));
+    }
+
+    pub fn release(&mut self, name: &str) {
+        self.claims.all.retain(|(_, owner)| owner != name);
+        self.owners.remove(name);
+        self.searched.clear();
+    }
 
     /// Why the host of this name cannot have these ranges, if it cannot.
     pub fn check(&self, name: &str, ranges: &[IpNet]) -> Result<(), String> {
-        check(name, ranges, &self.services, ranges.iter().flat_map(|range| self.overlapping(*range)))
+        check(name, ranges, &self.services, ranges.iter().flat_map(|range| self.claims.overlapping(*range)))
     }
 
     /// The lowest part of a pool that overlaps no service range, and no claim but those of `name`.
@@ -178,7 +192,7 @@ impl Space {
         }
         loop {
             let part = pool.part_from(start)?;
-            let others = self.overlapping(part).filter(|(owner, _)| *owner != name).map(|(_, range)| range);
+            let others = self.claims.overlapping(part).filter(|(owner, _)| *owner != name).map(|(_, range)| range);
             let services = self.services.iter().filter(|service| overlap(service, &part));
             let Some(taken) = services.chain(others).next() else { return Some(part) };
             start = number(taken.broadcast()).checked_add(1)?;

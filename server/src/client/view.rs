@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
 use anyhow::{Result, anyhow};
@@ -24,7 +24,7 @@ use crate::crds::objects::{self, ConfigTally, Host, NodeFacts, Report};
 use crate::crds::rollout::Rollout;
 use crate::crds::ticket::{Kind, Rescuer, Ticket};
 use crate::rules::limits;
-use crate::rules::names::{KeyIndex, Names};
+use crate::rules::names::{KeyIndex, Names, RangeIndex};
 use crate::rules::remote_config::{self, Logins};
 
 /// How often the cluster's address, authorities and ranges are read.
@@ -45,6 +45,7 @@ pub struct View {
     pub hosts: Mirror<Host>,
     keys: Arc<Mutex<KeyIndex>>,
     pub nodes: Mirror<NodeFacts>,
+    ranges: Arc<Mutex<RangeIndex>>,
     pub reports: Mirror<Option<Report>>,
     pub configs: Mirror<Result<HostConfig, InputError>>,
     pub tallies: Mirror<Option<ConfigTally>>,
@@ -62,6 +63,10 @@ pub struct View {
     pub leads: AtomicBool,
     /// Whether the API server failed to answer when it was last asked.
     pub outage: Arc<AtomicBool>,
+}
+
+fn lock<T>(index: &Mutex<T>) -> MutexGuard<'_, T> {
+    index.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 impl TlsIdentity {
@@ -85,11 +90,12 @@ impl View {
             move |name: &str| _ = changed.send_if_modified(|names| names.insert(name.into()))
         };
 
-        let keys = Arc::<Mutex<KeyIndex>>::default();
-        let (notifier, note_host, index) = (news.clone(), note.clone(), keys.clone());
+        let (keys, ranges) = (Arc::<Mutex<KeyIndex>>::default(), Arc::<Mutex<RangeIndex>>::default());
+        let (notifier, note_host, index, claims) = (news.clone(), note.clone(), keys.clone(), ranges.clone());
         let source = Source { api: cluster.hosts(), kind: "Hosts", only: None, read: objects::host };
         let hosts = Mirror::start(cluster, source, move |name, old, new| {
-            index.lock().unwrap_or_else(PoisonError::into_inner).change(name, old, new);
+            lock(&index).change(name, old, new);
+            lock(&claims).change_host(name, old, new);
             old.into_iter().chain(new).flatten().for_each(|record| notifier.tell(record.statement.key));
             note_host(name);
         })
@@ -101,9 +107,10 @@ impl View {
             }
         };
 
-        let (tell, approved) = (tell_name.clone(), hosts.clone());
+        let (tell, approved, claims) = (tell_name.clone(), hosts.clone(), ranges.clone());
         let source = Source { api: cluster.nodes(), kind: "Nodes", only: None, read: objects::node };
         let nodes = Mirror::start(cluster, source, move |name, old, new| {
+            lock(&claims).change_node(name, old, new);
             // A Node that comes into being changes nothing for a host that has just registered it.
             let has_new_owner = old.is_some_and(|old| Some(old.owner) != new.map(|new| new.owner));
             // If the host calls now, a rollout knows that only its kubelet is down.
@@ -175,6 +182,7 @@ impl View {
             hosts,
             keys,
             nodes,
+            ranges,
             reports,
             configs,
             tallies,
@@ -201,8 +209,12 @@ impl View {
         self.info.borrow().authorities()
     }
 
+    pub fn ranges(&self) -> MutexGuard<'_, RangeIndex> {
+        lock(&self.ranges)
+    }
+
     pub fn with_names<T>(&self, read: impl FnOnce(Names<'_>) -> T) -> T {
-        let (hosts, keys) = (self.hosts.lock(), self.keys.lock().unwrap_or_else(PoisonError::into_inner));
+        let (hosts, keys) = (self.hosts.lock(), lock(&self.keys));
         read(Names { hosts: &hosts, keys: &keys, nodes: &self.nodes.lock() })
     }
 

@@ -70,7 +70,8 @@ impl<'a> Controller<'a> {
         let Some((host, node, range_fault)) = self.view.with_names(|names| {
             let host = names.hosts.get(name)?.as_ref().ok()?;
             let node = names.nodes.get(name).filter(|_| !names.foreign_node(&host.name, host.fingerprint()));
-            Some((host.clone(), node.cloned(), names.check_ranges(host, &services).err()))
+            let fault = names.check_ranges(host, |name, ranges| self.view.ranges().check(name, ranges, &services));
+            Some((host.clone(), node.cloned(), fault.err()))
         }) else {
             term.faults.remove(name);
             return Ok(());

@@ -5,7 +5,7 @@ use std::collections::{BTreeSet, HashMap};
 use billet_api::identity::record::Record;
 use billet_api::identity::{Fingerprint, PublicKey};
 use billet_api::name::HostName;
-use billet_api::net::pod_ranges::{self, Space};
+use billet_api::net::pod_ranges::{self, Claims, Space};
 use billet_api::text;
 use ipnet::IpNet;
 
@@ -33,6 +33,26 @@ impl KeyIndex {
         if let Some(Ok(new)) = new {
             self.0.entry(new.statement.key).or_default().insert(name.into());
         }
+    }
+}
+
+/// The pod ranges that Hosts have, and those that Nodes have.
+#[derive(Default)]
+pub struct RangeIndex([Claims; 2]);
+
+impl RangeIndex {
+    pub fn change_host(&mut self, name: &str, old: Option<&Host>, new: Option<&Host>) {
+        self.0[0].change(name, old.map_or(&[], objects::ranges), new.map_or(&[], objects::ranges));
+    }
+
+    pub fn change_node(&mut self, name: &str, old: Option<&NodeFacts>, new: Option<&NodeFacts>) {
+        let [old, new] = [old, new].map(|node| node.map_or(&[][..], |node| &node.pod_cidrs));
+        self.0[1].change(name, old, new);
+    }
+
+    pub fn check(&self, name: &str, ranges: &[IpNet], services: &[IpNet]) -> Result<(), String> {
+        let rivals = self.0.iter().flat_map(|claims| ranges.iter().flat_map(|range| claims.overlapping(*range)));
+        pod_ranges::check(name, ranges, services, rivals)
     }
 }
 
@@ -86,27 +106,17 @@ impl<'a> Names<'a> {
         self.nodes.get(name.as_str()).is_some_and(|node| !node.owner.is_some_and(is_ours))
     }
 
-    /// Every pod range that a Host or a Node has, with its name.
-    pub fn claims(self) -> impl Iterator<Item = (&'a str, &'a IpNet)> + Clone {
-        let hosts = self.hosts.iter().map(|(name, host)| (name, objects::ranges(host)));
-        let nodes = self.nodes.iter().map(|(name, node)| (name, &node.pod_cidrs[..]));
-        hosts.chain(nodes).flat_map(|(name, ranges)| ranges.iter().map(move |range| (name.as_str(), range)))
-    }
-
-    /// [`Self::claims`], for asking about many hosts.
+    /// Every pod range that a Host or a Node has.
     pub fn space(self, services: Vec<IpNet>) -> Space {
         let mut space = Space::new(services);
-        self.claims().for_each(|(name, range)| space.claim(name, &[*range]));
+        self.hosts.iter().for_each(|(name, host)| space.claim(name, objects::ranges(host)));
+        self.nodes.iter().for_each(|(name, node)| space.claim(name, &node.pod_cidrs));
         space
     }
 
     /// Why a Host's ranges cannot go to its Node. Of two that overlap, only one whose Node has them already is sound.
-    pub fn check_ranges(self, host: &Record, services: &[IpNet]) -> Result<(), String> {
-        self.check_ranges_by(host, |name, ranges| pod_ranges::check(name, ranges, services, self.claims()))
-    }
-
-    /// The same, where `check` knows the other claims.
-    pub fn check_ranges_by(
+    /// `check` knows the ranges of the others.
+    pub fn check_ranges(
         self,
         host: &Record,
         check: impl FnOnce(&str, &[IpNet]) -> Result<(), String>,
@@ -170,7 +180,7 @@ mod tests {
     fn of_two_hosts_that_overlap_only_one_whose_node_has_the_range_keeps_it() {
         let ranges = |text: &str| Vec::from_iter(text.parse().ok());
         let host = |seed, name| Record { pod_cidrs: ranges("10.1.0.0/24"), ..statement(seed, name).into() };
-        let hosts = [("a".into(), Ok(host(1, "a"))), ("b".into(), Ok(host(2, "b")))].into();
+        let hosts: ByName<Host> = [("a".into(), Ok(host(1, "a"))), ("b".into(), Ok(host(2, "b")))].into();
         for (on_node, fault) in [
             ("", Some("the pod range 10.1.0.0/24 of a overlaps 10.1.0.0/24 of b")),
             ("10.1.0.0/24", None),
@@ -179,10 +189,19 @@ mod tests {
                 Some("the pod ranges of the Node a are set to 10.2.0.0/24, and cannot change to 10.1.0.0/24"),
             ),
         ] {
-            let nodes = [("a".into(), NodeFacts { pod_cidrs: ranges(on_node), ..NodeFacts::default() })].into();
+            let nodes: ByName<NodeFacts> =
+                [("a".into(), NodeFacts { pod_cidrs: ranges(on_node), ..NodeFacts::default() })].into();
             let names = Names { hosts: &hosts, keys: &KeyIndex::of(&hosts), nodes: &nodes };
-            assert_eq!(names.check_ranges(&host(1, "a"), &[]).err().as_deref(), fault);
-            assert!(names.check_ranges(&host(2, "b"), &[]).is_err());
+            let mut index = RangeIndex::default();
+            hosts.iter().for_each(|(name, host)| index.change_host(name, None, Some(host)));
+            index.change_node("a", None, nodes.get("a"));
+            let check =
+                |index: &RangeIndex, host| names.check_ranges(&host, |name, own| index.check(name, own, &[])).err();
+            assert_eq!(check(&index, host(1, "a")).as_deref(), fault);
+            assert!(check(&index, host(2, "b")).is_some());
+            // A Node keeps its ranges from others when its Host has gone.
+            index.change_host("a", hosts.get("a"), None);
+            assert_eq!(check(&index, host(2, "b")).is_some(), on_node == "10.1.0.0/24");
         }
     }
 

@@ -48,6 +48,10 @@ pub async fn serve(
                 }
                 files::get(service, caller, path, request.headers().get(RANGE))
             }
+            // Each host spends its time in this route, and so must not hold the room that the others need.
+            None if known == message::WAIT && request.method() == Method::POST => {
+                wait(service, caller, request).await.map(|body| (StatusCode::OK, body))
+            }
             None => Box::pin(route(service, caller, request)).await.map(|body| (StatusCode::OK, body)),
         };
         let mut requests = service.requests();
@@ -66,6 +70,11 @@ pub async fn serve(
     let _ = patience.http().serve_connection(TokioIo::new(stream), handler).await;
 }
 
+async fn wait(service: &Service, caller: &Caller, request: Request<Incoming>) -> Result<Body, Refused> {
+    body::<()>(request, MAX_REQUEST).await?;
+    Ok(whole(serde_json::to_vec(&service.wait(caller).await).unwrap_or_default()))
+}
+
 async fn route(service: &Service, caller: &Caller, request: Request<Incoming>) -> Result<Body, Refused> {
     let json = match (request.method(), request.uri().path()) {
         (&Method::POST, message::ANNOUNCE) => {
@@ -80,10 +89,6 @@ async fn route(service: &Service, caller: &Caller, request: Request<Incoming>) -
         (&Method::POST, trust::ATTEST) => {
             caller.attest(body(request, MAX_REQUEST).await?)?;
             serde_json::to_vec(&())
-        }
-        (&Method::POST, message::WAIT) => {
-            body::<()>(request, MAX_REQUEST).await?;
-            serde_json::to_vec(&service.wait(caller).await)
         }
         (&Method::POST, ops::CALL) => return service.call(caller, body(request, MAX_REQUEST).await?).await,
         (&Method::POST, ops::ANSWER) => {

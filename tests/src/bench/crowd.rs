@@ -63,7 +63,11 @@ fn admit(site: &Site, count: u16) -> Result<(Pace, Vec<Simulated>)> {
     let (begun, server) = (Instant::now(), site.server.as_ref().context("no server")?);
     site.create_all(&Vec::from_iter(hosts.iter().map(Simulated::node)))?;
     let given = || server.log().matches("gave the Node 10.").count();
-    wait_for("every Node to have its ranges", 1200, || Ok((given() >= count.into()).then_some(())))?;
+    wait_for("every Node to have its ranges", 1200, || {
+        // Reading the log takes longer as it grows.
+        std::thread::sleep(Duration::from_micros(50) * count.into());
+        Ok((given() >= count.into()).then_some(()))
+    })?;
     let pace = Pace { approval, ranges: each(begun) };
     let ranges = site.kubectl(&words("get nodes -o jsonpath={.items[*].spec.podCIDRs[*]}"))?;
     ensure!(BTreeSet::from_iter(words(&ranges)).len() == 2 * hosts.len(), "some Nodes lack ranges, or share them");

@@ -163,7 +163,7 @@ impl Review<'_> {
 
     fn hosted(&self, name: &str, host: &Host, space: &Space, configs: Option<&mut Assignments<'_>>) -> Entry {
         let fault = |record: &Record| {
-            self.names().check_ranges_by(record, |name, ranges| space.check(name, ranges)).and(record.taints()).err()
+            self.names().check_ranges(record, |name, ranges| space.check(name, ranges)).and(record.taints()).err()
         };
         let (state, cause) = match host.as_ref().map(|record| self.names().approval(record.statement.key)) {
             Ok(Ok(record)) => (State::Approved, record.and_then(fault)),
