@@ -12,7 +12,7 @@ use billet_qemu::{Lab, output, wait_for};
 use billet_wire::Request;
 use serde_json::json;
 
-use super::{Measure, measure, peak};
+use super::{Measure, measure, peak, target};
 use crate::support::crowd::Tasks;
 use crate::support::package::Home;
 use crate::support::{Kit, Plan, Simulated, Site, get, words};
@@ -140,7 +140,7 @@ pub fn many(kit: &Kit, lab: &Lab, baseline: Pace) -> Result<Vec<Measure>> {
         measure("ranges_10000", pace.ranges, "ms", None),
         measure("approval_ratio", pace.approval / baseline.approval, "ratio", Some(1.3)),
         measure("ranges_ratio", pace.ranges / baseline.ranges, "ratio", Some(1.3)),
-        measure("crowd_server_peak", peak(site.server.as_ref().context("no server")?)?, "MiB", Some(400.0)),
+        target("crowd_server_peak", peak(site.server.as_ref().context("no server")?)?, "MiB", 400.0),
         measure("crowd_server_cpu", cpu, "%", None),
         measure("crowd_renewals", (counts.renewals.load(Relaxed) - renewed).into(), "count", None),
         measure("crowd_errors", counts.errors.load(Relaxed).into(), "count", Some(0.0)),

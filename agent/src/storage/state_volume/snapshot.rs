@@ -20,9 +20,9 @@ use crate::storage::note::Data;
 /// On STATE. It is raised before each backup, so a STATE that has a lower number than its backup has lost writes.
 const GENERATION: &str = "backup.json";
 const ENROLMENT: &str = "enrolment.json";
+const LEASES: &str = "leases.json";
 /// Files that a host writes only once it has a key.
-const AFTER_KEY: [&str; 6] =
-    [ENROLMENT, CONTROL_PLANE, "leases.json", "node-ips.json", "provision.json", "update.json"];
+const AFTER_KEY: [&str; 6] = [ENROLMENT, CONTROL_PLANE, LEASES, "node-ips.json", "provision.json", "update.json"];
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct Saved {
@@ -69,9 +69,11 @@ pub fn is_backed_up(name: &str) -> bool {
 pub type Stamp = (u64, u64, i64, i64);
 
 /// They are the same for as long as no file is written, added or deleted, and cost far less than a [`Listing`].
+/// The leases do not count: they may be renewed every minute, and an older one serves to ask for the same address.
 pub fn stamps(folder: &Path) -> io::Result<Vec<Stamp>> {
     let stamp = |file: fs::Metadata| (file.ino(), file.len(), file.ctime(), file.ctime_nsec());
-    fs::read_dir(folder)?.map(|entry| entry?.metadata().map(stamp)).collect()
+    let entries = fs::read_dir(folder)?.filter(|entry| !entry.as_ref().is_ok_and(|entry| entry.file_name() == LEASES));
+    entries.map(|entry| entry?.metadata().map(stamp)).collect()
 }
 
 pub fn has_had_key(files: &Files) -> bool {

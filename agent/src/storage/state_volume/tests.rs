@@ -287,7 +287,7 @@ fn a_backup_of_version_1_opens_whole() {
 }
 
 #[test]
-fn stamps_change_with_every_write_and_with_nothing_else() {
+fn stamps_change_with_every_write_but_a_leases_and_with_nothing_else() {
     let folder = tempfile::tempdir().unwrap();
     let (path, stamps) = (folder.path().join("a.json"), || snapshot::stamps(folder.path()).unwrap());
     let mut seen = vec![stamps()];
@@ -297,6 +297,7 @@ fn stamps_change_with_every_write_and_with_nothing_else() {
         seen.push(stamps());
         Listing::of(folder.path()).unwrap();
         files::write(&path, text, files::SECRET).unwrap();
+        fs::write(folder.path().join("leases.json"), text).unwrap();
         assert_eq!(seen.last(), Some(&stamps()));
     }
     fs::remove_file(path).unwrap();
