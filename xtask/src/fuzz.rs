@@ -24,9 +24,10 @@ fn build(workspace: &Workspace) -> Result<Vec<String>> {
     let mut cargo = workspace.cargo();
     cargo.args(["test", "--locked", "--no-run", "--lib", "--bins", "--message-format=json-render-diagnostics"]);
     cargo.args(PACKAGES.map(|name| format!("--package={name}")));
+    cargo.args(["api", "disk", "tpm"].map(|name| format!("--config=profile.dev.package.billet-{name}.opt-level=1")));
     // With a target named, build scripts and macros do not get the flags.
     cargo.arg(format!("--target={}-unknown-linux-gnu", Arch::OWN.machine()));
-    cargo.env("CARGO_ENCODED_RUSTFLAGS", FLAGS.join("\x1f")).env("CARGO_PROFILE_DEV_OPT_LEVEL", "1");
+    cargo.env("CARGO_ENCODED_RUSTFLAGS", FLAGS.join("\x1f"));
     let program = |line: &str| Some(serde_json::from_str::<Value>(line).ok()?["executable"].as_str()?.to_owned());
     Ok(output(&mut cargo)?.lines().filter_map(program).collect())
 }
