@@ -65,12 +65,24 @@ pub fn is_running() -> bool {
     disks::partition_device(ARRAY, Part::Data).is_some()
 }
 
+/// Clears what an earlier attempt has left. The kernel then deletes that device in the background, and until it is
+/// through will neither open it nor make another.
+fn open_anew() -> Result<File> {
+    let _ = set("array_state", "clear");
+    let start = Instant::now();
+    loop {
+        let _ = fs::write("/sys/module/md_mod/parameters/new_array", ARRAY);
+        match disks::open(ARRAY) {
+            Err(_) if start.elapsed() < PATIENCE => std::thread::sleep(Duration::from_millis(20)),
+            opened => return opened,
+        }
+    }
+}
+
 /// It does without any disk but the first.
 pub fn start(members: &[String], size: u64) -> Result<()> {
     Index::open()?.require(MODULE)?;
-    let _ = fs::write("/sys/module/md_mod/parameters/new_array", ARRAY);
-    let _ = set("array_state", "clear");
-    let array = disks::open(ARRAY)?;
+    let array = open_anew()?;
     // With no number of disks, this says only which headers to look for.
     let version = std::array::from_fn(|index| [1, 2].get(index).copied().unwrap_or(0));
     // SAFETY: the call only reads the structure that it is given.

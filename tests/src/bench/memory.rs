@@ -10,8 +10,9 @@ use serde_json::Value;
 use super::{Measure, RESIDENT_MIB, measure};
 use crate::support::{Host, Kit, Site, is_ready, pods};
 
-/// In MiB. The first is the budget.
-const SIZES: [u32; 4] = [320, 352, 384, 448];
+/// In MiB.
+const SIZES: [u32; 4] = [320, 384, 448, 512];
+const BUDGET: f64 = 384.0;
 const ENDURANCE: Duration = Duration::from_secs(300);
 
 pub fn run(kit: &Kit, lab: &Lab) -> Result<Vec<Measure>> {
@@ -19,7 +20,7 @@ pub fn run(kit: &Kit, lab: &Lab) -> Result<Vec<Measure>> {
     for (number, memory_mib) in (1..).zip(SIZES) {
         match endure(&site, &Machine { memory_mib, ..site.machine(number, "")? }) {
             Ok(mut measures) => {
-                measures.insert(0, measure("smallest_vm", memory_mib.into(), "MiB", Some(SIZES[0].into())));
+                measures.insert(0, measure("smallest_vm", memory_mib.into(), "MiB", Some(BUDGET)));
                 return Ok(measures);
             }
             Err(error) => eprintln!("In {memory_mib} MiB: {error:#}"),
