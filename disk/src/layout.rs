@@ -135,7 +135,8 @@ fn is_whole_copy(mut disk: &File, sector: u64, place: u64) -> Result<bool, Layou
     disk.seek(SeekFrom::Start(place * sector))?;
     let Ok(header) = GPTHeader::read_from(&mut disk) else { return Ok(false) };
     let is_usual = header.size_of_partition_entry == 128 && ENTRIES.contains(&header.number_of_partition_entries);
-    if !is_usual || header.partition_entry_lba >= 1 << 50 {
+    let first = if place == 1 { header.primary_lba } else { header.backup_lba };
+    if !is_usual || first != 1 || header.partition_entry_lba >= 1 << 50 {
         return Err(LayoutError::Unusual);
     }
     let Ok(entries) = header.read_partitions(&mut disk, sector) else { return Ok(false) };
@@ -456,9 +457,14 @@ pub(crate) mod tests {
     #[test]
     fn a_whole_table_of_an_unusual_shape_is_refused_without_a_panic() {
         let only_one_at_sector_0 = vec![0; 1024 - 32];
-        for (at, value) in
-            [(84, &[0, 1][..]), (80, &[0xff; 4]), (80, &[0]), (72, &[0xff; 8]), (HEADER + 32, &only_one_at_sector_0)]
-        {
+        for (at, value) in [
+            (84, &[0, 1][..]),
+            (80, &[0xff; 4]),
+            (80, &[0]),
+            (24, &[9]),
+            (72, &[0xff; 8]),
+            (HEADER + 32, &only_one_at_sector_0),
+        ] {
             let mut bytes = table_bytes();
             bytes[at..at + value.len()].copy_from_slice(value);
             assert!(matches!(Table::read(&disk_with(&bytes).unwrap()), Err(LayoutError::Unusual)), "{at}");
