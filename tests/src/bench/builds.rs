@@ -26,8 +26,8 @@ pub fn sizes(default: &Path, for_vms: &Path) -> Result<Vec<Measure>> {
     // The pause program and the agent count too, though one is in a container image and the other in the UKI.
     let count = executables.iter().filter(|path| !is_plugin(path)).count() + 2;
     Ok(vec![
-        measure("image_size", image_size(default)?, "MB", Some(120.0)),
-        measure("virtual_image_size", image_size(for_vms)?, "MB", Some(83.0)),
+        measure("image_size", image_size(default)?, "MB", Some(118.0)),
+        measure("virtual_image_size", image_size(for_vms)?, "MB", Some(82.0)),
         measure("agent_size", default.join("billet-agent").metadata()?.len() as f64 / 1e6, "MB", Some(7.6)),
         measure("executables", count as f64, "count", Some(18.0)),
     ])
