@@ -1,26 +1,48 @@
 //! A disk with a write cache that a power cut empties. QEMU reaches it by NBD.
 //!
 //! Killing QEMU alone proves little, because all that it has written stays in this machine's cache. Here each sector
-//! that was written since the last flush is kept or lost by a seeded toss.
+//! that was written since the last flush is kept or lost by a seeded toss. The power fails during a flush, and a write
+//! that does not wait for that flush overtakes it, as it may on any disk with a queue.
 
 use std::fs::File;
 use std::io::{self, BufReader, Read, Write};
 use std::net::{Ipv4Addr, TcpListener, TcpStream};
 use std::os::unix::fs::FileExt;
 use std::path::Path;
-use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, AtomicU32, Ordering};
+use std::sync::atomic::{AtomicU32, Ordering};
+use std::sync::{Arc, OnceLock};
 use std::thread::JoinHandle;
+use std::time::{Duration, Instant};
 
 use anyhow::{Result, anyhow, ensure};
 
 const SECTOR: usize = 512;
+/// From the start of the last flush until the power is gone.
+const LAST_FLUSH: Duration = Duration::from_millis(200);
 
 #[derive(Default)]
 struct Power {
     /// The flushes until the one that the power fails in, or 0 for no cut.
     countdown: AtomicU32,
-    has_failed: AtomicBool,
+    last_flush_began: OnceLock<Instant>,
+}
+
+impl Power {
+    /// Counts a flush, and says whether it is one that ends.
+    fn outlasts_flush(&self) -> bool {
+        if self.countdown.fetch_update(Ordering::Relaxed, Ordering::Relaxed, |left| left.checked_sub(1)) == Ok(1) {
+            self.last_flush_began.get_or_init(Instant::now);
+        }
+        !self.is_failing()
+    }
+
+    fn is_failing(&self) -> bool {
+        self.last_flush_began.get().is_some()
+    }
+
+    fn has_failed(&self) -> bool {
+        self.last_flush_began.get().is_some_and(|start| start.elapsed() > LAST_FLUSH)
+    }
 }
 
 pub struct FragileDisk {
@@ -52,18 +74,18 @@ impl FragileDisk {
             // The VM is not told: a machine without power sees no error either.
             let mut rest = stream;
             std::thread::spawn(move || io::copy(&mut rest, &mut io::sink()));
-            shared.has_failed.load(Ordering::Relaxed).then(|| cache.lose(seed)).transpose()
+            shared.is_failing().then(|| cache.lose(seed)).transpose()
         });
         Ok(Self { port, power, server })
     }
 
-    /// Has the power fail just before the `flushes`-th flush from now takes effect.
+    /// Has the power fail during the `flushes`-th flush from now.
     pub fn cut_at(&self, flushes: u32) {
         self.power.countdown.store(flushes, Ordering::Relaxed);
     }
 
     pub fn has_stopped(&self) -> bool {
-        self.power.has_failed.load(Ordering::Relaxed) || self.server.is_finished()
+        self.power.has_failed() || self.server.is_finished()
     }
 
     /// Once the VM is gone: how many sectors the cut lost, if there was one.
@@ -74,16 +96,23 @@ impl FragileDisk {
 
 struct Cache {
     file: File,
-    /// Offsets, each with the bytes before and after.
-    unflushed: Vec<(u64, Vec<u8>, Vec<u8>)>,
+    unflushed: Vec<Unflushed>,
+}
+
+struct Unflushed {
+    offset: u64,
+    old: Vec<u8>,
+    new: Vec<u8>,
+    /// Whether it came during the last flush, and reached the medium before the earlier ones.
+    has_overtaken: bool,
 }
 
 impl Cache {
-    fn write(&mut self, offset: u64, bytes: Vec<u8>) -> io::Result<()> {
-        let mut old = vec![0; bytes.len()];
+    fn write(&mut self, offset: u64, new: Vec<u8>, has_overtaken: bool) -> io::Result<()> {
+        let mut old = vec![0; new.len()];
         self.file.read_exact_at(&mut old, offset)?;
-        self.file.write_all_at(&bytes, offset)?;
-        self.unflushed.push((offset, old, bytes));
+        self.file.write_all_at(&new, offset)?;
+        self.unflushed.push(Unflushed { offset, old, new, has_overtaken });
         Ok(())
     }
 
@@ -91,14 +120,14 @@ impl Cache {
     fn lose(self, seed: u64) -> io::Result<usize> {
         let (mut random, mut lost) = (fastrand::Rng::with_seed(seed), 0);
         let chance = [0.0, 0.2, 0.5, 0.9][random.usize(..4)];
-        self.unflushed.iter().rev().try_for_each(|(offset, old, _)| self.file.write_all_at(old, *offset))?;
-        let sectors =
-            self.unflushed.iter().flat_map(|(offset, _, new)| (*offset..).step_by(SECTOR).zip(new.chunks(SECTOR)));
-        for (offset, sector) in sectors {
-            if random.f64() < chance {
-                self.file.write_all_at(sector, offset)?;
-            } else {
-                lost += 1;
+        self.unflushed.iter().rev().try_for_each(|write| self.file.write_all_at(&write.old, write.offset))?;
+        for write in &self.unflushed {
+            for (offset, sector) in (write.offset..).step_by(SECTOR).zip(write.new.chunks(SECTOR)) {
+                if write.has_overtaken || random.f64() < chance {
+                    self.file.write_all_at(sector, offset)?;
+                } else {
+                    lost += 1;
+                }
             }
         }
         Ok(lost)
@@ -130,7 +159,7 @@ fn greet(mut stream: &TcpStream, size: u64) -> io::Result<()> {
 }
 
 /// Until the VM goes, or its power.
-fn transmit(mut stream: &TcpStream, cache: &mut Cache, Power { countdown, has_failed }: &Power) -> Result<()> {
+fn transmit(mut stream: &TcpStream, cache: &mut Cache, power: &Power) -> Result<()> {
     const READ: u64 = 0;
     const WRITE: u64 = 1;
     const FLUSH: u64 = 3;
@@ -140,17 +169,14 @@ fn transmit(mut stream: &TcpStream, cache: &mut Cache, Power { countdown, has_fa
         let (command, cookie) = (number::<4>(requests)? & 0xffff, number::<8>(requests)?);
         let (offset, mut bytes) = (number::<8>(requests)?, vec![0; number::<4>(requests)?.try_into()?]);
         match command {
-            _ if has_failed.load(Ordering::Relaxed) => return Ok(()),
+            _ if power.has_failed() => return Ok(()),
             READ => cache.file.read_exact_at(&mut bytes, offset)?,
-            WRITE => requests.read_exact(&mut bytes).and_then(|()| cache.write(offset, std::mem::take(&mut bytes)))?,
-            FLUSH
-                if countdown.fetch_update(Ordering::Relaxed, Ordering::Relaxed, |left| left.checked_sub(1))
-                    == Ok(1) =>
-            {
-                has_failed.store(true, Ordering::Relaxed);
-                return Ok(());
+            WRITE => {
+                requests.read_exact(&mut bytes)?;
+                cache.write(offset, std::mem::take(&mut bytes), power.is_failing())?;
             }
-            FLUSH => cache.unflushed.clear(),
+            FLUSH if power.outlasts_flush() => cache.unflushed.clear(),
+            FLUSH => continue,
             _ => return Ok(()),
         }
         stream.write_all(&[&0x6744_6698_0000_0000_u64.to_be_bytes()[..], &cookie.to_be_bytes(), &bytes].concat())?;
@@ -167,13 +193,15 @@ mod tests {
             let mut cache = Cache { file: tempfile::tempfile().unwrap(), unflushed: Vec::new() };
             let (file, mut after) = (cache.file.try_clone().unwrap(), vec![0; 16 * SECTOR]);
             file.write_all_at(&[1; 16 * SECTOR], 0).unwrap();
-            cache.write(SECTOR as u64, vec![2; 15 * SECTOR]).unwrap();
+            cache.write(SECTOR as u64, vec![2; 14 * SECTOR], false).unwrap();
+            cache.write(15 * SECTOR as u64, vec![3; SECTOR], true).unwrap();
             let lost = cache.lose(seed).unwrap();
             file.read_exact_at(&mut after, 0).unwrap();
             assert_eq!((after[0], after.iter().filter(|byte| **byte == 1).count()), (1, (1 + lost) * SECTOR));
+            assert_eq!(after[15 * SECTOR], 3);
             lost
         });
         let outcomes: Vec<usize> = outcomes.collect();
-        assert!(outcomes.contains(&15) && outcomes.iter().any(|lost| (1..15).contains(lost)));
+        assert!(outcomes.contains(&14) && outcomes.iter().any(|lost| (1..14).contains(lost)));
     }
 }

@@ -96,7 +96,7 @@ fn describe(name: &str) -> Option<Drive> {
     };
     let drive = Drive {
         path: format!("/dev/{name}"),
-        size: first(&["size"])?.parse::<u64>().ok().filter(|sectors| *sectors > 0)? * 512,
+        size: size(name).ok().filter(|size| *size > 0)?,
         model: ata_model.or_else(|| first(&["device/model", "device/name"])).unwrap_or_default(),
         serial: first(&["serial", "device/serial"]).or_else(scsi_serial).or_else(usb_serial).unwrap_or_default(),
         wwn: first(&["wwid", "device/wwid"]).filter(|id| !id.starts_with("t10.")).unwrap_or_default(),
@@ -141,9 +141,27 @@ pub(crate) fn partition_name(disk: &str, number: u32) -> String {
     format!("{disk}{}{number}", if disk.ends_with(|c: char| c.is_ascii_digit()) { "p" } else { "" })
 }
 
-/// A mapped disk can have no partitions of the kernel's. Each is a mapping of its own, with this name.
+/// A mapped disk can have no partitions of the kernel's, and an array [must not](in_order). Each is a mapping of its own,
+/// with this name.
 fn mapped_partition(disk: &str, number: u32) -> Option<String> {
-    Some(mapper::name_of(disk)).filter(|name| !name.is_empty()).map(|name| format!("{name}-part{number}"))
+    let whole = if disk.starts_with("md") { format!("billet-{disk}") } else { mapper::name_of(disk) };
+    (!whole.is_empty()).then(|| format!("{whole}-part{number}"))
+}
+
+/// The device through which to write to an md array.
+///
+/// A journal's commit asks for a flush and then a write. Linux 6.12's `md_flush_request` starts both at once, so that a
+/// power cut can leave the commit without what it commits, and the whole journal is refused. A mapping keeps the order.
+pub fn in_order(array: &str) -> Result<String> {
+    let array = array.trim_start_matches("/dev/");
+    let name = format!("billet-{array}");
+    mapper::find(&name).map_or_else(|| mapper::open(&name, "linear", size(array)?, &format!("/dev/{array} 0")), Ok)
+}
+
+/// In bytes.
+pub fn size(disk: &str) -> Result<u64> {
+    let sectors = files::attribute(format!("/sys/block/{disk}/size")).parse::<u64>();
+    Ok(sectors.with_context(|| format!("{disk} has gone"))? * 512)
 }
 
 /// A partition that must be there.

@@ -11,11 +11,11 @@ use billet_disk::mirror::{self, Member};
 use nix::sys::stat::{major, minor};
 
 use crate::modules::Index;
-use crate::{console, disks, files};
+use crate::{console, disks, files, volumes};
 
 /// The kernel's name for it.
 pub const ARRAY: &str = "md0";
-const MODULE: &str = "raid1";
+const MODULES: [&str; 2] = ["raid1", "dm-mod"];
 /// A partition that only the kernel knows of, in place of a member's own.
 const MEMBER_PARTITION: u32 = 7;
 /// For a disk that was in the array at its last write.
@@ -68,6 +68,7 @@ pub fn is_running() -> bool {
 /// Clears what an earlier attempt has left. The kernel then deletes that device in the background, and until it is
 /// through will neither open it nor make another.
 fn open_anew() -> Result<File> {
+    volumes::take_down(ARRAY);
     let _ = set("array_state", "clear");
     let start = Instant::now();
     loop {
@@ -81,7 +82,8 @@ fn open_anew() -> Result<File> {
 
 /// It does without any disk but the first.
 pub fn start(members: &[String], size: u64) -> Result<()> {
-    Index::open()?.require(MODULE)?;
+    let index = Index::open()?;
+    MODULES.into_iter().try_for_each(|module| index.require(module))?;
     let array = open_anew()?;
     // With no number of disks, this says only which headers to look for.
     let version = std::array::from_fn(|index| [1, 2].get(index).copied().unwrap_or(0));
@@ -96,8 +98,6 @@ pub fn start(members: &[String], size: u64) -> Result<()> {
     // SAFETY: as above.
     unsafe { run_array(array.as_raw_fd(), &[0; 3]) }.context("no disk of the mirror has all of its data")?;
     set("sync_speed_min", LEAST_SPEED)?;
-    // The kernel looks for a table when a new array is next opened, and drops the partitions that it has by then.
-    let array = disks::open(ARRAY)?;
     Part::ALL
         .into_iter()
         .try_for_each(|part| disks::tell_kernel(&array, ARRAY, part.number(), mirror::partition(part, size)))

@@ -86,8 +86,7 @@ pub fn mend(device: &str) -> Result<Vec<String>> {
     if paths.iter().all(|path| known.contains(path)) {
         paths.iter().try_for_each(|path| mapper::tell(&name, &format!("reinstate_path /dev/{path}")))?;
     } else {
-        let size = files::attribute(format!("/sys/block/{device}/size")).parse::<u64>()? * 512;
-        mapper::set_target(&name, "multipath", size, &parameters(&paths))?;
+        mapper::set_target(&name, "multipath", disks::size(device)?, &parameters(&paths))?;
         hide_partitions(&paths);
     }
     Ok(paths)

@@ -185,6 +185,7 @@ pub const SCENARIOS: &[Scenario] = &[
     long("ops-consoles", Vms, ops::hardware::consoles),
     long("ops-tailored", Vms, ops::hardware::one_host),
     long("ops-mirror", Vms, ops::hardware::mirror),
+    long("ops-mirror-rented", Vms, ops::hardware::rented),
     long("ops-paths", Vms, ops::hardware::paths),
     default("ops-power", Vms, ops::machine::power),
     default("ops-fleet", Containers, ops::fleet::two_hosts),

@@ -140,7 +140,7 @@ impl<'a> Turn<'a> {
         let parts = self.parts(members, vault.as_ref(), is_new)?;
         let device = if is_new { self.build(&parts)? } else { self.join(&parts)? };
         remember(self.to_remember(&parts, &device));
-        format::open(name, volume.format, &device)?;
+        format::open(name, volume.format, &self.top(&device)?)?;
         self.state.open = true;
         if !is_new {
             self.extend(&parts, &device);
@@ -148,6 +148,14 @@ impl<'a> Turn<'a> {
         self.flaws.extend(volume.raid.and_then(|_| raid::shortfall(&device)));
         parts.first().inspect(|part| self.check_size(part.partition.size));
         Ok(())
+    }
+
+    /// The device that pods use. LVM lays mappings of its own over an array.
+    fn top(&self, device: &str) -> Result<String> {
+        match (self.volume.raid, self.volume.format) {
+            (None, _) | (_, Format::Lvm) => Ok(device.into()),
+            _ => disks::in_order(device),
+        }
     }
 
     fn check_size(&mut self, size: u64) {

@@ -87,7 +87,7 @@ impl<'a> Rig<'a> {
     fn judge(&mut self, vm: Vm) -> Result<()> {
         let console = Vec::from_iter(vm.console().into_iter().map(|line| line.text));
         for text in &console {
-            let signs = ["cannot boot", "restarting it", "made anew", "Call Trace"];
+            let signs = ["cannot boot", "restarting it", "made anew", "Call Trace", "JBD2: Invalid", "had errors"];
             ensure!(!signs.iter().any(|sign| text.contains(sign)), "after cut {}: {text}", self.cuts);
             if let Some(now) = text.strip_prefix("billet: fingerprint ") {
                 ensure!(self.fingerprint.get_or_insert(now.into()) == now, "cut {} changed the key", self.cuts);

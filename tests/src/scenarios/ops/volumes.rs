@@ -162,7 +162,7 @@ fn first_boot(site: &Site, host: &Host) -> Result<()> {
     }
     site.apply(&postgres(site, host)?)?;
     site.run(&pods::probe("probe"))?;
-    let write = "grep ' /logs xfs ' /proc/mounts; grep '^/dev/md.* /mirror ext4 ' /proc/mounts; \
+    let write = "grep ' /logs xfs ' /proc/mounts; grep '^/dev/dm-.* /mirror ext4 ' /proc/mounts; \
                  for name in logs mirror scratch; do echo $name > /$name/note; done; echo block > /dev/block; sync";
     run_jobs(site, &[with_the_others(site, host, "writer", write)?])?;
     site.exec(

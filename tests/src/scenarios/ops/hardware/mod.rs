@@ -7,5 +7,5 @@ mod tailored;
 
 pub use self::boots::{consoles, devices};
 pub use self::coverage::{catalog, coverage};
-pub use self::redundancy::{mirror, paths};
+pub use self::redundancy::{mirror, paths, rented};
 pub use self::tailored::one_host;

@@ -1,18 +1,22 @@
 //! Disks and paths are pulled from a host while a pod writes.
 
 use std::fs::{self, File};
+use std::os::unix::fs::FileExt;
 use std::path::Path;
 
 use anyhow::{Result, ensure};
 use billet_disk::layout::MIN_DISK;
-use billet_qemu::vm::Machine;
+use billet_qemu::vm::{Machine, Netboot};
 use billet_qemu::{Lab, wait_for};
 use serde_json::{Value, json};
 
+use crate::scenarios::trust::exposed;
 use crate::support::shop::marked;
-use crate::support::{Host, Kit, Site, pods};
+use crate::support::{Host, Kit, Site, media, pods};
 
 const SIZE: u64 = MIN_DISK + (256 << 20);
+const WHOLE: &str = "mirror: the system is on sd";
+const HALF: &str = "mirror: PROBLEM: only sd";
 
 /// A pod that counts in a file in each of these folders, and ends at the first write that fails.
 fn writer(folders: &[&str]) -> Value {
@@ -98,8 +102,6 @@ pub fn paths(kit: &Kit, lab: &Lab) -> Result<()> {
 
 /// A flashed host gets a mirror, loses each disk in turn, is updated with both and with one, and gets a replacement.
 pub fn mirror(kit: &Kit, lab: &Lab) -> Result<()> {
-    const WHOLE: &str = "mirror: the system is on sd";
-    const HALF: &str = "mirror: PROBLEM: only sd";
     let mut site = Site::start(kit, lab)?;
     site.open_shop()?;
     site.serve(&["--releases", "releases"])?;
@@ -161,4 +163,59 @@ pub fn mirror(kit: &Kit, lab: &Lab) -> Result<()> {
     host.vm.expect("release 1.2.0")?;
     host.vm.expect(HALF)?;
     keeps_writing(&site, count).map(drop)
+}
+
+/// A rented server, which always netboots first, is installed on an encrypted mirror. Then each disk runs alone.
+pub fn rented(kit: &Kit, lab: &Lab) -> Result<()> {
+    let mut site = Site::start(kit, lab)?;
+    site.config += "[install]\ndisk.serial = 'DISK-1'\nmirror.serial = 'DISK-*'\nkeep_boot_order = true\n";
+    site.secure("require")?;
+    let _server = media::serve(kit, lab, &site.sign("1.0.0", "netboot")?, &[])?;
+    site.list("1.0.0")?;
+    let controller = &["virtio-scsi-pci", "scsi-hd"];
+    let bare = site.with_tpm(Machine { controller, ..media::machine(lab, 1, Netboot::Pxe4)? })?;
+    let [first, second] = [bare.disk.clone(), lab.path("second")];
+    [&first, &second].into_iter().try_for_each(|disk| File::create(disk)?.set_len(SIZE))?;
+    let alone = |disk: &Path| Machine { disk: disk.into(), netboot: None, ..bare.clone() };
+    let both = |mut machine: Machine| {
+        machine.attach(&second, "scsi-hd,id=second,serial=DISK-2");
+        machine
+    };
+
+    let mut host = Host::enrol_keys(&site, &both(bare.clone()))?;
+    host.vm.expect("installed on /dev/sd")?;
+    host.vm.expect("restarting, to mirror the system disk")?;
+    host.vm.forget();
+    // The order was kept, so this boot is from the network, and must find its key on the array.
+    host.vm.expect("PXEv4")?;
+    assert_eq!(Host::read_fingerprint(&host.vm)?, host.fingerprint);
+    host.vm.expect(WHOLE)?;
+    host.approve(&site)?;
+    host.ready(&site)?;
+    assert_eq!(site.attested(&host.fingerprint, "")?["facts"]["trust"]["encryption"], "all");
+    site.run(&writer(&["/var/written"]))?;
+    let count = keeps_writing(&site, 0)?;
+    host.vm.power_off()?;
+    let name = host.name.clone();
+    drop(host);
+    for disk in [&first, &second] {
+        assert_eq!(exposed(&alone(disk))?, [""; 0]);
+    }
+
+    for disk in [&second, &first] {
+        let host = Host::boot(lab, &alone(disk))?;
+        host.vm.expect(HALF)?;
+        host.vm.power_off()?;
+    }
+    let written = || fs::metadata(&second)?.modified();
+    let (before, host) = (written()?, Host::wake(&site, &both(alone(&first)), &name)?);
+    host.vm.expect("has run without it and has data of its own")?;
+    keeps_writing(&site, count)?;
+    assert_eq!(written()?, before, "the disk with data of its own was written to");
+
+    // The manual's way to give that data up.
+    host.vm.qmp("device_del", json!({ "id": "second" }))?;
+    let disk = File::options().write(true).open(&second)?;
+    [0, SIZE - (1 << 20)].into_iter().try_for_each(|offset| disk.write_all_at(&vec![0; 1 << 20], offset))?;
+    plug(&host, &second, json!({ "id": "back", "serial": "DISK-2" }), WHOLE)
 }
