@@ -5,13 +5,15 @@ use std::net::{Ipv4Addr, Ipv6Addr};
 use std::str::FromStr;
 use std::time::Duration;
 
-use billet_fuzz::{run, run_on_text};
+use billet_fuzz::{run, run_on_packets, run_on_text};
 
 use crate::config::{self, Mac, Source};
+use crate::identity::SecretKey;
 use crate::identity::record::Record;
 use crate::net::netboot::{v4, v6};
 use crate::net::node_ip::iproute;
 use crate::ops::log_line::{self, Clock};
+use crate::release::signed::{self, Channel, Keys, Kind, Manifest};
 
 const MAC: Mac = Mac([0x52, 0x54, 0, 0, 0, 1]);
 const CONFIG: &str = "version = 1
@@ -58,6 +60,32 @@ fn fuzz_records_and_manifests() {
             assert_eq!(Record::parse("again", record.to_yaml().as_bytes()).unwrap(), record);
         }
         crate::input::manifest("f", bytes).is_ok()
+    });
+}
+
+fn survives_signing<T: Kind + PartialEq + Debug>(json: &[u8], key: &SecretKey) -> bool {
+    let Ok(body) = serde_json::from_slice::<T>(json) else { return false };
+    assert_eq!(signed::open(&body.path(), signed::seal(&body, key).as_bytes(), &[key.public()]), Ok(body));
+    true
+}
+
+/// The inputs are a folder's files, and the bodies that are signed in them.
+#[test]
+fn fuzz_releases() {
+    let keys = include_str!("../../tests/fixtures/v1/update/releases/keys.json");
+    let release = include_str!("../../tests/fixtures/v1/update/releases/releases/1.1.0.json");
+    let channel = include_str!("../../tests/fixtures/v1/update/releases/channels/stable.json");
+    let bodies =
+        [release, channel].map(|file| serde_json::from_str::<serde_json::Value>(file).unwrap()["signed"].take());
+    let seeds = [keys, release].into_iter().chain(bodies.iter().map(|body| body.as_str().unwrap()));
+    let (trusted, key) = ([Keys::parse(keys.as_bytes()).unwrap().signer], SecretKey::for_release(&[1; 32]));
+    let open = |bytes: &[u8]| signed::open::<Manifest>("releases/1.1.0.json", bytes, &trusted);
+    let genuine = open(release.as_bytes()).unwrap();
+    run(&Vec::from_iter(seeds.map(Vec::from)), |bytes| {
+        open(bytes).inspect(|manifest| assert_eq!(*manifest, genuine)).is_ok()
+            || Keys::parse(bytes).is_ok()
+            || survives_signing::<Manifest>(bytes, &key)
+            || survives_signing::<Channel>(bytes, &key)
     });
 }
 
@@ -120,7 +148,7 @@ fn fuzz_iproute() {
 
 #[test]
 fn fuzz_netboot_requests() {
-    run(&[v4::probe(MAC, 7).unwrap(), v6::probe(MAC, 7)], |packet| {
+    run_on_packets(&[v4::probe(MAC, 7).unwrap(), v6::probe(MAC, 7)], |packet| {
         let (own, own6) = (Ipv4Addr::new(192, 0, 2, 2), Ipv6Addr::new(0xfe80, 0, 0, 0, 0x5054, 0xff, 0xfe00, 1));
         let _ = (v4::probed(packet, 7), v6::probed(packet, 7));
         let four = v4::Request::read(packet).map(|request| {

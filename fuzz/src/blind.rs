@@ -3,12 +3,17 @@
 /// Values at which lengths, counts and lifetimes change their meaning.
 const EDGES: [u8; 10] = [0, 1, 2, 3, 16, 0x3f, 0x40, 0x80, 0xc0, 0xff];
 const MAX_ROUNDS: usize = 20_000;
-/// Larger inputs get fewer rounds.
-const MAX_BYTES: usize = 2_000_000;
 
-pub fn run(seeds: &[Vec<u8>], check: &mut dyn FnMut(&[u8]) -> bool) {
+pub struct Effort {
+    /// Of all rounds together, so that larger inputs get fewer.
+    pub max_bytes: usize,
+    /// The parser must take more than one input in so many.
+    pub one_in: usize,
+}
+
+pub fn run(seeds: &[Vec<u8>], effort: &Effort, check: &mut dyn FnMut(&[u8]) -> bool) {
     let longest = seeds.iter().map(Vec::len).max().unwrap_or(1);
-    let rounds = MAX_ROUNDS.min(MAX_BYTES / longest);
+    let rounds = MAX_ROUNDS.min(effort.max_bytes / longest);
     let (mut random, mut corpus, mut taken) = (fastrand::Rng::with_seed(1), seeds.to_vec(), 0);
     let mut below = |limit: usize| random.usize(..limit.max(1));
     for _ in 0..rounds {
@@ -36,7 +41,7 @@ pub fn run(seeds: &[Vec<u8>], check: &mut dyn FnMut(&[u8]) -> bool) {
         }
     }
     assert!(
-        taken > rounds / 200 && taken < rounds,
+        taken > rounds / effort.one_in && taken < rounds,
         "{taken} of {rounds} were taken, so one side of the parser went untried"
     );
 }

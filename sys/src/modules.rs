@@ -34,15 +34,18 @@ fn initials(text: &str) -> Option<u16> {
         .map(|two| u16::from_ne_bytes(*two))
 }
 
+fn stem(path: &str) -> &str {
+    path.rsplit('/').next().and_then(|file| file.split('.').next()).unwrap_or_default()
+}
+
 /// Whether a path such as `kernel/fs/dm-mod.ko.xz` is that of a module. Dashes and underscores are alike.
 fn is_module(path: &str, name: &str) -> bool {
-    let stem = path.rsplit('/').next().and_then(|file| file.split('.').next()).unwrap_or_default();
-    same_name(stem, name)
+    same_name(stem(path), name)
 }
 
 /// As the kernel spells it.
 fn name_of(path: &str) -> String {
-    path.rsplit('/').next().and_then(|file| file.split('.').next()).unwrap_or_default().replace('-', "_")
+    stem(path).replace('-', "_")
 }
 
 fn same_name(a: &str, b: &str) -> bool {
@@ -130,9 +133,13 @@ impl Index {
         result
     }
 
+    /// A module's file, and those of the modules that it needs.
+    fn entry(&self, name: &str) -> Option<(&str, &str)> {
+        self.dependencies.lines().filter_map(|line| line.split_once(':')).find(|(path, _)| is_module(path, name))
+    }
+
     fn needs(&self, path: &str, other: &str) -> bool {
-        let own = self.dependencies.lines().find_map(|line| line.strip_prefix(path)?.strip_prefix(':'));
-        own.is_some_and(|all| all.split_whitespace().any(|one| one == other))
+        self.entry(&name_of(path)).is_some_and(|(_, all)| all.split_whitespace().any(|one| one == other))
     }
 
     /// The patterns that may fit, each with its module.
@@ -149,9 +156,7 @@ impl Index {
 
     /// Appends files in the order in which they must be loaded, each with whether it may fail.
     fn plan<'a>(&'a self, request: &str, optional: bool, depth: u8, plan: &mut Vec<(&'a str, bool)>) {
-        let entry = |name: &str| {
-            self.dependencies.lines().filter_map(|line| line.split_once(':')).find(|(path, _)| is_module(path, name))
-        };
+        let entry = |name: &str| self.entry(name);
         let entries: Vec<(&str, &str)> = match Some(request).filter(|name| !name.contains(':')).and_then(entry) {
             Some(named) => vec![named],
             None => {

@@ -9,7 +9,7 @@ use serde_json::Value;
 use crate::cargo::{Workspace, output};
 use crate::musl::Arch;
 
-const PACKAGES: [&str; 5] = ["billet", "billet-agent", "billet-api", "billet-disk", "billet-tpm"];
+const PACKAGES: [&str; 6] = ["billet", "billet-agent", "billet-api", "billet-cluster", "billet-disk", "billet-tpm"];
 const FLAGS: [&str; 6] = [
     "--cfg=fuzzing",
     "-Cpasses=sancov-module",

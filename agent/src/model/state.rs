@@ -83,13 +83,19 @@ impl State {
     }
 
     pub fn save<T: Stored>(&self, body: &T) -> Result<()> {
-        let (path, bytes) =
-            (self.folder.join(T::FILE), serde_json::to_vec_pretty(&Versioned { version: VERSION, body })?);
-        if !fs::read(&path).is_ok_and(|old| old == bytes) {
-            files::write(path, bytes, files::SECRET)?;
-            (self.after_change)();
+        let path = self.folder.join(T::FILE);
+        let bytes = serde_json::to_vec_pretty(&Versioned { version: VERSION, body })?;
+        if fs::read(&path).is_ok_and(|old| old == bytes) {
+            // The last try may have ended between its rename and its sync.
+            return self.sync().with_context(|| format!("cannot write {}", path.display()));
         }
+        files::write(path, bytes, files::SECRET)?;
+        (self.after_change)();
         Ok(())
+    }
+
+    fn sync(&self) -> io::Result<()> {
+        fs::File::open(&self.folder)?.sync_all()
     }
 
     /// Like [`State::save`], for when a full or failing STATE must not stop the caller.
@@ -110,7 +116,7 @@ impl State {
     pub fn forget<T: Stored>(&self) -> Result<()> {
         match fs::remove_file(self.folder.join(T::FILE)) {
             Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(()),
-            result => result.and_then(|()| fs::File::open(&self.folder)?.sync_all())?,
+            result => result.and_then(|()| self.sync())?,
         }
         (self.after_change)();
         Ok(())

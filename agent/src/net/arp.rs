@@ -71,7 +71,7 @@ mod tests {
         probe.receive(&claim(other, 5), &[own]);
         assert_eq!(probe.rival, Some(other));
 
-        billet_fuzz::run(&[claim(other, 5)], |packet| {
+        billet_fuzz::run_on_packets(&[claim(other, 5)], |packet| {
             probe.rival = None;
             probe.receive(packet, &[own]);
             probe.rival.inspect(|_| assert_eq!(packet[14..18], [192, 0, 2, 5])).is_some()

@@ -57,7 +57,7 @@ mod tests {
 
     #[test]
     fn fuzz_no_list_crashes_or_stalls_the_parser() {
-        billet_fuzz::run(&[b"\x03eng\x07example\x00\x04shop\xc0\x04\xc0\x0d".into()], |list| {
+        billet_fuzz::run_on_packets(&[b"\x03eng\x07example\x00\x04shop\xc0\x04\xc0\x0d".into()], |list| {
             let names = super::parse(list);
             assert!(names.len() <= super::MAX_NAMES);
             !names.is_empty()

@@ -80,7 +80,7 @@ mod tests {
     #[test]
     fn fuzz_no_reply_crashes_the_parser_or_gives_a_time_outside_its_era() {
         let era = -2 * 365 * 86_400 * SECOND..135 * 365 * 86_400 * SECOND;
-        billet_fuzz::run(&[reply(0x24, 2, 4)], |bytes| {
+        billet_fuzz::run_on_packets(&[reply(0x24, 2, 4)], |bytes| {
             offset(bytes, NONCE, 0, 0).inspect(|offset| assert!(era.contains(offset))).is_some()
         });
     }

@@ -299,6 +299,16 @@ mod tests {
     }
 
     #[test]
+    fn fuzz_cluster_file() {
+        billet_fuzz::run(&[GOOD.into(), format!("audit = true\n{GOOD}{SECOND}").into()], |bytes| {
+            let Ok(file) = ClusterFile::parse("f", bytes) else { return false };
+            let settings = file.settings(true);
+            assert!(settings.dns().iter().zip(&settings.service_cidrs).all(|(dns, range)| range.contains(dns)));
+            true
+        });
+    }
+
+    #[test]
     fn only_a_new_cluster_has_the_safe_defaults_unasked() {
         for (more, is_new, expected) in [
             ("", true, (Some(PodSecurity::Baseline), true, true)),

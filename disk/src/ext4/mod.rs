@@ -324,20 +324,44 @@ impl<'a> Volume<'a> {
 
 #[cfg(test)]
 mod tests {
+    use std::cell::RefCell;
+    use std::collections::BTreeMap;
     use std::process::Command;
 
     use super::*;
 
-    /// A device in memory.
-    struct InMemory(Vec<u8>);
+    /// A device in memory, which is read and written by whole blocks. The image stays as it is.
+    struct InMemory<'a> {
+        image: &'a [u8],
+        written: RefCell<BTreeMap<usize, Vec<u8>>>,
+    }
 
-    impl FileExt for InMemory {
-        fn read_at(&self, bytes: &mut [u8], offset: u64) -> io::Result<usize> {
-            io::Read::read(&mut self.0.get(offset.try_into().unwrap()..).unwrap_or_default(), bytes)
+    impl<'a> InMemory<'a> {
+        fn new(image: &'a [u8]) -> Self {
+            Self { image, written: RefCell::default() }
         }
 
-        fn write_at(&self, _: &[u8], _: u64) -> io::Result<usize> {
-            Err(io::ErrorKind::ReadOnlyFilesystem.into())
+        fn patch(&self, at: usize, bytes: &[u8]) {
+            let mut block = read_block(self, (at / BLOCK) as u64).unwrap();
+            block[at % BLOCK..][..bytes.len()].copy_from_slice(bytes);
+            self.written.borrow_mut().insert(at / BLOCK * BLOCK, block);
+        }
+    }
+
+    impl FileExt for InMemory<'_> {
+        fn read_at(&self, bytes: &mut [u8], offset: u64) -> io::Result<usize> {
+            let (offset, written) = (offset.try_into().unwrap(), self.written.borrow());
+            let own = self.image.get(offset..).unwrap_or_default();
+            io::Read::read(&mut written.get(&offset).map_or(own, Vec::as_slice), bytes)
+        }
+
+        fn write_at(&self, bytes: &[u8], offset: u64) -> io::Result<usize> {
+            let offset: usize = offset.try_into().unwrap();
+            if offset >= self.image.len() {
+                return Err(io::ErrorKind::StorageFull.into());
+            }
+            self.written.borrow_mut().insert(offset, bytes.into());
+            Ok(bytes.len())
         }
     }
 
@@ -345,8 +369,7 @@ mod tests {
         let folder = tempfile::tempdir().unwrap();
         std::fs::create_dir(folder.path().join("files")).unwrap();
         std::fs::write(folder.path().join("files/a"), "text").unwrap();
-        let options =
-            "-q -t ext4 -b 4096 -I 256 -N 16 -O ^has_journal,^resize_inode,64bit,metadata_csum -d files image 256K";
+        let options = "-q -t ext4 -b 4096 -I 256 -N 16 -O ^resize_inode,64bit,metadata_csum -d files image 16M";
         let made = Command::new("/sbin/mke2fs").args(options.split(' ')).current_dir(&folder).output();
         assert!(made.expect("install the package e2fsprogs").status.success());
         std::fs::read(folder.path().join("image")).unwrap()
@@ -355,23 +378,37 @@ mod tests {
     /// An input is the root's inode, a file's, and the start of the root folder. The inodes are given the right checksums.
     #[test]
     fn fuzz_inodes_and_folders() {
-        let device = InMemory(with_one_file());
+        let image = with_one_file();
+        let device = InMemory::new(&image);
         let volume = Volume::open(&device).unwrap();
-        let table = usize::try_from(inode_table(&device.0[BLOCK..])).unwrap() * BLOCK;
+        let table = usize::try_from(inode_table(&image[BLOCK..])).unwrap() * BLOCK;
         let folder = usize::try_from(volume.inode(ROOT).unwrap().extents[0].start).unwrap() * BLOCK;
         let places = [(Some(ROOT), table + INODE_SIZE), (Some(12), table + 11 * INODE_SIZE), (None, folder)];
-        let seed = places.map(|(_, at)| &device.0[at..at + INODE_SIZE]).concat();
+        let seed = places.map(|(_, at)| &image[at..at + INODE_SIZE]).concat();
         billet_fuzz::run(&[seed], |bytes| {
-            let mut image = device.0.clone();
+            let device = InMemory::new(&image);
             for ((number, at), piece) in places.into_iter().zip(bytes.chunks_exact(INODE_SIZE)) {
-                let signed = number.map_or(piece.into(), |number| volume.superblock.sign_inode(number, piece));
-                image[at..at + INODE_SIZE].copy_from_slice(&signed);
+                device.patch(at, &number.map_or(piece.into(), |number| volume.superblock.sign_inode(number, piece)));
             }
-            let image = InMemory(image);
-            let volume = Volume::open(&image).unwrap();
+            let volume = Volume::open(&device).unwrap();
             let Ok(entries) = volume.inode(ROOT).and_then(|root| volume.list(&root)) else { return false };
             let read = |entry: &Entry| volume.inode(entry.inode).and_then(|file| volume.read(&file, 1 << 20));
             entries.iter().filter_map(|entry| read(entry).ok()).count() > 0
+        });
+    }
+
+    /// An input is the superblock, which is given the right checksum, and the first group's descriptor.
+    #[test]
+    fn fuzz_rebuild() {
+        let image = with_one_file();
+        let twin = InMemory::new(&image);
+        let backup = Backup::primary(&twin).unwrap();
+        billet_fuzz::run(&[[&image[1024..2044], &image[BLOCK..][..DESCRIPTOR_SIZE]].concat()], |bytes| {
+            let Some((superblock, descriptor)) = bytes.split_at_checked(1020) else { return false };
+            let device = InMemory::new(&image);
+            device.patch(1024, &[superblock, &crc32c(!0, &[superblock]).to_le_bytes()].concat());
+            device.patch(BLOCK, &descriptor[..descriptor.len().min(DESCRIPTOR_SIZE)]);
+            rebuild(&device, &backup, 1).inspect(|()| assert!(has_errors(&device))).is_ok()
         });
     }
 }

@@ -38,20 +38,25 @@ impl KeyIndex {
 
 /// The pod ranges that Hosts have, and those that Nodes have.
 #[derive(Default)]
-pub struct RangeIndex([Claims; 2]);
+pub struct RangeIndex {
+    hosts: Claims,
+    nodes: Claims,
+}
 
 impl RangeIndex {
     pub fn change_host(&mut self, name: &str, old: Option<&Host>, new: Option<&Host>) {
-        self.0[0].change(name, old.map_or(&[], objects::ranges), new.map_or(&[], objects::ranges));
+        self.hosts.change(name, old.map_or(&[], objects::ranges), new.map_or(&[], objects::ranges));
     }
 
     pub fn change_node(&mut self, name: &str, old: Option<&NodeFacts>, new: Option<&NodeFacts>) {
         let [old, new] = [old, new].map(|node| node.map_or(&[][..], |node| &node.pod_cidrs));
-        self.0[1].change(name, old, new);
+        self.nodes.change(name, old, new);
     }
 
     pub fn check(&self, name: &str, ranges: &[IpNet], services: &[IpNet]) -> Result<(), String> {
-        let rivals = self.0.iter().flat_map(|claims| ranges.iter().flat_map(|range| claims.overlapping(*range)));
+        let rivals = [&self.hosts, &self.nodes]
+            .into_iter()
+            .flat_map(|claims| ranges.iter().flat_map(|range| claims.overlapping(*range)));
         pod_ranges::check(name, ranges, services, rivals)
     }
 }

@@ -10,7 +10,6 @@ use billet_api::enrol::message::{Announce, ConfigReport, Standing};
 use billet_api::identity::record::Record;
 use billet_qemu::{Lab, output, wait_for};
 use billet_wire::Request;
-use serde_json::json;
 
 use super::{Measure, measure, peak, target};
 use crate::support::crowd::Tasks;
@@ -76,8 +75,7 @@ fn admit(site: &Site, count: u16) -> Result<(Pace, Vec<Simulated>)> {
 
 /// As an approved agent does, on one connection.
 async fn call_for_ever(host: &Simulated, number: u16, counts: &Counts) -> Result<()> {
-    let running = json!({ "release": "1.0.0", "billet": "0.1.0", "kubernetes": "1.34.0" });
-    let update = Some(serde_json::from_value(json!({ "running": running }))?);
+    let update = Some(Simulated::running("1.0.0")?);
     let mut announce = Announce { update, ..host.statement.signed.clone().into() };
     let mut client = host.connect_as(number).await?;
     loop {

@@ -3,6 +3,7 @@
 pub mod browser;
 pub mod cri;
 pub mod crowd;
+pub mod cuts;
 pub mod debian;
 mod host;
 pub mod jobs;

@@ -10,6 +10,7 @@ use billet_api::enrol::message::{ConfigReport, HOLD, Issued, Standing};
 use billet_api::identity::record::{FINGERPRINT_LABEL, Record};
 use billet_api::identity::statement::{Facts, Statement};
 use billet_api::identity::{HostKey, PublicKey};
+use billet_api::release::update;
 use billet_qemu::{output, wait_for};
 use billet_wire::{Client, LinkError, Request};
 use serde_json::{Value, json};
@@ -110,6 +111,12 @@ impl Simulated {
         let mut command = site.command(&["host", "approve", &self.file(site)?, "--fingerprint", &self.fingerprint()]);
         command.args(words(options));
         Ok(command)
+    }
+
+    /// What a host says of its updates while it only runs this release.
+    pub fn running(release: &str) -> Result<update::Report> {
+        let running = json!({ "release": release, "billet": "0.1.0", "kubernetes": "1.34.0" });
+        Ok(serde_json::from_value(json!({ "running": running }))?)
     }
 
     /// The Node that its kubelet would register.

@@ -262,9 +262,11 @@ fn fuzz_no_damaged_packet_crashes_the_parser_or_breaks_its_bounds() {
         (119, b"\x01a\x03lab\0\x01b\xc0\x02"),
         (121, &[24, 10, 5, 1, 192, 0, 2, 8]),
     ];
-    billet_fuzz::run(&[reply(7, ACK, &options), reply(7, OFFER, &[])], |bytes| match packet::decode(bytes, MAC, 7) {
-        Some(Reply::Ack(lease) | Reply::Offer(lease)) => is_sound(&lease) || panic!("{lease:?}"),
-        _ => false,
+    billet_fuzz::run_on_packets(&[reply(7, ACK, &options), reply(7, OFFER, &[])], |bytes| {
+        match packet::decode(bytes, MAC, 7) {
+            Some(Reply::Ack(lease) | Reply::Offer(lease)) => is_sound(&lease) || panic!("{lease:?}"),
+            _ => false,
+        }
     });
 }
 

@@ -217,7 +217,7 @@ fn fuzz_no_packet_crashes_the_parser_or_breaks_its_bounds() {
         (billet_api::text::list(lease.search), billet_api::text::list(lease.time_servers)),
         ("lab".into(), "2001:db8::7b".into())
     );
-    billet_fuzz::run(&seeds, |bytes| {
+    billet_fuzz::run_on_packets(&seeds, |bytes| {
         packet::decode(bytes, &own, 0x07_0707).inspect(|answer| assert!(is_sound(&answer.lease))).is_some()
     });
 }

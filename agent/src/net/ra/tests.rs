@@ -211,7 +211,7 @@ fn fuzz_no_packet_crashes_stalls_or_fills_the_host() {
     let options =
         [prefix("2001:db8::/64", 0xc0, 600, 300), route("fd00:5::/48", 8, 900), rdnss("2001:db8::53", 600), dnssl()];
     let (mut learnt, mut count) = (Learnt::default(), 0_u16);
-    billet_fuzz::run(&[advertisement(0xc0, 1800, &options), advertisement(0, 0, &options[1..2])], |bytes| {
+    billet_fuzz::run_on_packets(&[advertisement(0xc0, 1800, &options), advertisement(0, 0, &options[1..2])], |bytes| {
         count = count.wrapping_add(1);
         let parsed = packet::parse(bytes, router(count % 64));
         parsed.iter().for_each(|advertisement| learnt.hear(advertisement, at(5)));

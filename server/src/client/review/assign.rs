@@ -160,14 +160,11 @@ pub(crate) async fn reserve<'a>(
     let mut attempt = 0;
     loop {
         let mut register = Register::read(cluster, RESERVED).await?;
-        let Reading { review, begun, read_at, .. } =
-            match earlier.take().filter(|earlier| earlier.register.as_deref() == register.version()) {
-                Some(earlier) => earlier,
-                None => {
-                    let (begun, read_at) = (Instant::now(), now());
-                    Reading { review: Review::read(cluster).await?, begun, read_at, register: None }
-                }
-            };
+        let (begun, read_at) = (Instant::now(), now());
+        let (review, begun, read_at) = match earlier.take() {
+            Some(old) if old.register.as_deref() == register.version() => (old.review, old.begun, old.read_at),
+            _ => (Review::read(cluster).await?, begun, read_at),
+        };
         let mut space = review.names().space(services.clone());
         let mut by_key: HashMap<String, Vec<Reservation>> = HashMap::new();
         register.entries().retain(|id, value| {

@@ -7,10 +7,11 @@ use std::path::PathBuf;
 use anyhow::{Result, ensure};
 use billet_disk::layout::MIN_DISK;
 use billet_qemu::power_cut::FragileDisk;
-use billet_qemu::vm::{Machine, Vm};
+use billet_qemu::vm::{Line, Machine, Vm};
 use billet_qemu::{Lab, wait_for};
 use serde_json::json;
 
+use crate::support::cuts::Tally;
 use crate::support::{Host, Kit, Site, pods, seeded};
 
 /// The cuts in each half of a scenario, without `--soak` and with it.
@@ -42,13 +43,12 @@ struct Rig<'a> {
     fingerprint: Option<String>,
     /// How far each file has been said to be on the disk.
     synced: BTreeMap<String, u32>,
-    lost_sectors: usize,
-    cuts: u32,
+    tally: Tally,
 }
 
-fn counts(console: &[String], start: &str) -> BTreeMap<String, u32> {
-    let read = |line: &String| {
-        let (file, count) = line.strip_prefix(start)?.strip_suffix(" .")?.split_once(' ')?;
+fn counts(console: &[Line], start: &str) -> BTreeMap<String, u32> {
+    let read = |line: &Line| {
+        let (file, count) = line.text.strip_prefix(start)?.strip_suffix(" .")?.split_once(' ')?;
         Some((file.to_owned(), count.parse().ok()?))
     };
     console.iter().filter_map(read).collect()
@@ -68,8 +68,7 @@ impl<'a> Rig<'a> {
             random: seeded()?,
             fingerprint: None,
             synced: BTreeMap::new(),
-            lost_sectors: 0,
-            cuts: 0,
+            tally: Tally::default(),
         })
     }
 
@@ -85,15 +84,9 @@ impl<'a> Rig<'a> {
 
     /// The host must be itself, and have all that it has called synced.
     fn judge(&mut self, vm: Vm) -> Result<()> {
-        let console = Vec::from_iter(vm.console().into_iter().map(|line| line.text));
-        for text in &console {
-            let signs = ["cannot boot", "restarting it", "made anew", "Call Trace", "JBD2: Invalid", "had errors"];
-            ensure!(!signs.iter().any(|sign| text.contains(sign)), "after cut {}: {text}", self.cuts);
-            if let Some(now) = text.strip_prefix("billet: fingerprint ") {
-                ensure!(self.fingerprint.get_or_insert(now.into()) == now, "cut {} changed the key", self.cuts);
-            }
-        }
-        if console.iter().any(|text| text == "writer: begins") {
+        let console = vm.console();
+        self.tally.judge(&console, &mut self.fingerprint)?;
+        if console.iter().any(|line| line.text == "writer: begins") {
             let found = counts(&console, "writer: found ");
             for (file, count) in &self.synced {
                 ensure!(found.get(file) >= Some(count), "{file} had {count} lines, and has {:?}", found.get(file));
@@ -119,11 +112,7 @@ impl<'a> Rig<'a> {
         wait_for(&format!("a cut, or {to:?}"), 600, || vm.check().map(|()| has_ended().then_some(())))?;
         first.cut_at(0);
         self.judge(vm)?;
-        let lost = others.into_iter().chain([first]).map(FragileDisk::finish).collect::<Result<Vec<_>>>()?;
-        let is_cut = lost.iter().any(Option::is_some);
-        self.lost_sectors += lost.into_iter().flatten().sum::<usize>();
-        self.cuts += u32::from(is_cut);
-        Ok(is_cut)
+        self.tally.count(others.into_iter().chain([first]))
     }
 
     /// Each boot may get further than the one before, so the cuts also hit the recoveries.
@@ -145,13 +134,12 @@ impl<'a> Rig<'a> {
         self.site.run(&pod)?;
         host.vm.power_off()?;
         self.judge(host.vm)?;
-        while self.cuts < 2 * self.wanted() {
+        while self.tally.cuts < 2 * self.wanted() {
             let flushes = self.random.u32(1..200);
             self.cut("writer: synced", flushes, "billet: powering off")?;
         }
-        println!("  {} cuts lost {} sectors that were not flushed", self.cuts, self.lost_sectors);
-        ensure!(self.lost_sectors > 0 && !self.synced.is_empty(), "the cuts lost nothing, or nothing was written");
-        Ok(())
+        ensure!(!self.synced.is_empty(), "nothing was written");
+        self.tally.finish()
     }
 }
 

@@ -28,8 +28,7 @@ fn fleet(max_pods: u8, group: &str) -> Value {
 
 impl Stage<'_> {
     fn announce(&self) -> Result<()> {
-        let running = json!({ "release": "1.0.0", "billet": "0.1.0", "kubernetes": "1.34.0" });
-        let update = serde_json::from_value(json!({ "running": running }))?;
+        let update = Simulated::running("1.0.0")?;
         let record = self.host.statement.signed.clone();
         let announce = billet_api::enrol::message::Announce { update: Some(update), ..record.into() };
         self.host.talk(async |mut client| client.announce_with(&announce).await)?;

@@ -178,7 +178,7 @@ pub fn rented(kit: &Kit, lab: &Lab) -> Result<()> {
     [&first, &second].into_iter().try_for_each(|disk| File::create(disk)?.set_len(SIZE))?;
     let alone = |disk: &Path| Machine { disk: disk.into(), netboot: None, ..bare.clone() };
     let both = |mut machine: Machine| {
-        machine.attach(&second, "scsi-hd,id=second,serial=DISK-2");
+        machine.attach(&second, "scsi-hd,serial=DISK-2");
         machine
     };
 
@@ -214,8 +214,7 @@ pub fn rented(kit: &Kit, lab: &Lab) -> Result<()> {
     assert_eq!(written()?, before, "the disk with data of its own was written to");
 
     // The manual's way to give that data up.
-    host.vm.qmp("device_del", json!({ "id": "second" }))?;
     let disk = File::options().write(true).open(&second)?;
     [0, SIZE - (1 << 20)].into_iter().try_for_each(|offset| disk.write_all_at(&vec![0; 1 << 20], offset))?;
-    plug(&host, &second, json!({ "id": "back", "serial": "DISK-2" }), WHOLE)
+    host.vm.expect(WHOLE).map(drop)
 }

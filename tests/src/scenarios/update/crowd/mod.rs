@@ -9,6 +9,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
 use billet_api::config::Source;
+use billet_api::release::update;
 use billet_qemu::{Lab, Process, output, wait_for};
 use serde_json::json;
 use tokio::sync::watch::Sender;
@@ -35,8 +36,8 @@ struct Stage<'a> {
     outages: Vec<(usize, Instant)>,
     server: Option<Process>,
     random: fastrand::Rng,
-    /// How many outages and restarts there have been.
-    mishaps: [usize; 2],
+    power_cuts: usize,
+    server_restarts: usize,
 }
 
 fn name_of(number: u16) -> String {
@@ -47,7 +48,7 @@ fn name_of(number: u16) -> String {
 impl Stage<'_> {
     fn serve(&mut self) -> Result<()> {
         self.server = None;
-        let name = format!("billet-serve-{}", self.mishaps[1]);
+        let name = format!("billet-serve-{}", self.server_restarts);
         self.server = Some(self.site.replica(&name, &["--releases", "releases"])?);
         Ok(())
     }
@@ -64,10 +65,9 @@ impl Stage<'_> {
         site.create_all(&Vec::from_iter(hosts.iter().map(Simulated::node).chain(names.iter().map(lease))))?;
 
         let keys = Source::parse("site", site.config.as_bytes())?.config().update.keys.clone();
-        let running = json!({ "release": FIRST, "billet": "0.1.0", "kubernetes": "1.34.0" });
         let fragile = self.random.u16(3..HOSTS - 1);
         for ((number, host), name) in (0..).zip(hosts).zip(&names) {
-            let report = serde_json::from_value(json!({ "running": running, "keys": keys }))?;
+            let report = update::Report { keys: keys.clone(), ..Simulated::running(FIRST)? };
             let (switch, random, witness) = (Sender::new(true), self.random.fork(), self.witness.clone());
             witness.note_kept(name, FIRST);
             let member = Member { host, number, report, is_fragile: number == fragile, retry: 0, random, witness };
@@ -89,11 +89,11 @@ impl Stage<'_> {
                 let (host, seconds) = (self.random.usize(hosts), self.random.u64(5..70));
                 self.switches[host].send_replace(false);
                 self.outages.push((host, Instant::now() + Duration::from_secs(seconds)));
-                self.mishaps[0] += 1;
+                self.power_cuts += 1;
             }
         }
         if self.random.f64() < RESTART {
-            self.mishaps[1] += 1;
+            self.server_restarts += 1;
             self.serve()?;
         }
         std::thread::sleep(Duration::from_secs(1));
@@ -140,7 +140,8 @@ pub fn rollout(kit: &Kit, lab: &Lab) -> Result<()> {
         outages: Vec::new(),
         server: None,
         random: crate::support::seeded()?,
-        mishaps: [0; 2],
+        power_cuts: 0,
+        server_restarts: 0,
     };
     stage.serve()?;
     stage.gather(&tasks)?;
@@ -165,7 +166,7 @@ pub fn rollout(kit: &Kit, lab: &Lab) -> Result<()> {
         stage.meddle().and_then(|()| witness.check())?;
         Ok((witness.truth().times_done > 0).then_some(()))
     })?;
-    let ([outages, restarts], truth) = (stage.mishaps, witness.truth());
+    let (outages, restarts, truth) = (stage.power_cuts, stage.server_restarts, witness.truth());
     println!(
         "  {} trials, {outages} outages, {restarts} restarts, at most {} cordoned",
         truth.trials, truth.most_cordoned
