@@ -54,7 +54,7 @@ struct Verdict<'a> {
 
 fn facts(path: &Path) -> Result<Facts> {
     let (name, bytes) = io::read(path)?;
-    Ok(Record::parse(&name, &bytes)?.statement.facts)
+    Ok(*Record::parse(&name, &bytes)?.statement.facts)
 }
 
 fn architecture(facts: &Facts, path: &Path) -> Result<Arch> {

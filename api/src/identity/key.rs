@@ -20,8 +20,10 @@ pub type Seed = [u8; 32];
 pub struct SecretKey(SigningKey);
 
 /// An Ed25519 public key, written `ed25519:<base64>`.
+///
+/// It stays compressed. Unpacked it has six times the size, and the server keeps each host's in many tables.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
-pub struct PublicKey(VerifyingKey);
+pub struct PublicKey([u8; 32]);
 
 /// The P-256 public key that kOps verifies, written as PEM.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -75,7 +77,7 @@ impl SecretKey {
     }
 
     pub fn public(&self) -> PublicKey {
-        PublicKey(self.0.verifying_key())
+        PublicKey(self.0.verifying_key().to_bytes())
     }
 
     pub fn to_pkcs8(&self) -> Vec<u8> {
@@ -93,7 +95,8 @@ impl SecretKey {
 
 impl PublicKey {
     fn from_bytes(bytes: &[u8]) -> Option<Self> {
-        VerifyingKey::from_bytes(bytes.try_into().ok()?).ok().filter(|key| !key.is_weak()).map(Self)
+        let key = VerifyingKey::try_from(bytes).ok()?;
+        (!key.is_weak()).then(|| Self(key.to_bytes()))
     }
 
     /// Reads a DER SubjectPublicKeyInfo, as TLS carries it.
@@ -102,11 +105,12 @@ impl PublicKey {
     }
 
     pub fn to_spki(&self) -> Vec<u8> {
-        [SPKI_PREFIX, self.0.as_bytes()].concat()
+        [SPKI_PREFIX, &self.0].concat()
     }
 
     pub(crate) fn signed(&self, message: &[u8], signature: &[u8; 64]) -> bool {
-        self.0.verify_strict(message, &Signature::from_bytes(signature)).is_ok()
+        let signature = Signature::from_bytes(signature);
+        VerifyingKey::from_bytes(&self.0).is_ok_and(|key| key.verify_strict(message, &signature).is_ok())
     }
 }
 
@@ -191,7 +195,7 @@ impl FromStr for Fingerprint {
 
 impl fmt::Display for PublicKey {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "ed25519:{}", BASE64.encode(self.0.as_bytes()))
+        write!(f, "ed25519:{}", BASE64.encode(&self.0))
     }
 }
 

@@ -166,7 +166,7 @@ pub struct Statement {
     pub key: PublicKey,
     pub kops_key: KopsKey,
     pub fingerprint: Fingerprint,
-    pub facts: Facts,
+    pub facts: Box<Facts>,
     pub signed: Signed,
 }
 
@@ -253,7 +253,7 @@ impl Signed {
             key,
             kops_key,
             fingerprint: Fingerprint::of(&key, &kops_key),
-            facts,
+            facts: facts.into(),
             signed: self.clone(),
         })
     }

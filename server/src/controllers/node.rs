@@ -27,7 +27,7 @@ const FAULT_TICK: Duration = Duration::from_secs(10);
 pub struct Controller<'a> {
     cluster: &'a Cluster,
     view: &'a View,
-    recorder: Recorder,
+    reporter: Reporter,
 }
 
 /// What a leader remembers.
@@ -42,7 +42,7 @@ struct Term {
 
 impl<'a> Controller<'a> {
     pub fn new(cluster: &'a Cluster, view: &'a View, reporter: Reporter) -> Self {
-        Self { cluster, view, recorder: Recorder::new(cluster.client.clone(), reporter) }
+        Self { cluster, view, reporter }
     }
 
     /// Never returns.
@@ -121,7 +121,9 @@ impl<'a> Controller<'a> {
             Event { type_, reason: reason.into(), note: Some(note), action: "Reconcile".into(), secondary: None };
         let publish = async {
             let host = self.cluster.hosts().get(name).await?;
-            self.recorder.publish(&event, &host.object_ref(&objects::host_resource())).await
+            // A recorder that is kept holds its events for minutes, and goes through them all for each new one.
+            let recorder = Recorder::new(self.cluster.client.clone(), self.reporter.clone());
+            recorder.publish(&event, &host.object_ref(&objects::host_resource())).await
         };
         if let Err(error) = publish.await {
             tracing::warn!("cannot write an event for {name}: {error}");

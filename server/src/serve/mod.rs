@@ -118,9 +118,9 @@ impl Shared {
         stream.set_nodelay(true).ok()?;
         let (view, mut identities) = (&self.service.view, self.service.view.identity.subscribe());
         let identity = identities.borrow_and_update().clone();
-        // Boxed, so that neither takes up room in a task that is busy with the other.
+        // The handshake, the stream and the talk are boxed, so that each takes up room once, and only while it lasts.
         let handshake = Box::pin(timeout(HANDSHAKE_DEADLINE, identity.acceptor.accept(stream)));
-        let stream = pass.guard(handshake).await?.ok()?.ok()?;
+        let stream = Box::new(pass.guard(handshake).await?.ok()?.ok()?);
         let key = billet_wire::tls::peer_key(stream.get_ref().1)?;
         let mut news = view.news.subscribe(key);
         let exported = stream.get_ref().1.export_keying_material([0; 32], billet_wire::tls::BINDING, None).ok()?;

@@ -102,6 +102,7 @@ pub fn run(kit: &Kit, json: Option<&Path>, only: &[Part], rounds: u8) -> Result<
     (is_chosen(Part::Boots) || is_chosen(Part::Pods)).then(|| stock::bootstrap(&tree)).transpose()?;
 
     vm::emulate_two_cpus();
+    let mut failed: Vec<String> = Vec::new();
     let mut run = |part: Part, title: &str, story: &(dyn Fn(&Lab) -> Result<Vec<Measure>> + Sync)| {
         if is_chosen(part) {
             eprintln!("{title}");
@@ -110,40 +111,46 @@ pub fn run(kit: &Kit, json: Option<&Path>, only: &[Part], rounds: u8) -> Result<
                 eprintln!("The emulator ran code that the kernel had already patched; starting this part over");
                 result = Lab::run(&kit.labs, "bench", story);
             }
-            measures.extend(result?);
+            // A whole run takes hours, so one part's failure must not cost the others.
+            match result {
+                Ok(found) => measures.extend(found),
+                Err(error) => {
+                    eprintln!("{error:#}");
+                    failed.push(title.to_owned());
+                }
+            }
         }
-        anyhow::Ok(())
     };
-    run(Part::Tailored, "Building an image for one VM", &|lab| builds::tailored(kit, lab))?;
+    run(Part::Tailored, "Building an image for one VM", &|lab| builds::tailored(kit, lab));
     run(Part::Boots, "Booting Billet, its last release, the stock system and the floor in turns", &|lab| {
         boots::run(kit, lab, &tree, rounds).map(|(measures, bars)| {
             picture.get_or_init(|| bars);
             measures
         })
-    })?;
+    });
     run(Part::Pods, "Starting pods on Billet and on the stock system in turns", &|lab| {
         pod_starts::run(kit, lab, &tree)
-    })?;
-    run(Part::Memory, "Keeping a pod for five minutes in a small VM", &|lab| memory::run(kit, lab))?;
-    run(Part::Carrier, "Plugging cables into Billet and into systemd-networkd", &|lab| carrier::run(kit, lab))?;
-    run(Part::Rollout, "Flashing beside dd, serving a crowd, and netbooting", &|lab| rollout::run(kit, lab))?;
-    run(Part::Deltas, "Updating, beside the whole image and zstd", &|lab| deltas::run(kit, lab))?;
-    run(Part::Cluster, "Running a whole cluster on one host of 1 GiB", &|lab| cluster::run(kit, lab))?;
-    run(Part::Trust, "Booting with Secure Boot and a TPM, and without", &|lab| trust::run(kit, lab))?;
-    run(Part::Upkeep, "Idling before and after 200 pod starts and 50 link flaps", &|lab| upkeep::run(kit, lab))?;
-    run(Part::Policy, "Enforcing 500 policies among 5,000 pods", &|lab| policy::run(kit, lab))?;
-    run(Part::Mesh, "Sending through the mesh and through plain WireGuard", &|lab| mesh::run(kit, lab, rounds))?;
-    run(Part::Lab, "Starting `billet lab` from the package", &|_| fleet::lab_up(kit, rounds))?;
-    run(Part::Fleet, "Asking one host among 50, and among 5,000", &|lab| fleet::large(kit, lab))?;
-    run(Part::Outage, "Taking the API server away for a minute, twice", &|lab| outage::run(kit, lab))?;
+    });
+    run(Part::Memory, "Keeping a pod for five minutes in a small VM", &|lab| memory::run(kit, lab));
+    run(Part::Carrier, "Plugging cables into Billet and into systemd-networkd", &|lab| carrier::run(kit, lab));
+    run(Part::Rollout, "Flashing beside dd, serving a crowd, and netbooting", &|lab| rollout::run(kit, lab));
+    run(Part::Deltas, "Updating, beside the whole image and zstd", &|lab| deltas::run(kit, lab));
+    run(Part::Cluster, "Running a whole cluster on one host of 1 GiB", &|lab| cluster::run(kit, lab));
+    run(Part::Trust, "Booting with Secure Boot and a TPM, and without", &|lab| trust::run(kit, lab));
+    run(Part::Upkeep, "Idling before and after 200 pod starts and 50 link flaps", &|lab| upkeep::run(kit, lab));
+    run(Part::Policy, "Enforcing 500 policies among 5,000 pods", &|lab| policy::run(kit, lab));
+    run(Part::Mesh, "Sending through the mesh and through plain WireGuard", &|lab| mesh::run(kit, lab, rounds));
+    run(Part::Lab, "Starting `billet lab` from the package", &|_| fleet::lab_up(kit, rounds));
+    run(Part::Fleet, "Asking one host among 50, and among 5,000", &|lab| fleet::large(kit, lab));
+    run(Part::Outage, "Taking the API server away for a minute, twice", &|lab| outage::run(kit, lab));
     let baseline = OnceLock::new();
-    run(Part::Scale, "Enrolling 100 simulated hosts", &|lab| scale::few(kit, lab, &baseline))?;
-    run(Part::Scale, "Enrolling 1,000", &|lab| scale::many(kit, lab, *baseline.get().context("no baseline")?))?;
+    run(Part::Scale, "Enrolling 100 simulated hosts", &|lab| scale::few(kit, lab, &baseline));
+    run(Part::Scale, "Enrolling 1,000", &|lab| scale::many(kit, lab, *baseline.get().context("no baseline")?));
     let pace = OnceLock::new();
-    run(Part::Crowd, "Approving 1,000 hosts from a list", &|lab| crowd::few(kit, lab, &pace))?;
+    run(Part::Crowd, "Approving 1,000 hosts from a list", &|lab| crowd::few(kit, lab, &pace));
     run(Part::Crowd, "Approving 10,000, and serving them", &|lab| {
         crowd::many(kit, lab, *pace.get().context("no pace")?)
-    })?;
+    });
 
     let [busy, stolen] = ticks().map(|now| [now[0] - busy, now[1] - stolen])?;
     measures.push(measure("stolen_time", 100.0 * stolen / (busy + stolen), "%", None));
@@ -161,6 +168,7 @@ pub fn run(kit: &Kit, json: Option<&Path>, only: &[Part], rounds: u8) -> Result<
         }
         None => print!("{report}"),
     }
+    ensure!(failed.is_empty(), "these parts have failed:\n{}", failed.join("\n"));
     within_budgets(&measures)
 }
 

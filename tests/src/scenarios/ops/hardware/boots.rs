@@ -63,7 +63,7 @@ fn facts(host: &Host, nics: usize) -> Result<Facts> {
     let mut last = Facts::default();
     let found = wait_for("a lease on each NIC", 60, || {
         let Ok(record) = host.record() else { return Ok(None) };
-        last = record.statement.facts;
+        last = *record.statement.facts;
         let leased = last.nics.iter().filter(|nic| nic.addresses.iter().any(|net| net.addr().is_ipv4()));
         Ok((leased.count() == nics && last.hardware.is_some()).then(|| last.clone()))
     });
