@@ -13,6 +13,7 @@ use self::rules::Host;
 use crate::model::channel::{Input, Output};
 use crate::model::config::EffectiveConfig;
 use crate::model::kube::{Nodes, own_node};
+use crate::model::network::View;
 use crate::model::ruleset::Ruleset;
 use crate::model::status;
 
@@ -21,6 +22,7 @@ const TABLE: &str = "billet-firewall";
 pub struct Firewall {
     pub config: Input<EffectiveConfig>,
     pub nodes: Input<Option<Nodes>>,
+    pub network: Input<View>,
     pub has_control_plane_image: bool,
     /// The rules that are loaded, with nothing counted.
     pub rules: Output<Vec<FirewallState>>,
@@ -34,8 +36,10 @@ pub async fn run(firewall: &Firewall) -> Result<Infallible> {
     loop {
         let (effective, known) = (configs.latest(), nodes.latest());
         let config = &effective.config;
+        let ports = firewall.network.get().ports.clone();
         let host = Host {
             config,
+            ports: &ports,
             nodes: Option::as_ref(&known).unwrap_or(const { &Nodes::new() }),
             pod_ranges: own_node(&known, &effective).map_or(&[], |node| &node.pod_ranges),
             is_control_plane: firewall.has_control_plane_image,
@@ -54,6 +58,7 @@ pub async fn run(firewall: &Firewall) -> Result<Infallible> {
         tokio::select! {
             () = configs.changed() => {}
             () = nodes.changed() => {}
+            _ = firewall.network.wait_for(|view| view.ports != ports) => {}
             () = ruleset.due() => {}
         }
     }

@@ -13,9 +13,12 @@ use ipnet::IpNet;
 use crate::model::kube::Nodes;
 
 pub const CHAIN: &str = "inbound";
+/// How the kernel's names for ports begin, so that one which is plugged in is covered from its first packet.
+const PORT_STEMS: [&str; 4] = ["eth", "usb", "wlan", "wwan"];
 
 pub struct Host<'a> {
     pub config: &'a Config,
+    pub ports: &'a [String],
     pub nodes: &'a Nodes,
     /// Those of its own Node.
     pub pod_ranges: &'a [IpNet],
@@ -146,12 +149,36 @@ pub fn tables(host: &Host<'_>, entries: &[Entry]) -> Tables {
     };
     table.add_chain(CHAIN, "", entries.iter().flat_map(counted));
 
-    // The kernel's names for ports stay as they are, so one that is plugged in is covered from its first packet.
-    let built = config.network.declared().into_iter().map(|link| link.name.to_owned()).filter(|name| !name.is_empty());
-    let outside = ["eth*", "usb*"].map(String::from).into_iter().chain(built);
-    let outside = outside.chain(config.network.wireguard.keys().map(ToString::to_string));
     // After connection tracking, and before a NodePort or a host port becomes a pod's address.
     let hook = "type filter hook prerouting priority -110";
-    table.add_chain("entry", hook, outside.map(|link| format!("iifname \"{link}\" goto {CHAIN}")));
+    let links = outside_links(config, host.ports);
+    table.add_chain("entry", hook, links.iter().map(|link| format!("iifname \"{link}\" goto {CHAIN}")));
     Tables::from([("inet", table)])
+}
+
+/// The links that lead to other machines, as nftables matches them.
+fn outside_links(config: &Config, ports: &[String]) -> Vec<String> {
+    let is_odd = |port: &&String| !PORT_STEMS.iter().any(|stem| port.starts_with(stem));
+    // nftables has no way to write a quotation mark.
+    let odd = ports
+        .iter()
+        .filter(is_odd)
+        .map(|port| port.split_once('"').map_or(port.clone(), |(start, _)| format!("{start}*")));
+    let built = config.network.declared().into_iter().map(|link| link.name.to_owned()).filter(|name| !name.is_empty());
+    let tunnels = config.network.wireguard.keys().map(ToString::to_string);
+    PORT_STEMS.iter().map(|stem| format!("{stem}*")).chain(odd).chain(built).chain(tunnels).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use billet_api::config::Source;
+
+    use super::*;
+
+    #[test]
+    fn every_port_is_covered_whatever_its_driver_calls_it() {
+        let source = Source::parse_part("f", b"version = 1\nnetwork.bonds.pair.members = ['eth*']").unwrap();
+        let ports = ["eth0", "wwan0", "lan1", "a\"b"].map(String::from);
+        assert_eq!(outside_links(source.config(), &ports), ["eth*", "usb*", "wlan*", "wwan*", "lan1", "a*", "pair"]);
+    }
 }

@@ -21,6 +21,8 @@ pub struct View {
     pub applied: Option<config::Network>,
     pub network: node_ip::Network,
     pub nics: Vec<Nic>,
+    /// The names of the machine's own network ports.
+    pub ports: Vec<String>,
     pub mtus: BTreeMap<String, u32>,
     /// As DHCP offers them.
     pub host_name: Option<String>,

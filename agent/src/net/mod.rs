@@ -243,6 +243,7 @@ impl Manager {
             network: node_ip::Network { awaited, ..observed.for_node_ip() },
             state: summary::summarise(observed, &self.interfaces, resolver),
             nics: observed.nics(),
+            ports: observed.links.iter().filter(|link| link.port.is_some()).map(|link| link.name.clone()).collect(),
             mtus: observed
                 .links
                 .iter()

@@ -233,6 +233,7 @@ async fn connect(foundation: Foundation) -> Result<Infallible> {
     let firewall = Firewall {
         config: config.clone(),
         nodes: nodes.input(),
+        network: view.clone(),
         has_control_plane_image: boot.release.control_plane,
         rules: Output::default(),
     };
