@@ -268,7 +268,9 @@ impl Inputs {
 
     /// Unpacks inputs into the cache. A damaged copy is unpacked again.
     pub fn tools(&mut self, names: &[String]) -> Result<Unpacked> {
-        let sums = names.iter().map(|name| Ok(self.pin(name)?.sha256.as_str())).collect::<Result<String>>()?;
+        // Each is unpacked under its name, so the same package by another name is another folder.
+        let entry = |name: &String| Ok(format!("{name} {}\n", self.pin(name)?.sha256));
+        let sums = names.iter().map(entry).collect::<Result<String>>()?;
         let folder = self.cache.join("tools").join(sha256(sums.as_bytes()));
         cache::ensure_folder(&folder, |staged| self.unpack_into(names, staged).map(drop))?;
         Ok(Unpacked::at(&folder, self.arch))
