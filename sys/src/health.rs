@@ -40,18 +40,15 @@ pub fn read() -> Health {
     let microcode = hardware::cpu_info().into_iter().find(|(key, _)| key == "microcode").map(|(_, value)| value);
     let emmc = files::names("/sys/block").into_iter().filter_map(emmc_wear);
     let scsi = disks::list().into_iter().filter_map(|drive| scsi_wear(&drive));
-    let nvme = files::names("/sys/class/nvme").into_iter().filter_map(nvme_wear);
-    refresh(Health {
-        disks: nvme.chain(emmc).chain(scsi).collect(),
-        microcode: microcode.unwrap_or_default(),
-        ..Health::default()
-    })
+    refresh(Health { disks: emmc.chain(scsi).collect(), microcode: microcode.unwrap_or_default(), ..Health::default() })
 }
 
-/// Reads only what changes within minutes.
+/// Reads only what changes within minutes, as an NVMe disk's warnings do.
 pub fn refresh(old: Health) -> Health {
     let temperatures = files::names("/sys/class/hwmon").iter().filter_map(|chip| hottest(chip)).collect();
-    Health { temperatures, memory_errors: memory_errors(), ..old }
+    let nvme = files::names("/sys/class/nvme").into_iter().filter_map(nvme_wear);
+    let others = old.disks.into_iter().filter(|wear| !wear.disk.starts_with("nvme"));
+    Health { temperatures, memory_errors: memory_errors(), disks: nvme.chain(others).collect(), ..old }
 }
 
 /// A sensor that is too hot goes before any other.

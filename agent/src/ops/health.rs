@@ -14,7 +14,7 @@ const COMPONENT: &str = "hardware";
 /// By then the drivers are there.
 const FIRST: Duration = Duration::from_secs(15);
 const INTERVAL: Duration = Duration::from_secs(60);
-/// The disks are asked once in so many looks.
+/// The wear of disks other than NVMe is read once in so many looks.
 const DISK_TURNS: u32 = 10;
 
 pub async fn run(health: &Output<Health>) -> Result<Infallible> {
