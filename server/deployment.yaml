@@ -34,7 +34,7 @@ spec:
           ports: [{name: enrol, containerPort: 7443}, {name: health, containerPort: 7444}]
           readinessProbe: {httpGet: {path: /readyz, port: health}, periodSeconds: 5, timeoutSeconds: 5}
           livenessProbe: {httpGet: {path: /healthz, port: health}, timeoutSeconds: 5, failureThreshold: 6}
-          resources: {requests: {cpu: 20m, memory: 64Mi}, limits: {memory: 512Mi}}
+          resources: {requests: {cpu: 20m, memory: 64Mi}, limits: {memory: 1Gi}}
           securityContext: {allowPrivilegeEscalation: false, readOnlyRootFilesystem: true, capabilities: {drop: [ALL]}}
 ---
 apiVersion: v1

@@ -4,14 +4,16 @@ use anyhow::Result;
 use billet_api::config::{Source, parse_toml};
 use toml::Value;
 
-/// The keys of `[cluster]` that say which cluster it is.
-const OF_THE_CLUSTER: [&str; 10] = [
+/// The keys of `[cluster]` that say which cluster it is, and which add-ons that brings.
+const OF_THE_CLUSTER: [&str; 12] = [
     "api_server",
     "api_servers",
     "ca",
     "client_ca",
+    "cni",
     "dns",
     "domain",
+    "kube_proxy",
     "kubernetes_version",
     "operator_keys",
     "pod_cidrs",
@@ -54,7 +56,7 @@ mod tests {
         );
         let text = text.unwrap();
         let config = Source::parse("f", text.as_bytes()).unwrap().config().clone();
-        assert_eq!((config.kubelet["maxPods"].as_u64(), config.cluster.kube_proxy), (Some(9), Some(false)));
+        assert_eq!((config.kubelet["maxPods"].as_u64(), config.cluster.kube_proxy), (Some(9), None));
         assert!(config.update.keys == [ours, theirs] && !text.contains("real.test"), "{text}");
     }
 }

@@ -18,7 +18,7 @@ use crate::io;
 
 const CHECKED: [&str; 4] = [host_config::KIND, fleet::KIND, POOL_KIND, policy::KIND];
 /// Billet's programs write these, and people do not.
-const GENERATED: [&str; 4] = ["HostReport", "Rollout", "HostQuery", "HostAction"];
+const GENERATED: [&str; 5] = ["HostReport", "Rollout", "HostQuery", "HostProbe", "HostAction"];
 
 #[derive(Default)]
 struct Verdict {

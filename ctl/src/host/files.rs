@@ -19,8 +19,17 @@ use super::{folder, manifest};
 use crate::io;
 
 /// The kinds of `billet.dev`. Any other there is a slip, which must not hide a pool.
-const KINDS: [&str; 8] =
-    [POOL_KIND, host_config::KIND, policy::KIND, "Fleet", "Rollout", "HostReport", "HostQuery", "HostAction"];
+const KINDS: [&str; 9] = [
+    POOL_KIND,
+    host_config::KIND,
+    policy::KIND,
+    "Fleet",
+    "Rollout",
+    "HostReport",
+    "HostQuery",
+    "HostProbe",
+    "HostAction",
+];
 
 struct Known {
     file: String,

@@ -5,6 +5,7 @@
 use std::path::PathBuf;
 
 use anyhow::{Context, Result};
+use billet_api::enrol::control_plane::MANAGER;
 use billet_api::ops::{HostCommand, LOGS, LogQuery, NetState, Status};
 use billet_api::text;
 use billet_files::Draft;
@@ -64,9 +65,13 @@ async fn gather(remote: &Remote) -> Result<Vec<(String, String)>> {
         remote.known.as_ref().map(|known| ("host.json".into(), io::pretty_json(&show::entry_json(&known.entry)))),
     );
     let mut commands = vec![("metrics.txt".into(), HostCommand::Metrics)];
+    let has_manager = status.services.iter().any(|service| service.name == MANAGER);
     for (folder, previous) in [("logs", false), ("logs/previous", true)] {
         let query = |name: &str| LogQuery { source: name.into(), previous, ..LogQuery::default() };
-        let names = LOGS.iter().filter(|_| !previous || !status.last_shutdown.is_empty());
+        let names = LOGS
+            .iter()
+            .chain(has_manager.then_some(&MANAGER))
+            .filter(|_| !previous || !status.last_shutdown.is_empty());
         commands.extend(names.map(|name| (format!("{folder}/{name}.log"), HostCommand::Logs(query(name)))));
     }
     for (name, command) in commands {
