@@ -61,7 +61,9 @@ impl Scenario {
             "main-package" => kit.fetch_for(&["--kubernetes", OLD]),
             "main-upstream" => upstream::programs(false).and_then(|_| kit.fetch_for(&["--control-plane"])),
             "main-git-install" => packages::fetch_for_git(kit),
-            "install-extras" => kit.fetch_package(install::extras::PACKAGE),
+            "install-extras" => {
+                kit.fetch_for(&["--drivers=virtual"]).and_then(|()| kit.fetch_package(install::extras::PACKAGE))
+            }
             "net-policy" | "net-mesh" => kit.packages(SOCAT.packages).map(drop),
             "ops-storage" => kit.packages(&ops::storage::PACKAGES).map(drop),
             "ops-contract" => ops::contract::fetch(kit),

@@ -13,9 +13,9 @@ use super::Kit;
 
 pub const NAME: &str = concat!("billet-", env!("CARGO_PKG_VERSION"));
 
-/// It outlives this program by a moment, however that ends.
-const LOGIN: &str =
-    r#"echo; cat; for folder in . *; do (cd "$folder" && billet lab down > /dev/null); done; rm -rf "$HOME""#;
+/// It outlives this program by a moment, however that ends. It waits elsewhere, so as not to pass for a lab's process.
+const LOGIN: &str = r#"cd /; echo; cat
+    for folder in "$HOME" "$HOME"/*; do (cd "$folder" && billet lab down > /dev/null); done; rm -rf "$HOME""#;
 
 /// A user's folder, which also has the package. Its labs are ended with it.
 pub struct Home {

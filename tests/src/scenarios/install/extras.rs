@@ -1,38 +1,42 @@
 //! What a site adds to its image.
 
 use anyhow::Result;
-use billet_qemu::Lab;
 use billet_qemu::vm::Machine;
+use billet_qemu::{Lab, output};
 
-use crate::support::media::build;
 use crate::support::{Host, Kit, Site, pods, refused};
 
 /// It needs two libraries that the root lacks.
 pub const PACKAGE: &str = "jq";
 
 /// Modules, firmware, files, sysctls, kernel arguments and a package; and hardware that lacks firmware or a driver
-/// (PXE-4).
+/// (PXE-4). The default image has both for each of QEMU's NICs, so this starts from the drivers for virtual machines.
 pub fn site(kit: &Kit, lab: &Lab) -> Result<()> {
     let site = Site::start(kit, lab)?;
-    let mut missing = kit.image_command(&lab.path("refused"));
-    missing.args(["--config", &lab.write("qlogic.toml", "version = 1\nimage.modules = ['qla2xxx']")?]);
-    refused(&mut missing, "the module qla2xxx needs the firmware ql")?;
+    let build = |config: &str| {
+        let mut command = kit.image_command(&lab.path("image"));
+        command.args(["--drivers=virtual", "--config", &lab.write("built-in.toml", config)?]);
+        anyhow::Ok(command)
+    };
+    let lacking = "version = 1\nimage.modules = ['myri10ge']";
+    refused(&mut build(lacking)?, "the module myri10ge needs the firmware myri10ge_")?;
 
     lab.write("own.fw", "own firmware")?;
     let additions = format!(
-        "[image]\nmodules = ['8139cp', 'e100', 'nbd']\nwithout_firmware = ['e100']\npackages = ['{PACKAGE}']\n\
+        "[image]\nmodules = ['e100', 'nbd']\nwithout_firmware = ['e100']\npackages = ['{PACKAGE}']\n\
          kernel_arguments = ['nbd.nbds_max=3']\nfiles = [{{ path = '/lib/firmware/own.fw', source = 'own.fw' }}, \
          {{ path = '/etc/motd', text = 'hello' }}]\n[sysctls]\nvm.max_map_count = 262145\n\
          'fs.inotify.max_user_instances' = 999\nnet.netfilter.nf_conntrack_acct = true"
     );
-    let image = build(kit, lab, "disk", Some(&format!("{}\n{additions}", site.config)))?;
-    let mut machine = Machine { nics: vec!["rtl8139", "pcnet", "i82551"], ..Machine::flashed(lab, 1, &image)? };
+    output(&mut build(&format!("{}\n{additions}", site.config))?)?;
+    let image = lab.path("image/billet.img");
+    let mut machine = Machine { nics: vec!["rtl8139", "igb", "i82551"], ..Machine::flashed(lab, 1, &image)? };
     machine.extra = ["-device", "VGA", "-device", "qemu-xhci", "-device", "usb-kbd"].map(String::from).into();
     let host = Host::join(&site, &machine)?;
     let facts = &host.listed(&site)?["facts"];
-    assert!(facts["nics"].to_string().contains("8139cp"), "{facts}");
+    assert!(facts["nics"].to_string().contains("\"e100\""), "{facts}");
     assert_eq!(facts["devicesWithoutDriver"].as_array().map(Vec::len), Some(1), "{facts}");
-    assert!(site.billet(&["host", "show", &host.name])?.contains("1022:2000  network"));
+    assert!(site.billet(&["host", "show", &host.name])?.contains("8086:10c9  network"));
 
     site.run(&pods::probe("probe"))?;
     for (script, expected) in [
