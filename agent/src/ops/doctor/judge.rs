@@ -341,8 +341,7 @@ fn etcd(seen: &Observations) -> Judgement {
             "if this lasts, delete objects, or raise arguments.etcd.quota-backend-bytes and run `billet cluster init`",
         ),
         Some(EtcdHealth { members, unhealthy }) if unhealthy.is_empty() => match snapshot_fault {
-            // etcd itself is whole, so this must not keep a control-plane host from its turn to reboot.
-            Some(fault) => waiting(format!("its snapshot has failed: {fault}{summary}"), "it is tried again by itself"),
+            Some(fault) => broken(format!("its snapshot has failed: {fault}{summary}"), "it is tried again by itself"),
             None => ok(format!("{members} of {members} members are up{summary}")),
         },
         Some(EtcdHealth { members, unhealthy }) => broken(
@@ -483,13 +482,6 @@ mod tests {
                 assert!(!verbs.iter().any(|verb| fix.contains(&format!("billet {verb}"))), "{fix}");
             }
         }
-    }
-
-    #[test]
-    fn a_failed_snapshot_does_not_count_as_a_broken_etcd() {
-        let mut seen = healthy();
-        seen.upkeep.snapshot_fault = Some("403".into());
-        assert_eq!(etcd(&seen).0, Verdict::Waiting);
     }
 
     #[test]

@@ -3,8 +3,8 @@
 use std::collections::BTreeSet;
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, anyhow, ensure};
-use billet_api::ops::{Finding, HostCommand, Step, Verdict};
+use anyhow::{Context, Result, ensure};
+use billet_api::ops::{HostCommand, Status};
 use billet_api::text;
 use billet_server::client::Cluster;
 use billet_server::client::review::{Entry, Review};
@@ -32,10 +32,10 @@ async fn look(cluster: &Cluster) -> Result<Vec<Entry>> {
 /// A Ready Node does not show that its etcd has caught up.
 async fn take_turn(remote: &Remote, options: &Options) -> Result<()> {
     let is_etcd_whole = async || {
-        let findings: Vec<Finding> = remote.ask(&HostCommand::Doctor).await?;
-        let fault =
-            findings.into_iter().find(|finding| finding.step == Step::Etcd && finding.verdict == Verdict::Broken);
-        fault.map_or(Ok(true), |finding| Err(anyhow!(finding.detail)))
+        let status: Status = remote.ask(&HostCommand::Status).await?;
+        let down = status.update.context("it has not said yet")?.etcd.unwrap_or_default().unhealthy;
+        ensure!(down.is_empty(), "these members are down: {}", text::list(&down));
+        Ok(true)
     };
     let is_control_plane = remote.known.as_ref().is_some_and(|known| known.entry.is_control_plane);
     let what = format!("etcd to be whole, as {} sees it", remote.host);
