@@ -23,20 +23,26 @@ pub const SECRET: u32 = 0o600;
 
 /// Replaces a file whole, so that neither a reader nor a power cut sees half of it. Equal contents are left alone.
 pub fn write(path: impl AsRef<Path>, bytes: impl AsRef<[u8]>, mode: u32) -> Result<()> {
-    let (path, bytes) = (path.as_ref(), bytes.as_ref());
-    if fs::read(path).is_ok_and(|old| old == bytes) {
-        return Ok(());
-    }
-    let attempt = || -> Result<()> {
+    update(path.as_ref(), bytes.as_ref(), mode).map(drop)
+}
+
+/// Like [`write()`], and returns whether the contents have changed.
+pub fn update(path: &Path, bytes: &[u8], mode: u32) -> Result<bool> {
+    let attempt = || -> Result<bool> {
         let folder = path.parent().context("it has no folder")?;
-        fs::create_dir_all(folder)?;
-        // Each file has one writer. With a fixed name, what a power cut leaves behind is used up by the next write.
-        let draft = path.with_added_extension("new");
-        let mut file = File::options().write(true).create(true).truncate(true).mode(mode).open(&draft)?;
-        file.write_all(bytes)?;
-        file.sync_all()?;
-        fs::rename(draft, path)?;
-        Ok(File::open(folder)?.sync_all()?)
+        let differs = !fs::read(path).is_ok_and(|old| old == bytes);
+        if differs {
+            fs::create_dir_all(folder)?;
+            // Each file has one writer. With a fixed name, what a power cut leaves behind is used up by the next write.
+            let draft = path.with_added_extension("new");
+            let mut file = File::options().write(true).create(true).truncate(true).mode(mode).open(&draft)?;
+            file.write_all(bytes)?;
+            file.sync_all()?;
+            fs::rename(draft, path)?;
+        }
+        // Even if nothing differs: the last try may have ended between its rename and its sync.
+        File::open(folder)?.sync_all()?;
+        Ok(differs)
     };
     attempt().with_context(|| format!("cannot write {}", path.display()))
 }

@@ -83,19 +83,11 @@ impl State {
     }
 
     pub fn save<T: Stored>(&self, body: &T) -> Result<()> {
-        let path = self.folder.join(T::FILE);
         let bytes = serde_json::to_vec_pretty(&Versioned { version: VERSION, body })?;
-        if fs::read(&path).is_ok_and(|old| old == bytes) {
-            // The last try may have ended between its rename and its sync.
-            return self.sync().with_context(|| format!("cannot write {}", path.display()));
+        if files::update(&self.folder.join(T::FILE), &bytes, files::SECRET)? {
+            (self.after_change)();
         }
-        files::write(path, bytes, files::SECRET)?;
-        (self.after_change)();
         Ok(())
-    }
-
-    fn sync(&self) -> io::Result<()> {
-        fs::File::open(&self.folder)?.sync_all()
     }
 
     /// Like [`State::save`], for when a full or failing STATE must not stop the caller.
@@ -116,7 +108,7 @@ impl State {
     pub fn forget<T: Stored>(&self) -> Result<()> {
         match fs::remove_file(self.folder.join(T::FILE)) {
             Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(()),
-            result => result.and_then(|()| self.sync())?,
+            result => result.and_then(|()| fs::File::open(&self.folder)?.sync_all())?,
         }
         (self.after_change)();
         Ok(())
