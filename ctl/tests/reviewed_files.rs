@@ -95,7 +95,7 @@ fn a_check_names_each_file_that_cannot_be_applied() {
         ),
         (b.replace("  annotations:\n", "  labels: {a: b c}\n  annotations:\n"), "metadata.labels[a]: the value"),
         (unsigned.into(), "metadata.annotations[billet.dev/statement]: missing"),
-        (POOL.replace("PodPool", "podpool"), "kind: expected one of PodPool, HostConfig"),
+        (POOL.replace("PodPool", "podpool"), "kind: expected one of HostConfig, Fleet, PodPool"),
         (POOL.replace("/16", "/26"), "spec: 10.244.0.0/26 has no parts of /24"),
     ] {
         let (status, output, errors) = check(&second, "");

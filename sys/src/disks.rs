@@ -144,8 +144,12 @@ pub(crate) fn partition_name(disk: &str, number: u32) -> String {
 /// A mapped disk can have no partitions of the kernel's, and an array [must not](in_order). Each is a mapping of its own,
 /// with this name.
 fn mapped_partition(disk: &str, number: u32) -> Option<String> {
-    let whole = if disk.starts_with("md") { format!("billet-{disk}") } else { mapper::name_of(disk) };
+    let whole = if disk.starts_with("md") { mapping_of(disk) } else { mapper::name_of(disk) };
     (!whole.is_empty()).then(|| format!("{whole}-part{number}"))
+}
+
+fn mapping_of(array: &str) -> String {
+    format!("billet-{array}")
 }
 
 /// The device through which to write to an md array.
@@ -154,7 +158,7 @@ fn mapped_partition(disk: &str, number: u32) -> Option<String> {
 /// power cut can leave the commit without what it commits, and the whole journal is refused. A mapping keeps the order.
 pub fn in_order(array: &str) -> Result<String> {
     let array = array.trim_start_matches("/dev/");
-    let name = format!("billet-{array}");
+    let name = mapping_of(array);
     mapper::find(&name).map_or_else(|| mapper::open(&name, "linear", size(array)?, &format!("/dev/{array} 0")), Ok)
 }
 

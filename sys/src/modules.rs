@@ -156,12 +156,12 @@ impl Index {
 
     /// Appends files in the order in which they must be loaded, each with whether it may fail.
     fn plan<'a>(&'a self, request: &str, optional: bool, depth: u8, plan: &mut Vec<(&'a str, bool)>) {
-        let entry = |name: &str| self.entry(name);
-        let entries: Vec<(&str, &str)> = match Some(request).filter(|name| !name.contains(':')).and_then(entry) {
+        let named = if request.contains(':') { None } else { self.entry(request) };
+        let entries: Vec<(&str, &str)> = match named {
             Some(named) => vec![named],
             None => {
                 let aliases = self.aliases_near(request);
-                aliases.filter(|(pattern, _)| fits(pattern, request)).filter_map(|(_, name)| entry(name)).collect()
+                aliases.filter(|(pattern, _)| fits(pattern, request)).filter_map(|(_, name)| self.entry(name)).collect()
             }
         };
         let mut later = Vec::new();

@@ -8,17 +8,13 @@ use billet_api::identity::record::{self, NAMESPACE};
 use billet_api::input::{self, InputError, MAX_MANIFEST};
 use billet_api::name::DnsName;
 use billet_api::net::pod_ranges::{POOL_KIND, Pool};
-use billet_api::trust::policy::{self, Policy};
+use billet_api::trust::policy::Policy;
 use billet_cluster::ClusterFile;
-use billet_server::crds::fleet;
-use billet_server::crds::fleet::Fleet;
+use billet_server::crds::fleet::{self, Fleet};
+use billet_server::crds::{DECLARED_KINDS, GENERATED_KINDS};
 use serde_json::{Value, json};
 
 use crate::io;
-
-const CHECKED: [&str; 4] = [host_config::KIND, fleet::KIND, POOL_KIND, policy::KIND];
-/// Billet's programs write these, and people do not.
-const GENERATED: [&str; 5] = ["HostReport", "Rollout", "HostQuery", "HostProbe", "HostAction"];
 
 #[derive(Default)]
 struct Verdict {
@@ -82,11 +78,11 @@ fn check_manifest(file: &str, text: &str) -> Result<Verdict> {
     }
     if objects.is_empty() {
         let first = others.first().map(|other| format!("; {other}")).unwrap_or_default();
-        bail!(InputError::new(file, "kind", format!("no object is one of {}{first}", CHECKED.join(", "))));
+        bail!(InputError::new(file, "kind", format!("no object is one of {}{first}", DECLARED_KINDS.join(", "))));
     }
     refuse_repeats(file, &objects)?;
     host_config::check_manifest(file, text)?;
-    for kind in CHECKED {
+    for kind in DECLARED_KINDS {
         match objects.iter().filter(|object| object["kind"] == kind).count() {
             0 => {}
             1 => verdict.lines.push(format!("the {kind} is valid")),
@@ -100,14 +96,14 @@ fn check_manifest(file: &str, text: &str) -> Result<Verdict> {
 /// Other kinds may share the file, but one of Billet's with a slip in `kind` or `apiVersion` must not pass for one.
 fn is_meant(object: &Value, kind: &str) -> bool {
     let is_ours = object["apiVersion"].as_str().is_some_and(|version| version.starts_with("billet.dev"));
-    (is_ours && !GENERATED.contains(&kind)) || CHECKED.iter().any(|known| known.eq_ignore_ascii_case(kind))
+    (is_ours && !GENERATED_KINDS.contains(&kind)) || DECLARED_KINDS.iter().any(|known| known.eq_ignore_ascii_case(kind))
 }
 
 fn check_object(file: &str, object: &Value) -> Result<(), InputError> {
     let fail = |field: &str, cause: String| InputError::new(file, field, cause);
     let metadata = &object["metadata"];
-    if !CHECKED.iter().any(|kind| object["kind"] == *kind) {
-        return Err(fail("kind", format!("expected one of {}", CHECKED.join(", "))));
+    if !DECLARED_KINDS.iter().any(|kind| object["kind"] == *kind) {
+        return Err(fail("kind", format!("expected one of {}", DECLARED_KINDS.join(", "))));
     }
     if object["apiVersion"] != host_config::API_VERSION {
         return Err(fail("apiVersion", format!("expected {}", host_config::API_VERSION)));

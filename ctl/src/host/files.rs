@@ -9,27 +9,14 @@ use billet_api::identity::record::Record;
 use billet_api::identity::{Fingerprint, PublicKey};
 use billet_api::input::{self, InputError, MAX_MANIFEST};
 use billet_api::net::pod_ranges::{POOL_KIND, Pool, Space};
-use billet_api::trust::policy;
 use billet_server::client::review::assign;
 use billet_server::crds::objects::Unverified;
+use billet_server::crds::{DECLARED_KINDS, GENERATED_KINDS};
 use ipnet::IpNet;
 use serde_json::{Value, json};
 
 use super::{folder, manifest};
 use crate::io;
-
-/// The kinds of `billet.dev`. Any other there is a slip, which must not hide a pool.
-const KINDS: [&str; 9] = [
-    POOL_KIND,
-    host_config::KIND,
-    policy::KIND,
-    "Fleet",
-    "Rollout",
-    "HostReport",
-    "HostQuery",
-    "HostProbe",
-    "HostAction",
-];
 
 struct Known {
     file: String,
@@ -99,8 +86,11 @@ impl Reviewed {
                     Ok(pool) => self.pools.push(pool),
                     Err(error) => self.faults.push(error.into()),
                 }
-            } else if object["apiVersion"] == host_config::API_VERSION && !KINDS.iter().any(|known| kind == known) {
-                let cause = format!("expected one of {}, found {kind}", KINDS.join(", "));
+            } else if object["apiVersion"] == host_config::API_VERSION
+                && !DECLARED_KINDS.iter().chain(&GENERATED_KINDS).any(|known| kind == known)
+            {
+                // A slip must not hide a pool.
+                let cause = format!("expected one of {}, found {kind}", DECLARED_KINDS.join(", "));
                 self.faults.push(InputError::new(file, "kind", cause).into());
             } else {
                 others.push(object);

@@ -5,12 +5,12 @@ use std::fs::File;
 use std::path::PathBuf;
 
 use anyhow::{Result, ensure};
-use billet_disk::layout::MIN_DISK;
 use billet_qemu::power_cut::FragileDisk;
 use billet_qemu::vm::{Line, Machine, Vm};
 use billet_qemu::{Lab, wait_for};
 use serde_json::json;
 
+use super::hardware::redundancy::{SIZE, WHOLE};
 use crate::support::cuts::Tally;
 use crate::support::{Host, Kit, Site, pods, seeded};
 
@@ -164,8 +164,6 @@ pub fn volumes(kit: &Kit, lab: &Lab) -> Result<()> {
 }
 
 pub fn mirror(kit: &Kit, lab: &Lab) -> Result<()> {
-    const WHOLE: &str = "mirror: the system is on sd";
-    const SIZE: u64 = MIN_DISK + (256 << 20);
     let site = Site::start(kit, lab)?;
     let bare = site.machine(1, "[install]\nmirror.serial = 'DISK-*'")?;
     bare.open_disk()?.set_len(SIZE)?;

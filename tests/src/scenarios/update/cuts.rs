@@ -1,11 +1,12 @@
 //! Power cuts at seeded flushes of an update. After each the host must boot, as itself.
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Result, ensure};
 use billet_qemu::power_cut::FragileDisk;
 use billet_qemu::vm::Machine;
 use billet_qemu::{Lab, output, wait_for};
 use serde_json::json;
 
+use crate::support::cuts::Tally;
 use crate::support::shop::{self, marked};
 use crate::support::{Host, Kit, Site, seeded};
 
@@ -44,7 +45,7 @@ pub fn update(kit: &Kit, lab: &Lab) -> Result<()> {
 
     let mut random = seeded()?;
     let mut left = STRETCHES.map(|(.., cuts)| if kit.soaks { cuts } else { 1 });
-    let mut lost = 0;
+    let mut tally = Tally::default();
     let mut target = "2.0.0";
     while let Some(stretch) = left.iter().position(|cuts| *cuts > 0) {
         let disk = FragileDisk::serve(&machine.disk, random.u64(..))?;
@@ -56,9 +57,7 @@ pub fn update(kit: &Kit, lab: &Lab) -> Result<()> {
         wait_for(&format!("a cut after {line:?}"), 600, || {
             for text in vm.console().into_iter().skip(seen).map(|line| line.text) {
                 seen += 1;
-                let is_trouble =
-                    ["cannot boot", "restarting it", "on STATE", "the ESP:"].iter().any(|sign| text.contains(sign));
-                ensure!(!is_trouble, "after a cut: {text}");
+                ensure!(!["on STATE", "the ESP:"].iter().any(|sign| text.contains(sign)), "after a cut: {text}");
                 if text.contains(line) && !std::mem::replace(&mut is_armed, true) {
                     disk.cut_at(random.u32(1..=flushes));
                 } else if !is_armed && text.contains(&format!("having gone back from {target}")) {
@@ -72,12 +71,13 @@ pub fn update(kit: &Kit, lab: &Lab) -> Result<()> {
             }
             vm.check().map(|()| disk.has_stopped().then_some(()))
         })?;
+        tally.judge(&vm.console(), &mut Some(host.fingerprint.clone()))?;
         drop(vm);
-        let sectors = disk.finish()?.context("there was no cut")?;
-        (left[stretch], lost) = (left[stretch] - 1, lost + sectors);
-        println!("  on {running}, a cut after {line:?} lost {sectors} sectors");
+        ensure!(tally.count([disk])?, "there was no cut");
+        left[stretch] -= 1;
+        println!("  on {running}, a cut after {line:?}");
     }
-    ensure!(lost > 0, "the cuts lost nothing");
+    tally.finish()?;
 
     let last = Host { name: host.name, ..Host::boot(lab, &machine)? };
     assert_eq!(last.fingerprint, host.fingerprint);

@@ -2,7 +2,7 @@
 
 mod boots;
 mod coverage;
-mod redundancy;
+pub mod redundancy;
 mod tailored;
 
 pub use self::boots::{consoles, devices};

@@ -14,8 +14,8 @@ use crate::scenarios::trust::exposed;
 use crate::support::shop::marked;
 use crate::support::{Host, Kit, Site, media, pods};
 
-const SIZE: u64 = MIN_DISK + (256 << 20);
-const WHOLE: &str = "mirror: the system is on sd";
+pub const SIZE: u64 = MIN_DISK + (256 << 20);
+pub const WHOLE: &str = "mirror: the system is on sd";
 const HALF: &str = "mirror: PROBLEM: only sd";
 
 /// A pod that counts in a file in each of these folders, and ends at the first write that fails.
