@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use billet_api::release::signed::Blob;
 use billet_qemu::{Lab, output, wait_for};
 use serde_json::{Value, json};
@@ -41,11 +41,15 @@ pub fn bad_releases(kit: &Kit, lab: &Lab) -> Result<()> {
     host.vm.expect("Kernel panic")?;
     lab.forgive_panics();
 
-    // It is damaged before it is signed, in a block that no boot reads.
-    let folder = site.build("3.0.0", &marked("3.0.0"), &[])?;
+    // It is damaged before it is signed, in a file that no boot reads. Noise is stored as it is, and so can be found.
+    let mut noise = vec![0; 1 << 18];
+    fastrand::Rng::with_seed(3).fill(&mut noise);
+    lab.write("noise", &noise)?;
+    let folder = site.build("3.0.0", "image.files = [{ path = '/etc/unread', source = 'noise' }]", &[])?;
     let (mut root, list) =
         (std::fs::read(folder.join("root.erofs"))?, std::fs::read_to_string(folder.join("manifest.json"))?);
-    let (sound, middle) = (Blob::of(&root).sha256, root.len() * 9 / 10);
+    let middle = memchr::memmem::find(&root, &noise[noise.len() / 2..][..64]).context("the root lacks the noise")?;
+    let sound = Blob::of(&root).sha256;
     root[middle] ^= 1;
     std::fs::write(folder.join("manifest.json"), list.replace(&sound, &Blob::of(&root).sha256))?;
     std::fs::write(folder.join("root.erofs"), root)?;
