@@ -7,6 +7,7 @@ use std::path::PathBuf;
 
 use billet_api::enrol::control_plane::endpoint;
 use billet_api::identity::PublicKey;
+use billet_api::labels::Taint;
 use billet_api::name::HostName;
 use billet_api::stored::VERSION;
 use data_encoding::HEXLOWER;
@@ -95,6 +96,9 @@ pub struct ControlPlaneConfig {
     pub files: BTreeMap<String, String>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub snapshots: Option<Schedule>,
+    /// Its Host's. The Node is made before `billet serve` could add them, and pods would come meanwhile.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub taints: Vec<Taint>,
 }
 
 /// During a rotation: the authorities that do not sign, and are trusted too.

@@ -131,10 +131,18 @@ fn next_enrolment(held: Option<Enrolment>, outcome: &Outcome) -> Option<Enrolmen
         held.control_plane.take()?;
         return Some(held);
     }
-    let Credentials { name, address, cluster, client, proxy, serving } = outcome.credentials.clone()?;
+    let Credentials { name, address, cluster, client, proxy, serving, taints } = outcome.credentials.clone()?;
     let (server_keys, servers) = held.map(|held| (held.server_keys, held.servers)).unwrap_or_default();
     let enrolment = Enrolment::new(name, cluster, client);
-    Some(Enrolment { server_keys, servers, serving, proxy: Some(proxy), control_plane: Some(address), ..enrolment })
+    Some(Enrolment {
+        server_keys,
+        servers,
+        serving,
+        taints,
+        proxy: Some(proxy),
+        control_plane: Some(address),
+        ..enrolment
+    })
 }
 
 #[cfg(test)]

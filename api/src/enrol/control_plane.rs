@@ -9,6 +9,7 @@ use serde::{Deserialize, Serialize};
 use super::message::{ClusterInfo, Credential};
 use crate::config::{Endpoint, Peer};
 use crate::identity::PublicKey;
+use crate::labels::Taint;
 use crate::name::HostName;
 use crate::release::update::EtcdHealth;
 
@@ -110,6 +111,9 @@ pub struct Credentials {
     pub client: Credential,
     pub proxy: Credential,
     pub serving: Option<Credential>,
+    /// Those that its Node is to be made with.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub taints: Vec<Taint>,
 }
 
 #[cfg(test)]

@@ -151,8 +151,8 @@ fn stand_by() -> Result<(String, bool)> {
 /// Returns how the host stands, and whether that is a problem.
 async fn serve(config: &ControlPlaneConfig, host_info: &HostInfo) -> Result<(String, bool)> {
     let (bootstrap, old, now) = (etcd::bootstrap()?, files::load::<Term>(TERM_FILE)?, now());
-    // A new schedule restarts nothing.
-    let basis = digest(&(ControlPlaneConfig { snapshots: None, ..config.clone() }, &bootstrap));
+    // Neither a new schedule nor a taint restarts anything.
+    let basis = digest(&(ControlPlaneConfig { snapshots: None, taints: Vec::new(), ..config.clone() }, &bootstrap));
     let is_fresh = |term: &Term| (term.begun.saturating_sub(BACKDATING)..term.renew_at).contains(&now);
     let mut term = match old {
         Some(term) if term.basis == basis && is_fresh(&term) => term,
@@ -176,6 +176,7 @@ async fn serve(config: &ControlPlaneConfig, host_info: &HostInfo) -> Result<(Str
             term
         }
     };
+    term.credentials.taints.clone_from(&config.taints);
     let ips = &host_info.node_ips;
     if !ips.is_empty() && term.credentials.serving.as_ref().is_none_or(|held| held.ips != *ips) {
         let (user, serves) = (node_user(&config.name), Some((config.name.as_str(), &ips[..])));
@@ -224,6 +225,7 @@ fn credentials(config: &ControlPlaneConfig, now: u64) -> Result<Credentials> {
         client: client(&node_user(&config.name), Some(NODES_GROUP))?,
         proxy: client("system:kube-proxy", None)?,
         serving: None,
+        taints: Vec::new(),
     })
 }
 

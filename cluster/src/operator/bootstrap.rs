@@ -6,6 +6,7 @@ use anyhow::{Context, Result, ensure};
 use billet_api::enrol::control_plane::{ADDRESS_ANNOTATION, ROLE_LABEL, STAMP_ANNOTATION};
 use billet_api::identity::Seed;
 use billet_api::identity::record::{REPLACES_ANNOTATION, Record, TAINTS_ANNOTATION};
+use billet_api::labels::Taint;
 use billet_api::name::HostName;
 use billet_api::text;
 use billet_server::client::review::Review;
@@ -25,16 +26,22 @@ pub struct Bootstrap<'a> {
     pub objects: Vec<Value>,
 }
 
+/// Those of a host that is, or is not, in a control plane that takes no ordinary pods.
+pub fn taints(record: &Record, is_dedicated: bool) -> Vec<Taint> {
+    let mut taints = record.taints().unwrap_or_default();
+    taints.retain(|taint| !taint.to_string().starts_with(ROLE_LABEL));
+    taints.extend(format!("{ROLE_LABEL}:NoSchedule").parse().ok().filter(|_| is_dedicated));
+    taints
+}
+
 /// The record as it should be for a host that is in the control plane at `address`, or is not.
 fn with_role(mut record: Record, address: Option<IpAddr>, is_dedicated: bool) -> Record {
-    let mut taints: Vec<String> = record.taints().unwrap_or_default().iter().map(ToString::to_string).collect();
-    taints.retain(|taint| !taint.starts_with(ROLE_LABEL));
+    let taints: Vec<String> = taints(&record, is_dedicated && address.is_some()).iter().map(Taint::to_string).collect();
     record.labels.remove(ROLE_LABEL);
     record.annotations.retain(|key, _| ![ADDRESS_ANNOTATION, TAINTS_ANNOTATION].contains(&&**key));
     if let Some(address) = address {
         record.labels.insert(ROLE_LABEL.into(), String::new());
         record.annotations.insert(ADDRESS_ANNOTATION.into(), address.to_string());
-        taints.extend(is_dedicated.then(|| format!("{ROLE_LABEL}:NoSchedule")));
     }
     record.annotations.extend((!taints.is_empty()).then(|| (TAINTS_ANNOTATION.into(), taints.join(","))));
     record

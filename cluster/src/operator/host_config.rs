@@ -85,6 +85,7 @@ impl Operator {
             encryption,
             files: self.given_files()?,
             snapshots: self.schedule()?.filter(|_| revision >= 2 || self.file.snapshots.is_some()),
+            taints: Vec::new(),
         };
         let (name, novelties) = (&host.name, billet_api::text::list(config.novelties()));
         ensure!(revision >= 2 || novelties.is_empty(), "{name} needs a later release of Billet for {novelties}");

@@ -176,7 +176,10 @@ impl<'a> Session<'a> {
     pub(super) async fn config(&self, index: usize) -> Result<()> {
         let remote = &self.remotes[index];
         let (name, status) = (&remote.record.name, remote.ask::<MemberStatus>(&ControlPlaneRequest::Status).await?);
-        let config = self.operator.host_config(&self.operator.file.control_plane[index], status.revision)?;
+        let mut config = self.operator.host_config(&self.operator.file.control_plane[index], status.revision)?;
+        if status.revision >= 2 {
+            config.taints = bootstrap::taints(remote.record, self.operator.file.is_dedicated());
+        }
         self.set_clock(remote, &status).await?;
         if status.config.is_some_and(|(held, _)| held == digest(&config)) {
             return Ok(());

@@ -1,6 +1,7 @@
 //! Clusters of several hosts: losing one, replacing it, a new release, and moving the control plane.
 
 use anyhow::{Context, Result, ensure};
+use billet_api::enrol::control_plane::ROLE_LABEL;
 use billet_qemu::vm::Machine;
 use billet_qemu::{Lab, network, output, wait_for};
 use serde_json::{Value, json};
@@ -56,7 +57,14 @@ pub fn three(kit: &Kit, lab: &Lab) -> Result<()> {
     left.push(5);
     site.declare(&left, &dedicated)?;
     hosts.push(manager(&site, 5)?);
+    let mut kubectl = site.cluster.kubectl();
+    kubectl.args(["get", "nodes", "--watch", "--request-timeout=1500s", "--field-selector=metadata.name=h5"]);
+    kubectl.arg(r#"--output=jsonpath=taints: {.spec.taints[*].key}{"\n"}"#);
+    let watch = lab.spawn("h5", kubectl)?;
     in_order(&site.tend(&AGREED)?, &["is removed", "h5 joins etcd", &format!("h{lost} has left the control plane")])?;
+    // Pods that came before the taint would stay.
+    let made = wait_for("the Node h5", 300, || Ok(watch.log().lines().next().map(str::to_owned)))?;
+    ensure!(made.contains(ROLE_LABEL), "h5 was made with {made}");
     // Only if the new host votes, and the lost one no longer counts, can another be lost.
     let holder = wait_for("the floating address to be held", 120, || {
         let neighbour =
@@ -138,7 +146,9 @@ pub fn behind_nat(kit: &Kit, lab: &Lab) -> Result<()> {
     let mut machine = site.control_plane_machine(1)?;
     // One emulated CPU cannot keep up with a control plane.
     machine.extra.extend(["-smp", "2"].map(String::from));
-    let _control_plane = site.found(&machine)?;
+    let _control_plane = site.review_manager(&machine)?;
+    site.tend(&["init"])?;
+    wait_for("h1", 300, || Ok(is_ready(&site.get("node", "h1")?).then_some(())))?;
     site.config = site.config.replace("[network]\nkeep_leases = true\n", "");
     let mut shop = Host::boot(lab, &site.machine(2, &sites::config())?)?;
     let _router = sites::router(&site, 2, 30, "masquerade")?;
