@@ -29,8 +29,10 @@ pub struct Bootstrap<'a> {
 /// Those of a host that is, or is not, in a control plane that takes no ordinary pods.
 pub fn taints(record: &Record, is_dedicated: bool) -> Vec<Taint> {
     let mut taints = record.taints().unwrap_or_default();
-    taints.retain(|taint| !taint.to_string().starts_with(ROLE_LABEL));
-    taints.extend(format!("{ROLE_LABEL}:NoSchedule").parse().ok().filter(|_| is_dedicated));
+    taints.retain(|taint| taint.key != ROLE_LABEL);
+    if is_dedicated {
+        taints.push(Taint { key: ROLE_LABEL.into(), value: String::new(), effect: "NoSchedule".into() });
+    }
     taints
 }
 

@@ -6,11 +6,12 @@ use std::io::Read;
 use std::path::Path;
 
 use anyhow::{Context, Result, anyhow, ensure};
+use billet_api::identity::record::Record;
 use billet_api::input::{self, InputError, MAX_FILE};
 use billet_api::stored::VERSION;
 
-use super::Operator;
 use super::secrets::{S3_LOGIN, Share};
+use super::{Operator, bootstrap};
 use crate::file::{Listed, name_of};
 use crate::protocol::{ControlPlaneConfig, Schedule};
 use crate::{files, s3};
@@ -71,7 +72,7 @@ impl Operator {
     }
 
     /// For a host whose manager has this `revision`. It fails if that would pass over any of it.
-    pub(super) fn host_config(&self, host: &Listed, revision: u32) -> Result<ControlPlaneConfig> {
+    pub(super) fn host_config(&self, host: &Listed, record: &Record, revision: u32) -> Result<ControlPlaneConfig> {
         let Share { authorities, overlap, cross_certificates, encryption } = self.secrets.share();
         let config = ControlPlaneConfig {
             version: VERSION,
@@ -85,7 +86,7 @@ impl Operator {
             encryption,
             files: self.given_files()?,
             snapshots: self.schedule()?.filter(|_| revision >= 2 || self.file.snapshots.is_some()),
-            taints: Vec::new(),
+            taints: if revision >= 2 { bootstrap::taints(record, self.file.is_dedicated()) } else { Vec::new() },
         };
         let (name, novelties) = (&host.name, billet_api::text::list(config.novelties()));
         ensure!(revision >= 2 || novelties.is_empty(), "{name} needs a later release of Billet for {novelties}");

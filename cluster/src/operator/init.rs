@@ -136,7 +136,7 @@ impl<'a> Session<'a> {
             self.status().await.context("nothing was changed; a host that is gone must leave the cluster file")?;
         let (settings, origin) = (self.operator.settings(), &self.operator.origin);
         for (index, (host @ Listed { name, address }, status)) in hosts.iter().enumerate() {
-            self.operator.host_config(host, status.revision)?;
+            self.operator.host_config(host, self.remotes[index].record, status.revision)?;
             if !status.addresses.contains(address) {
                 let cause = format!("{address} leads to {name}, but its own are {}", text::list(&status.addresses));
                 bail!(InputError::new(origin, &format!("control_plane[{index}].address"), cause));
@@ -176,10 +176,8 @@ impl<'a> Session<'a> {
     pub(super) async fn config(&self, index: usize) -> Result<()> {
         let remote = &self.remotes[index];
         let (name, status) = (&remote.record.name, remote.ask::<MemberStatus>(&ControlPlaneRequest::Status).await?);
-        let mut config = self.operator.host_config(&self.operator.file.control_plane[index], status.revision)?;
-        if status.revision >= 2 {
-            config.taints = bootstrap::taints(remote.record, self.operator.file.is_dedicated());
-        }
+        let listed = &self.operator.file.control_plane[index];
+        let config = self.operator.host_config(listed, remote.record, status.revision)?;
         self.set_clock(remote, &status).await?;
         if status.config.is_some_and(|(held, _)| held == digest(&config)) {
             return Ok(());

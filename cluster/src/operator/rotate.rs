@@ -77,7 +77,7 @@ impl Session<'_> {
             })
             .await?;
         }
-        let config = self.operator.host_config(hosts[0].0, hosts[0].1.revision)?;
+        let config = self.operator.host_config(hosts[0].0, self.remotes[0].record, hosts[0].1.revision)?;
         self.until("the hosts to follow", async || check_followed(&self.operator.cluster().await?, &config).await)
             .await?;
         match rotation.stage {
