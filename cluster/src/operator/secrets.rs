@@ -301,8 +301,10 @@ mod tests {
             |name: &str| serde_json::from_slice::<serde_json::Value>(&fs::read(folder.join(name)).unwrap()).unwrap();
         assert_eq!(serde_json::json!(secrets), read(SECRETS_FILE));
         assert_eq!(serde_json::json!(secrets.share().encryption), read("control-plane.json")["encryption"]);
-        let config: crate::protocol::ControlPlaneConfig = serde_json::from_value(read("control-plane.json")).unwrap();
-        assert_eq!(serde_json::json!(config), read("control-plane.json"));
+        for name in ["control-plane.json", "../taints/control-plane.json"] {
+            let config: crate::protocol::ControlPlaneConfig = serde_json::from_value(read(name)).unwrap();
+            assert_eq!(serde_json::json!(config), read(name));
+        }
         let mut plain = tempfile::tempfile().unwrap();
         let archive = fs::File::open(folder.join("snapshot.db.zst.age")).unwrap();
         archive::unpack(archive, &secrets.snapshot_keys().unwrap(), &mut plain).unwrap();

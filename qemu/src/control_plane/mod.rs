@@ -122,8 +122,13 @@ impl ControlPlane {
 
     /// Restarts it with a feature of the API server turned on.
     pub fn enable(&mut self, lab: &Lab, gate: &str) -> Result<()> {
-        self.arguments[0].push(format!("--feature-gates={gate}=true"));
+        self.add_flag(format!("--feature-gates={gate}=true"));
         self.restart(lab, &[])
+    }
+
+    /// For the API server, from its next start.
+    pub fn add_flag(&mut self, flag: String) {
+        self.arguments[0].push(flag);
     }
 
     /// Stops all but etcd.

@@ -28,10 +28,10 @@ const STEPS: [(&str, &str, char); 4] = [
 const LEGEND: &str = "Until: . init   - identity   + an address   = kubelet is started   # Ready";
 /// How long a node is left alone before its memory is read.
 const SETTLING: Duration = Duration::from_secs(15);
-/// Prints the proportional set size of each process that is neither Kubernetes's nor a pod's, in KiB.
+/// Prints the line `$wanted` of the memory summary of each process that is neither Kubernetes's nor a pod's, in KiB.
 const OWN_MEMORY: &str = "for p in /proc/[0-9]*; do read name < $p/comm; read group < $p/cgroup; \
     case $name$group in containerd*|kubelet*|kube-proxy*|*kubepods*) continue;; esac; \
-    while read key size rest; do [ $key = Pss: ] && echo $size; done < $p/smaps_rollup; done 2> /dev/null; true";
+    while read key size rest; do [ $key = $wanted: ] && echo $size; done < $p/smaps_rollup; done 2> /dev/null; true";
 
 #[derive(Default)]
 struct Figures {
@@ -39,6 +39,7 @@ struct Figures {
     ready: Runs,
     reboot: Runs,
     memory: Runs,
+    anonymous: Runs,
 }
 
 impl Figures {
@@ -73,9 +74,11 @@ impl Figures {
         probe["spec"]["nodeName"] = node.into();
         site.run(&probe)?;
         std::thread::sleep(SETTLING);
-        let sizes = site.exec("probe", OWN_MEMORY)?;
-        ensure!(sizes.lines().count() >= 2, "the probe saw no processes");
-        self.memory.add(sizes.lines().map(str::parse::<f64>).sum::<Result<f64, _>>()? / 1024.0);
+        for (runs, line) in [(&mut self.memory, "Pss"), (&mut self.anonymous, "Pss_Anon")] {
+            let sizes = site.exec("probe", &format!("wanted={line}; {OWN_MEMORY}"))?;
+            ensure!(sizes.lines().count() >= 2, "the probe saw no processes");
+            runs.add(sizes.lines().map(str::parse::<f64>).sum::<Result<f64, _>>()? / 1024.0);
+        }
         site.kubectl(&["delete", "pod", "probe"]).map(drop)
     }
 
@@ -83,7 +86,8 @@ impl Figures {
         let steps = STEPS.iter().map(|(step, ..)| *step).zip(&self.steps);
         let times =
             steps.chain([("ready", &self.ready), ("reboot", &self.reboot)]).map(|(name, runs)| (name, runs, "s"));
-        let taken = times.chain([("idle_memory", &self.memory, "MiB")]).filter(|(_, runs, _)| !runs.median().is_nan());
+        let sizes = [("idle_memory", &self.memory, "MiB"), ("idle_anonymous", &self.anonymous, "MiB")];
+        let taken = times.chain(sizes).filter(|(_, runs, _)| !runs.median().is_nan());
         let limit = |name: &str| (system == "later_boot" && name == "idle_memory").then_some(9.0);
         taken.map(|(name, runs, unit)| runs.measure(&format!("{system}_{name}"), unit, limit(name))).collect()
     }

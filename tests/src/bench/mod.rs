@@ -79,6 +79,12 @@ fn lists(site: &Site, resource: &str) -> Result<f64> {
     Ok(counts.iter().sum())
 }
 
+/// Shows a part's figures as progress.
+fn shown(measures: Vec<Measure>) -> Vec<Measure> {
+    measures.iter().for_each(|measure| eprint!("  {}", measure.row()));
+    measures
+}
+
 /// Measures the parts in `only`, or all.
 pub fn run(kit: &Kit, json: Option<&Path>, only: &[Part], rounds: u8) -> Result<()> {
     let is_chosen = |part: Part| only.is_empty() || only.contains(&part);
@@ -96,7 +102,7 @@ pub fn run(kit: &Kit, json: Option<&Path>, only: &[Part], rounds: u8) -> Result<
     let scratch = tempfile::tempdir_in(&kit.labs)?;
     if is_chosen(Part::Builds) {
         eprintln!("Building from an empty cache, and then in turns with mmdebstrap");
-        measures.extend(builds::run(kit, scratch.path(), rounds)?);
+        measures.extend(shown(builds::run(kit, scratch.path(), rounds)?));
     }
     let tree = scratch.path().join(stock::NAME);
     (is_chosen(Part::Boots) || is_chosen(Part::Pods)).then(|| stock::bootstrap(&tree)).transpose()?;
@@ -111,9 +117,9 @@ pub fn run(kit: &Kit, json: Option<&Path>, only: &[Part], rounds: u8) -> Result<
                 eprintln!("The emulator ran code that the kernel had already patched; starting this part over");
                 result = Lab::run(&kit.labs, "bench", story);
             }
-            // A whole run takes hours, so one part's failure must not cost the others.
+            // A whole run takes hours, so neither a part's failure nor Ctrl-C may cost the others.
             match result {
-                Ok(found) => measures.extend(found),
+                Ok(found) => measures.extend(shown(found)),
                 Err(error) => {
                     eprintln!("{error:#}");
                     failed.push(title.to_owned());

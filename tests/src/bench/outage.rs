@@ -2,15 +2,17 @@
 
 use std::time::{Duration, Instant};
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use billet_qemu::{Lab, wait_for};
-use serde_json::json;
+use serde_json::{Value, json};
 
-use super::{Measure, measure};
+use super::{Measure, lists, measure, target};
 use crate::support::{Host, Kit, Site, get};
 
 const OUTAGE: Duration = Duration::from_secs(60);
-const NODES: usize = 1000;
+const NODES: usize = 5000;
+/// Longer than any pause of the agent between two tries.
+const SETTLING: Duration = Duration::from_secs(25);
 
 pub fn run(kit: &Kit, lab: &Lab) -> Result<Vec<Measure>> {
     let mut site = Site::start(kit, lab)?;
@@ -23,10 +25,11 @@ pub fn run(kit: &Kit, lab: &Lab) -> Result<Vec<Measure>> {
     host.approve(&site)?;
     host.vm.expect("billet: phase enrolled")?;
     let delay = measure("approval_after_outage", begun.elapsed().as_secs_f64(), "s", Some(5.0));
-    Ok(vec![delay, measure("node_lists_after_outage", lists(&mut site, &host)?, "count", Some(10.0))])
+    Ok([delay].into_iter().chain(requests(&mut site, &host)?).collect())
 }
 
-fn lists(site: &mut Site, host: &Host) -> Result<f64> {
+/// What one host asks of an API server that has come back.
+fn requests(site: &mut Site, host: &Host) -> Result<Vec<Measure>> {
     let metrics = format!("http://{}:7480/metrics", Host::ips(&host.ready(site)?)[0]);
     // It has lists of its own.
     site.server = None;
@@ -38,7 +41,28 @@ fn lists(site: &mut Site, host: &Host) -> Result<f64> {
     };
     site.cluster.stop();
     until_cut_off(true)?;
-    site.cluster.restart(site.lab, &[])?;
+    let rules = json!([
+        { "level": "Metadata", "users": ["system:kube-proxy"] },
+        { "level": "Metadata", "userGroups": ["system:nodes"] },
+    ]);
+    let policy = json!({ "apiVersion": "audit.k8s.io/v1", "kind": "Policy", "rules": rules });
+    let (policy, log) = (site.lab.write("audit.json", policy.to_string())?, site.lab.path("audit.log"));
+    site.cluster.add_flag(format!("--audit-policy-file={policy}"));
+    site.cluster.add_flag(format!("--audit-log-path={}", log.display()));
+    site.cluster.restart(site.lab, &["--controllers=*,-node-lifecycle-controller,-ttl-controller"])?;
     until_cut_off(false)?;
-    super::lists(site, "nodes")
+    let lists = lists(site, "nodes")?;
+    std::thread::sleep(SETTLING);
+    site.cluster.stop();
+
+    let events: Vec<Value> = std::fs::read_to_string(log)?.lines().flat_map(serde_json::from_str).collect();
+    let all: Vec<&Value> = events.iter().filter(|event| event["stage"] == "RequestReceived").collect();
+    // kubelet and kube-proxy name themselves, and the agent does not.
+    let own = all.iter().filter(|event| event["userAgent"].is_null()).count();
+    ensure!(own > 0, "the audit log has no request of the agent");
+    Ok(vec![
+        measure("node_lists_after_outage", lists, "count", Some(10.0)),
+        target("requests_after_outage", own as f64, "count", 10.0),
+        measure("kubernetes_after_outage", (all.len() - own) as f64, "count", None),
+    ])
 }

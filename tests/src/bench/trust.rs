@@ -65,7 +65,7 @@ pub fn run(kit: &Kit, lab: &Lab) -> Result<Vec<Measure>> {
         measure("trust_sealed_init", trusted_init, "s", None),
         measure("trust_sealed_ready", trusted, "s", None),
         target("trust_added", (trusted / plain - 1.0) * 100.0, "%", 15.0),
-        measure("trust_added_to_unsigned", (trusted / unused - 1.0) * 100.0, "%", None),
+        target("trust_added_to_unsigned", (trusted / unused - 1.0) * 100.0, "%", 5.0),
         measure("trust_agent_resident", resident, "MiB", Some(RESIDENT_MIB)),
     ])
 }
