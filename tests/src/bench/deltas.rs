@@ -24,7 +24,7 @@ pub fn run(kit: &Kit, lab: &Lab) -> Result<Vec<Measure>> {
     site.settled_on(&host.fingerprint, "1.0.0")?;
 
     let mut measures = Vec::new();
-    for (name, release, budget) in [("agent", "1.0.1", 5.0), ("patch", "1.0.2", 35.0)] {
+    for (name, release, budget) in [("agent", "1.0.1", 5.0), ("patch", "1.0.2", 30.0)] {
         let [input, out] = [("input", "dport"), ("output", "sport")].map(|(hook, end)| {
             format!("chain {hook} {{ type filter hook {hook} priority 0; tcp {end} {WEB_PORT} counter name wire; }}")
         });

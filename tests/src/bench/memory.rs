@@ -12,7 +12,7 @@ use crate::support::{Host, Kit, Site, is_ready, pods};
 
 /// In MiB.
 const SIZES: [u32; 4] = [320, 384, 448, 512];
-const BUDGET: f64 = 384.0;
+const BUDGET: f64 = 320.0;
 const ENDURANCE: Duration = Duration::from_secs(300);
 
 pub fn run(kit: &Kit, lab: &Lab) -> Result<Vec<Measure>> {
