@@ -18,6 +18,9 @@ const PODS: u8 = 11;
 const STEPS: [&str; 3] = ["pod_sandbox", "pod_container", "pod_start"];
 /// For kubelet and containerd to be through with the last pod.
 const PAUSE: Duration = Duration::from_secs(2);
+/// How often kubelet looks for containers that have started. It has just looked when it calls a pod Running, so equal
+/// pauses would give every pod the same wait, long or short by chance.
+const RELIST: Duration = Duration::from_secs(1);
 const SETTLING: Duration = Duration::from_secs(30);
 /// Prints the proportional set size of each of containerd's shims, in KiB.
 const SHIMS: &str = "for p in /proc/[0-9]*; do read name < $p/comm; [ $name = containerd-shim ] || continue; \
@@ -55,10 +58,11 @@ impl Drop for Watch {
 }
 
 /// From the API server's word that the pod exists, until its word of each of the [`STEPS`].
-fn start(site: &Site, name: &str, node: &str) -> Result<[Duration; 3]> {
+fn start(site: &Site, node: &str, number: u8) -> Result<[Duration; 3]> {
+    let name = &format!("{node}-{number}");
     let phase = Watch::new(site, "pods", &format!("metadata.name={name}"), ".status.phase")?;
     let event = Watch::new(site, "events", &format!("involvedObject.name={name}"), ".reason")?;
-    std::thread::sleep(PAUSE);
+    std::thread::sleep(PAUSE + RELIST * u32::from(number) / u32::from(PODS));
     let mut pod = pods::web(name);
     pod["spec"]["nodeName"] = node.into();
     site.apply(&pod)?;
@@ -92,7 +96,7 @@ pub fn run(kit: &Kit, lab: &Lab, tree: &Path) -> Result<Vec<Measure>> {
     let mut times: [[Runs; 3]; 2] = Default::default();
     for number in 1..=PODS {
         for (steps, node) in times.iter_mut().zip(nodes) {
-            for (runs, time) in steps.iter_mut().zip(start(&site, &format!("{node}-{number}"), node)?) {
+            for (runs, time) in steps.iter_mut().zip(start(&site, node, number)?) {
                 runs.add_time(time);
             }
         }
