@@ -287,6 +287,20 @@ fn a_backup_of_version_1_opens_whole() {
 }
 
 #[test]
+fn fuzz_backup_slot() {
+    let (_folder, spare, backup) = backed_up(None);
+    let saved = backup.read().unwrap();
+    let slot: Vec<u8> = spare.blocks().range(SLOTS[0]..SLOTS[1]).flat_map(|(_, block)| block.clone()).collect();
+    let blank = vec![0; slot.len()];
+    spare.write(SLOTS[1], &[0; 512]);
+    billet_fuzz::run(&[slot], |bytes| {
+        spare.write(SLOTS[0], &blank);
+        spare.write(SLOTS[0], bytes);
+        backup.read().inspect(|read| assert!(*read == saved)).is_some()
+    });
+}
+
+#[test]
 fn stamps_change_with_every_write_but_a_leases_and_with_nothing_else() {
     let folder = tempfile::tempdir().unwrap();
     let (path, stamps) = (folder.path().join("a.json"), || snapshot::stamps(folder.path()).unwrap());
