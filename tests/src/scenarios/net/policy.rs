@@ -110,8 +110,9 @@ fn new_pods(site: &Site, host: &Host, target: &Echo) -> Result<()> {
     }
     for (name, _, expected) in cases {
         site.running(name)?;
-        let said =
-            wait_for("its first call", 60, || Ok(site.kubectl(&["logs", name])?.lines().next().map(String::from)))?;
+        // What its servers say on stderr can be logged first.
+        let verdict = |log: String| ["open", "closed"].into_iter().find(|word| log.lines().any(|line| line == *word));
+        let said = wait_for("its first call", 60, || site.kubectl(&["logs", name]).map(verdict))?;
         assert_eq!(said, expected, "{name}");
     }
     Ok(())
