@@ -8,7 +8,7 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex, PoisonError};
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, anyhow, bail, ensure};
 use billet_api::arch::Arch;
 use billet_api::config::{Mac, Source};
 use billet_api::net::netboot::{Files, HOSTS, SITE_CONFIG};
@@ -35,8 +35,8 @@ pub struct Folder {
 struct Checked {
     /// The device, the inode, the size and the time of the last change.
     version: (u64, u64, u64, i64, i64),
-    /// Whether it sets `install.wipe`, or why that is not known.
-    wipes: Result<bool, String>,
+    /// Whether it sets `install.wipe`.
+    wipes: bool,
 }
 
 /// The machine that a config is for, however its address is spelt.
@@ -142,17 +142,14 @@ impl Folder {
         let version = (about.dev(), about.ino(), about.len(), about.ctime(), about.ctime_nsec());
         let mut checked = self.checked.lock().unwrap_or_else(PoisonError::into_inner);
         if checked.get(name).is_none_or(|last| last.version != version) {
-            let mut bytes = Vec::new();
-            file.read_to_end(&mut bytes)?;
+            let wipes = wipe::is_set_in(name, file).map_err(|cause| {
+                anyhow!("cannot tell whether {name} sets install.wipe ({cause:#}); if it does, {WIPES}")
+            })?;
             file.rewind()?;
-            let wipes = wipe::is_set_in(name, &bytes).map_err(|error| format!("{error:#}"));
             checked.insert(name.into(), Checked { version, wipes });
         }
-        match &checked[name].wipes {
-            Ok(false) => Ok(()),
-            Ok(true) => bail!("{name} sets install.wipe, so {WIPES}"),
-            Err(cause) => bail!("cannot tell whether {name} sets install.wipe ({cause}); if it does, {WIPES}"),
-        }
+        ensure!(!checked[name].wipes, "{name} sets install.wipe, so {WIPES}");
+        Ok(())
     }
 }
 

@@ -160,9 +160,10 @@ fn guards_against_wipe(kit: &Kit, lab: &Lab, folder: &Path) -> Result<()> {
     output(kit.build_command(&lab.path("netboot")).args(["--format", "disk"]))?;
     start(folder, "billet.efi sets install.wipe")?;
     let script = fs::read_to_string(folder.join("boot.ipxe"))?.replace(" quiet", " billet.install.wipe=true");
-    let initramfs = fs::read(folder.join("initrd.img"))?;
+    let (uki, initramfs) = (fs::read(folder.join("billet.efi"))?, fs::read(folder.join("initrd.img"))?);
     for (name, bytes, cause) in [
-        ("billet.efi", &fs::read(folder.join("billet.efi"))?[..], "billet.efi sets install.wipe"),
+        ("billet.efi", &uki[..], "billet.efi sets install.wipe"),
+        ("billet.efi", &uki[..uki.len() / 2], "cannot tell whether billet.efi sets install.wipe (it is cut short)"),
         ("initrd.img", &initramfs, "initrd.img sets install.wipe"),
         ("boot.ipxe", script.as_bytes(), "boot.ipxe sets install.wipe"),
         ("initrd.img", &initramfs[..initramfs.len() - 9], "cannot tell whether initrd.img sets install.wipe"),
