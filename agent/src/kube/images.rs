@@ -57,8 +57,8 @@ impl Store {
         let digest =
             self.preload.images.get(&format!("{registry}/{repository}:{reference}")).map_or(reference, String::as_str);
         let extent = *self.preload.blobs.get(digest)?;
-        let media_type = self.preload.media_types.get(digest).map_or(BLOB, String::as_str).into();
-        Some(Document { media_type, size: extent.size, reader: Box::new(self.boot.read(extent).ok()?) })
+        let media_type = self.preload.media_types.get(digest).map_or(BLOB, String::as_str);
+        Some(Document::from_reader(media_type, extent.size, self.boot.read(extent).ok()?))
     }
 }
 

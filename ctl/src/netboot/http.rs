@@ -106,7 +106,7 @@ fn answer(site: &Arc<Site>, request: &Request<Incoming>, from: IpAddr) -> hyper:
         };
     let media_type =
         if request.uri().path().ends_with(".efi") { "application/efi" } else { "application/octet-stream" };
-    finish(response, status, Some(Document { media_type: media_type.into(), size, reader: Box::new(transfer) }))
+    finish(response, status, Some(Document::from_reader(media_type, size, transfer)))
 }
 
 #[cfg(test)]

@@ -46,7 +46,7 @@ pub fn get(
         }
         _ => (StatusCode::OK, whole),
     };
-    Ok((status, Document { media_type: String::new(), size, reader: Box::new(file) }.boxed_unsync()))
+    Ok((status, Document::from_reader("", size, file).boxed_unsync()))
 }
 
 #[cfg(test)]
