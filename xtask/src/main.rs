@@ -108,12 +108,11 @@ impl Passed {
         words.nth(1).and_then(|word| Arch::from_str(word, true).ok()).unwrap_or(Arch::Amd64)
     }
 
-    /// Whether the bench will run any of these parts.
-    fn measures(&self, parts: &[&str]) -> bool {
+    /// Whether the bench will run this part.
+    fn measures(&self, part: &str) -> bool {
         let words: Vec<_> = self.arguments.iter().map(|word| word.to_string_lossy()).collect();
-        let has =
-            |wanted: &[&str]| words.iter().flat_map(|word| word.split(['=', ','])).any(|word| wanted.contains(&word));
-        !self.only_prints() && (!has(&["--only"]) || has(parts))
+        let has = |wanted: &str| words.iter().flat_map(|word| word.split(['=', ','])).any(|word| word == wanted);
+        !self.only_prints() && (!has("--only") || has(part))
     }
 
     fn out_unless_given(&self, path: PathBuf) -> Vec<OsString> {
@@ -231,16 +230,16 @@ fn lab(workspace: &Workspace, verb: &str, passed: &Passed) -> Result<()> {
     if runs("main-package") {
         packages::ensure(DIST).and_then(|()| dist::build(workspace, Arch::Amd64, &workspace.target.join("dist")))?;
     } else if ["main-tutorial", "main-own-lab", "cluster-lab"].into_iter().any(runs)
-        || (verb == "bench" && passed.measures(&["crowd", "fleet", "lab"]))
+        || (verb == "bench" && !passed.only_prints())
     {
         dist::package(workspace, Arch::Amd64, &workspace.target.join("dist"))?;
     }
     if ["update-from-release", "cluster-from-release", "trust-rotate"].into_iter().any(runs)
-        || (verb == "bench" && passed.measures(&["boots"]))
+        || (verb == "bench" && passed.measures("boots"))
     {
         released::build(workspace)?;
     }
-    if verb == "bench" && passed.measures(&["deltas"]) {
+    if verb == "bench" && passed.measures("deltas") {
         edited::build(workspace)?;
     }
     if runs("main-git-install") {

@@ -28,10 +28,10 @@ pub fn prefer_lean_machines() {
     IS_LEAN.store(true, Ordering::Relaxed);
 }
 
-/// Has this program's machines keep their second CPU under emulation. Without this they have one, because with two QEMU
-/// now and then loses a CPU's timer, or runs code that the other has already patched, which ends in `Oops: int3`.
-pub fn emulate_two_cpus() {
-    EMULATES_TWO_CPUS.store(true, Ordering::Relaxed);
+/// Whether machines that start from now on keep their second CPU under emulation. By default they have one, because with
+/// two QEMU now and then loses a CPU's timer, or runs code that the other has already patched, which ends in `Oops: int3`.
+pub fn emulate_two_cpus(is_wanted: bool) {
+    EMULATES_TWO_CPUS.store(is_wanted, Ordering::Relaxed);
 }
 
 /// KVM only where the processor itself shows virtualisation: `/dev/kvm` can exist without it.

@@ -1,4 +1,4 @@
-//! The package's `billet` with 10,000 hosts: approving them, giving them ranges, and serving them.
+//! 10,000 hosts: approving them, giving them ranges, and serving them.
 
 use std::collections::BTreeSet;
 use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
@@ -13,7 +13,6 @@ use billet_wire::Request;
 
 use super::{Measure, measure, peak, target};
 use crate::support::crowd::Tasks;
-use crate::support::package::Home;
 use crate::support::{Kit, Plan, Simulated, Site, get, words};
 
 const FEW: u16 = 1000;
@@ -101,16 +100,13 @@ fn metric(name: &str) -> Result<f64> {
 }
 
 pub fn few(kit: &Kit, lab: &Lab, baseline: &OnceLock<Pace>) -> Result<Vec<Measure>> {
-    let home = Home::new(kit)?;
-    let (pace, _) = admit(&start(&Kit { billet: home.billet(), ..kit.clone() }, lab)?, FEW)?;
+    let (pace, _) = admit(&start(kit, lab)?, FEW)?;
     baseline.get_or_init(|| pace);
     Ok(vec![measure("approval_1000", pace.approval, "ms", None), measure("ranges_1000", pace.ranges, "ms", None)])
 }
 
 pub fn many(kit: &Kit, lab: &Lab, baseline: Pace) -> Result<Vec<Measure>> {
-    let home = Home::new(kit)?;
-    let kit = Kit { billet: home.billet(), ..kit.clone() };
-    let site = start(&kit, lab)?;
+    let site = start(kit, lab)?;
     let (pace, hosts) = admit(&site, MANY)?;
 
     let (tasks, counts) = (Tasks::start()?, Arc::<Counts>::default());

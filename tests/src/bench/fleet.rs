@@ -1,4 +1,4 @@
-//! The package's `billet`: how soon its lab is up, and what a large fleet does to one command and to an enrolment.
+//! How soon `billet lab` is up, and what a large fleet does to one command and to an enrolment.
 
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Instant;
@@ -84,9 +84,7 @@ fn sign_in(site: &Site) -> Result<String> {
 }
 
 pub fn large(kit: &Kit, lab: &Lab) -> Result<Vec<Measure>> {
-    let home = Home::new(kit)?;
-    let kit = Kit { billet: home.billet(), ..kit.clone() };
-    let mut site = Site::with(&kit, lab, &Plan { pods: "", ..Plan::DUAL })?;
+    let mut site = Site::with(kit, lab, &Plan { pods: "", ..Plan::DUAL })?;
     site.serve(&["--health=127.0.0.1:7444", "--review=127.0.0.1:7445"])?;
     let host = Simulated::new(&site, "one")?;
     host.approve(&site)?;

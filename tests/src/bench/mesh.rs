@@ -11,9 +11,11 @@ use super::{Measure, measure};
 use crate::support::tunnels::{MESH, declare_vpn, peer};
 use crate::support::{Host, Kit, Site, pods};
 
-const MEGABYTES: u32 = 40;
+const MEGABYTES: u32 = 15;
+/// Single transfers differ by more than the budget, so it takes many.
+const PAIRS: usize = 12;
 
-pub fn run(kit: &Kit, lab: &Lab, rounds: u8) -> Result<Vec<Measure>> {
+pub fn run(kit: &Kit, lab: &Lab) -> Result<Vec<Measure>> {
     let site = Site::start(kit, lab)?;
     let mut hosts = [1, 2]
         .into_iter()
@@ -34,8 +36,10 @@ pub fn run(kit: &Kit, lab: &Lab, rounds: u8) -> Result<Vec<Measure>> {
     let in_mesh: IpAddr = Host::ips(&hosts[0].ready(&site)?)[0];
 
     let [mut mesh, mut plain]: [Runs; 2] = Default::default();
-    for _ in 0..rounds {
-        for (runs, target) in [(&mut mesh, in_mesh.to_string()), (&mut plain, "10.8.0.1".into())] {
+    for pair in 0..PAIRS {
+        let mut turns = [(&mut mesh, in_mesh.to_string()), (&mut plain, "10.8.0.1".into())];
+        turns.rotate_left(pair % 2);
+        for (runs, target) in turns {
             let send = format!("dd if=/dev/zero bs=1000000 count={MEGABYTES} 2> /dev/null | nc {target} 9000");
             let clock = "cut -d ' ' -f 1 /proc/uptime";
             let said = site.eventually("source", &format!("{clock} && {send} && {clock}"))?;

@@ -31,6 +31,7 @@ use serde_json::{Value, json};
 
 use self::memory::{agent_resident, capacity, peak};
 use self::report::{Measure, measure, target};
+use crate::support::package::Home;
 use crate::support::{Kit, Site};
 
 const MEMORY_MIB: u32 = 512;
@@ -85,8 +86,10 @@ fn shown(measures: Vec<Measure>) -> Vec<Measure> {
     measures
 }
 
-/// Measures the parts in `only`, or all.
+/// Measures the parts in `only`, or all, with the package's `billet`, which is optimised.
 pub fn run(kit: &Kit, json: Option<&Path>, only: &[Part], rounds: u8) -> Result<()> {
+    let home = Home::new(kit)?;
+    let kit = &Kit { billet: home.billet(), ..kit.clone() };
     let is_chosen = |part: Part| only.is_empty() || only.contains(&part);
     for (part, arguments) in [
         (Part::Builds, &["--drivers=virtual"][..]),
@@ -107,11 +110,12 @@ pub fn run(kit: &Kit, json: Option<&Path>, only: &[Part], rounds: u8) -> Result<
     let tree = scratch.path().join(stock::NAME);
     (is_chosen(Part::Boots) || is_chosen(Part::Pods)).then(|| stock::bootstrap(&tree)).transpose()?;
 
-    vm::emulate_two_cpus();
     let mut failed: Vec<String> = Vec::new();
     let mut run = |part: Part, title: &str, story: &(dyn Fn(&Lab) -> Result<Vec<Measure>> + Sync)| {
         if is_chosen(part) {
             eprintln!("{title}");
+            // WireGuard binds each peer's sending to one CPU, by the peer's number, so that two links would not be alike.
+            vm::emulate_two_cpus(part != Part::Mesh);
             let mut result = Lab::run(&kit.labs, "bench", story);
             if result.as_ref().is_err_and(|error| error.to_string().contains("Oops: int3")) {
                 eprintln!("The emulator ran code that the kernel had already patched; starting this part over");
@@ -145,7 +149,7 @@ pub fn run(kit: &Kit, json: Option<&Path>, only: &[Part], rounds: u8) -> Result<
     run(Part::Trust, "Booting with Secure Boot and a TPM, and without", &|lab| trust::run(kit, lab));
     run(Part::Upkeep, "Idling before and after 200 pod starts and 50 link flaps", &|lab| upkeep::run(kit, lab));
     run(Part::Policy, "Enforcing 500 policies among 5,000 pods", &|lab| policy::run(kit, lab));
-    run(Part::Mesh, "Sending through the mesh and through plain WireGuard", &|lab| mesh::run(kit, lab, rounds));
+    run(Part::Mesh, "Sending through the mesh and through plain WireGuard", &|lab| mesh::run(kit, lab));
     run(Part::Lab, "Starting `billet lab` from the package", &|_| fleet::lab_up(kit, rounds));
     run(Part::Fleet, "Asking one host among 50, and among 5,000", &|lab| fleet::large(kit, lab));
     run(Part::Outage, "Taking the API server away for a minute, twice", &|lab| outage::run(kit, lab));
