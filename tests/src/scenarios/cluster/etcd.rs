@@ -39,6 +39,12 @@ fn fill(site: &Site, name: impl Fn(u32) -> String) -> Result<()> {
     anyhow::bail!("etcd never fills up")
 }
 
+/// The member is defragmented, and still not below the nine tenths of its quota at which the alarm is cleared.
+fn is_stuck(member: &Value) -> bool {
+    let [size, in_use, quota] = ["size", "inUse", "quota"].map(|field| member["usage"][field].as_u64().unwrap_or(0));
+    size > quota / 10 * 9 && size < in_use + 100_000
+}
+
 fn until_written(site: &Site, name: &str) -> Result<()> {
     let write = || site.kubectl(&["--request-timeout=3s", "create", "configmap", name]);
     wait_for("a write", 180, || {
@@ -60,7 +66,6 @@ pub fn full(kit: &Kit, lab: &Lab) -> Result<()> {
         wait_for("etcd to stay full", 300, || {
             let start = site.kubectl(&words("get configmaps -o name"))?.lines().count();
             fill(site, |round| format!("many-{start}-{round}"))?;
-            let is_stuck = |one: &Value| one["usage"]["inUse"].as_u64().is_some_and(|size| size > 23 << 20);
             let has_settled = |one: &Value| one["health"] == "healthy" || is_stuck(one);
             Ok(until_all(site, "etcd to settle", 120, has_settled)?
                 .iter()
