@@ -32,6 +32,7 @@ const IN_MEMORY: usize = 8;
 const INTERVAL: Duration = Duration::from_secs(1);
 const RETRY: Duration = Duration::from_secs(5);
 const DATA_PATIENCE: Duration = Duration::from_secs(20);
+const NAME_PATIENCE: Duration = Duration::from_secs(60);
 /// So many failures in a row are a problem. The network takes a moment to come.
 const TOLERANCE: u32 = 6;
 
@@ -140,6 +141,10 @@ async fn deliver(
     authorities: Option<&Certificates>,
     news: &Notify,
 ) -> Result<Infallible> {
+    // A new host is named by its statement, which can come after the network. Lines sent before would be nobody's.
+    if host.name().is_empty() {
+        let _ = timeout(NAME_PATIENCE, host.statement.wait_for(Option::is_some)).await;
+    }
     let (name, mut failures) = (sink.name(), 0);
     loop {
         let more = news.notified();

@@ -68,6 +68,7 @@ pub fn without_kubelet(kit: &Kit, lab: &Lab) -> Result<()> {
     };
     arrives("edge kernel kern.info [    0.000000] Linux version")?;
     arrives("INFO phase awaiting-approval")?;
+    assert_eq!(received().lines().find(|line| line.starts_with("- ")), None, "a line names no host");
     let first = bodies.recv_timeout(std::time::Duration::from_secs(60))?;
     lab.write("otlp.log", first.to_string())?;
     assert!(first["resourceLogs"][0]["scopeLogs"][0]["logRecords"][0]["timeUnixNano"].is_string(), "{first}");
