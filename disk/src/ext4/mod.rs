@@ -9,7 +9,7 @@ mod rebuild;
 use std::io;
 use std::os::unix::fs::FileExt;
 
-pub use self::rebuild::{Backup, find_uuid, rebuild};
+pub use self::rebuild::{Backup, find_uuid, mend_torn_superblock, rebuild};
 
 pub const BLOCK: usize = 4096;
 pub const ROOT: u32 = 2;

@@ -68,14 +68,34 @@ pub fn rebuild(device: &dyn FileExt, backup: &Backup<'_>, random: u32) -> io::Re
     let bytes = &mut superblock.0;
     let features = u32_at(bytes, 0x60) | if has_transactions { NEEDS_RECOVERY } else { 0 };
     put(bytes, 0x60, &features.to_le_bytes());
-    bytes[0x3a] |= 2;
     // A backup has the number of its group here.
     put(bytes, 0x5a, &[0; 2]);
-    let checksum = crc32c(!0, &[&bytes[..0x3fc]]);
-    put(bytes, 0x3fc, &checksum.to_le_bytes());
+    sign_with_errors(bytes);
     let mut block = vec![0; BLOCK];
     put(&mut block, 1024, bytes);
     write_block(device, 0, &block)
+}
+
+/// The superblock is two sectors, and ext4 writes it in place, so a power cut may leave one old and one new. The kernel
+/// and `e2fsck -p` then refuse it, though the first has all that such a write changes but for the checksum.
+///
+/// Gives it its checksum, marks the file system as having errors, and returns whether it did. The caller syncs.
+pub fn mend_torn_superblock(device: &dyn FileExt) -> io::Result<bool> {
+    let mut block = read_block(device, 0)?;
+    let bytes = &mut block[1024..2048];
+    // The seed in the second sector derives from the UUID in the first, so neither is garbled or of another.
+    let is_of_one = u16_at(bytes, 0x38) == 0xef53 && u32_at(bytes, 0x270) == crc32c(!0, &[&bytes[0x68..0x78]]);
+    if !is_of_one || u32_at(bytes, 0x3fc) == crc32c(!0, &[&bytes[..0x3fc]]) {
+        return Ok(false);
+    }
+    sign_with_errors(bytes);
+    write_block(device, 0, &block).map(|()| true)
+}
+
+fn sign_with_errors(superblock: &mut [u8]) {
+    superblock[0x3a] |= 2;
+    let checksum = crc32c(!0, &[&superblock[..0x3fc]]);
+    put(superblock, 0x3fc, &checksum.to_le_bytes());
 }
 
 fn put(bytes: &mut [u8], at: usize, value: &[u8]) {
