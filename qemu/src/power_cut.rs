@@ -4,9 +4,11 @@
 //! that was written since the last flush is kept or lost by a seeded toss. The power fails during a flush, and a write
 //! that does not wait for that flush overtakes it, as it may on any disk with a queue.
 
+use std::collections::BTreeMap;
 use std::fs::File;
 use std::io::{self, BufReader, Read, Write};
 use std::net::{Ipv4Addr, TcpListener, TcpStream};
+use std::ops::Range;
 use std::os::unix::fs::FileExt;
 use std::path::Path;
 use std::sync::atomic::{AtomicU32, Ordering};
@@ -17,6 +19,10 @@ use std::time::{Duration, Instant};
 use anyhow::{Result, anyhow, ensure};
 
 const SECTOR: usize = 512;
+const BLOCK: usize = 4096;
+/// In the first block of an ext4 file system.
+const SUPERBLOCK: Range<usize> = 1024..2048;
+const EXT4_MAGIC: [u8; 2] = [0x53, 0xef];
 /// From the start of the last flush until the power is gone.
 const LAST_FLUSH: Duration = Duration::from_millis(200);
 
@@ -48,7 +54,14 @@ impl Power {
 pub struct FragileDisk {
     pub port: u16,
     power: Arc<Power>,
-    server: JoinHandle<io::Result<Option<usize>>>,
+    server: JoinHandle<io::Result<Option<Loss>>>,
+}
+
+/// What a cut has done to one disk.
+pub struct Loss {
+    pub sectors: usize,
+    /// ext4 writes its superblock in place, and does not mount if only one of the two sectors gets there.
+    pub torn_superblocks: usize,
 }
 
 impl FragileDisk {
@@ -88,8 +101,8 @@ impl FragileDisk {
         self.power.has_failed() || self.server.is_finished()
     }
 
-    /// Once the VM is gone: how many sectors the cut lost, if there was one.
-    pub fn finish(self) -> Result<Option<usize>> {
+    /// Once the VM is gone: what the cut lost, if there was one.
+    pub fn finish(self) -> Result<Option<Loss>> {
         Ok(self.server.join().map_err(|_| anyhow!("the disk's server panicked"))??)
     }
 }
@@ -116,8 +129,8 @@ impl Cache {
         Ok(())
     }
 
-    /// Loses everything, or most, half or little, of what was not flushed. Returns the number of sectors.
-    fn lose(self, seed: u64) -> io::Result<usize> {
+    /// Loses everything, or most, half or little, of what was not flushed.
+    fn lose(self, seed: u64) -> io::Result<Loss> {
         let (mut random, mut lost) = (fastrand::Rng::with_seed(seed), 0);
         let chance = [0.0, 0.2, 0.5, 0.9][random.usize(..4)];
         self.unflushed.iter().rev().try_for_each(|write| self.file.write_all_at(&write.old, write.offset))?;
@@ -130,7 +143,28 @@ impl Cache {
                 }
             }
         }
-        Ok(lost)
+        Ok(Loss { sectors: lost, torn_superblocks: self.torn_superblocks()? })
+    }
+
+    /// Counts the superblocks that were being written, and are now none of the versions that they have had.
+    fn torn_superblocks(&self) -> io::Result<usize> {
+        let mut versions: BTreeMap<u64, Vec<&[u8]>> = BTreeMap::new();
+        for write in &self.unflushed {
+            let blocks = write.old.as_chunks::<BLOCK>().0.iter().zip(write.new.as_chunks::<BLOCK>().0);
+            for (offset, (old, new)) in (write.offset..).step_by(BLOCK).zip(blocks) {
+                let both = [&old[SUPERBLOCK], &new[SUPERBLOCK]];
+                if both.iter().all(|bytes| bytes[0x38..0x3a] == EXT4_MAGIC) {
+                    versions.entry(offset + SUPERBLOCK.start as u64).or_default().extend(both);
+                }
+            }
+        }
+        let mut torn = 0;
+        for (offset, versions) in versions {
+            let mut now = vec![0; SUPERBLOCK.len()];
+            self.file.read_exact_at(&mut now, offset)?;
+            torn += usize::from(!versions.contains(&now.as_slice()));
+        }
+        Ok(torn)
     }
 }
 
@@ -195,7 +229,7 @@ mod tests {
             file.write_all_at(&[1; 16 * SECTOR], 0).unwrap();
             cache.write(SECTOR as u64, vec![2; 14 * SECTOR], false).unwrap();
             cache.write(15 * SECTOR as u64, vec![3; SECTOR], true).unwrap();
-            let lost = cache.lose(seed).unwrap();
+            let lost = cache.lose(seed).unwrap().sectors;
             file.read_exact_at(&mut after, 0).unwrap();
             assert_eq!((after[0], after.iter().filter(|byte| **byte == 1).count()), (1, (1 + lost) * SECTOR));
             assert_eq!(after[15 * SECTOR], 3);
@@ -203,5 +237,26 @@ mod tests {
         });
         let outcomes: Vec<usize> = outcomes.collect();
         assert!(outcomes.contains(&14) && outcomes.iter().any(|lost| (1..14).contains(lost)));
+    }
+
+    #[test]
+    fn a_superblock_is_torn_only_if_one_of_its_two_sectors_is_new() {
+        let block = |version| {
+            let mut block = vec![version; BLOCK];
+            block[1024 + 0x38..][..2].copy_from_slice(&EXT4_MAGIC);
+            block
+        };
+        let outcomes = (0..40).map(|seed| {
+            let mut cache = Cache { file: tempfile::tempfile().unwrap(), unflushed: Vec::new() };
+            let (file, mut after) = (cache.file.try_clone().unwrap(), vec![0; BLOCK]);
+            file.write_all_at(&[block(1), vec![1; BLOCK]].concat(), 0).unwrap();
+            cache.write(0, [block(2), vec![2; BLOCK]].concat(), false).unwrap();
+            let is_torn = cache.lose(seed).unwrap().torn_superblocks == 1;
+            file.read_exact_at(&mut after, 0).unwrap();
+            assert_eq!(is_torn, after[1024] != after[1536], "{seed}");
+            is_torn
+        });
+        let outcomes: Vec<bool> = outcomes.collect();
+        assert!(outcomes.contains(&true) && outcomes.contains(&false));
     }
 }

@@ -2,7 +2,8 @@
 
 use std::collections::BTreeMap;
 use std::fs::File;
-use std::path::PathBuf;
+use std::os::unix::fs::FileExt;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Result, ensure};
 use billet_qemu::power_cut::FragileDisk;
@@ -143,6 +144,15 @@ impl<'a> Rig<'a> {
     }
 }
 
+/// Few cuts do this. A mount raises a count in the first sector, and the checksum in the second does not follow.
+fn tear_superblock(disk: &Path) -> Result<()> {
+    const COUNT: u64 = (1 << 20) + 1024 + 0x34;
+    let (file, mut fields) = (File::options().read(true).write(true).open(disk)?, [0; 6]);
+    file.read_exact_at(&mut fields, COUNT)?;
+    ensure!(fields[4..] == [0x53, 0xef], "the first partition has no ext4 superblock");
+    Ok(file.write_all_at(&[fields[0].wrapping_add(1)], COUNT)?)
+}
+
 pub fn volumes(kit: &Kit, lab: &Lab) -> Result<()> {
     let site = Site::start(kit, lab)?;
     let bare = Machine::flashed(lab, 1, &site.image(Some(&format!("{}{VOLUMES}", site.config)))?)?;
@@ -157,7 +167,10 @@ pub fn volumes(kit: &Kit, lab: &Lab) -> Result<()> {
 
     let host = Host::wake(&site, &rig.on_mains(), &host.name)?;
     rig.cut_while_writing(host, &["/volumes/db", "/volumes/logs", "/volumes/pair"])?;
+    tear_superblock(&lab.path("DB"))?;
+    rig.tally.repairs_due += 1;
     let vm = rig.on_mains().start(lab)?;
+    vm.expect("the volume db had errors, and was repaired")?;
     vm.expect("writer: begins")?;
     ensure!(vm.find("PROBLEM: its array").is_none(), "the array has lost a disk");
     rig.judge(vm)
